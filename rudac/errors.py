@@ -1,0 +1,58 @@
+"""The exceptions that rudac raises, and the source locations they carry."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Location:
+    """A span on one line of the user's source, and the call that led there."""
+
+    file: str
+    line: int
+    function: str
+    text: str
+    start: int
+    end: int
+    caller: "Location | None" = None
+
+    def render(self) -> str:
+        """The chain of calls, outermost first, laid out as a Python traceback."""
+        indent = len(self.text) - len(self.text.lstrip())
+        carets = " " * (self.start - indent) + "^" * max(1, self.end - self.start)
+        frame = f'  File "{self.file}", line {self.line}, in {self.function}\n    {self.text.strip()}\n    {carets}'
+        return f"{self.caller.render()}\n{frame}" if self.caller else frame
+
+
+class RudacError(Exception):
+    """The base of every error that rudac raises."""
+
+    def __init__(self, message: str, remedy: str | None = None, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.remedy = remedy
+        self.location = location
+
+    def __str__(self) -> str:
+        where = f"\n{self.location.render()}" if self.location else ""
+        remedy = f"\nhint: {self.remedy}" if self.remedy else ""
+        return self.message + where + remedy
+
+
+class CompileError(RudacError):
+    """The source of a kernel or program is not valid in the language."""
+
+
+class ArgumentError(RudacError, ValueError):
+    """A call's arguments were refused. Nothing has been written."""
+
+
+class DeviceError(RudacError):
+    """A device or target is absent, or cannot run the work."""
+
+
+class KernelFault(RudacError):
+    """The interpreter caught an operation that a device would hide, such as an out-of-range read."""
+
+
+class ArtifactError(RudacError):
+    """A saved file cannot be read or cannot run here."""

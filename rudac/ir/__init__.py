@@ -1,0 +1,1 @@
+"""Typed SSA with structured control flow: ops, verifier, text form and interpreter."""

@@ -1,0 +1,105 @@
+"""What each element-wise op computes, in NumPy. The interpreter and the constant folder both use it."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from rudac.ir.dtypes import BF16, F64, DType, accumulator
+
+
+def _mul_hi(a: Any, b: Any) -> Any:
+    return np.asarray(a.astype(object) * b.astype(object) >> 8 * a.itemsize).astype(a.dtype)
+
+
+def _exact_fma(a: float, b: float, c: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact) if exact else a * b + c
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    if a.dtype == F64.numpy:
+        return np.vectorize(_exact_fma, otypes=[float])(a, b, c)
+    return a.astype(float) * b + c
+
+
+def _in_f64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(*(arg.astype(float) for arg in args))
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "mul_hi": _mul_hi,
+    "fma": _fma,
+    "select": np.where,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "pow": _in_f64(np.float_power),
+    "exp": _in_f64(np.exp),
+    "exp2": _in_f64(np.exp2),
+    "log": _in_f64(np.log),
+    "log2": _in_f64(np.log2),
+    "log1p": _in_f64(np.log1p),
+    "tanh": _in_f64(np.tanh),
+    "erf": _in_f64(np.vectorize(math.erf, otypes=[float])),
+    "sin": _in_f64(np.sin),
+    "cos": _in_f64(np.cos),
+}
+
+
+def widen(array: Any) -> Any:
+    """The array in the type that arithmetic on it is carried out in."""
+    is_half = array.itemsize == 2 and array.dtype.kind not in "iu"
+    return array.astype(np.float32) if is_half else array
+
+
+def cast(array: Any, dtype: DType) -> Any:
+    """Convert. A float goes to an integer by truncation and saturates, with NaN giving 0."""
+    array = widen(np.asarray(array))
+    if array.dtype.kind == "f" and dtype.is_integer:
+        wide = array.astype(float)
+        high, low = wide >= float(dtype.max + 1), wide <= dtype.min
+        inside = np.where(high | low | np.isnan(wide), 0, wide).astype(dtype.numpy)
+        return np.where(high, dtype(dtype.max), np.where(low, dtype(dtype.min), inside))
+    if dtype is BF16 or array.dtype.kind != "f":
+        array = array.astype(accumulator(dtype).numpy)
+    return array.astype(dtype.numpy)
+
+
+def evaluate(name: str, args: Sequence[Any], dtype: DType) -> Any:
+    """Apply an element-wise op to arrays, giving an array of `dtype`."""
+    with np.errstate(all="ignore"):
+        if name == "cast":
+            return cast(args[0], dtype)
+        if name == "bitcast":
+            return np.asarray(args[0]).view(dtype.numpy)
+        return np.asarray(RULES[name](*(widen(np.asarray(arg)) for arg in args))).astype(dtype.numpy)

@@ -1,0 +1,176 @@
+"""The IR's data structures: types, values, ops, blocks and programs."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rudac.errors import Location
+from rudac.ir.dtypes import BOOL, I64, DType
+
+#: Numbers values in order of creation, so "was this made before that region began?" is a comparison.
+serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Type:
+    """A scalar (no shape), a tile, a buffer of elements, or a strided view of a buffer.
+
+    A view's shape gives only its rank. `lanes` is the tile axis that a back end has laid along its vector lanes.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    memory: str | None = None
+    lanes: int | None = None
+
+    @property
+    def is_tile(self) -> bool:
+        return bool(self.shape) and not self.memory
+
+    @property
+    def is_scalar(self) -> bool:
+        return not self.shape and not self.memory
+
+    def __str__(self) -> str:
+        if self.memory == "buffer":
+            return f"buffer<{self.dtype}>"
+        if self.memory == "view":
+            return f"view<{self.dtype}, {len(self.shape)}>"
+        if not self.shape:
+            return self.dtype.name
+        lanes = "" if self.lanes is None else f", lanes {self.lanes}"
+        return f"tile<{self.dtype}, {'x'.join(map(str, self.shape))}{lanes}>"
+
+
+INDEX = Type(I64)
+FLAG = Type(BOOL)
+
+
+def buffer_type(dtype: DType) -> Type:
+    return Type(dtype, memory="buffer")
+
+
+def view_type(dtype: DType, rank: int) -> Type:
+    return Type(dtype, (0,) * rank, "view")
+
+
+class Value:
+    """An op's result, a block's parameter (no `op`), or a scalar constant (`const` is its Python number)."""
+
+    __slots__ = ("const", "op", "serial", "type")
+
+    def __init__(self, type: Type, op: "Op | None" = None, const: Any = None) -> None:
+        self.type = type
+        self.op = op
+        self.const = const
+        self.serial = next(serials)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def key(self) -> Any:
+        """Equal for two values only if they hold the same bits."""
+        return self if self.const is None else (self.dtype, repr(self.const))
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.type}>" if self.const is None else f"{self.dtype}({self.const!r})"
+
+
+def constant(number: Any, dtype: DType = I64) -> Value:
+    """A scalar constant. Floats are rounded to `dtype`; integers must already fit."""
+    if not dtype.is_float:
+        return Value(Type(dtype), const=bool(number) if dtype is BOOL else int(number))
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(float(number)).astype(dtype.numpy))
+    return Value(Type(dtype), const=math.nan if math.isnan(rounded) else rounded)
+
+
+@dataclass(eq=False)
+class Block:
+    """Straight-line ops. The last is always a `yield`."""
+
+    params: list[Value] = field(default_factory=list)
+    ops: list["Op"] = field(default_factory=list)
+
+    @property
+    def yields(self) -> list[Value]:
+        return self.ops[-1].args
+
+    def walk(self) -> Iterator["Op"]:
+        """Every op in program order, each before those of its regions."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def blocks(self) -> Iterator["Block"]:
+        """This block and every block nested in it."""
+        yield self
+        for op in self.walk():
+            yield from op.regions
+
+    def captures(self) -> list[Value]:
+        """The values used in this block but defined outside it, in order of first use."""
+        defined = {param for block in self.blocks() for param in block.params}
+        defined.update(result for op in self.walk() for result in op.results)
+        used = (arg for op in self.walk() for arg in op.args)
+        return list(dict.fromkeys(arg for arg in used if arg.const is None and arg not in defined))
+
+    def replace(self, replacements: dict[Value, Value]) -> None:
+        """Redirect every use of the given values."""
+        for op in self.walk():
+            op.args = [replacements.get(arg, arg) for arg in op.args]
+
+
+class Op:
+    """One operation. `rudac.ir.ops` lists the names and what each takes."""
+
+    __slots__ = ("args", "attrs", "location", "name", "regions", "results")
+
+    def __init__(
+        self,
+        name: str,
+        args: list[Value],
+        types: list[Type],
+        attrs: dict[str, Any] | None = None,
+        regions: list[Block] | None = None,
+        location: Location | None = None,
+    ) -> None:
+        self.name = name
+        self.args = args
+        self.results = [Value(type, self) for type in types]
+        self.attrs = attrs or {}
+        self.regions = regions or []
+        self.location = location
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    def clone(self, replacements: dict[Value, Value]) -> "Op":
+        """A copy of an op without regions. Its operands go through `replacements`, which its results then join."""
+        args = [replacements.get(arg, arg) for arg in self.args]
+        copy = Op(self.name, args, [result.type for result in self.results], dict(self.attrs), None, self.location)
+        replacements.update(zip(self.results, copy.results, strict=True))
+        return copy
+
+
+@dataclass(eq=False)
+class Program:
+    """Host code whose `launch` ops hold the kernels. It yields a view of each tensor that it returns."""
+
+    name: str
+    body: Block
+
+    def launches(self) -> list[Op]:
+        return [op for op in self.body.walk() if op.name == "launch"]

@@ -1,0 +1,103 @@
+"""Element types."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Union
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. `kind` is "b" (bool), "i" (signed), "u" (unsigned) or "f" (float)."""
+
+    name: str
+    kind: str
+    bits: int
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name == "bf16":
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(f"{self.kind}{self.itemsize}")
+
+    @cached_property
+    def itemsize(self) -> int:
+        return max(1, self.bits // 8)
+
+    @cached_property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+    @cached_property
+    def min(self) -> Any:
+        """The lowest value: minus infinity for floats."""
+        return -math.inf if self.is_float else -(1 << self.bits - 1) if self.kind == "i" else 0
+
+    @cached_property
+    def max(self) -> Any:
+        """The highest value: infinity for floats."""
+        return math.inf if self.is_float else (1 << self.bits - (self.kind == "i")) - 1
+
+    def __call__(self, value: Any) -> Any:
+        """Outside a kernel, `f32(x)` is the NumPy scalar of that type."""
+        return self.numpy.type(value)
+
+    def __or__(self, other: Any) -> Any:
+        return Union[self, other]  # noqa: UP007 - this method is what makes `f32 | None` work
+
+    __ror__ = __or__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_name, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+BOOL = DType("bool", "b", 1)
+I8, I16, I32, I64 = (DType(f"i{bits}", "i", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (DType(f"u{bits}", "u", bits) for bits in (8, 16, 32, 64))
+F16, F32, F64 = (DType(f"f{bits}", "f", bits) for bits in (16, 32, 64))
+BF16 = DType("bf16", "f", 16)
+
+ALL = {dtype.name: dtype for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
+UNSIGNED = {dtype.bits: dtype for dtype in (U8, U16, U32, U64)}
+
+
+def by_name(name: str) -> DType:
+    return ALL[name]
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    """The element type of a NumPy dtype in either byte order, or None if there is none."""
+    if dtype.name == "bfloat16":
+        return BF16
+    if not issubclass(dtype.type, np.number | np.bool_):
+        return None
+    return BOOL if dtype.kind == "b" else ALL.get(f"{dtype.kind}{8 * dtype.itemsize}")
+
+
+def lookup(name: Any) -> DType | None:
+    """The element type that a rudac dtype, a Python number type or a NumPy dtype stands for."""
+    if isinstance(name, DType):
+        return name
+    if isinstance(name, np.dtype):
+        return from_numpy(name)
+    if not isinstance(name, type):
+        return None
+    if issubclass(name, np.generic):
+        return from_numpy(np.dtype(name))
+    return {bool: BOOL, int: I64, float: F32}.get(name)
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is carried out: f32 for the 16-bit floats."""
+    return F32 if dtype in (F16, BF16) else dtype

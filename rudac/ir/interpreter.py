@@ -1,0 +1,206 @@
+"""Runs IR on NumPy arrays. It is the oracle for every back end, and shares no code with them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from rudac.errors import ArgumentError, KernelFault
+from rudac.ir import arithmetic
+from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.ops import ELEMENTWISE
+
+
+class _View(NamedTuple):
+    array: Any
+    valid: bool
+
+
+def _slice(op: Op, tile: Any) -> Any:
+    axes = zip(op.attrs["starts"], op.attrs["steps"], op.result.shape, strict=True)
+    return tile[np.ix_(*(start + step * np.arange(count) for start, step, count in axes))]
+
+
+def _reduce(op: Op, tile: Any) -> Any:
+    combine: Any = arithmetic.RULES[op.attrs["kind"]]
+    return combine.reduce(tile, axis=op.attrs["axis"], dtype=tile.dtype)
+
+
+def _dot(op: Op, left: Any, right: Any) -> Any:
+    wide = np.float64 if op.result.dtype.is_float else np.int64
+    return (left.astype(wide) @ right.astype(wide)).astype(op.result.dtype.numpy)
+
+
+def _view(op: Op, buffer: Any, valid: Any, offset: Any, *layout: Any) -> _View:
+    rank = len(op.result.shape)
+    sizes = [int(size) for size in layout[:rank]]
+    if not valid or 0 in sizes:
+        return _View(np.broadcast_to(np.zeros((), buffer.dtype), sizes), bool(valid))
+    # NumPy's stride tricks do not carry bfloat16, so they are applied to the raw elements.
+    raw = buffer[int(offset) :].view(f"u{buffer.itemsize}")
+    return _View(as_strided(raw, sizes, [int(step) * raw.itemsize for step in layout[rank:]]).view(buffer.dtype), True)
+
+
+#: Ops that cannot fault.
+_PURE: dict[str, Callable[..., Any]] = {
+    "iota": lambda op: np.arange(op.result.shape[0], dtype=np.int64),
+    "broadcast": lambda op, tile: np.broadcast_to(tile, op.result.shape),
+    "reshape": lambda op, tile: tile.reshape(op.result.shape),
+    "transpose": lambda op, tile: tile.transpose(op.attrs["order"]),
+    "slice": _slice,
+    "concat": lambda op, *tiles: np.concatenate(tiles, op.attrs["axis"]),
+    "reduce": _reduce,
+    "cumsum": lambda op, tile: np.cumsum(tile, op.attrs["axis"], dtype=tile.dtype),
+    "dot": _dot,
+    "keep": lambda op, tile: tile,
+    "relayout": lambda op, tile: tile,
+    "view": _view,
+    "prefetch": lambda op, *operands: None,
+}
+
+
+def _overlap(view: _View, offsets: Sequence[Any], shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Where a tile at `offsets` meets a view: slices into the view, and slices into the tile."""
+    in_view, in_tile = [], []
+    for offset, count, size in zip(map(int, offsets), shape, view.array.shape, strict=True):
+        start = min(max(offset, 0), size)
+        stop = min(max(offset + count, start), size) if view.valid else start
+        skipped = min(max(-offset, 0), count)
+        in_view.append(slice(start, stop))
+        in_tile.append(slice(skipped, skipped + stop - start))
+    return tuple(in_view), tuple(in_tile)
+
+
+class _Machine:
+    """One run of a program. With `rehearsal` set it does the host's checks and launches nothing."""
+
+    def __init__(self, strict: bool, rehearsal: bool) -> None:
+        self.strict = strict
+        self.rehearsal = rehearsal
+        self.values: dict[Value, Any] = {}
+        self.cube: tuple[int, ...] = ()
+        self.cubes: tuple[int, ...] = ()
+
+    def block(self, block: Block, params: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(block.params, params, strict=True))
+        for op in block.ops:
+            args = [self.values[arg] if arg.const is None else arg.dtype(arg.const) for arg in op.args]
+            if op.name == "yield":
+                break
+            results = self.execute(op, args)
+            self.values.update(zip(op.results, results if op.regions else [results], strict=False))
+        return args
+
+    def execute(self, op: Op, args: list[Any]) -> Any:
+        if op.name in ELEMENTWISE:
+            if op.name in ("floordiv", "mod") and op.result.dtype.is_integer:
+                self.check(op, bool(np.all(args[1])), "integer division by zero")
+            return arithmetic.evaluate(op.name, args, op.result.dtype)
+        if op.name in _PURE:
+            return _PURE[op.name](op, *args)
+        return getattr(self, f"run_{op.name}")(op, *args)
+
+    def check(self, op: Op, fine: bool, problem: str) -> bool:
+        if self.strict and not fine:
+            raise KernelFault(f"{problem} in cube {self.cube}" if self.cube else problem, location=op.location)
+        return fine
+
+    def reachable(self, op: Op, view: _View) -> bool:
+        return self.check(op, view.valid, "access through a view whose index is out of range")
+
+    def inside(self, op: Op, indices: Sequence[Any], shape: tuple[int, ...]) -> bool:
+        position = tuple(map(int, indices))
+        fine = all(0 <= index < size for index, size in zip(position, shape, strict=True))
+        return fine or self.check(op, False, f"index {position} is out of range for shape {shape}")
+
+    def run_for(self, op: Op, start: Any, stop: Any, step: Any, *state: Any) -> Sequence[Any]:
+        values = list(state)
+        for index in range(int(start), int(stop), int(step)):
+            more, *values = self.block(op.regions[0], [np.int64(index), *values])
+            if not more:
+                break
+        return values
+
+    def run_if(self, op: Op, condition: Any) -> Sequence[Any]:
+        return self.block(op.regions[0 if condition else 1], [])
+
+    def run_require(self, op: Op, condition: Any) -> None:
+        if not condition:
+            raise ArgumentError(op.attrs["message"])
+
+    def run_alloc(self, op: Op, count: Any) -> Any:
+        dtype = op.result.dtype
+        if self.rehearsal:
+            return np.broadcast_to(dtype(0), int(count))
+        # What a kernel leaves unwritten should be easy to spot.
+        return np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
+
+    def run_launch(self, op: Op, *cubes: Any) -> Sequence[Any]:
+        if not self.rehearsal and all(cubes):
+            self.cubes = tuple(map(int, cubes))
+            for position in itertools.product(*map(range, self.cubes[::-1])):
+                self.cube = position[::-1]
+                self.block(op.regions[0], [])
+            self.cube = ()
+        return []
+
+    def run_cube_pos(self, op: Op) -> Any:
+        return np.int64(self.cube[op.attrs["axis"]])
+
+    def run_cube_count(self, op: Op) -> Any:
+        return np.int64(self.cubes[op.attrs["axis"]])
+
+    def run_read(self, op: Op, view: _View, *indices: Any) -> Any:
+        if self.reachable(op, view) and self.inside(op, indices, view.array.shape):
+            return view.array[tuple(map(int, indices))]
+        return op.result.dtype(0)
+
+    def run_write(self, op: Op, view: _View, *operands: Any) -> None:
+        *indices, value = operands
+        if self.reachable(op, view) and self.inside(op, indices, view.array.shape):
+            view.array[tuple(map(int, indices))] = value
+
+    def run_load(self, op: Op, view: _View, *operands: Any) -> Any:
+        *offsets, fill = operands
+        self.reachable(op, view)
+        tile = np.full(op.result.shape, fill, op.result.dtype.numpy)
+        in_view, in_tile = _overlap(view, offsets, tile.shape)
+        tile[in_tile] = view.array[in_view]
+        return tile
+
+    def run_store(self, op: Op, view: _View, *operands: Any) -> None:
+        *offsets, tile, mask = operands
+        if self.reachable(op, view) and view.array.size:
+            in_view, in_tile = _overlap(view, offsets, tile.shape)
+            np.copyto(view.array[in_view], tile[in_tile], where=np.broadcast_to(mask, tile.shape)[in_tile])
+
+    def run_gather(self, op: Op, view: _View, rows: Any, fill: Any) -> Any:
+        tile = np.full(op.result.shape, fill, op.result.dtype.numpy)
+        present = (rows >= 0) & (rows < len(view.array)) & self.reachable(op, view)
+        tile[present] = view.array[rows[present]]
+        return tile
+
+    def run_extract(self, op: Op, tile: Any, index: Any) -> Any:
+        axis = op.attrs["axis"]
+        if self.inside(op, [index], tile.shape[axis : axis + 1]):
+            return np.take(tile, int(index), axis)
+        return np.zeros(op.result.shape, tile.dtype)
+
+    def run_insert(self, op: Op, tile: Any, part: Any, index: Any) -> Any:
+        axis, result = op.attrs["axis"], tile.copy()
+        if self.inside(op, [index], tile.shape[axis : axis + 1]):
+            np.moveaxis(result, axis, 0)[int(index)] = part
+        return result
+
+
+def interpret(program: Program, arguments: Sequence[Any], strict: bool = True) -> list[Any]:
+    """Run a program on scalars and flat buffers, and return the arrays that it yields.
+
+    With `strict`, whatever a device would paper over raises `KernelFault`.
+    """
+    with np.errstate(all="ignore"):
+        _Machine(strict, rehearsal=True).block(program.body, arguments)
+        views = _Machine(strict, rehearsal=False).block(program.body, arguments)
+    return [view.array if view.array.size else view.array.copy() for view in views]

@@ -1,0 +1,41 @@
+"""IR to text. `rudac.ir.parser` reads it back. Source locations are left out, so the text can key a cache."""
+
+import json
+from collections.abc import Iterator
+
+from rudac.ir.core import Block, Program, Value
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names: dict[Value, str] = {}
+
+    def name(self, value: Value) -> str:
+        if value.const is not None:
+            return f"{value.dtype}({repr(value.const).lower()})"
+        return self.names.setdefault(value, f"%{len(self.names)}")
+
+    def opening(self, block: Block) -> str:
+        params = ", ".join(f"{self.name(param)}: {param.type}" for param in block.params)
+        return f" ({params}) {{" if params else " {"
+
+    def lines(self, block: Block, indent: str) -> Iterator[str]:
+        for op in block.ops:
+            line = indent + (", ".join(map(self.name, op.results)) + " = " if op.results else "") + op.name
+            if op.args:
+                line += " " + ", ".join(map(self.name, op.args))
+            if op.attrs:
+                line += " <" + ", ".join(f"{key} = {json.dumps(value)}" for key, value in op.attrs.items()) + ">"
+            if op.results:
+                line += " : " + ", ".join(str(result.type) for result in op.results)
+            for region in op.regions:
+                yield line + self.opening(region)
+                yield from self.lines(region, indent + "  ")
+                line = indent + "}"
+            yield line
+
+
+def to_text(program: Program) -> str:
+    printer = _Printer()
+    header = f"program {json.dumps(program.name)}{printer.opening(program.body)}"
+    return "\n".join([header, *printer.lines(program.body, "  "), "}\n"])

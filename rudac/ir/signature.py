@@ -1,0 +1,62 @@
+"""How a program is called: the contract between the front end, the lowering and the launcher."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rudac.ir.core import INDEX, Type, buffer_type
+from rudac.ir.dtypes import F64, DType, by_name
+
+#: A module's main entry takes dense buffer views. The entry with this suffix takes what `Parameter.types` lists.
+STRIDED_SUFFIX = "$strided"
+
+#: The most memory that one cube's tiles may take. The runtime sets this much aside for each worker.
+MAX_SCRATCH_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A run-time argument: a scalar (`shape` is None) or a tensor.
+
+    In `shape`, an integer is a fixed size, a string names a size, and None is any size. `unit_axis` is an axis
+    whose stride the code takes to be 1. A `flat` tensor is read in C order, as one axis.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None = None
+    unit_axis: int | None = None
+    mutable: bool = False
+    flat: bool = False
+
+    @property
+    def types(self) -> list[Type]:
+        """The IR parameters that carry it: one wide scalar, or buffer, offset, sizes and strides."""
+        if self.shape is None:
+            return [Type(F64) if self.dtype.is_float else INDEX]
+        return [buffer_type(self.dtype), *[INDEX] * (1 + 2 * len(self.shape))]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`results` lists the dtypes of the returned tensors. A kernel's last three parameters are its cube counts."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    results: tuple[DType, ...] = ()
+    returns_tuple: bool = False
+    is_kernel: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "parameters": [{**vars(parameter), "dtype": parameter.dtype.name} for parameter in self.parameters],
+            "results": [dtype.name for dtype in self.results],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Signature":
+        parameters = []
+        for fields in data["parameters"]:
+            shape = None if fields["shape"] is None else tuple(fields["shape"])
+            parameters.append(Parameter(**{**fields, "dtype": by_name(fields["dtype"]), "shape": shape}))
+        return cls(**{**data, "parameters": tuple(parameters), "results": tuple(map(by_name, data["results"]))})
