@@ -1,0 +1,143 @@
+"""Calls: to builtins, functions, structs and plain Python. Functions are inlined."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+from rudac.dsl import binding, launching
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.comptime import admit, run, to_python
+from rudac.dsl.context import builder, current, program_builder
+from rudac.dsl.definitions import Decorated, Definition, Func
+from rudac.dsl.frames import Frame
+from rudac.dsl.guards import is_frozen
+from rudac.dsl.hints import Bindings
+from rudac.dsl.merging import Struct
+from rudac.dsl.tensors import Tensor
+from rudac.dsl.tiles import Tile
+from rudac.errors import CompileError
+from rudac.ir import dtypes
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_CALL_DEPTH = 32
+
+#: For the `id` of each callable that takes traced values, the function that traces it.
+BUILTINS: dict[int, Callable[..., Any]] = {}
+
+
+def builtin(function: F) -> F:
+    BUILTINS[id(function)] = function
+    return function
+
+
+def _bind(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise CompileError(f"in the call to '{name}': {error}") from None
+    bound.apply_defaults()
+    return {key: value if isinstance(value, tuple) else admit(value) for key, value in bound.arguments.items()}
+
+
+def inline(definition: Definition, arguments: dict[str, Any], bindings: Bindings) -> Any:
+    """Trace a function's body here, on arguments that already conform to its hints."""
+    from rudac.dsl.statements import Statements  # Statements contain calls, which contain statements.
+
+    trace = current()
+    if trace.call_depth >= MAX_CALL_DEPTH:
+        raise CompileError(
+            f"calls are nested more than {MAX_CALL_DEPTH} deep", "recursion must end on a comptime condition"
+        )
+    frame = Frame(definition, bindings, builder().location)
+    trace.call_depth += 1
+    try:
+        return Statements(frame).function(arguments)
+    finally:
+        trace.call_depth -= 1
+        frame.close()
+
+
+def _function(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if definition.role != "func":
+        program_builder(f"calling the @rd.{definition.role} '{definition.name}'")
+    cubes = launching.take_cubes(definition.name, kwargs) if definition.role == "launch" else None
+    is_method = args and isinstance(args[0], Struct) and "." in definition.function.__qualname__
+    bindings = dict(args[0].bindings) if is_method else {}
+    given = _bind(definition.name, definition.signature, args, kwargs)
+    arguments = binding.conform_all(given, definition.hints, bindings)
+    if cubes is None:
+        return inline(definition, arguments, bindings)
+    return launching.launch(definition, cubes, arguments, lambda: inline(definition, arguments, bindings))
+
+
+def make_struct(cls: Any, fields: dict[str, Any], bindings: Bindings) -> Struct:
+    struct = Struct(cls, bindings)
+    conformed = binding.conform_all(fields, cls.__rudac_struct__.hints, bindings)
+    current().cells.update({(struct, name): value for name, value in conformed.items()})
+    return struct
+
+
+def _construct(cls: Any, type_arguments: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Struct:
+    fields = _bind(cls.__name__, inspect.signature(cls), args, kwargs)
+    for field in cls.__rudac_struct__.fields:
+        if not field.init:
+            raise CompileError(f"the field '{field.name}' of {cls.__name__} cannot have init=False")
+        if field.default_factory is not dataclasses.MISSING and type(fields[field.name]).__module__ == "dataclasses":
+            fields[field.name] = call(field.default_factory, [])
+    variables = zip(getattr(cls, "__parameters__", ()), map(dtypes.lookup, type_arguments), strict=False)
+    struct = make_struct(cls, fields, {variable: dtype for variable, dtype in variables if dtype})
+    if hasattr(cls, "__post_init__"):
+        call(cls.__post_init__, [struct])
+    return struct
+
+
+def _is_pure(callee: Any) -> bool:
+    """Whether a Python callable's result depends on its arguments alone."""
+    if isinstance(callee, BuiltinFunctionType):
+        return callee.__module__ == "math" or isinstance(callee.__self__, str | int | float)
+    return isinstance(callee, type) and is_frozen(callee) and not hasattr(callee, "__post_init__")
+
+
+def _python(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Plain Python runs while tracing, so it can take only comptime values."""
+    if not callable(callee):
+        raise CompileError(f"{rules.describe(callee)} cannot be called")
+    name = getattr(callee, "__name__", repr(callee))
+    remedy = f"mark '{name}' with @rd.{'struct' if isinstance(callee, type) else 'func'}"
+    if not isinstance(callee, type | FunctionType | MethodType):
+        remedy = "use one of rudac's builtins, such as rd.exp or rd.where"
+    values = [to_python(value, f"an argument of the Python callable '{name}'", remedy) for value in args]
+    keywords = {
+        key: to_python(value, f"'{key}' of the Python callable '{name}'", remedy) for key, value in kwargs.items()
+    }
+    if _is_pure(callee):
+        return run(lambda: callee(*values, **keywords))
+    return run(lambda: current().guards.observe(lambda: callee(*values, **keywords)))
+
+
+def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+    kwargs = kwargs or {}
+    if isinstance(callee, MethodType) and isinstance(callee.__func__, Func):
+        callee, args = callee.__func__, [callee.__self__, *args]
+    if isinstance(callee, Struct) and isinstance(inspect.getattr_static(callee.cls, "__call__", None), Func):
+        callee, args = callee.cls.__call__, [callee, *args]
+    if isinstance(callee, Decorated):
+        return _function(callee._definition, args, kwargs)
+    cls = typing.get_origin(callee) or callee
+    if isinstance(cls, type) and hasattr(cls, "__rudac_struct__"):
+        return _construct(cls, typing.get_args(callee), args, kwargs)
+    if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
+        return run(lambda: callee(*args, **kwargs))
+    is_method = isinstance(callee, MethodType) and isinstance(callee.__self__, Tensor | Tile)
+    if rule := callee if is_method else BUILTINS.get(id(callee)):
+        _bind(callee.__name__, inspect.signature(rule), args, kwargs)
+        return rule(*args, **kwargs)
+    if dtype := dtypes.lookup(callee):
+        if len(args) != 1 or kwargs:
+            raise CompileError(f"{dtype}(...) takes one value")
+        return rules.cast(args[0], dtype)
+    return _python(callee, args, kwargs)

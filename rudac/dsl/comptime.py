@@ -1,0 +1,86 @@
+"""The border between Python objects and traced values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MappingProxyType, MethodType
+from typing import Any
+
+import numpy as np
+
+from rudac.dsl.merging import Struct
+from rudac.dsl.tensors import Memory, Tensor
+from rudac.dsl.tiles import Tile
+from rudac.dsl.typing_rules import describe, known
+from rudac.errors import CompileError, RudacError
+from rudac.ir import dtypes
+from rudac.ir.core import Value, constant
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position:
+    """A name such as `rd.CUBE_POS_X`, which becomes a value each time a kernel reads it."""
+
+    name: str
+    read: Callable[[], Value]
+
+    def __repr__(self) -> str:
+        return f"rd.{self.name}"
+
+
+@dataclass(frozen=True)
+class Range:
+    """A `range` of scalars: what a run-time `for` loop walks."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+    def __repr__(self) -> str:
+        return "a range with run-time bounds"
+
+
+def admit(value: Any) -> Any:
+    """A Python object as traced code sees it. Containers become immutable, so a trace cannot change them."""
+    if isinstance(value, Position):
+        return value.read()
+    if isinstance(value, np.generic) and (dtype := dtypes.from_numpy(value.dtype)):
+        return value.item() if dtype in (dtypes.F64, dtypes.I64, dtypes.BOOL) else constant(value, dtype)
+    if isinstance(value, list) or type(value) is tuple:
+        return tuple(map(admit, value))
+    if isinstance(value, dict):
+        return MappingProxyType(value)
+    return frozenset(value) if isinstance(value, set) else value
+
+
+def is_run_time(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(is_run_time, value))
+    if isinstance(value, slice | Range):
+        return is_run_time((value.start, value.stop, value.step))
+    if isinstance(value, MappingProxyType):
+        return is_run_time(tuple(value.values()))
+    if isinstance(value, MethodType):
+        return is_run_time(value.__self__)
+    return isinstance(known(value), Value | Memory | Struct | Tensor | Tile)
+
+
+def to_python(value: Any, what: str, remedy: str | None = None) -> Any:
+    """A comptime value as a plain Python object."""
+    if is_run_time(value):
+        remedy = remedy or "make it a Comptime parameter, or specialise on a size with rd.static(...)"
+        raise CompileError(f"{what} must be known at compile time, but it is {describe(value)}", remedy)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(to_python(item, what) for item in value)
+    if isinstance(value, slice):
+        return slice(known(value.start), known(value.stop), known(value.step))
+    return known(value)
+
+
+def run(compute: Callable[[], Any]) -> Any:
+    """Run Python code on comptime values. Its exceptions become compile errors, and so get a location."""
+    try:
+        return admit(compute())
+    except (RudacError, RecursionError):
+        raise
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,60 @@
+"""The state of the trace in progress, which builtins reach through `current()`."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from rudac.dsl.guards import Guards
+from rudac.errors import CompileError
+from rudac.ir.builder import Builder
+from rudac.ir.core import Value
+
+#: A variable of a frame or a field of a struct: its owner and its name.
+Cell = tuple[Any, str]
+
+
+@dataclass
+class Trace:
+    builder: Builder
+    in_kernel: bool = False
+    #: Everything that an assignment can change.
+    cells: dict[Cell, Any] = field(default_factory=dict)
+    guards: Guards = field(default_factory=Guards)
+    #: What the program's parameters hold in the call being compiled, where that is known.
+    examples: dict[Value, Any] = field(default_factory=dict)
+    #: The parameters on whose example values `rd.static` has specialised the code.
+    pinned: set[Value] = field(default_factory=set)
+    #: How many run-time branches and loops enclose the code being traced.
+    regions: int = 0
+    call_depth: int = 0
+    statements: int = 0
+
+
+active: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    trace = active.get(None)
+    if trace is None:
+        raise CompileError(
+            "this builtin works only inside a kernel or a program", "call it from a function marked @rd.launch"
+        )
+    return trace
+
+
+def builder() -> Builder:
+    return current().builder
+
+
+def kernel_builder(what: str) -> Builder:
+    """The builder, for something that only a kernel can do."""
+    if not current().in_kernel:
+        raise CompileError(f"{what} is not available in a program", "move this into an @rd.launch kernel and launch it")
+    return builder()
+
+
+def program_builder(what: str) -> Builder:
+    """The builder, for something that only a program can do."""
+    if current().in_kernel:
+        raise CompileError(f"{what} is not available in a kernel", "do this in an @rd.program that launches the kernel")
+    return builder()

@@ -1,0 +1,162 @@
+"""Tracing a kernel or a program from the top, into IR and a signature."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rudac.dsl import binding, calls, launching, python_builtins, tensors  # noqa: F401 - registers Python's builtins
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.comptime import admit
+from rudac.dsl.context import Trace, active
+from rudac.dsl.definitions import Definition
+from rudac.dsl.guards import Guards
+from rudac.dsl.hints import Bindings
+from rudac.dsl.operators import apply, product
+from rudac.dsl.tensors import Memory
+from rudac.errors import ArgumentError, CompileError
+from rudac.ir.builder import Builder
+from rudac.ir.core import INDEX, Block, Program, Value, constant
+from rudac.ir.dtypes import BOOL
+from rudac.ir.signature import Parameter, Signature
+from rudac.ir.verify import verify
+
+
+@dataclass(frozen=True)
+class Input:
+    """A run-time argument. `example` is its shape or its number in the call being compiled, if there is one."""
+
+    parameter: Parameter
+    example: Any = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """A struct that is passed from Python."""
+
+    cls: type
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The code holds while `guards` do, and while each pin has its value.
+
+    A pin is a parameter's position, and the axis of a size or None for a scalar.
+    """
+
+    program: Program
+    signature: Signature
+    guards: Guards
+    pins: dict[tuple[int, int | None], Any]
+
+
+class _Entry:
+    def __init__(self) -> None:
+        self.block = Block()
+        self.trace = Trace(Builder(self.block))
+        self.parameters: list[Parameter] = []
+        self.origins: dict[Value, tuple[int, int | None]] = {}
+        self.named: dict[str, tuple[Value, str]] = {}
+
+    def argument(self, given: Any) -> Any:
+        if isinstance(given, Record):
+            return calls.make_struct(given.cls, {name: self.argument(held) for name, held in given.fields.items()}, {})
+        if type(given) is tuple:
+            return tuple(map(self.argument, given))
+        if not isinstance(given, Input):
+            return admit(given)
+        parameter = given.parameter
+        params = [Value(type) for type in parameter.types]
+        self.block.params += params
+        self.parameters.append(parameter)
+        if parameter.shape is None:
+            self.pinnable(params[0], None, given.example)
+            return rules.convert(params[0], parameter.dtype)
+        buffer, offset, *layout = params
+        rank = len(parameter.shape)
+        sizes = tuple(self.size(given, axis, layout[axis]) for axis in range(rank))
+        strides = tuple(constant(1) if axis == parameter.unit_axis else layout[rank + axis] for axis in range(rank))
+        return Memory(parameter.name, buffer, parameter.mutable, constant(True, BOOL), offset, sizes, strides)
+
+    def pinnable(self, param: Value, axis: int | None, example: Any) -> None:
+        if example is not None:
+            self.trace.examples[param] = example
+            self.origins[param] = len(self.parameters) - 1, axis
+
+    def size(self, given: Input, axis: int, param: Value) -> Value:
+        assert given.parameter.shape
+        wanted, where = given.parameter.shape[axis], f"axis {axis} of '{given.parameter.name}'"
+        if isinstance(wanted, int):
+            tensors.require(apply("eq", param, wanted), f"{where} must have size {wanted}")
+            return constant(wanted)
+        if wanted is None:
+            self.pinnable(param, axis, given.example and given.example[axis])
+            return param
+        first, source = self.named.setdefault(wanted, (param, where))
+        if first is not param:
+            tensors.require(apply("eq", param, first), f"{where} must have size '{wanted}', like {source}")
+        return first
+
+    def results(self, name: str, returned: Any) -> list[Value]:
+        views = []
+        for memory in () if returned is None else rules.as_tuple(returned):
+            if not isinstance(memory, Memory):
+                raise CompileError(f"'{name}' returns {rules.describe(memory)}, but a program returns only tensors")
+            source, dense = memory.buffer.op, tensors.dense_strides(memory.sizes)
+            is_dense = [stride.key for stride in memory.strides] == [stride.key for stride in dense]
+            is_whole = source and source.args[0].key == product(memory.sizes).key and memory.valid.const
+            if not (is_whole and is_dense and memory.offset.const == 0):
+                raise CompileError(
+                    f"'{name}' returns a parameter or a view", "return whole tensors that were made by rd.empty"
+                )
+            views.append(memory.view())
+        return views
+
+    def run(self, definition: Definition, given: dict[str, Any]) -> Traced:
+        bindings: Bindings = {}
+        try:
+            values = {name: self.argument(value) for name, value in given.items()}
+            arguments = binding.conform_all(values, definition.hints, bindings)
+        except CompileError as error:
+            raise error if error.location else ArgumentError(error.message, error.remedy) from None
+
+        def body() -> Any:
+            return calls.inline(definition, arguments, bindings)
+
+        is_kernel, returned = definition.role == "launch", None
+        try:
+            if is_kernel:
+                cubes = [Value(INDEX) for _ in range(3)]
+                self.block.params += cubes
+                launching.launch(definition, cubes, arguments, body)
+            else:
+                returned = body()
+            results = self.results(definition.name, returned)
+        except CompileError as error:
+            error.location = error.location or definition.source.locate(definition.source.tree, None)
+            raise
+        self.trace.builder.emit("yield", results)
+
+        examples = {param: example for param, example in self.trace.examples.items() if param in self.trace.pinned}
+        self.block.replace({param: constant(example, param.dtype) for param, example in examples.items()})
+        dtypes = tuple(result.dtype for result in results)
+        signature = Signature(definition.name, tuple(self.parameters), dtypes)
+        return Traced(
+            Program(definition.name, self.block),
+            replace(signature, returns_tuple=isinstance(returned, tuple), is_kernel=is_kernel),
+            self.trace.guards,
+            {self.origins[param]: example for param, example in examples.items()},
+        )
+
+
+def trace(definition: Definition, arguments: dict[str, Any]) -> Traced:
+    """Trace a call. Each argument is an `Input`, a `Record`, a tuple of arguments or a comptime value."""
+    entry = _Entry()
+    token = active.set(entry.trace)
+    try:
+        traced = entry.run(definition, arguments)
+        verify(traced.program)
+    except RecursionError:
+        raise CompileError(f"'{definition.name}' nests too deeply to compile", "use loops for repeated code") from None
+    finally:
+        active.reset(token)
+    return traced

@@ -1,0 +1,214 @@
+"""Expressions. `visit` sets the source location, and refuses every node that has no method here."""
+
+import ast
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from rudac.dsl import calls, control, objects, tensors
+from rudac.dsl.comptime import run, to_python
+from rudac.dsl.context import current
+from rudac.dsl.frames import Frame
+from rudac.dsl.merging import usable
+from rudac.errors import CompileError
+from rudac.ir.core import Value
+from rudac.ir.dtypes import BOOL
+
+OPERATORS: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "shl", ast.RShift: "shr"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert: "not", ast.USub: "neg", ast.UAdd: "pos"},
+    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+}
+
+_UNSUPPORTED: dict[type, tuple[str, str | None]] = {
+    ast.Lambda: ("lambda", "define an @rd.func outside this function"),
+    ast.FunctionDef: ("a nested def", "define an @rd.func outside this function"),
+    ast.Raise: ("raise", "use rd.static_assert, or rd.require in a program"),
+    ast.Global: ("global", "a kernel changes only its Mut parameters"),
+    ast.Nonlocal: ("nonlocal", "a kernel changes only its Mut parameters"),
+    ast.Delete: ("del", None),
+    ast.ImportFrom: ("import", "import at the top of the file"),
+    ast.Import: ("import", "import at the top of the file"),
+    ast.Starred: ("* in this place", None),
+}
+
+
+def _compare(operator: ast.cmpop, left: Any, right: Any) -> Any:
+    if isinstance(operator, ast.Is | ast.IsNot):
+        return objects.identical(left, right) == isinstance(operator, ast.Is)
+    if isinstance(operator, ast.In | ast.NotIn):
+        found = objects.contains(right, left)
+        return found if isinstance(operator, ast.In) else objects.negate(found)
+    return objects.operate(OPERATORS[type(operator)], left, right)
+
+
+def unpack(target: ast.expr, value: Any, store: Callable[[Any, Any], None]) -> None:
+    """Spread a value over a target that may be a tuple. `store` takes each innermost target and its value."""
+    if not isinstance(target, ast.Tuple | ast.List):
+        return store(target, value)
+    parts, count = objects.items(value), len(target.elts)
+    star = next((at for at, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
+    if star is not None and len(parts) >= count - 1:
+        rest = len(parts) - (count - star - 1)
+        parts = (*parts[:star], parts[star:rest], *parts[rest:])
+    if len(parts) != count:
+        if isinstance(value, tensors.Shape):
+            raise tensors.rank_error(value.memory, f"unpacking {count} sizes")
+        raise CompileError(f"cannot unpack {len(parts)} values into {count} names")
+    for part, item in zip(target.elts, parts, strict=True):
+        unpack(part.value if isinstance(part, ast.Starred) else part, item, store)
+
+
+class Expressions:
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self._comprehension: ChainMap[str, Any] = ChainMap()
+
+    def visit(self, node: ast.expr | ast.stmt) -> Any:
+        builder = current().builder
+        outer, builder.location = builder.location, self.frame.definition.source.locate(node, self.frame.caller)
+        try:
+            method = getattr(self, f"visit_{type(node).__name__}", None)
+            if method is None:
+                what, remedy = _UNSUPPORTED.get(type(node), (f"'{type(node).__name__.lower()}'", None))
+                raise CompileError(f"{what} is not supported in a kernel or program", remedy)
+            return method(node)
+        except CompileError as error:
+            error.location = error.location or builder.location
+            raise
+        finally:
+            builder.location = outer
+
+    def choose(self, flag: bool | Value, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        """The value of one arm. Only the chosen arm runs."""
+        if isinstance(flag, bool):
+            return yes() if flag else no()
+        frame, name = self.frame, f"${flag.serial}"
+        control.branch(
+            flag, lambda: frame.__setitem__(name, yes()), lambda: frame.__setitem__(name, no()), lambda *_: False
+        )
+        return usable(current().cells.pop((frame, name)), "this expression")
+
+    def condition(self, node: ast.expr) -> bool | Value:
+        """An expression of which only the truth matters, so the operands of `and` and `or` may differ in type."""
+        if isinstance(node, ast.BoolOp):
+            return objects.truth(self._short_circuit(node.op, node.values, self.condition))
+        return objects.truth(self.visit(node))
+
+    def _short_circuit(self, operator: ast.boolop, nodes: list[ast.expr], evaluate: Callable[[ast.expr], Any]) -> Any:
+        first = evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        flag, is_or = objects.truth(first), isinstance(operator, ast.Or)
+        decided = is_or if isinstance(first, Value) and first.dtype is BOOL else first
+        arms = [lambda: self._short_circuit(operator, nodes[1:], evaluate), lambda: decided]
+        return self.choose(flag, *(arms[::-1] if is_or else arms))
+
+    def _sequence(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
+        values: list[Any] = []
+        for node in nodes:
+            values += objects.items(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+        return tuple(values)
+
+    def visit_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self._comprehension[node.id] if node.id in self._comprehension else self.frame.read(node.id)
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.frame[node.target.id] = value = self.visit(node.value)
+        return value
+
+    def visit_Tuple(self, node: ast.Tuple | ast.List) -> Any:
+        return self._sequence(node.elts)
+
+    visit_List = visit_Tuple
+
+    def visit_Set(self, node: ast.Set) -> Any:
+        return run(lambda: frozenset(to_python(self._sequence(node.elts), "a set's element")))
+
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        if None in node.keys:
+            raise CompileError("** in a dict is not supported in a kernel or program")
+        pairs = [self._sequence([key, value]) for key, value in zip(node.keys, node.values, strict=True) if key]
+        return run(lambda: dict(to_python(pair, "a dict's entry", "use a tuple or a struct") for pair in pairs))
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return "".join(self._sequence(node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value = to_python(self.visit(node.value), "a formatted value")
+        conversion = f"!{chr(node.conversion)}" if node.conversion > 0 else ""
+        specification = self.visit(node.format_spec) if node.format_spec else ""
+        return run(lambda: f"{{{conversion}:{specification}}}".format(value))
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        return objects.get_attribute(self.visit(node.value), node.attr)
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        return objects.get_item(self.visit(node.value), self.visit(node.slice))
+
+    def visit_Slice(self, node: ast.Slice) -> Any:
+        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return objects.negate(self.condition(node.operand))
+        return objects.operate(OPERATORS[type(node.op)], self.visit(node.operand))
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        return objects.operate(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._short_circuit(node.op, node.values, self.visit)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        return self.choose(self.condition(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        def chain(left: Any, at: int) -> Any:
+            right = self.visit(node.comparators[at])
+            result = _compare(node.ops[at], left, right)
+            if at + 1 == len(node.ops):
+                return result
+            return self.choose(objects.truth(result), lambda: chain(right, at + 1), lambda: False)
+
+        return chain(self.visit(node.left), 0)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        callee, args, kwargs = self.visit(node.func), self._sequence(node.args), dict[str, Any]()
+        for keyword in node.keywords:
+            value = self.visit(keyword.value)
+            if not keyword.arg and not isinstance(value, MappingProxyType):
+                raise CompileError("** needs a dict")
+            given = {keyword.arg: value} if keyword.arg else value
+            if kwargs.keys() & given.keys():
+                raise CompileError("a keyword is given twice")
+            kwargs.update(given)
+        return calls.call(callee, args, kwargs)
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        def store(target: ast.expr, value: Any) -> None:
+            if not isinstance(target, ast.Name):
+                raise CompileError("a comprehension's target must be a name")
+            self._comprehension[target.id] = value
+
+        def elements(clauses: list[ast.comprehension]) -> Iterator[Any]:
+            if not clauses:
+                yield self.visit(node.elt)
+                return
+            for item in objects.items(self.visit(clauses[0].iter)):
+                unpack(clauses[0].target, item, store)
+                if all(to_python(self.condition(test), "a comprehension's condition") for test in clauses[0].ifs):
+                    yield from elements(clauses[1:])
+
+        outer, self._comprehension = self._comprehension, self._comprehension.new_child()
+        try:
+            return tuple(elements(node.generators))
+        finally:
+            self._comprehension = outer
+
+    visit_GeneratorExp = visit_ListComp

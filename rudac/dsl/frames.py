@@ -1,0 +1,70 @@
+"""The variables of one call, and the names that it reads from Python."""
+
+import builtins
+from types import ModuleType
+from typing import Any, TypeVar
+
+from rudac.dsl.comptime import admit, run
+from rudac.dsl.context import current
+from rudac.dsl.control import UNSET
+from rudac.dsl.definitions import Definition
+from rudac.dsl.guards import MISSING
+from rudac.dsl.hints import Bindings
+from rudac.dsl.merging import Unusable, usable
+from rudac.errors import CompileError, Location
+
+_UNCHANGING = ("rudac", "math", "numpy")
+
+
+def read_global(namespace: dict[str, Any], name: str) -> Any:
+    """A module's variable, or `MISSING`. It is checked again at each launch unless it belongs to a library."""
+    if namespace.get("__name__", "").partition(".")[0] in _UNCHANGING:
+        return namespace.get(name, MISSING)
+    return current().guards.read_name(namespace, name)
+
+
+def read_module(module: ModuleType, name: str) -> Any:
+    value = read_global(vars(module), name)
+    return run(lambda: getattr(module, name)) if value is MISSING else admit(value)
+
+
+class Frame:
+    """A frame's variables are cells of the trace. Names that start with `$` are the tracer's own."""
+
+    def __init__(self, definition: Definition, bindings: Bindings, caller: Location | None) -> None:
+        self.definition = definition
+        self.bindings = bindings
+        self.caller = caller
+        code = definition.function.__code__
+        self.locals = {*code.co_varnames, *code.co_cellvars}
+        self._closure = dict(zip(code.co_freevars, definition.function.__closure__ or (), strict=True))
+
+    def __getitem__(self, name: str) -> Any:
+        return current().cells.get((self, name), UNSET)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        current().cells[self, name] = value
+
+    def unset(self) -> set[str]:
+        """The variables that cannot be read here."""
+        return {name for name in self.locals if isinstance(self[name], Unusable)}
+
+    def close(self) -> None:
+        cells = current().cells
+        for cell in [cell for cell in cells if cell[0] is self]:
+            del cells[cell]
+
+    def read(self, name: str) -> Any:
+        if name in self.locals:
+            return usable(self[name], f"'{name}'")
+        if name in self._closure:
+            cell = self._closure[name]
+            value = run(lambda: current().guards.observe(lambda: cell.cell_contents))
+        else:
+            value = read_global(self.definition.function.__globals__, name)
+            value = admit(getattr(builtins, name, MISSING) if value is MISSING else value)
+        if value is MISSING:
+            raise CompileError(f"'{name}' is not defined")
+        if isinstance(value, TypeVar) and value not in self.bindings:
+            raise CompileError(f"the type variable '{name}' is not bound here", "use it in a parameter's annotation")
+        return self.bindings[value] if isinstance(value, TypeVar) else value

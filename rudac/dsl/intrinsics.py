@@ -1,0 +1,247 @@
+"""The builtins of the `rd` namespace that are not written in the language itself."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rudac.dsl import objects, operators, specialise, tensors, tiles
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.calls import builtin
+from rudac.dsl.comptime import Position, run, to_python
+from rudac.dsl.context import active, builder, kernel_builder, program_builder
+from rudac.dsl.operators import apply
+from rudac.dsl.tensors import Memory, Tensor
+from rudac.dsl.tiles import Tile
+from rudac.errors import CompileError
+from rudac.ir.core import INDEX, Value, buffer_type, constant
+from rudac.ir.dtypes import BOOL, F32, F64, I64
+
+T = TypeVar("T")
+
+#: No allocation comes near this, and the product of two such sizes in bytes would overflow.
+_MAX_ELEMENTS = 1 << 44
+
+# Positions
+
+
+def _axis(op: str, axis: int) -> Value:
+    return kernel_builder("a cube's position").shared(op, [], INDEX, axis=axis)
+
+
+def _flat_position() -> Value:
+    plane = apply("add", _axis("cube_pos", 1), apply("mul", _axis("cube_count", 1), _axis("cube_pos", 2)))
+    return apply("add", _axis("cube_pos", 0), apply("mul", _axis("cube_count", 0), plane))
+
+
+def _position(name: str, read: Callable[[], Value]) -> int:
+    position: Any = Position(name, read)
+    return position
+
+
+CUBE_POS = _position("CUBE_POS", _flat_position)
+CUBE_POS_X = _position("CUBE_POS_X", lambda: _axis("cube_pos", 0))
+CUBE_POS_Y = _position("CUBE_POS_Y", lambda: _axis("cube_pos", 1))
+CUBE_POS_Z = _position("CUBE_POS_Z", lambda: _axis("cube_pos", 2))
+CUBE_COUNT = _position("CUBE_COUNT", lambda: operators.product(_axis("cube_count", axis) for axis in range(3)))
+CUBE_COUNT_X = _position("CUBE_COUNT_X", lambda: _axis("cube_count", 0))
+CUBE_COUNT_Y = _position("CUBE_COUNT_Y", lambda: _axis("cube_count", 1))
+CUBE_COUNT_Z = _position("CUBE_COUNT_Z", lambda: _axis("cube_count", 2))
+
+# Compile time
+
+
+@builtin
+def comptime(value: T) -> T:
+    """The value, which must be known at compile time."""
+    return to_python(value, "the argument of rd.comptime")
+
+
+@builtin
+def static(value: T) -> T:
+    """A size or scalar argument as a comptime value. Each new value compiles again."""
+    return specialise.static(value)
+
+
+@builtin
+def static_assert(condition: Any, message: str = "rd.static_assert failed") -> None:
+    """Raise `CompileError` unless the comptime condition holds."""
+    if not to_python(objects.truth(condition), "the condition of rd.static_assert"):
+        raise CompileError(str(message))
+
+
+@builtin
+def unroll(*bounds: int) -> tuple[int, ...]:
+    """Like `range`, but the loop is unrolled and its variable is comptime."""
+    return objects.items(run(lambda: range(*to_python(bounds, "a bound of rd.unroll"))))
+
+
+# Programs
+
+
+@builtin
+def require(condition: Any, message: str) -> None:
+    """In a program: raise `ArgumentError`, before any kernel runs, unless the condition holds."""
+    program_builder("rd.require")
+    tensors.require(objects.truth(condition), str(to_python(message, "the message")))
+
+
+@builtin
+def empty(shape: Any, dtype: Any) -> Tensor[Any]:
+    """In a program: a new dense tensor whose elements are not set."""
+    program = program_builder("rd.empty")
+    sizes = tuple(rules.index(size, "a size") for size in rules.as_tuple(shape))
+    room, fits = constant(_MAX_ELEMENTS), True
+    for size in sizes:
+        fits = apply("and", fits, apply("and", apply("le", 0, size), apply("le", size, room)))
+        room = apply("floordiv", room, apply("max", size, 1))
+    tensors.require(fits, "the sizes of rd.empty must not be negative, and must come to at most 2**44 elements")
+    buffer = program.value("alloc", [operators.product(sizes)], buffer_type(rules.as_dtype(dtype)))
+    memory: Any = Memory(
+        "rd.empty", buffer, True, constant(True, BOOL), constant(0), sizes, tensors.dense_strides(sizes)
+    )
+    return memory
+
+
+# Tiles
+
+
+@builtin
+def full(shape: Any, value: Any, dtype: Any = None) -> Tile[Any]:
+    """A tile of one value."""
+    kernel_builder("a tile")
+    type = rules.tile_type(rules.dtype_of(value) if dtype is None else rules.as_dtype(dtype), shape)
+    tile: Any = rules.broadcast(rules.assign(value, type.dtype, "this tile"), type.shape)
+    return tile
+
+
+@builtin
+def zeros(shape: Any, dtype: Any = F32) -> Tile[Any]:
+    """A tile of zeros."""
+    return full(shape, 0, dtype)
+
+
+@builtin
+def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = I64) -> Tile[Any]:
+    """The tile of `range(start, stop, step)`, whose bounds are comptime."""
+    bounds = to_python((0, start, step) if stop is None else (start, stop, step), "a bound of rd.arange")
+    span = run(lambda: range(*bounds))
+    counting = kernel_builder("a tile").value("iota", [], rules.tile_type(I64, run(lambda: len(span))))
+    return cast(apply("add", apply("mul", counting, span.step), span.start), dtype)
+
+
+@builtin
+def dot(a: Tile[Any], b: Tile[Any], precision: str | None = None) -> Tile[Any]:
+    """`a @ b`. With `precision="tf32"`, a device may round f32 operands to 10 bits; a CPU does not."""
+    if precision not in (None, "tf32"):
+        raise CompileError(f"precision is None or 'tf32', not {rules.describe(precision)}")
+    product: Any = tiles.matmul(a, b)
+    return product
+
+
+@builtin
+def cumsum(tile: Tile[Any], axis: int | None = None) -> Tile[Any]:
+    """Running sums along an axis, or over the flattened tile."""
+    sums: Any = tiles.cumsum(tiles.as_tile(tile, "rd.cumsum"), axis)
+    return sums
+
+
+@builtin
+def concatenate(parts: Any, axis: int = 0) -> Tile[Any]:
+    """Join tiles along an axis."""
+    if not isinstance(parts, tuple) or not parts:
+        raise CompileError("rd.concatenate needs a tuple of tiles")
+    joined: Any = tiles.concatenate([tiles.as_tile(part, "rd.concatenate") for part in parts], axis)
+    return joined
+
+
+# Numbers
+
+
+@builtin
+def cast(value: Any, dtype: Any) -> Any:
+    """Convert. Integers wrap; a float goes to an integer by truncation and saturates, with NaN giving 0."""
+    return rules.cast(value, rules.as_dtype(dtype))
+
+
+@builtin
+def bitcast(value: Any, dtype: Any) -> Any:
+    """The same bits as another type of the same width."""
+    source, target = rules.dtype_of(value), rules.as_dtype(dtype)
+    if source.bits != target.bits or BOOL in (source, target):
+        raise CompileError(f"cannot bitcast {source} to {target}: they must be numbers of one width")
+    return builder().apply("bitcast", rules.convert(value, source), dtype=target)
+
+
+@builtin
+def where(condition: Any, yes: Any, no: Any) -> Any:
+    """`yes` where the condition holds, and `no` elsewhere."""
+    return operators.select(condition, yes, no)
+
+
+@builtin
+def cdiv(dividend: Any, divisor: Any) -> Any:
+    """Integer division that rounds up. It works in plain Python too, for sizing a grid."""
+    return operators.ceil_div(dividend, divisor) if active.get(None) else -(-dividend // divisor)
+
+
+def _maths(op: str, operands: tuple[Any, ...]) -> Any:
+    """A function of literals is a literal, so it too takes the type of what it meets."""
+    if all(map(rules.is_literal, operands)):
+        exact = op in ("min", "max") and not any(isinstance(operand, float) for operand in operands)
+        return apply(op, *(operands if exact else [rules.convert(operand, F64) for operand in operands])).const
+    return apply(op, *operands)
+
+
+def _unary(op: str, doc: str) -> Callable[[Any], Any]:
+    def function(x: Any) -> Any:
+        return _maths(op, (x,))
+
+    function.__name__, function.__qualname__, function.__doc__ = op, op, doc
+    return builtin(function)
+
+
+exp = _unary("exp", "e to the power x.")
+exp2 = _unary("exp2", "2 to the power x.")
+log = _unary("log", "The natural logarithm.")
+log2 = _unary("log2", "The logarithm to base 2.")
+log1p = _unary("log1p", "log(1 + x), accurate for small x.")
+sqrt = _unary("sqrt", "The square root.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+erf = _unary("erf", "The error function.")
+sin = _unary("sin", "The sine.")
+cos = _unary("cos", "The cosine.")
+
+
+@builtin
+def floor(x: Any) -> Any:
+    """Round down, keeping the type."""
+    return _maths("floor", (x,)) if rules.dtype_of(x).is_float else x
+
+
+@builtin
+def ceil(x: Any) -> Any:
+    """Round up, keeping the type."""
+    return _maths("ceil", (x,)) if rules.dtype_of(x).is_float else x
+
+
+@builtin
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller of each pair; NaN if either is NaN."""
+    return _maths("min", (a, b))
+
+
+@builtin
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of each pair; NaN if either is NaN."""
+    return _maths("max", (a, b))
+
+
+@builtin
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` with one rounding."""
+    return _maths("fma", (a, b, c))
+
+
+@builtin
+def mul_hi(a: Any, b: Any) -> Any:
+    """The high half of the double-width product of two integers."""
+    return apply("mul_hi", a, b)

@@ -1,0 +1,87 @@
+"""A launch inside a program: its grid, its checks and its region."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.context import current
+from rudac.dsl.control import region
+from rudac.dsl.definitions import Definition
+from rudac.dsl.merging import Struct
+from rudac.dsl.operators import apply, product
+from rudac.dsl.tensors import Memory, require
+from rudac.errors import CompileError
+from rudac.ir.core import Block, Value, constant
+from rudac.ir.ops import MAX_CUBES
+
+
+def refuse_unit_launch(name: str, keywords: dict[str, Any]) -> None:
+    if "units" in keywords or "elements" in keywords:
+        raise CompileError(
+            f"units= and elements= launch a unit kernel, and this release compiles only tile kernels ('{name}')",
+            "launch with cubes= alone, and work on tiles",
+        )
+
+
+def take_cubes(name: str, keywords: dict[str, Any]) -> list[Value]:
+    """Remove the grid from a launch's keywords, and return its three sizes."""
+    refuse_unit_launch(name, keywords)
+    if "device" in keywords:
+        raise CompileError("a launch in a program runs on the program's device", "pass device= to the program")
+    cubes = rules.as_tuple(keywords.pop("cubes", ()))
+    if not 1 <= len(cubes) <= 3:
+        raise CompileError(f"the launch of '{name}' needs cubes=, with one to three integers")
+    return [rules.index(count, "cubes") for count in (*cubes, 1, 1)[:3]]
+
+
+def _tensors(value: Any) -> Iterator[Memory]:
+    if isinstance(value, Struct):
+        value = tuple(held for (owner, _), held in current().cells.items() if owner is value)
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _tensors(item)
+    elif isinstance(value, Memory):
+        yield value
+
+
+def _extent(memory: Memory) -> tuple[Any, Any]:
+    """The lowest and the highest offset that a view reaches."""
+    low = high = memory.offset
+    for size, stride in zip(memory.sizes, memory.strides, strict=True):
+        reach = apply("mul", apply("sub", size, 1), stride)
+        low, high = apply("add", low, apply("min", reach, 0)), apply("add", high, apply("max", reach, 0))
+    return low, high
+
+
+def _require_apart(name: str, arguments: dict[str, Any]) -> None:
+    """Cubes run in no order, so memory that one parameter writes must not be reachable through another."""
+    named = [(key, memory) for key, value in arguments.items() for memory in _tensors(value)]
+    for (first, a), (second, b) in itertools.combinations(named, 2):
+        if a.buffer is b.buffer and (a.mutable or b.mutable):
+            (a_low, a_high), (b_low, b_high) = _extent(a), _extent(b)
+            apart = apply("or", apply("lt", a_high, b_low), apply("lt", b_high, a_low))
+            empty = apply("eq", apply("min", product(a.sizes), product(b.sizes)), 0)
+            require(apply("or", apart, empty), f"'{first}' and '{second}' of '{name}' overlap, and one of them is Mut")
+
+
+def launch(definition: Definition, cubes: list[Value], arguments: dict[str, Any], body: Callable[[], Any]) -> None:
+    trace, name = current(), definition.name
+    total, fits = constant(1), True
+    for count in cubes:
+        total = apply("mul", total, count)
+        fits = apply(
+            "and", fits, apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
+        )
+    require(fits, f"cubes of '{name}' must not be negative, and must come to at most {MAX_CUBES}")
+    _require_apart(name, arguments)
+    block = Block()
+    trace.in_kernel = True
+    try:
+        with region(block, trace.cells):
+            if body() is not None:
+                raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
+            trace.builder.emit("yield", [])
+    finally:
+        trace.in_kernel = False
+    trace.builder.emit("launch", cubes, [], [block], name=name, checked=definition.checked)

@@ -1,0 +1,208 @@
+"""Where control flow joins: working out which parts of a variable become results of the branch or loop.
+
+A *template* is a value with a `Slot` in place of each part that differs between the paths.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.context import Cell, current
+from rudac.dsl.guards import fingerprint
+from rudac.dsl.tensors import Memory
+from rudac.errors import CompileError
+from rudac.ir.core import Type, Value, serials
+from rudac.ir.dtypes import BOOL
+
+Cells = dict[Cell, Any]
+
+#: The value of something that no path from here will read.
+DEAD: Any = object()
+
+
+@dataclass(eq=False, repr=False)
+class Struct:
+    """An instance of an `@rd.struct` class. Its fields are cells of the trace."""
+
+    cls: Any
+    bindings: dict[Any, Any]
+    #: Set once it has been copied at a join: after that, a change could not reach every alias.
+    sealed: bool = False
+    serial: int = field(default_factory=lambda: next(serials))
+
+    def __repr__(self) -> str:
+        return f"a {self.cls.__name__} struct"
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Takes the place of a variable that has no single meaning here. Reading it is the error."""
+
+    problem: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A run-time value of this type. A `loose` slot has only been given its type by literals."""
+
+    type: Type
+    loose: bool = False
+
+
+@dataclass(frozen=True)
+class _Node:
+    """A tuple, tensor or struct with slots in it. `sample` is one of the values that it stands for."""
+
+    tag: Any
+    parts: tuple[Any, ...]
+    sample: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    key: Any
+    value: Any = field(compare=False)
+
+
+class _Conflict(Exception):
+    pass
+
+
+def _open(value: Any, cells: Cells) -> _Node | None:
+    if isinstance(value, tuple):
+        return _Node((tuple, len(value)), tuple(value), value)
+    if isinstance(value, Memory):
+        tag = (value.buffer, value.mutable, len(value.sizes))
+        return _Node(tag, (value.valid, value.offset, *value.sizes, *value.strides), value)
+    if isinstance(value, Struct):
+        return _Node(value.cls, tuple(cells[value, item.name] for item in value.cls.__rudac_struct__.fields), value)
+    return None
+
+
+def _key(value: Any) -> Any:
+    return value.key if isinstance(value, Value) else fingerprint(value)
+
+
+def _slot(value: Any) -> Slot:
+    if isinstance(value, Value):
+        return Slot(value.type)
+    return Slot(Type(rules.dtype_of(value)), loose=True)
+
+
+def _unify(old: Slot, new: Slot) -> Slot | None:
+    if old.type == new.type:
+        return Slot(old.type, old.loose or new.loose)
+    for loose, other in ((old, new), (new, old)):
+        kind, wanted = loose.type.dtype, other.type.dtype
+        if loose.loose and (wanted.is_float or kind is BOOL or (kind.is_integer and wanted.is_integer)):
+            return other
+    return None
+
+
+class Join:
+    """The merging of paths through one region. Values made since it began are not visible after it."""
+
+    def __init__(self) -> None:
+        self.start = next(serials)
+        #: The fields of structs that a path has copied, as that path left them.
+        self._cells: Cells = {}
+
+    def is_outer(self, value: Any) -> bool:
+        if isinstance(value, Value) and value.const is not None:
+            return True
+        return not isinstance(value, Value | Struct) or value.serial < self.start
+
+    def widen(self, template: Any, value: Any, cells: Cells) -> Any:
+        """The narrowest template that covers the old one and the value. Start from `DEAD`."""
+        try:
+            return self._widen(template, value, cells)
+        except _Conflict as conflict:
+            return conflict.args[0]
+
+    def _widen(self, template: Any, value: Any, cells: Cells) -> Any:
+        for side in (template, value):
+            if isinstance(side, Unusable):
+                raise _Conflict(side)
+        if value is DEAD:
+            return template
+        if template is DEAD and isinstance(value, Struct):
+            self._cells.update({cell: held for cell, held in cells.items() if cell[0] is value})
+        is_whole = not isinstance(value, tuple | Memory) and self.is_outer(value)
+        if is_whole and (template is DEAD or template == _Fixed(_key(value), None)):
+            return _Fixed(_key(value), value)
+        old = template.value if isinstance(template, _Fixed) else template
+        if isinstance(old, Struct):
+            template = self._copy(DEAD, old, cells | self._cells)
+        if isinstance(value, tuple | Memory | Struct):
+            return self._copy(template, value, cells)
+        if template is DEAD:
+            return _slot(value)
+        if rules.is_number(value) and (isinstance(old, Slot) or rules.is_number(old)):
+            if unified := _unify(old if isinstance(old, Slot) else _slot(old), _slot(value)):
+                return unified
+        raise self._conflict(old, value)
+
+    def _copy(self, template: Any, value: Any, cells: Cells) -> _Node:
+        node = _open(value, cells)
+        assert node is not None
+        if isinstance(value, Memory) and not self.is_outer(value.buffer):
+            raise _Conflict(Unusable("was allocated in a run-time branch or loop", "allocate it beforehand"))
+        if template is not DEAD and not (isinstance(template, _Node) and template.tag == node.tag):
+            raise self._conflict(getattr(template, "value", template), value)
+        if isinstance(value, Struct):
+            value.sealed = True
+        olds = [DEAD] * len(node.parts) if template is DEAD else template.parts
+        parts = tuple(self._widen(old, new, cells) for old, new in zip(olds, node.parts, strict=True))
+        return _Node(node.tag, parts, value if template is DEAD else template.sample)
+
+    @staticmethod
+    def _conflict(old: Any, new: Any) -> _Conflict:
+        sample = Value(old.type) if isinstance(old, Slot) else old.sample if isinstance(old, _Node) else old
+        problem = f"is {rules.describe(sample)} on one path and {rules.describe(new)} on another"
+        return _Conflict(Unusable(problem, "a variable keeps one type across run-time branches and loops"))
+
+
+def slots(template: Any) -> list[Type]:
+    if isinstance(template, _Node):
+        return [type for part in template.parts for type in slots(part)]
+    return [template.type] if isinstance(template, Slot) else []
+
+
+def operands(template: Any, value: Any, cells: Cells) -> list[Value]:
+    """What one path passes for the template's slots."""
+    if value is DEAD:
+        return [rules.broadcast(rules.convert(0, type.dtype), type.shape) for type in slots(template)]
+    if isinstance(template, Slot):
+        return [rules.broadcast(rules.convert(value, template.type.dtype), template.type.shape)]
+    node = _open(value, cells) if isinstance(template, _Node) else None
+    if node is None:
+        return []
+    return [item for pair in zip(template.parts, node.parts, strict=True) for item in operands(*pair, cells)]
+
+
+def fill(template: Any, values: Iterator[Value]) -> Any:
+    """The value that the template stands for, given a value for each slot."""
+    if isinstance(template, Slot):
+        return next(values)
+    if not isinstance(template, _Node):
+        return template.value if isinstance(template, _Fixed) else template
+    sample, parts = template.sample, [fill(part, values) for part in template.parts]
+    if isinstance(sample, tuple):
+        unchanged = all(new is old for new, old in zip(parts, sample, strict=True))
+        return sample if unchanged else getattr(sample, "_make", tuple)(parts)
+    if isinstance(sample, Memory):
+        valid, offset, *layout = parts
+        rank = len(sample.sizes)
+        return replace(sample, valid=valid, offset=offset, sizes=tuple(layout[:rank]), strides=tuple(layout[rank:]))
+    copy = Struct(sample.cls, sample.bindings, sealed=True)
+    fields = sample.cls.__rudac_struct__.fields
+    current().cells.update({(copy, item.name): part for item, part in zip(fields, parts, strict=True)})
+    return copy
+
+
+def usable(value: Any, name: str) -> Any:
+    if isinstance(value, Unusable):
+        raise CompileError(f"{name} {value.problem}", value.remedy)
+    return value

@@ -1,0 +1,187 @@
+"""Attributes, subscripts, operators and iteration, for every kind of traced value."""
+
+import inspect
+from collections.abc import Iterable
+from functools import reduce
+from itertools import islice
+from types import MethodType, ModuleType
+from typing import Any
+
+from rudac.dsl import binding, calls, operators, tensors, tiles
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.comptime import admit, is_run_time, run, to_python
+from rudac.dsl.context import current
+from rudac.dsl.definitions import Func
+from rudac.dsl.frames import read_module
+from rudac.dsl.guards import MISSING, is_frozen
+from rudac.dsl.merging import Struct, usable
+from rudac.dsl.tensors import Memory, Shape, Tensor
+from rudac.dsl.tiles import Tile
+from rudac.dsl.typing_rules import describe, is_number, is_tile, known
+from rudac.errors import CompileError
+from rudac.ir import dtypes
+from rudac.ir.core import Value
+from rudac.ir.dtypes import DType
+
+MAX_UNROLL = 4096
+_SPECIAL_METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
+
+
+def _struct_member(owner: Struct, name: str) -> Any:
+    if (owner, name) in current().cells:
+        return usable(current().cells[owner, name], f"the field '{name}'")
+    member = inspect.getattr_static(owner.cls, name, MISSING)
+    if member is MISSING:
+        raise CompileError(f"{owner} has no field or method '{name}'")
+    if isinstance(member, property):
+        return calls.call(member.fget, [owner])
+    return MethodType(member, owner) if isinstance(member, Func) else get_attribute(owner.cls, name)
+
+
+def get_attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, ModuleType):
+        return read_module(owner, name)
+    if isinstance(owner, Struct):
+        return _struct_member(owner, name)
+    if isinstance(owner, Memory | Value):
+        facade: Any = Tensor(owner) if isinstance(owner, Memory) else Tile(owner)
+        offered = hasattr(type(facade), name) and not name.startswith("_")
+        if not offered or (is_number(owner) and not is_tile(owner) and name not in ("dtype", "shape", "astype")):
+            raise CompileError(f"{describe(owner)} has no attribute '{name}'")
+        return getattr(facade, name)
+    if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+        return admit(getattr(owner, name))
+    owner = to_python(owner, f"the owner of '.{name}'")
+    is_field = is_frozen(owner) and not isinstance(owner, type) and name in owner.__dataclass_fields__
+    if is_field or isinstance(owner, DType | str | int | float):
+        return run(lambda: getattr(owner, name))
+    return run(lambda: current().guards.observe(lambda: getattr(owner, name)))
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    if not isinstance(owner, Struct):
+        raise CompileError(f"cannot change an attribute of {describe(owner)}", "only the fields of a struct can change")
+    info = owner.cls.__rudac_struct__
+    if name not in info.hints:
+        raise CompileError(f"{owner} has no field '{name}'")
+    if owner.sealed:
+        raise CompileError(
+            f"cannot change {owner} that was chosen or replaced by a run-time branch or loop",
+            "keep one struct, and assign to its fields in the branch or loop",
+        )
+    current().cells[owner, name] = binding.conform(value, info.hints[name], owner.bindings, name)
+
+
+def _method(owner: Struct, name: str, *args: Any) -> Any:
+    if not isinstance(getattr(owner.cls, name, None), Func):
+        raise CompileError(f"{owner} has no method {name}")
+    return calls.call(getattr(owner.cls, name), [owner, *args])
+
+
+def get_item(owner: Any, key: Any) -> Any:
+    if isinstance(owner, Memory):
+        return tensors.get_item(owner, key)
+    if is_tile(owner):
+        return tiles.get_item(owner, key)
+    if isinstance(owner, Struct):
+        return _method(owner, "__getitem__", key)
+    if is_number(owner):
+        raise CompileError(f"{describe(owner)} cannot be indexed")
+    key = to_python(key, f"an index into {describe(owner)}", "loop with rd.unroll, or pass the data as a tensor")
+    if isinstance(owner, Shape) and isinstance(key, int) and not -len(owner) <= key < len(owner):
+        raise tensors.rank_error(owner.memory, f"axis {key}")
+    return run(lambda: owner[key])
+
+
+def set_item(owner: Any, key: Any, value: Any) -> None:
+    if isinstance(owner, Memory):
+        tensors.set_item(owner, key, value)
+    elif isinstance(owner, Struct):
+        _method(owner, "__setitem__", key, value)
+    else:
+        raise CompileError(
+            f"cannot assign to an item of {describe(owner)}", "tuples and lists do not change; use a tile or a struct"
+        )
+
+
+def length(owner: Any) -> Any:
+    if isinstance(owner, Memory):
+        if not owner.sizes:
+            raise tensors.rank_error(owner, "len()")
+        return owner.sizes[0]
+    if isinstance(owner, Struct):
+        return _method(owner, "__len__")
+    if is_tile(owner):
+        return owner.shape[0]
+    return len(owner) if isinstance(owner, tuple) else run(lambda: len(to_python(owner, "the argument of len")))
+
+
+def items(owner: Any) -> tuple[Any, ...]:
+    """The elements of something whose length is known now."""
+    if isinstance(owner, tuple):
+        return tuple(map(admit, owner))
+    if is_tile(owner):
+        elements: Iterable[Any] = (tiles.get_item(owner, row) for row in range(owner.shape[0]))
+    else:
+        elements = to_python(owner, "what is unpacked or unrolled", "a run-time loop is 'for i in range(n)'")
+    result = run(lambda: tuple(islice(elements, MAX_UNROLL + 1)))
+    if len(result) > MAX_UNROLL:
+        raise CompileError(f"cannot unroll more than {MAX_UNROLL} elements", "use a run-time loop over range")
+    return result
+
+
+def truth(value: Any) -> bool | Value:
+    if isinstance(value, Value):
+        return operators.truth(value)
+    if isinstance(value, Memory | Struct):
+        raise CompileError(f"{value} has no truth value", "test an optional argument with 'is None'")
+    return bool(value) if isinstance(value, tuple) else run(lambda: bool(to_python(value, "this condition")))
+
+
+def negate(flag: bool | Value) -> Any:
+    return not flag if isinstance(flag, bool) else operators.apply("not", flag)
+
+
+def _equal(left: Any, right: Any) -> Any:
+    if not (isinstance(left, tuple) and isinstance(right, tuple)):
+        return truth(operate("eq", left, right))
+    if len(left) != len(right):
+        return False
+    return reduce(lambda same, pair: operators.apply("and", same, _equal(*pair)), zip(left, right, strict=True), True)
+
+
+def contains(container: Any, item: Any) -> Any:
+    if not is_run_time((container, item)):
+        return run(lambda: to_python(item, "the item") in to_python(container, "the container"))
+    return reduce(lambda found, other: operators.apply("or", found, _equal(item, other)), items(container), False)
+
+
+def identical(left: Any, right: Any) -> bool:
+    if isinstance(left, DType) or isinstance(right, DType):
+        return dtypes.lookup(left) is dtypes.lookup(right)
+    if left is not None and right is not None and is_run_time((left, right)):
+        raise CompileError("'is' compares a run-time value only with None", "use == for values")
+    return known(left) is known(right)
+
+
+def operate(name: str, *operands: Any) -> Any:
+    """Apply an operator, named as in `operators.PYTHON`."""
+    left, right = operands[0], operands[-1]
+    if isinstance(left, Struct):
+        return _method(left, f"__{_SPECIAL_METHODS.get(name, name)}__", *operands[1:])
+    if name == "matmul":
+        return tiles.matmul(left, right)
+    if all(map(is_number, operands)):
+        return operators.apply(name, *operands)
+    if name in ("eq", "ne") and (left is None or right is None):
+        return (left is right) == (name == "eq")
+    if isinstance(left, tuple) and isinstance(right, tuple) and name in ("eq", "ne", "add"):
+        return left + right if name == "add" else _equal(left, right) if name == "eq" else negate(_equal(left, right))
+    if name == "mul" and (isinstance(left, tuple) or isinstance(right, tuple)):
+        sequence, count = (left, right) if isinstance(left, tuple) else (right, left)
+        return tuple(item for _ in items(range(rules.comptime_int(count, "a repeat count"))) for item in sequence)
+    if is_run_time(operands):
+        rules.common_dtype(*operands)
+    if name in ("eq", "ne") and (isinstance(left, DType) or isinstance(right, DType)):
+        return identical(left, right) == (name == "eq")
+    return run(lambda: operators.PYTHON[name](*to_python(operands, "an operand")))

@@ -1,0 +1,132 @@
+"""Python's operators on scalars and tiles, under the IR's names for them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rudac.dsl.typing_rules import (
+    common_dtype,
+    convert,
+    describe,
+    dtype_of,
+    elementwise,
+    is_literal,
+    is_tile,
+    known,
+)
+from rudac.errors import CompileError
+from rudac.ir.core import Value, constant
+from rudac.ir.dtypes import BOOL, F32, I64, U64, DType
+from rudac.ir.ops import ELEMENTWISE
+
+PYTHON: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in "add sub mul floordiv mod pow xor neg abs eq ne lt le gt ge".split()},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "not": operator.invert,
+    "pos": operator.pos,
+    "matmul": operator.matmul,
+}
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MAX_LITERAL_BITS = 4096
+
+
+def _fold(name: str, operands: tuple[Any, ...]) -> Any:
+    """Literals: integers are exact, and floats follow IEEE 754 in double precision instead of raising."""
+    left, right = operands[0], operands[-1]
+    exact = isinstance(left, int) and isinstance(right, int)
+    if exact and name in ("pow", "shl") and right > _MAX_LITERAL_BITS:
+        raise CompileError("this integer is too large for any type")
+    if name == "not" and isinstance(left, bool):
+        return not left
+    try:
+        if name == "div" or (name in ("floordiv", "mod", "pow") and not exact):
+            with np.errstate(all="ignore"):
+                return float(PYTHON[name](np.float64(left), np.float64(right)))
+        return PYTHON[name](*operands)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise CompileError(str(error)) from None
+
+
+def _comparison_dtype(left: Any, right: Any) -> DType:
+    """Integers compare by value, so the type must hold both operands."""
+    dtype = common_dtype(left, right)
+    if dtype.is_integer:
+        for value in (left, right):
+            low, high = (value, value) if is_literal(value) else (value.dtype.min, value.dtype.max)
+            if low < dtype.min or high > dtype.max:
+                if dtype is U64:
+                    raise CompileError(f"cannot compare u64 with {describe(value)}", "convert one of the operands")
+                return I64
+    return dtype
+
+
+def _power(base: Any, exponent: Any) -> Value:
+    dtype, times = common_dtype(base, exponent), known(exponent)
+    if dtype.is_float and not (is_literal(times) and times in (1, 2, 3, 4)):
+        return elementwise("pow", convert(base, dtype), convert(exponent, dtype))
+    if not is_literal(times) or times < 0:
+        raise CompileError(
+            "the exponent of an integer power must be a comptime integer, and not negative",
+            "convert the base to a float, or write 1 << n for a power of two",
+        )
+    factor = convert(base, I64 if dtype is BOOL else dtype)
+    result = factor if times else apply("or", apply("and", factor, 0), 1)
+    for bit in f"{int(times):b}"[1:]:
+        result = elementwise("mul", result, result)
+        result = elementwise("mul", result, factor) if bit == "1" else result
+    return result
+
+
+def apply(name: str, *operands: Any) -> Any:
+    """An operator or a maths function on numbers, with promotion."""
+    if name in PYTHON and all(map(is_literal, operands)):
+        return _fold(name, operands)
+    if name in ("gt", "ge"):
+        return apply("lt" if name == "gt" else "le", *operands[::-1])
+    if name == "pow":
+        return _power(*operands)
+    dtype = _comparison_dtype(*operands) if name in COMPARISONS else common_dtype(*operands)
+    if name == "pos":
+        return operands[0]
+    kinds = ELEMENTWISE[name].kinds
+    if dtype.kind not in kinds:
+        if dtype.is_float:
+            raise CompileError(f"this operation needs integers, not {dtype}", "rd.bitcast gives the bits of a float")
+        dtype = I64 if "i" in kinds else F32
+    return elementwise(name, *(convert(operand, dtype) for operand in operands))
+
+
+def select(condition: Any, yes: Any, no: Any) -> Value:
+    dtype = common_dtype(yes, no)
+    return elementwise("select", convert(condition, BOOL), convert(yes, dtype), convert(no, dtype))
+
+
+def truth(value: Value) -> bool | Value:
+    """A scalar as a condition: a Python bool if it is known now."""
+    if is_tile(value):
+        raise CompileError(
+            f"{describe(value)} has no single truth value",
+            "use .any() or .all(), or choose by element with rd.where and the operators & | ~",
+        )
+    return known(convert(value, BOOL))
+
+
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    if dtype_of(dividend).is_float or dtype_of(divisor).is_float:
+        raise CompileError("rd.cdiv needs integers")
+    quotient, inexact = apply("floordiv", dividend, divisor), apply("ne", apply("mod", dividend, divisor), 0)
+    return apply("add", quotient, inexact)
+
+
+def product(sizes: Any) -> Value:
+    result = constant(1)
+    for size in sizes:
+        result = apply("mul", result, size)
+    return result

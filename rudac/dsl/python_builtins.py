@@ -1,0 +1,100 @@
+"""The Python builtins that take run-time values."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from rudac.dsl import objects
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.calls import BUILTINS
+from rudac.dsl.comptime import Range, is_run_time, run, to_python
+from rudac.dsl.merging import Struct
+from rudac.dsl.operators import apply, select
+from rudac.errors import CompileError
+from rudac.ir.core import Value
+from rudac.ir.dtypes import BOOL, F32, I64, DType
+
+
+def _range(first: Any, stop: Any = None, step: Any = 1, /) -> Any:
+    bounds = [rules.index(bound, "a range's bound") for bound in ((0, first) if stop is None else (first, stop))]
+    bounds.append(rules.index(step, "a range's step"))
+    if bounds[2].const == 0:
+        raise CompileError("a range's step cannot be zero")
+    return Range(*bounds) if is_run_time(tuple(bounds)) else range(*(bound.const for bound in bounds))
+
+
+def _extreme(comparison: str, first: Any, /, *others: Any) -> Any:
+    """As in Python, a later value wins only if it compares as better, so the place of a NaN matters."""
+    values = (first, *others) if others else objects.items(first)
+    if not values or any(map(rules.is_tile, values)):
+        raise CompileError("min and max take one or more scalars", "for tiles use rd.minimum, rd.maximum or .max()")
+
+    def better(best: Any, value: Any) -> Any:
+        wins = objects.operate(comparison, value, best)
+        if isinstance(wins, bool):
+            return value if wins else best
+        if rules.common_dtype(best, value).is_float:
+            return select(wins, value, best)
+        return apply("min" if comparison == "lt" else "max", best, value)
+
+    return reduce(better, values)
+
+
+def _convert(kind: type, dtype: DType, value: Any = 0, /) -> Any:
+    if isinstance(value, Value):
+        return rules.cast(value, dtype)
+    if kind is bool:
+        return objects.truth(value)
+    return rules.cast(value, dtype) if is_run_time(value) else run(lambda: kind(value))
+
+
+def _isinstance(value: Any, classes: Any, /) -> Any:
+    if isinstance(value, Struct):
+        return run(lambda: issubclass(value.cls, classes))
+    if isinstance(value, tuple):
+        return run(lambda: isinstance(value, classes))
+    return run(lambda: isinstance(to_python(value, "the subject of isinstance", "compare its .dtype"), classes))
+
+
+def _zip(*sequences: Any, strict: bool = False) -> Any:
+    return run(lambda: tuple(zip(*map(objects.items, sequences), strict=strict)))
+
+
+def _fold(name: str, sequence: Any, start: Any) -> Any:
+    return reduce(partial(objects.operate, name), objects.items(sequence), start)
+
+
+def _truths(sequence: Any) -> tuple[Any, ...]:
+    return tuple(map(objects.truth, objects.items(sequence)))
+
+
+def _print(*values: Any, **options: Any) -> None:
+    raise CompileError("print is not supported in a kernel or program", "store the value to a Mut parameter")
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    range: _range,
+    len: objects.length,
+    abs: lambda value, /: objects.operate("abs", value),
+    pow: lambda base, exp: objects.operate("pow", base, exp),
+    divmod: lambda a, b, /: (objects.operate("floordiv", a, b), objects.operate("mod", a, b)),
+    min: partial(_extreme, "lt"),
+    max: partial(_extreme, "gt"),
+    sum: lambda sequence, /, start=0: _fold("add", sequence, start),
+    math.prod: lambda sequence, /, *, start=1: _fold("mul", sequence, start),
+    any: lambda sequence, /: _fold("or", _truths(sequence), False),
+    all: lambda sequence, /: _fold("and", _truths(sequence), True),
+    bool: partial(_convert, bool, BOOL),
+    int: partial(_convert, int, I64),
+    float: partial(_convert, float, F32),
+    tuple: lambda sequence=(), /: objects.items(sequence),
+    list: lambda sequence=(), /: objects.items(sequence),
+    reversed: lambda sequence, /: sequence[::-1] if isinstance(sequence, range) else objects.items(sequence)[::-1],
+    enumerate: lambda sequence, start=0: tuple(enumerate(objects.items(sequence), rules.comptime_int(start, "start"))),
+    zip: _zip,
+    isinstance: _isinstance,
+    print: _print,
+}
+
+BUILTINS.update({id(function): rule for function, rule in _RULES.items()})

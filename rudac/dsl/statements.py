@@ -1,0 +1,262 @@
+"""Statements. The IR has no jumps, so `break`, `continue` and `return` set flags that guard what follows.
+
+`$skip` passes over the rest of the trip or function, `$stop` also ends the loop, and `$returned` ends every loop.
+"""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from rudac.dsl import binding, control, objects, tensors, tiles
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.comptime import Range, to_python
+from rudac.dsl.context import Cell, current, program_builder
+from rudac.dsl.control import UNSET
+from rudac.dsl.expressions import OPERATORS, Expressions, unpack
+from rudac.dsl.frames import Frame
+from rudac.dsl.merging import DEAD, Cells, Unusable, usable
+from rudac.dsl.operators import apply, ceil_div, select
+from rudac.dsl.typing_rules import known
+from rudac.errors import CompileError
+from rudac.ir import dtypes
+from rudac.ir.core import Value, constant
+
+MAX_STATEMENTS = 100_000
+
+#: Reads and writes the target of an assignment, whose subexpressions have been evaluated once.
+Place = tuple[Callable[[], Any], Callable[[Any], None]]
+
+
+@dataclass
+class _Loop:
+    """For each kind of jump, the variables that were unset at one of them."""
+
+    breaks: bool = False
+    unset_at_break: set[str] = field(default_factory=set)
+    unset_at_continue: set[str] = field(default_factory=set)
+
+
+class Statements(Expressions):
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.loops: list[_Loop] = []
+
+    def function(self, arguments: dict[str, Any]) -> Any:
+        definition = self.frame.definition
+        for name, value in {**arguments, "$return": DEAD}.items():
+            self.frame[name] = value
+        self._flags(False, False, False)
+        self.block(definition.source.tree.body)
+        self._unless_skipped(lambda: self._return(None))
+        return usable(self.frame["$return"], f"the result of '{definition.name}'")
+
+    def block(self, nodes: list[ast.stmt]) -> None:
+        trace = current()
+        for at, node in enumerate(nodes):
+            if known(self.frame["$skip"]) is not False:
+                return self._unless_skipped(partial(self.block, nodes[at:]))
+            trace.statements += 1
+            if trace.statements > MAX_STATEMENTS:
+                raise CompileError(
+                    f"inlining and unrolling come to more than {MAX_STATEMENTS} statements", "loop with range instead"
+                )
+            self.visit(node)
+
+    def _flags(self, skip: Any, stop: Any, returned: Any) -> None:
+        self.frame["$skip"], self.frame["$stop"], self.frame["$returned"] = skip, stop, returned
+
+    def _is_dead(self, cells: Cells, cell: Cell) -> bool:
+        owner, name = cell
+        if owner is not self.frame:
+            return False
+        returned = known(cells[owner, "$returned"])
+        if name.startswith("$"):
+            return name == "$return" and returned is False
+        return returned is True or (
+            known(cells[owner, "$skip"]) is True and isinstance(cells.get(cell, UNSET), Unusable)
+        )
+
+    def _branch(self, flag: bool | Value, yes: Callable[[], None], no: Callable[[], None]) -> None:
+        if isinstance(flag, bool):
+            return yes() if flag else no()
+        control.branch(flag, yes, no, self._is_dead)
+
+    def _unless_skipped(self, body: Callable[[], None]) -> None:
+        def skipped() -> None:
+            self._flags(True, *((self.frame["$stop"], self.frame["$returned"]) if self.loops else (True, True)))
+
+        def reached() -> None:
+            self._flags(False, False, False)
+            body()
+
+        self._branch(known(self.frame["$skip"]), skipped, reached)
+
+    # Assignment
+
+    def _place(self, target: ast.expr) -> Place:
+        if isinstance(target, ast.Name):
+            return partial(self.visit, target), partial(self.frame.__setitem__, target.id)
+        if isinstance(target, ast.Attribute):
+            owner = self.visit(target.value)
+            return partial(objects.get_attribute, owner, target.attr), partial(
+                objects.set_attribute, owner, target.attr
+            )
+        if not isinstance(target, ast.Subscript):
+            return partial(self.visit, target), self._refuse_temporary
+        read, write = self._place(target.value)
+        owner, key = read(), self.visit(target.slice)
+
+        def store(value: Any) -> None:
+            # A tile is a value: changing an item gives its variable a new tile.
+            if rules.is_tile(owner):
+                write(tiles.with_item(owner, key, value))
+            else:
+                objects.set_item(owner, key, value)
+
+        return partial(objects.get_item, owner, key), store
+
+    @staticmethod
+    def _refuse_temporary(value: Any) -> None:
+        raise CompileError("cannot assign into a tile that has no name", "put the tile in a variable first")
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        unpack(target, value, lambda part, item: self._place(part)[1](item))
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        value = self.visit(node.value)
+        for target in node.targets:
+            self._assign(target, value)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            value = self.visit(node.value)
+            if rules.is_number(value) and isinstance(node.annotation, ast.Name | ast.Attribute):
+                dtype = dtypes.lookup(self.visit(node.annotation))
+                value = rules.assign(value, dtype, "this variable") if dtype else value
+            self._assign(node.target, value)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        read, write = self._place(node.target)
+        write(objects.operate(OPERATORS[type(node.op)], read(), self.visit(node.value)))
+
+    # Simple statements
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        self.visit(node.value)
+
+    def visit_Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def visit_Assert(self, node: ast.Assert) -> None:
+        flag = self.condition(node.test)
+        if flag is True:
+            return
+        message = to_python(self.visit(node.msg), "a message") if node.msg else f"'{ast.unparse(node.test)}' is false"
+        if flag is False:
+            raise CompileError(str(message))
+        program_builder("assert on a run-time value")
+        tensors.require(flag, str(message))
+
+    def _return(self, value: Any) -> None:
+        self.frame["$return"] = value
+        self._flags(True, True, True)
+
+    def visit_Return(self, node: ast.Return) -> None:
+        value, hint = node.value and self.visit(node.value), self.frame.definition.result_hint
+        if hint.kind == "scalar" and rules.is_number(value):
+            value = binding.conform(value, hint, self.frame.bindings, "the result")
+        self._return(value)
+
+    def visit_If(self, node: ast.If) -> None:
+        self._branch(self.condition(node.test), partial(self.block, node.body), partial(self.block, node.orelse))
+
+    # Loops
+
+    def visit_Break(self, node: ast.AST | None = None) -> None:
+        self.loops[-1].breaks = True
+        self.loops[-1].unset_at_break |= self.frame.unset()
+        self._flags(True, True, False)
+
+    def visit_Continue(self, node: ast.Continue) -> None:
+        self.loops[-1].unset_at_continue |= self.frame.unset()
+        self._flags(True, False, False)
+
+    def _forget(self, names: set[str]) -> None:
+        """A join passes over what was unset on a path that jumped, so it is unset again where that path lands."""
+        for name in names:
+            self.frame[name] = UNSET
+        names.clear()
+
+    def _loop(self, node: ast.For | ast.While, run: Callable[[_Loop], None]) -> None:
+        if node.orelse:
+            raise CompileError("a loop cannot have an else clause", "set a flag before the break, and test it after")
+        self.loops.append(loop := _Loop())
+        try:
+            run(loop)
+        finally:
+            self.loops.pop()
+        returned = self.frame["$returned"]
+        self._flags(returned, returned, returned)
+
+    def _repeat(self, bounds: list[Value], body: Callable[[Value], None], outputs: Callable[[], set[str]] = set) -> Any:
+        """A run-time loop. Returns whether its last trace could stop early."""
+        stops = []
+
+        def trip(index: Value) -> Any:
+            self._flags(False, False, False)
+            body(index)
+            stops.append(known(self.frame["$stop"]))
+            self._flags(False, False, self.frame["$returned"])
+            return objects.negate(stops[-1])
+
+        control.loop(bounds, trip, lambda: [(self.frame, name) for name in outputs()])
+        return stops[-1] is not False
+
+    def _unroll(self, node: ast.For, items: tuple[Any, ...], loop: _Loop) -> None:
+        def trip(item: Any) -> None:
+            self._assign(node.target, item)
+            self.block(node.body)
+            self.frame["$skip"] = self.frame["$stop"]
+            self._forget(loop.unset_at_continue)
+
+        for item in items:
+            self._unless_skipped(partial(trip, item))
+        self._forget(loop.unset_at_break)
+
+    def _count(self, node: ast.For, span: Range | range, loop: _Loop) -> None:
+        start, stop, step = (rules.index(bound, "a range's bound") for bound in (span.start, span.stop, span.step))
+        direct = step.const is not None and step.const > 0
+        if direct:
+            bounds = [start, stop, step]
+        else:
+            trips = ceil_div(apply("sub", stop, start), select(apply("eq", step, 0), 1, step))
+            bounds = [constant(0), select(apply("eq", step, 0), 0, trips), constant(1)]
+
+        def body(index: Value) -> None:
+            self._assign(node.target, index if direct else apply("add", start, apply("mul", index, step)))
+            self.block(node.body)
+
+        self._repeat(bounds, body)
+
+    def visit_For(self, node: ast.For) -> None:
+        source = self.visit(node.iter)
+        if isinstance(source, Range | range):
+            self._loop(node, partial(self._count, node, source))
+        else:
+            self._loop(node, partial(self._unroll, node, objects.items(source)))
+
+    def visit_While(self, node: ast.While) -> None:
+        def body(index: Value) -> None:
+            self._branch(self.condition(node.test), partial(self.block, node.body), self.visit_Break)
+
+        def run(loop: _Loop) -> None:
+            unset = self.frame.unset()
+            bounds = [constant(0), constant(dtypes.I64.max), constant(1)]
+            if not self._repeat(bounds, body, lambda: unset - loop.unset_at_break if loop.breaks else set()):
+                raise CompileError("this loop never ends")
+            if not loop.breaks:
+                self.frame["$returned"] = True
+
+        self._loop(node, run)

@@ -1,0 +1,252 @@
+"""Tensors: strided views of memory. A view is only scalars, so making one costs nothing."""
+
+from dataclasses import dataclass, replace
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.context import builder, current, kernel_builder
+from rudac.dsl.operators import apply, ceil_div, product, select
+from rudac.dsl.specialise import static
+from rudac.dsl.tiles import Tile, as_tile, expand_key, permutation
+from rudac.errors import ArgumentError, CompileError
+from rudac.ir.core import Type, Value, constant, view_type
+from rudac.ir.dtypes import BOOL, I64
+
+E = TypeVar("E", covariant=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Memory:
+    """What a tensor is while tracing. `valid` is false once an index that made this view was out of range."""
+
+    name: str
+    buffer: Value
+    mutable: bool
+    valid: Value
+    offset: Value
+    sizes: tuple[Value, ...]
+    strides: tuple[Value, ...]
+
+    def not_a_number(self) -> CompileError:
+        """The error for using this as a scalar or a tile, as happens when an argument has an axis too many."""
+        return _RankError(
+            f"expected a number or a tile, not {self}",
+            "read an element with one index for each axis, or a tile with x.load(offsets, shape)",
+        )
+
+    def __repr__(self) -> str:
+        return f"the {self.buffer.dtype} tensor '{self.name}' with {len(self.sizes)} axes"
+
+    def view(self) -> Value:
+        operands = [self.buffer, self.valid, self.offset, *self.sizes, *self.strides]
+        return builder().shared("view", operands, view_type(self.buffer.dtype, len(self.sizes)))
+
+    def writable_view(self) -> Value:
+        if not self.mutable:
+            raise CompileError(f"'{self.name}' is read-only", "declare the parameter as Mut[...] to write to it")
+        return self.view()
+
+
+class _RankError(CompileError, ArgumentError):
+    """A `Tensor` takes its argument's rank, so a mismatch may be the fault of the code or of the call."""
+
+
+def rank_error(memory: Memory, use: str) -> CompileError:
+    return _RankError(f"{use} does not fit {memory}", f"check the rank of the argument for '{memory.name}'")
+
+
+class Shape(tuple[Value, ...]):
+    """A tensor's sizes, which remember the tensor so that a wrong rank can be blamed on it."""
+
+    memory: Memory
+
+
+def require(condition: Any, message: str) -> None:
+    """Refuse the call unless the condition holds: now if that is certain, else when the program runs."""
+    flag = rules.convert(condition, BOOL)
+    if flag.const is False and not current().regions:
+        raise ArgumentError(message)
+    if flag.const is not True:
+        builder().emit("require", [flag], message=message)
+
+
+def _position(item: Any) -> Value:
+    position = rules.index(item, "an index")
+    if position.const is not None and position.const < 0:
+        raise CompileError(
+            f"index {position.const} is out of range: an index into memory does not count from the end",
+            "write x[len(x) - 1]",
+        )
+    return position
+
+
+def _span(item: slice, size: Value) -> tuple[Any, Any, int]:
+    """The start, length and step of a slice, clamped as in NumPy."""
+    step = 1 if item.step is None else rules.comptime_int(item.step, "a slice's step")
+    if step == 0:
+        raise CompileError("a slice's step cannot be zero")
+    low, high = (0, size) if step > 0 else (-1, apply("sub", size, 1))
+
+    def bound(given: Any, default: Any) -> Any:
+        if given is None:
+            return default
+        position = rules.index(given, "a slice's bound")
+        from_end = apply("max", apply("add", position, size), low)
+        return select(apply("lt", position, 0), from_end, apply("min", position, high))
+
+    start, stop = bound(item.start, low if step > 0 else high), bound(item.stop, high if step > 0 else low)
+    if item.start is None and item.stop is None and step == 1:
+        return start, size, step
+    distance = apply("sub", stop, start) if step > 0 else apply("sub", start, stop)
+    return start, apply("max", distance if abs(step) == 1 else ceil_div(distance, abs(step)), 0), step
+
+
+def _element(memory: Memory, key: Any) -> list[Value] | None:
+    """The indices, if the subscript picks out one element."""
+    used = sum(item is not None and item is not Ellipsis for item in rules.as_tuple(key))
+    if used > len(memory.sizes):
+        raise rank_error(memory, f"a subscript with {used} indices")
+    items = expand_key(key, len(memory.sizes))
+    return None if any(item is None or isinstance(item, slice) for item in items) else [*map(_position, items)]
+
+
+def get_item(memory: Memory, key: Any) -> Any:
+    if (indices := _element(memory, key)) is not None:
+        return kernel_builder("reading an element").value("read", [memory.view(), *indices], Type(memory.buffer.dtype))
+    valid, offset, sizes, strides = memory.valid, memory.offset, [], []
+    axes = zip(memory.sizes, memory.strides, strict=True)
+    for item in expand_key(key, len(memory.sizes)):
+        size, stride = (constant(1), constant(0)) if item is None else next(axes)
+        if item is None or isinstance(item, slice):
+            start, length, step = _span(item or slice(None), size)
+            sizes.append(length)
+            strides.append(apply("mul", stride, step))
+        else:
+            start = _position(item)
+            valid = apply("and", valid, apply("and", apply("le", 0, start), apply("lt", start, size)))
+        offset = apply("add", offset, apply("mul", start, stride))
+    return replace(memory, valid=valid, offset=offset, sizes=tuple(sizes), strides=tuple(strides))
+
+
+def set_item(memory: Memory, key: Any, value: Any) -> None:
+    indices = _element(memory, key)
+    if rules.is_tile(value) or any(isinstance(item, slice) for item in rules.as_tuple(key)):
+        raise CompileError("assignment writes one element of a tensor", "write a tile with x.store(offsets, tile)")
+    if indices is None:
+        raise rank_error(memory, "this subscript, which must pick out one element,")
+    element = rules.assign(value, memory.buffer.dtype, f"'{memory.name}'")
+    kernel_builder("writing an element").emit("write", [memory.writable_view(), *indices, element])
+
+
+def dense_strides(sizes: tuple[Value, ...]) -> tuple[Value, ...]:
+    return tuple(product(sizes[:axis:-1]) for axis in range(len(sizes)))
+
+
+def flatten(memory: Memory) -> Memory:
+    """The tensor as one axis, in C order."""
+    if len(memory.sizes) == 1:
+        return memory
+    count, dense = product(memory.sizes), True
+    for size, stride, wanted in zip(memory.sizes, memory.strides, dense_strides(memory.sizes), strict=True):
+        if stride.key != wanted.key:
+            dense = apply("and", dense, apply("or", apply("eq", stride, wanted), apply("eq", size, 1)))
+    if dense is not True:
+        if current().in_kernel:
+            raise CompileError(f"{memory} cannot be seen as an Array", "index it down to one axis first")
+        require(apply("or", dense, apply("eq", count, 0)), f"'{memory.name}' must be contiguous to be seen as an Array")
+    return replace(memory, sizes=(count,), strides=(constant(1),))
+
+
+class Tensor(Generic[E]):
+    """An argument's memory, with the argument's rank. Indexing gives an element or a view, and never copies."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def __class_getitem__(cls, dtype: Any) -> Any:
+        return GenericAlias(cls, dtype)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The sizes, which are run-time values. `rd.static` specialises on one."""
+        shape = Shape(self._memory.sizes)
+        shape.memory = self._memory
+        return shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._memory.buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return product(self.shape)
+
+    @property
+    def T(self) -> "Tensor[E]":
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor[E]":
+        """The view with its last two axes swapped."""
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def transpose(self, *axes: Any) -> Any:
+        """The view with its axes in the given order, or reversed."""
+        if len(axes) > 1 and len(axes) != self.ndim:
+            raise rank_error(self._memory, f"an order of {len(axes)} axes")
+        memory, order = self._memory, permutation(axes, self.ndim)
+        sizes, strides = (tuple(values[axis] for axis in order) for values in (memory.sizes, memory.strides))
+        return replace(memory, sizes=sizes, strides=strides)
+
+    def load(self, offsets: Any, shape: Any, fill: Any = 0) -> Tile[E]:
+        """The tile of `shape` whose first element is at `offsets`. What lies outside this view reads as `fill`."""
+        type = rules.tile_type(self.dtype, shape)
+        operands = [self._memory.view(), *self._offsets(offsets, type.shape), self._fill(fill)]
+        tile: Any = kernel_builder("load").value("load", operands, type)
+        return tile
+
+    def store(self, offsets: Any, tile: Tile[Any], mask: Any = None) -> None:
+        """Write a tile at `offsets`, except where it lies outside this view or `mask` is false."""
+        value = rules.assign(as_tile(tile, "store"), self.dtype, f"'{self._memory.name}'")
+        flags = rules.assign(True if mask is None else mask, BOOL, "a mask")
+        flags = rules.broadcast(flags, value.shape) if flags.shape else flags
+        builder().emit("store", [self._memory.writable_view(), *self._offsets(offsets, value.shape), value, flags])
+
+    def gather(self, rows: Tile[int], fill: Any = 0) -> Tile[E]:
+        """The tile `x[rows]`; a row outside this view reads as `fill`. Specialises on the sizes of a row."""
+        indices = as_tile(rows, "gather")
+        if not indices.dtype.is_integer or not self.shape:
+            raise CompileError("gather needs a tile of integers, and a tensor with at least one axis")
+        type = rules.tile_type(self.dtype, indices.shape + static(self.shape[1:]))
+        tile: Any = builder().value(
+            "gather", [self._memory.view(), rules.convert(indices, I64), self._fill(fill)], type
+        )
+        return tile
+
+    def _offsets(self, offsets: Any, shape: tuple[int, ...]) -> list[Value]:
+        offsets = rules.as_tuple(offsets)
+        if not 0 < len(offsets) == len(shape):
+            raise CompileError(f"{len(offsets)} offsets do not match a tile of shape {shape}", "give one for each axis")
+        if len(shape) != self.ndim:
+            raise rank_error(self._memory, f"a tile of shape {shape}")
+        return [rules.index(offset, "an offset") for offset in offsets]
+
+    def _fill(self, fill: Any) -> Value:
+        if rules.is_tile(fill):
+            raise CompileError("fill must be a scalar")
+        return rules.assign(fill, self.dtype, f"'{self._memory.name}'")
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __len__(self) -> int: ...
+
+
+class Array(Tensor[E]):
+    """An argument of any rank, seen as one axis in C order."""
