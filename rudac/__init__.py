@@ -1,0 +1,94 @@
+"""rudac: write a kernel in Python, compile it through IREE, and run it with or without Python."""
+
+import typing as _typing
+
+from rudac.dsl.definitions import func, struct
+from rudac.dsl.hints import Comptime, Float, Integer, Mut
+from rudac.dsl.intrinsics import (
+    CUBE_COUNT,
+    CUBE_COUNT_X,
+    CUBE_COUNT_Y,
+    CUBE_COUNT_Z,
+    CUBE_POS,
+    CUBE_POS_X,
+    CUBE_POS_Y,
+    CUBE_POS_Z,
+    arange,
+    bitcast,
+    cast,
+    cdiv,
+    ceil,
+    comptime,
+    concatenate,
+    cos,
+    cumsum,
+    dot,
+    empty,
+    erf,
+    exp,
+    exp2,
+    floor,
+    fma,
+    full,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    mul_hi,
+    require,
+    sin,
+    sqrt,
+    static,
+    static_assert,
+    tanh,
+    unroll,
+    where,
+    zeros,
+)
+from rudac.dsl.library import isfinite, isnan, philox, rsqrt, sigmoid
+from rudac.dsl.tensors import Array, Tensor
+from rudac.dsl.tiles import Tile
+from rudac.errors import ArgumentError, ArtifactError, CompileError, DeviceError, KernelFault, RudacError
+from rudac.ir import dtypes as _dtypes
+from rudac.jit.arguments import Spec
+from rudac.jit.kernel import compile, launch, program
+from rudac.runtime.artifact import Artifact, load
+from rudac.runtime.devices import device, devices
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    i8 = int
+    i16 = int
+    i32 = int
+    i64 = int
+    u8 = int
+    u16 = int
+    u32 = int
+    u64 = int
+    f16 = float
+    bf16 = float
+    f32 = float
+    f64 = float
+else:
+    i8, i16, i32, i64 = _dtypes.I8, _dtypes.I16, _dtypes.I32, _dtypes.I64
+    u8, u16, u32, u64 = _dtypes.U8, _dtypes.U16, _dtypes.U32, _dtypes.U64
+    f16, bf16, f32, f64 = _dtypes.F16, _dtypes.BF16, _dtypes.F32, _dtypes.F64
+
+# Ops are written in the language, so they come after it.
+from rudac import ops
+
+# fmt: off
+__all__ = [  # noqa: RUF022 - grouped by subject
+    "func", "struct", "launch", "program", "compile", "load", "Artifact", "Spec", "device", "devices", "ops",
+    "Array", "Tensor", "Tile", "Comptime", "Mut", "Float", "Integer",
+    "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64",
+    "CUBE_POS", "CUBE_POS_X", "CUBE_POS_Y", "CUBE_POS_Z", "CUBE_COUNT", "CUBE_COUNT_X", "CUBE_COUNT_Y", "CUBE_COUNT_Z",
+    "comptime", "static", "static_assert", "unroll", "require", "empty",
+    "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
+    "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",
+    "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox",
+    "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
+]
+# fmt: on

@@ -1,0 +1,1 @@
+"""Callable kernels and programs: specialise, compile, cache, launch."""

@@ -1,0 +1,1 @@
+"""Devices, arguments, artifacts and the cache. Nothing here needs the compiler."""

@@ -1,0 +1,135 @@
+"""Checks a call against a signature, stages the arrays that compiled code cannot address, and runs it."""
+
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rudac.errors import ArgumentError
+from rudac.ir.dtypes import BF16, BOOL, I64, DType
+from rudac.ir.signature import Parameter, Signature
+from rudac.runtime.operands import Layout, Operand, as_array, is_torch, operand, to_torch
+
+#: Takes a number or a (layout, address) pair for each parameter, then a kernel's cube counts, and a measure of the
+#: call's size. Returns NumPy arrays.
+Executor = Callable[[list[Any], int], list[Any]]
+
+
+def scalar(value: Any, dtype: DType, name: str) -> int | float:
+    """A scalar argument, as the i64 or f64 that carries it."""
+    if type(value) is not int and type(value) is not float:
+        if getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False):
+            value = float(value) if value.dtype == BF16.numpy else value.item()
+        if not isinstance(value, numbers.Real):
+            raise ArgumentError(f"'{name}' must be a number, not {type(value).__name__}")
+    try:
+        if dtype.is_float:
+            return float(value)
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"'{name}' must be {'a bool' if dtype is BOOL else 'an integer'}, not {value!r}") from None
+    except OverflowError:
+        raise ArgumentError(f"'{name}' does not fit {dtype}") from None
+    if not dtype.min <= number <= dtype.max:
+        raise ArgumentError(f"'{name}' does not fit {dtype}" + (f": it is {number}" if abs(number) < 1e30 else ""))
+    return int(number) if number <= I64.max else number - (1 << 64)
+
+
+def _cube_counts(cubes: Any, name: str) -> list[Any]:
+    if type(cubes) is int and 0 <= cubes <= I64.max:
+        return [cubes, 1, 1]
+    if cubes is None:
+        raise ArgumentError(f"the launch of '{name}' needs cubes=", "give an integer, or a tuple of up to three")
+    counts = cubes if isinstance(cubes, tuple | list) else (cubes,)
+    if not 1 <= len(counts) <= 3:
+        raise ArgumentError(f"'cubes' takes one to three integers, not {len(counts)}")
+    return [scalar(count, I64, "cubes") for count in (*counts, 1, 1)[:3]]
+
+
+def _share_an_element(first: Operand, second: Operand) -> bool:
+    try:
+        return bool(np.shares_memory(as_array(*first[:2]), as_array(*second[:2]), 100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _adapt(parameter: Parameter, given: Operand, seen: Layout | None, staged: list[Any]) -> tuple[Layout, int]:
+    """Refuse an array of the wrong type or rank. One that is only laid out wrongly goes through a dense copy."""
+    layout, address, name, unit = given[0], given[1], parameter.name, parameter.unit_axis
+    assert parameter.shape is not None
+    if layout.dtype is not parameter.dtype:
+        raise ArgumentError(f"'{name}' holds {layout.dtype}, but must hold {parameter.dtype}")
+    if not parameter.flat and len(layout.shape) != len(parameter.shape):
+        raise ArgumentError(f"'{name}' has shape {layout.shape}, but must have {len(parameter.shape)} axes")
+    if seen and seen.is_native and not address & layout.misalignment and unit is None:
+        return seen, address
+    original = as_array(layout, address)
+    if parameter.flat or unit is None:
+        copy = np.array(original, layout.dtype.numpy, order="C")
+    else:
+        copy = np.array(original.swapaxes(unit, -1), layout.dtype.numpy, order="C").swapaxes(unit, -1)
+    staged.append((parameter, original, copy))
+    return operand(copy.reshape(-1) if parameter.flat else copy, name)[:2]
+
+
+class Launcher:
+    def __init__(self, signature: Signature, execute: Executor) -> None:
+        self.signature = signature
+        self._execute = execute
+        parameters = signature.parameters
+        self._tensors = [at for at, parameter in enumerate(parameters) if parameter.shape is not None]
+        self._written = [at for at in self._tensors if parameters[at].mutable]
+        self._pairs = [(a, b) for a in self._written for b in self._tensors if b not in self._written or b > a]
+        self._keys = [(p.dtype, len(p.shape or ()), p.unit_axis) for p in parameters]
+
+    def __call__(self, operands: Sequence[Any], cubes: Any = None) -> Any:
+        """`operands` holds an `Operand` for each tensor and a Python object for each scalar."""
+        signature, parameters = self.signature, self.signature.parameters
+        values: list[Any] = []
+        staged: list[tuple[Parameter, Any, Any]] = []
+        size = 0
+        for parameter, key, given in zip(parameters, self._keys, operands, strict=True):
+            if parameter.shape is None:
+                values.append(scalar(given, parameter.dtype, parameter.name))
+                continue
+            layout, address, writable, _ = given
+            if parameter.mutable and (not writable or layout.may_repeat):
+                problem = "has elements that share memory" if writable else "is read-only"
+                raise ArgumentError(f"'{parameter.name}' is Mut, but the array {problem}", "pass a copy")
+            seen = layout.flat if parameter.flat else layout
+            if seen is None or seen.key != key or not seen.is_native or address & layout.misalignment:
+                seen, address = _adapt(parameter, given, seen, staged)
+            values.append((seen, address))
+            size += layout.count
+        for first, second in self._pairs:
+            a, b = operands[first], operands[second]
+            if -b[0].span < b[1] + b[0].low - a[1] - a[0].low < a[0].span and _share_an_element(a, b):
+                raise ArgumentError(
+                    f"'{parameters[first].name}' is Mut, and overlaps '{parameters[second].name}'",
+                    "pass a copy, or take the array once as Mut",
+                )
+        if signature.is_kernel:
+            values += _cube_counts(cubes, signature.name)
+            size += values[-1] * values[-2] * values[-3]
+        elif cubes is not None:
+            raise ArgumentError(f"'{signature.name}' is a program, and takes no cubes=")
+
+        try:
+            results = self._execute(values, size)
+        except ArgumentError as error:
+            shapes = ", ".join(f"{parameters[at].name} {operands[at][0].shape}" for at in self._tensors)
+            error.remedy = f"the shapes are {shapes}" if shapes else None
+            raise
+        for parameter, original, copy in staged:
+            if parameter.mutable:
+                original[...] = copy
+        for at in self._written:
+            if type(operands[at][3]) is not np.ndarray and is_torch(operands[at][3]):
+                # Autograd notices that a saved tensor was changed only through this counter.
+                sys.modules["torch"].autograd.graph.increment_version(operands[at][3])
+        if results and self._tensors and is_torch(operands[self._tensors[0]][3]):
+            results = [to_torch(result) for result in results]
+        return tuple(results) if signature.returns_tuple else results[0] if results else None

@@ -1,0 +1,156 @@
+"""Arrays from NumPy, torch and DLPack, as an address and a layout. Nothing here copies."""
+
+import ctypes
+import math
+import sys
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from rudac.errors import ArgumentError, DeviceError
+from rudac.ir import dtypes
+from rudac.ir.dtypes import BF16, DType
+
+_ADDRESS_SPACE = ctypes.c_char * (1 << 46)
+
+
+def memory(address: int, size: int) -> memoryview:
+    """Raw bytes. IREE imports only what is writable and dense, and a strided array's whole span is both."""
+    return memoryview(_ADDRESS_SPACE.from_address(address))[:size]
+
+
+class Layout:
+    """All that follows from an array's dtype, shape and strides in bytes. Launches look it up and compute nothing."""
+
+    def __init__(self, dtype: DType, stored: np.dtype[Any], shape: tuple[int, ...], steps: tuple[int, ...]) -> None:
+        self.dtype, self.stored, self.shape = dtype, stored, shape
+        self.count = math.prod(shape)
+        itemsize = dtype.itemsize
+        # A step that is never taken may be anything, so it is set to what makes the fewest variants.
+        self.steps = tuple(
+            step if size > 1 and self.count else itemsize for size, step in zip(shape, steps, strict=True)
+        )
+        self._long_axes = [axis for axis in zip(shape, self.steps, strict=True) if axis[0] > 1 and self.count]
+        reaches = [(size - 1) * step for size, step in self._long_axes]
+        #: The span of bytes that holds the elements, from the address of the first.
+        self.low = sum(reach for reach in reaches if reach < 0)
+        self.span = sum(map(abs, reaches)) + itemsize if self.count else 0
+        self.is_native = stored.isnative and not any(step % itemsize for step in self.steps)
+        self.misalignment = itemsize - 1
+        strides = [step // itemsize for step in self.steps]
+        #: What the compiled code takes: offset, sizes and strides, in elements.
+        self.numbers = (-self.low // itemsize, *shape, *strides)
+        long_units = [axis for axis, stride in enumerate(strides) if stride == 1 and shape[axis] > 1]
+        is_row_major = bool(shape) and (strides[-1] == 1 or not self.is_native)
+        self.unit_axis = len(shape) - 1 if is_row_major else max(long_units, default=None)
+        self.key = (dtype, len(shape), self.unit_axis)
+
+    @cached_property
+    def flat(self) -> "Layout | None":
+        """The same elements in C order as one axis, if one stride reaches them all."""
+        axes = self._long_axes
+        if any(outer != size * step for (_, outer), (size, step) in pairwise(axes)):
+            return None
+        return Layout(self.dtype, self.stored, (self.count,), (axes[-1][1] if axes else 0,))
+
+    @cached_property
+    def may_repeat(self) -> bool:
+        """Whether two indices might reach one element, as in a broadcast array."""
+        covered = self.dtype.itemsize
+        for size, step in sorted(self._long_axes, key=lambda axis: abs(axis[1])):
+            if abs(step) < covered:
+                return True
+            covered += (size - 1) * abs(step)
+        return False
+
+
+#: An array's layout, the address of its first element, whether it can be written, and the object that owns it.
+Operand = tuple[Layout, int, bool, Any]
+
+
+@lru_cache(maxsize=4096)
+def _numpy_layout(stored: np.dtype[Any], shape: tuple[int, ...], steps: tuple[int, ...]) -> Layout | None:
+    dtype = dtypes.from_numpy(stored)
+    return Layout(dtype, stored, shape, steps) if dtype else None
+
+
+@lru_cache(maxsize=4096)
+def _torch_layout(stored: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout | None:
+    name = str(stored).removeprefix("torch.")
+    dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy.name == name), None)
+    if dtype is None:
+        return None
+    return Layout(dtype, dtype.numpy, tuple(shape), tuple(stride * dtype.itemsize for stride in strides))
+
+
+def is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _unsupported(name: str, dtype: Any) -> ArgumentError:
+    return ArgumentError(f"'{name}' holds {dtype}, which is not supported", f"use one of {', '.join(dtypes.ALL)}")
+
+
+def _from_torch(tensor: Any, name: str) -> Operand:
+    if not tensor.is_cpu:
+        raise DeviceError(f"'{name}' is on the device '{tensor.device}', which has no back end", "move it with .cpu()")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ArgumentError(
+            f"'{name}' requires a gradient, and a launch records none", "pass x.detach(), or call under torch.no_grad()"
+        )
+    writable = not tensor.is_neg()
+    tensor = tensor if writable else tensor.resolve_neg()
+    try:
+        layout, address = _torch_layout(tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
+    except RuntimeError:
+        raise ArgumentError(f"'{name}' must be a dense, strided tensor") from None
+    if layout is None:
+        raise _unsupported(name, tensor.dtype)
+    if not address and layout.count:
+        raise ArgumentError(f"'{name}' has no memory behind it")
+    return layout, address, writable, tensor
+
+
+def _as_numpy(value: Any, name: str) -> Any:
+    """A masked array is refused: its mask would be ignored."""
+    if isinstance(value, np.ndarray) and not hasattr(value, "filled"):
+        return value
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        raise ArgumentError(
+            f"'{name}' must be an array, not {type(value).__name__}", "pass a plain NumPy, torch or DLPack array"
+        )
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"'{name}' cannot be read through DLPack: {error}") from None
+
+
+def operand(value: Any, name: str) -> Operand:
+    if type(value) is not np.ndarray:
+        if is_torch(value):
+            return _from_torch(value, name)
+        value = _as_numpy(value, name)
+    layout = _numpy_layout(value.dtype, value.shape, value.strides)
+    if layout is None:
+        raise _unsupported(name, value.dtype)
+    try:
+        # Three times as fast as `.ctypes`, but only for what is dense and writable.
+        return layout, ctypes.addressof(ctypes.c_char.from_buffer(value)), True, value
+    except (TypeError, ValueError):
+        return layout, value.ctypes.data, value.flags.writeable, value
+
+
+def as_array(layout: Layout, address: int) -> Any:
+    """A NumPy view of an operand's memory, which it does not keep alive."""
+    if not layout.count:
+        return np.empty(layout.shape, layout.stored)
+    return np.ndarray(layout.shape, layout.stored, memory(address + layout.low, layout.span), -layout.low, layout.steps)
+
+
+def to_torch(array: Any) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BF16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
