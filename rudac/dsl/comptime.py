@@ -10,7 +10,7 @@ import numpy as np
 from rudac.dsl.merging import Struct
 from rudac.dsl.tensors import Memory, Tensor
 from rudac.dsl.tiles import Tile
-from rudac.dsl.typing_rules import describe, known
+from rudac.dsl.typing_rules import List, describe, known
 from rudac.errors import CompileError, RudacError
 from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
@@ -46,7 +46,7 @@ def admit(value: Any) -> Any:
     if isinstance(value, np.generic) and (dtype := dtypes.from_numpy(value.dtype)):
         return value.item() if dtype in (dtypes.F64, dtypes.I64, dtypes.BOOL) else constant(value, dtype)
     if isinstance(value, list) or type(value) is tuple:
-        return tuple(map(admit, value))
+        return (List if isinstance(value, list) else tuple)(map(admit, value))
     if isinstance(value, dict):
         return MappingProxyType(value)
     return frozenset(value) if isinstance(value, set) else value

@@ -3,6 +3,7 @@
 import ast
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -11,6 +12,7 @@ from rudac.dsl.comptime import run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.frames import Frame
 from rudac.dsl.merging import usable
+from rudac.dsl.typing_rules import List
 from rudac.errors import CompileError
 from rudac.ir.core import Value
 from rudac.ir.dtypes import BOOL
@@ -31,6 +33,7 @@ _UNSUPPORTED: dict[type, tuple[str, str | None]] = {
     ast.Delete: ("del", None),
     ast.ImportFrom: ("import", "import at the top of the file"),
     ast.Import: ("import", "import at the top of the file"),
+    ast.GeneratorExp: ("a generator that is not used up at once", "write a list comprehension"),
     ast.Starred: ("* in this place", None),
 }
 
@@ -106,10 +109,17 @@ class Expressions:
         arms = [lambda: self._short_circuit(operator, nodes[1:], evaluate), lambda: decided]
         return self.choose(flag, *(arms[::-1] if is_or else arms))
 
-    def _sequence(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
+    def consume(self, node: ast.expr) -> Any:
+        """An expression that is used up at once. Only here does a generator mean the same as its elements."""
+        return self.visit_ListComp(node) if isinstance(node, ast.GeneratorExp) else self.visit(node)
+
+    def _sequence(self, nodes: Sequence[ast.expr], of_call: bool = False) -> tuple[Any, ...]:
         values: list[Any] = []
         for node in nodes:
-            values += objects.items(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+            if isinstance(node, ast.Starred):
+                values += objects.items(self.consume(node.value))
+            else:
+                values.append(self.consume(node) if of_call else self.visit(node))
         return tuple(values)
 
     def visit_Constant(self, node: ast.Constant) -> Any:
@@ -122,10 +132,11 @@ class Expressions:
         self.frame[node.target.id] = value = self.visit(node.value)
         return value
 
-    def visit_Tuple(self, node: ast.Tuple | ast.List) -> Any:
+    def visit_Tuple(self, node: ast.Tuple) -> Any:
         return self._sequence(node.elts)
 
-    visit_List = visit_Tuple
+    def visit_List(self, node: ast.List) -> Any:
+        return List(self._sequence(node.elts))
 
     def visit_Set(self, node: ast.Set) -> Any:
         return run(lambda: frozenset(to_python(self._sequence(node.elts), "a set's element")))
@@ -179,7 +190,11 @@ class Expressions:
         return chain(self.visit(node.left), 0)
 
     def visit_Call(self, node: ast.Call) -> Any:
-        callee, args, kwargs = self.visit(node.func), self._sequence(node.args), dict[str, Any]()
+        callee = self.visit(node.func)
+        if (callee is any or callee is all) and len(node.args) == 1 and not node.keywords:
+            if isinstance(node.args[0], ast.GeneratorExp):
+                return self._search(node.args[0], decisive=callee is any)
+        args, kwargs = self._sequence(node.args, of_call=True), dict[str, Any]()
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             if not keyword.arg and not isinstance(value, MappingProxyType):
@@ -190,25 +205,39 @@ class Expressions:
             kwargs.update(given)
         return calls.call(callee, args, kwargs)
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+    @contextmanager
+    def _trips(self, generators: list[ast.comprehension]) -> Iterator[Iterator[None]]:
+        """A comprehension's scope, and an iterator that binds its variables for each element in turn."""
+
         def store(target: ast.expr, value: Any) -> None:
             if not isinstance(target, ast.Name):
                 raise CompileError("a comprehension's target must be a name")
             self._comprehension[target.id] = value
 
-        def elements(clauses: list[ast.comprehension]) -> Iterator[Any]:
+        def trips(clauses: list[ast.comprehension]) -> Iterator[None]:
             if not clauses:
-                yield self.visit(node.elt)
+                yield
                 return
-            for item in objects.items(self.visit(clauses[0].iter)):
+            for item in objects.items(self.consume(clauses[0].iter)):
                 unpack(clauses[0].target, item, store)
                 if all(to_python(self.condition(test), "a comprehension's condition") for test in clauses[0].ifs):
-                    yield from elements(clauses[1:])
+                    yield from trips(clauses[1:])
 
         outer, self._comprehension = self._comprehension, self._comprehension.new_child()
         try:
-            return tuple(elements(node.generators))
+            yield trips(generators)
         finally:
             self._comprehension = outer
 
-    visit_GeneratorExp = visit_ListComp
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        with self._trips(node.generators) as trips:
+            return List(self.visit(node.elt) for _ in trips)
+
+    def _search(self, node: ast.GeneratorExp, decisive: bool) -> bool | Value:
+        """`any` or `all` of a generator: no element is evaluated after one whose truth is `decisive`."""
+        result: bool | Value = not decisive
+        arms = [lambda: decisive, lambda: self.condition(node.elt)]
+        with self._trips(node.generators) as trips:
+            for _ in trips:
+                result = objects.truth(self.choose(result, *(arms if decisive else arms[::-1])))
+        return result

@@ -17,7 +17,7 @@ from rudac.dsl.guards import MISSING, is_frozen
 from rudac.dsl.merging import Struct, usable
 from rudac.dsl.tensors import Memory, Shape, Tensor
 from rudac.dsl.tiles import Tile
-from rudac.dsl.typing_rules import describe, is_number, is_tile, known
+from rudac.dsl.typing_rules import List, describe, is_number, is_tile, known
 from rudac.errors import CompileError
 from rudac.ir import dtypes
 from rudac.ir.core import Value
@@ -90,6 +90,8 @@ def get_item(owner: Any, key: Any) -> Any:
     key = to_python(key, f"an index into {describe(owner)}", "loop with rd.unroll, or pass the data as a tensor")
     if isinstance(owner, Shape) and isinstance(key, int) and not -len(owner) <= key < len(owner):
         raise tensors.rank_error(owner.memory, f"axis {key}")
+    if isinstance(owner, List) and isinstance(key, slice):
+        return run(lambda: List(owner[key]))
     return run(lambda: owner[key])
 
 
@@ -175,13 +177,23 @@ def operate(name: str, *operands: Any) -> Any:
         return operators.apply(name, *operands)
     if name in ("eq", "ne") and (left is None or right is None):
         return (left is right) == (name == "eq")
-    if isinstance(left, tuple) and isinstance(right, tuple) and name in ("eq", "ne", "add"):
-        return left + right if name == "add" else _equal(left, right) if name == "eq" else negate(_equal(left, right))
+    if isinstance(left, tuple) and isinstance(right, tuple) and name in ("eq", "ne"):
+        return _equal(left, right) if name == "eq" else negate(_equal(left, right))
+    kind = List if isinstance(left, List) or isinstance(right, List) else tuple
+    if isinstance(left, tuple) and isinstance(right, tuple) and name == "add":
+        return kind(left + right)
     if name == "mul" and (isinstance(left, tuple) or isinstance(right, tuple)):
         sequence, count = (left, right) if isinstance(left, tuple) else (right, left)
-        return tuple(item for _ in items(range(rules.comptime_int(count, "a repeat count"))) for item in sequence)
+        return kind(item for _ in items(range(rules.comptime_int(count, "a repeat count"))) for item in sequence)
     if is_run_time(operands):
         rules.common_dtype(*operands)
     if name in ("eq", "ne") and (isinstance(left, DType) or isinstance(right, DType)):
         return identical(left, right) == (name == "eq")
     return run(lambda: operators.PYTHON[name](*to_python(operands, "an operand")))
+
+
+def update(name: str, left: Any, right: Any) -> Any:
+    """The value that an augmented assignment stores."""
+    if isinstance(left, List):
+        raise CompileError("a list cannot be changed in place", "make a new one, as in items = items + [item]")
+    return operate(name, left, right)

@@ -53,7 +53,7 @@ def _isinstance(value: Any, classes: Any, /) -> Any:
     if isinstance(value, Struct):
         return run(lambda: issubclass(value.cls, classes))
     if isinstance(value, tuple):
-        return run(lambda: isinstance(value, classes))
+        return run(lambda: isinstance([] if isinstance(value, rules.List) else value, classes))
     return run(lambda: isinstance(to_python(value, "the subject of isinstance", "compare its .dtype"), classes))
 
 
@@ -89,7 +89,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     int: partial(_convert, int, I64),
     float: partial(_convert, float, F32),
     tuple: lambda sequence=(), /: objects.items(sequence),
-    list: lambda sequence=(), /: objects.items(sequence),
+    list: lambda sequence=(), /: rules.List(objects.items(sequence)),
     reversed: lambda sequence, /: sequence[::-1] if isinstance(sequence, range) else objects.items(sequence)[::-1],
     enumerate: lambda sequence, start=0: tuple(enumerate(objects.items(sequence), rules.comptime_int(start, "start"))),
     zip: _zip,

@@ -125,7 +125,8 @@ class Statements(Expressions):
         unpack(target, value, lambda part, item: self._place(part)[1](item))
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        value = self.visit(node.value)
+        unpacked = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
+        value = self.consume(node.value) if unpacked else self.visit(node.value)
         for target in node.targets:
             self._assign(target, value)
 
@@ -139,7 +140,7 @@ class Statements(Expressions):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         read, write = self._place(node.target)
-        write(objects.operate(OPERATORS[type(node.op)], read(), self.visit(node.value)))
+        write(objects.update(OPERATORS[type(node.op)], read(), self.visit(node.value)))
 
     # Simple statements
 

@@ -105,7 +105,7 @@ def _span(item: slice, size: Value) -> tuple[Any, Any, int]:
 def _element(memory: Memory, key: Any) -> list[Value] | None:
     """The indices, if the subscript picks out one element."""
     used = sum(item is not None and item is not Ellipsis for item in rules.as_tuple(key))
-    if used > len(memory.sizes):
+    if used > len(memory.sizes) and not isinstance(key, rules.List):
         raise rank_error(memory, f"a subscript with {used} indices")
     items = expand_key(key, len(memory.sizes))
     return None if any(item is None or isinstance(item, slice) for item in items) else [*map(_position, items)]

@@ -40,6 +40,8 @@ def permutation(axes: tuple[Any, ...], rank: int) -> tuple[int, ...]:
 
 def expand_key(key: Any, rank: int) -> list[Any]:
     """A subscript with one entry for every axis, and a None for every new one."""
+    if isinstance(key, rules.List):
+        raise CompileError("a list cannot be a subscript", "write x[i, j] for an element, or x.gather(rows) for rows")
     items = list(rules.as_tuple(key))
     spare = rank - sum(item is not None and item is not Ellipsis for item in items)
     dots = [position for position, item in enumerate(items) if item is Ellipsis]

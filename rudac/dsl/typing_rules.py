@@ -5,6 +5,7 @@ While tracing, a number is a Python literal, which has no type yet, or an IR val
 
 import math
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,15 @@ from rudac.ir.core import Type, Value, constant
 from rudac.ir.dtypes import BOOL, F32, F64, I64, DType
 
 MAX_TILE_ELEMENTS = 1 << 22
+
+
+class List(tuple[Any, ...]):
+    """A list while tracing. It acts as a tuple, and is refused where Python or NumPy would tell the two apart."""
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> "List":
+        """Named as on a named tuple, so that whatever rebuilds one of those keeps a list a list."""
+        return cls(items)
 
 
 def is_literal(value: Any) -> bool:
@@ -34,6 +44,8 @@ def describe(value: Any) -> str:
     """A value, for an error message."""
     if isinstance(value, Value):
         return f"a {value.dtype} tile of shape {value.shape}" if value.shape else f"a value of type {value.dtype}"
+    if isinstance(value, List):
+        return reprlib.repr(list(value))
     return reprlib.repr(value) if is_literal(value) or isinstance(value, str | tuple) else repr(value)[:80]
 
 
