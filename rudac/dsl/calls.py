@@ -65,7 +65,8 @@ def _function(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any
     if definition.role != "func":
         program_builder(f"calling the @rd.{definition.role} '{definition.name}'")
     cubes = launching.take_cubes(definition.name, kwargs) if definition.role == "launch" else None
-    is_method = args and isinstance(args[0], Struct) and "." in definition.function.__qualname__
+    scope = definition.function.__qualname__.rpartition(".")[0]
+    is_method = args and isinstance(args[0], Struct) and scope and not scope.endswith("<locals>")
     bindings = dict(args[0].bindings) if is_method else {}
     given = _bind(definition.name, definition.signature, args, kwargs)
     arguments = binding.conform_all(given, definition.hints, bindings)

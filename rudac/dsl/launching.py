@@ -8,7 +8,7 @@ from rudac.dsl import typing_rules as rules
 from rudac.dsl.context import current
 from rudac.dsl.control import region
 from rudac.dsl.definitions import Definition
-from rudac.dsl.merging import Struct
+from rudac.dsl.merging import Cells, Struct
 from rudac.dsl.operators import apply, product
 from rudac.dsl.tensors import Memory, require
 from rudac.errors import CompileError
@@ -65,6 +65,18 @@ def _require_apart(name: str, arguments: dict[str, Any]) -> None:
             require(apply("or", apart, empty), f"'{first}' and '{second}' of '{name}' overlap, and one of them is Mut")
 
 
+def _refuse_lost_changes(definition: Definition, arguments: dict[str, Any], before: Cells, after: Cells) -> None:
+    """Each cube works on its own copy of a struct's fields, which is not what `Mut` promises."""
+    for name, struct in arguments.items():
+        if isinstance(struct, Struct) and definition.hints[name].mutable:
+            if any(cell[0] is struct and after[cell] is not held for cell, held in before.items()):
+                raise CompileError(
+                    f"a change to a field of '{name}' cannot reach the caller of '{definition.name}'",
+                    "keep the value in a Mut tensor, or drop Mut to let each cube change its own copy",
+                    definition.locate(name, current().builder.location),
+                )
+
+
 def launch(definition: Definition, cubes: list[Value], arguments: dict[str, Any], body: Callable[[], Any]) -> None:
     trace, name = current(), definition.name
     total, fits = constant(1), True
@@ -78,9 +90,11 @@ def launch(definition: Definition, cubes: list[Value], arguments: dict[str, Any]
     block = Block()
     trace.in_kernel = True
     try:
-        with region(block, trace.cells):
+        before = trace.cells
+        with region(block, before) as after:
             if body() is not None:
                 raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
+            _refuse_lost_changes(definition, arguments, before, after)
             trace.builder.emit("yield", [])
     finally:
         trace.in_kernel = False

@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Iterable
 from functools import reduce
 from itertools import islice
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from rudac.dsl import binding, calls, operators, tensors, tiles
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import admit, is_run_time, run, to_python
 from rudac.dsl.context import current
-from rudac.dsl.definitions import Func
+from rudac.dsl.definitions import Func, func
 from rudac.dsl.frames import read_module
 from rudac.dsl.guards import MISSING, is_frozen
 from rudac.dsl.merging import Struct, usable
@@ -25,6 +25,13 @@ from rudac.ir.dtypes import DType
 
 MAX_UNROLL = 4096
 _SPECIAL_METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+
+def _find_method(owner: Any, name: str) -> Any:
+    """A struct's method, or None. One that comes from a plain base class or a protocol is traced like the rest."""
+    member: Any = inspect.getattr_static(owner.cls, name, None) if isinstance(owner, Struct) else None
+    return MethodType(func(member), owner) if isinstance(member, Func | FunctionType) else None
 
 
 def _struct_member(owner: Struct, name: str) -> Any:
@@ -34,8 +41,8 @@ def _struct_member(owner: Struct, name: str) -> Any:
     if member is MISSING:
         raise CompileError(f"{owner} has no field or method '{name}'")
     if isinstance(member, property):
-        return calls.call(member.fget, [owner])
-    return MethodType(member, owner) if isinstance(member, Func) else get_attribute(owner.cls, name)
+        return calls.call(member.fget and func(member.fget), [owner])
+    return _find_method(owner, name) or get_attribute(owner.cls, name)
 
 
 def get_attribute(owner: Any, name: str) -> Any:
@@ -62,6 +69,9 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     if not isinstance(owner, Struct):
         raise CompileError(f"cannot change an attribute of {describe(owner)}", "only the fields of a struct can change")
     info = owner.cls.__rudac_struct__
+    if isinstance(member := inspect.getattr_static(owner.cls, name, None), property) and member.fset:
+        calls.call(func(member.fset), [owner, value])
+        return
     if name not in info.hints:
         raise CompileError(f"{owner} has no field '{name}'")
     if owner.sealed:
@@ -73,9 +83,23 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
 
 
 def _method(owner: Struct, name: str, *args: Any) -> Any:
-    if not isinstance(getattr(owner.cls, name, None), Func):
+    if not (method := _find_method(owner, name)):
         raise CompileError(f"{owner} has no method {name}")
-    return calls.call(getattr(owner.cls, name), [owner, *args])
+    return calls.call(method, args)
+
+
+def _overloaded(name: str, *operands: Any) -> Any:
+    """An operator on a struct: the left operand's method, or else the right one's reflected method."""
+    left, right, special = operands[0], operands[-1], _SPECIAL_METHODS.get(name, name)
+    if method := _find_method(left, f"__{special}__"):
+        return calls.call(method, operands[1:])
+    reflected = f"__{_MIRRORED.get(name, 'r' + special)}__"
+    if len(operands) == 2 and (method := _find_method(right, reflected)):
+        return calls.call(method, [left])
+    if name == "ne":
+        return negate(truth(_overloaded("eq", left, right)))
+    owner, wanted = (left, f"__{special}__") if isinstance(left, Struct) else (right, reflected)
+    raise CompileError(f"{owner} has no method {wanted}")
 
 
 def get_item(owner: Any, key: Any) -> Any:
@@ -169,8 +193,8 @@ def identical(left: Any, right: Any) -> bool:
 def operate(name: str, *operands: Any) -> Any:
     """Apply an operator, named as in `operators.PYTHON`."""
     left, right = operands[0], operands[-1]
-    if isinstance(left, Struct):
-        return _method(left, f"__{_SPECIAL_METHODS.get(name, name)}__", *operands[1:])
+    if isinstance(left, Struct) or isinstance(right, Struct):
+        return _overloaded(name, *operands)
     if name == "matmul":
         return tiles.matmul(left, right)
     if all(map(is_number, operands)):
@@ -196,4 +220,6 @@ def update(name: str, left: Any, right: Any) -> Any:
     """The value that an augmented assignment stores."""
     if isinstance(left, List):
         raise CompileError("a list cannot be changed in place", "make a new one, as in items = items + [item]")
+    if method := _find_method(left, f"__i{_SPECIAL_METHODS.get(name, name)}__"):
+        return calls.call(method, [right])
     return operate(name, left, right)

@@ -73,6 +73,10 @@ def _print(*values: Any, **options: Any) -> None:
     raise CompileError("print is not supported in a kernel or program", "store the value to a Mut parameter")
 
 
+def _super(*arguments: Any) -> None:
+    raise CompileError("super is not supported in a kernel or program", "name the class, as in Base.method(self)")
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     range: _range,
     len: objects.length,
@@ -95,6 +99,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     zip: _zip,
     isinstance: _isinstance,
     print: _print,
+    super: _super,
 }
 
 BUILTINS.update({id(function): rule for function, rule in _RULES.items()})

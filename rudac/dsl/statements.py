@@ -111,7 +111,8 @@ class Statements(Expressions):
         def store(value: Any) -> None:
             # A tile is a value: changing an item gives its variable a new tile.
             if rules.is_tile(owner):
-                write(tiles.with_item(owner, key, value))
+                # A method called on the right of `+=` may have changed the field since it was read.
+                write(tiles.with_item(read() if isinstance(target.value, ast.Attribute) else owner, key, value))
             else:
                 objects.set_item(owner, key, value)
 
