@@ -7,7 +7,7 @@ from typing import Any
 from rudac.dsl import merging
 from rudac.dsl.context import Cell, current
 from rudac.dsl.merging import DEAD, Cells, Join, Unusable
-from rudac.dsl.typing_rules import convert, is_number
+from rudac.dsl.typing_rules import convert, is_literal, is_number, known
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Block, Value
 from rudac.ir.dtypes import BOOL
@@ -68,10 +68,13 @@ def branch(
         _assign(templates, trace.builder.emit("if", [condition], [pair[0].type for pair in pairs], blocks).results)
 
 
-def loop(bounds: list[Value], body: Callable[[Value], Any], outputs: Callable[[], Iterable[Cell]]) -> None:
+def loop(
+    bounds: list[Value], body: Callable[[Value], Any], assigned: list[Cell], outputs: Callable[[], Iterable[Cell]]
+) -> None:
     """Trace `body`, which takes the index and returns whether to go on, until the set of carried values settles.
 
-    `outputs` names the cells first set in the body that are certain to be set when the loop ends.
+    `assigned` names the variables that the body's text assigns to. `outputs` names the cells first set in the body
+    that are certain to be set when the loop ends.
     """
     trace, join = current(), Join()
     before, templates = trace.cells, dict[Cell, Any]()
@@ -94,7 +97,10 @@ def loop(bounds: list[Value], body: Callable[[Value], Any], outputs: Callable[[]
                 widened[cell] = join.widen(templates.get(cell, first), end[cell], end)
         # A first trip sees counters as constants, and may trip over one. It counts only if nothing more is carried.
         if failure and all(cell in templates or not is_number(before.get(cell)) for cell in widened):
-            raise failure
+            unreached = [cell for cell in assigned if cell not in templates and is_literal(known(before.get(cell)))]
+            if not unreached:
+                raise failure
+            widened.update({cell: merging.slot(before[cell]) for cell in unreached})
         if widened == templates:
             break
         templates = widened

@@ -27,7 +27,7 @@ class Struct:
 
     cls: Any
     bindings: dict[Any, Any]
-    #: Set once it has been copied at a join: after that, a change could not reach every alias.
+    #: Set once a join has made it one of several copies: after that, a change could not reach every alias.
     sealed: bool = False
     serial: int = field(default_factory=lambda: next(serials))
 
@@ -53,11 +53,11 @@ class Slot:
 
 @dataclass(frozen=True)
 class _Node:
-    """A tuple, tensor or struct with slots in it. `sample` is one of the values that it stands for."""
+    """A tuple, tensor or struct with slots in it. `sources` are the values that it stands for."""
 
     tag: Any
     parts: tuple[Any, ...]
-    sample: Any = field(compare=False)
+    sources: tuple[Any, ...] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ class _Conflict(Exception):
 
 def _open(value: Any, cells: Cells) -> _Node | None:
     if isinstance(value, tuple):
-        return _Node((tuple, len(value)), tuple(value), value)
+        return _Node((tuple, len(value)), tuple(value), (value,))
     if isinstance(value, Memory):
         tag = (value.buffer, value.mutable, len(value.sizes))
-        return _Node(tag, (value.valid, value.offset, *value.sizes, *value.strides), value)
+        return _Node(tag, (value.valid, value.offset, *value.sizes, *value.strides), (value,))
     if isinstance(value, Struct):
-        return _Node(value.cls, tuple(cells[value, item.name] for item in value.cls.__rudac_struct__.fields), value)
+        return _Node(value.cls, tuple(cells[value, item.name] for item in value.cls.__rudac_struct__.fields), (value,))
     return None
 
 
@@ -85,7 +85,7 @@ def _key(value: Any) -> Any:
     return value.key if isinstance(value, Value) else fingerprint(value)
 
 
-def _slot(value: Any) -> Slot:
+def slot(value: Any) -> Slot:
     if isinstance(value, Value):
         return Slot(value.type)
     return Slot(Type(rules.dtype_of(value)), loose=True)
@@ -93,7 +93,7 @@ def _slot(value: Any) -> Slot:
 
 def _unify(old: Slot, new: Slot) -> Slot | None:
     if old.type == new.type:
-        return Slot(old.type, old.loose or new.loose)
+        return old
     for loose, other in ((old, new), (new, old)):
         kind, wanted = loose.type.dtype, other.type.dtype
         if loose.loose and (wanted.is_float or kind is BOOL or (kind.is_integer and wanted.is_integer)):
@@ -108,6 +108,7 @@ class Join:
         self.start = next(serials)
         #: The fields of structs that a path has copied, as that path left them.
         self._cells: Cells = {}
+        self._copied: set[Struct] = set()
 
     def is_outer(self, value: Any) -> bool:
         if isinstance(value, Value) and value.const is not None:
@@ -138,9 +139,9 @@ class Join:
         if isinstance(value, tuple | Memory | Struct):
             return self._copy(template, value, cells)
         if template is DEAD:
-            return _slot(value)
+            return slot(value)
         if rules.is_number(value) and (isinstance(old, Slot) or rules.is_number(old)):
-            if unified := _unify(old if isinstance(old, Slot) else _slot(old), _slot(value)):
+            if unified := _unify(old if isinstance(old, Slot) else slot(old), slot(value)):
                 return unified
         raise self._conflict(old, value)
 
@@ -152,14 +153,19 @@ class Join:
         if template is not DEAD and not (isinstance(template, _Node) and template.tag == node.tag):
             raise self._conflict(getattr(template, "value", template), value)
         if isinstance(value, Struct):
-            value.sealed = True
+            # A struct that was made in the region, and leaves it under one name, has no alias to fall behind.
+            value.sealed |= self.is_outer(value) or value in self._copied
+            self._copied.add(value)
         olds = [DEAD] * len(node.parts) if template is DEAD else template.parts
         parts = tuple(self._widen(old, new, cells) for old, new in zip(olds, node.parts, strict=True))
-        return _Node(node.tag, parts, value if template is DEAD else template.sample)
+        return _Node(node.tag, parts, (value,) if template is DEAD else (*template.sources, value))
 
     @staticmethod
     def _conflict(old: Any, new: Any) -> _Conflict:
-        sample = Value(old.type) if isinstance(old, Slot) else old.sample if isinstance(old, _Node) else old
+        sample = Value(old.type) if isinstance(old, Slot) else old.sources[0] if isinstance(old, _Node) else old
+        if isinstance(sample, Memory) and isinstance(new, Memory) and sample.buffer is not new.buffer:
+            remedy = "write the code once for each tensor, or choose between views of one tensor"
+            return _Conflict(Unusable("is a different tensor on different paths", remedy))
         problem = f"is {rules.describe(sample)} on one path and {rules.describe(new)} on another"
         return _Conflict(Unusable(problem, "a variable keeps one type across run-time branches and loops"))
 
@@ -188,7 +194,7 @@ def fill(template: Any, values: Iterator[Value]) -> Any:
         return next(values)
     if not isinstance(template, _Node):
         return template.value if isinstance(template, _Fixed) else template
-    sample, parts = template.sample, [fill(part, values) for part in template.parts]
+    sample, parts = template.sources[0], [fill(part, values) for part in template.parts]
     if isinstance(sample, tuple):
         unchanged = all(new is old for new, old in zip(parts, sample, strict=True))
         return sample if unchanged else getattr(sample, "_make", tuple)(parts)
@@ -196,7 +202,7 @@ def fill(template: Any, values: Iterator[Value]) -> Any:
         valid, offset, *layout = parts
         rank = len(sample.sizes)
         return replace(sample, valid=valid, offset=offset, sizes=tuple(layout[:rank]), strides=tuple(layout[rank:]))
-    copy = Struct(sample.cls, sample.bindings, sealed=True)
+    copy = Struct(sample.cls, sample.bindings, sealed=any(source.sealed for source in template.sources))
     fields = sample.cls.__rudac_struct__.fields
     current().cells.update({(copy, item.name): part for item, part in zip(fields, parts, strict=True)})
     return copy

@@ -10,7 +10,7 @@ from rudac.dsl import typing_rules as rules
 from rudac.dsl.calls import BUILTINS
 from rudac.dsl.comptime import Range, is_run_time, run, to_python
 from rudac.dsl.merging import Struct
-from rudac.dsl.operators import apply, select
+from rudac.dsl.operators import apply, ceil_div, select
 from rudac.errors import CompileError
 from rudac.ir.core import Value
 from rudac.ir.dtypes import BOOL, F32, I64, DType
@@ -22,6 +22,14 @@ def _range(first: Any, stop: Any = None, step: Any = 1, /) -> Any:
     if bounds[2].const == 0:
         raise CompileError("a range's step cannot be zero")
     return Range(*bounds) if is_run_time(tuple(bounds)) else range(*(bound.const for bound in bounds))
+
+
+def _reversed(sequence: Any, /) -> Any:
+    if not isinstance(sequence, Range):
+        return sequence[::-1] if isinstance(sequence, range) else objects.items(sequence)[::-1]
+    start, step = sequence.start, sequence.step
+    trips, before = ceil_div(apply("sub", sequence.stop, start), step), apply("sub", start, step)
+    return Range(apply("add", before, apply("mul", trips, step)), before, apply("neg", step))
 
 
 def _extreme(comparison: str, first: Any, /, *others: Any) -> Any:
@@ -94,7 +102,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     float: partial(_convert, float, F32),
     tuple: lambda sequence=(), /: objects.items(sequence),
     list: lambda sequence=(), /: rules.List(objects.items(sequence)),
-    reversed: lambda sequence, /: sequence[::-1] if isinstance(sequence, range) else objects.items(sequence)[::-1],
+    reversed: _reversed,
     enumerate: lambda sequence, start=0: tuple(enumerate(objects.items(sequence), rules.comptime_int(start, "start"))),
     zip: _zip,
     isinstance: _isinstance,

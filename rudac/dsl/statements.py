@@ -202,7 +202,9 @@ class Statements(Expressions):
         returned = self.frame["$returned"]
         self._flags(returned, returned, returned)
 
-    def _repeat(self, bounds: list[Value], body: Callable[[Value], None], outputs: Callable[[], set[str]] = set) -> Any:
+    def _repeat(
+        self, node: ast.stmt, bounds: list[Value], body: Callable[[Value], None], outputs: Callable[[], set[str]] = set
+    ) -> Any:
         """A run-time loop. Returns whether its last trace could stop early."""
         stops = []
 
@@ -213,7 +215,9 @@ class Statements(Expressions):
             self._flags(False, False, self.frame["$returned"])
             return objects.negate(stops[-1])
 
-        control.loop(bounds, trip, lambda: [(self.frame, name) for name in outputs()])
+        names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store))
+        assigned = [(self.frame, name) for name in names]
+        control.loop(bounds, trip, assigned, lambda: [(self.frame, name) for name in outputs()])
         return stops[-1] is not False
 
     def _unroll(self, node: ast.For, items: tuple[Any, ...], loop: _Loop) -> None:
@@ -240,7 +244,7 @@ class Statements(Expressions):
             self._assign(node.target, index if direct else apply("add", start, apply("mul", index, step)))
             self.block(node.body)
 
-        self._repeat(bounds, body)
+        self._repeat(node, bounds, body)
 
     def visit_For(self, node: ast.For) -> None:
         source = self.visit(node.iter)
@@ -256,7 +260,7 @@ class Statements(Expressions):
         def run(loop: _Loop) -> None:
             unset = self.frame.unset()
             bounds = [constant(0), constant(dtypes.I64.max), constant(1)]
-            if not self._repeat(bounds, body, lambda: unset - loop.unset_at_break if loop.breaks else set()):
+            if not self._repeat(node, bounds, body, lambda: unset - loop.unset_at_break if loop.breaks else set()):
                 raise CompileError("this loop never ends")
             if not loop.breaks:
                 self.frame["$returned"] = True
