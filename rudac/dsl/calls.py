@@ -3,13 +3,13 @@
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from rudac.dsl import binding, launching
 from rudac.dsl import typing_rules as rules
-from rudac.dsl.comptime import admit, run, to_python
+from rudac.dsl.comptime import admit, collect, run, to_python
 from rudac.dsl.context import builder, current, program_builder
 from rudac.dsl.definitions import Decorated, Definition, Func
 from rudac.dsl.frames import Frame
@@ -115,9 +115,13 @@ def _python(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     keywords = {
         key: to_python(value, f"'{key}' of the Python callable '{name}'", remedy) for key, value in kwargs.items()
     }
-    if _is_pure(callee):
-        return run(lambda: callee(*values, **keywords))
-    return run(lambda: current().guards.observe(lambda: callee(*values, **keywords)))
+
+    def compute() -> Any:
+        # Each call gives a new iterator, so only its elements can show that nothing has changed.
+        result = callee(*values, **keywords)
+        return collect(result) if isinstance(result, Iterator) else result
+
+    return run(compute) if _is_pure(callee) else run(lambda: current().guards.observe(compute))
 
 
 def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:

@@ -1,12 +1,15 @@
 """The border between Python objects and traced values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from types import MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
 
+from rudac.dsl.context import current
+from rudac.dsl.guards import is_opaque
 from rudac.dsl.merging import Struct
 from rudac.dsl.tensors import Memory, Tensor
 from rudac.dsl.tiles import Tile
@@ -14,6 +17,8 @@ from rudac.dsl.typing_rules import List, describe, known
 from rudac.errors import CompileError, RudacError
 from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
+
+MAX_UNROLL = 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,6 +81,14 @@ def to_python(value: Any, what: str, remedy: str | None = None) -> Any:
     return known(value)
 
 
+def collect(elements: Iterable[Any]) -> tuple[Any, ...]:
+    """The elements of something that may never end."""
+    result = tuple(islice(elements, MAX_UNROLL + 1))
+    if len(result) > MAX_UNROLL:
+        raise CompileError(f"cannot unroll more than {MAX_UNROLL} elements", "use a run-time loop over range")
+    return result
+
+
 def run(compute: Callable[[], Any]) -> Any:
     """Run Python code on comptime values. Its exceptions become compile errors, and so get a location."""
     try:
@@ -84,3 +97,10 @@ def run(compute: Callable[[], Any]) -> Any:
         raise
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {error}") from error
+
+
+def consult(compute: Callable[..., Any], *operands: Any) -> Any:
+    """Like `run`, for an operator. If it asks an object with hidden state, it is asked again before each launch."""
+    if is_opaque(operands):
+        return run(lambda: current().guards.observe(lambda: compute(*operands)))
+    return run(lambda: compute(*operands))

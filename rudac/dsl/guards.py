@@ -1,11 +1,15 @@
 """What a trace read from the Python world, and the check at each launch that none of it has changed."""
 
 import dataclasses
+import enum
+import numbers
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, ItemsView, Iterable, KeysView, ValuesView
 from typing import Any
 
 import numpy as np
+
+from rudac.ir.dtypes import DType
 
 MISSING = object()
 
@@ -32,7 +36,7 @@ def is_frozen(value: Any) -> bool:
 
 def _parts(value: Any) -> Iterable[Any] | None:
     """The contents of something that is compared by value."""
-    if isinstance(value, tuple | list | set | frozenset):
+    if isinstance(value, tuple | list | set | frozenset | KeysView | ValuesView | ItemsView):
         return value
     if isinstance(value, dict | types.MappingProxyType):
         return value.items()
@@ -58,8 +62,17 @@ def fingerprint(value: Any) -> Hashable:
         return kind, value.hex()
     if isinstance(value, np.ndarray | np.generic):
         return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, numbers.Number) and not isinstance(value, enum.Enum):
+        return kind, repr(value)
     parts = _parts(value)
     return _Identity(value) if parts is None else (kind, *map(fingerprint, parts))
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether the object may have state that its fingerprint does not show."""
+    if (parts := _parts(value)) is not None:
+        return any(map(is_opaque, parts))
+    return not isinstance(value, type | DType | enum.Enum) and isinstance(fingerprint(value), _Identity)
 
 
 def _can_change(value: Any) -> bool:

@@ -1,15 +1,14 @@
 """Attributes, subscripts, operators and iteration, for every kind of traced value."""
 
 import inspect
-from collections.abc import Iterable
+import operator
 from functools import reduce
-from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from rudac.dsl import binding, calls, operators, tensors, tiles
 from rudac.dsl import typing_rules as rules
-from rudac.dsl.comptime import admit, is_run_time, run, to_python
+from rudac.dsl.comptime import admit, collect, consult, is_run_time, run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.definitions import Func, func
 from rudac.dsl.frames import read_module
@@ -23,7 +22,6 @@ from rudac.ir import dtypes
 from rudac.ir.core import Value
 from rudac.ir.dtypes import DType
 
-MAX_UNROLL = 4096
 _SPECIAL_METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
@@ -116,7 +114,9 @@ def get_item(owner: Any, key: Any) -> Any:
         raise tensors.rank_error(owner.memory, f"axis {key}")
     if isinstance(owner, List) and isinstance(key, slice):
         return run(lambda: List(owner[key]))
-    return run(lambda: owner[key])
+    if isinstance(owner, tuple | MappingProxyType):
+        return run(lambda: owner[key])
+    return consult(operator.getitem, owner, key)
 
 
 def set_item(owner: Any, key: Any, value: Any) -> None:
@@ -139,7 +139,7 @@ def length(owner: Any) -> Any:
         return _method(owner, "__len__")
     if is_tile(owner):
         return owner.shape[0]
-    return len(owner) if isinstance(owner, tuple) else run(lambda: len(to_python(owner, "the argument of len")))
+    return len(owner) if isinstance(owner, tuple) else consult(len, to_python(owner, "the argument of len"))
 
 
 def items(owner: Any) -> tuple[Any, ...]:
@@ -147,13 +147,8 @@ def items(owner: Any) -> tuple[Any, ...]:
     if isinstance(owner, tuple):
         return tuple(map(admit, owner))
     if is_tile(owner):
-        elements: Iterable[Any] = (tiles.get_item(owner, row) for row in range(owner.shape[0]))
-    else:
-        elements = to_python(owner, "what is unpacked or unrolled", "a run-time loop is 'for i in range(n)'")
-    result = run(lambda: tuple(islice(elements, MAX_UNROLL + 1)))
-    if len(result) > MAX_UNROLL:
-        raise CompileError(f"cannot unroll more than {MAX_UNROLL} elements", "use a run-time loop over range")
-    return result
+        return collect(tiles.get_item(owner, row) for row in range(owner.shape[0]))
+    return consult(collect, to_python(owner, "what is unpacked or unrolled", "a run-time loop is 'for i in range(n)'"))
 
 
 def truth(value: Any) -> bool | Value:
@@ -161,7 +156,7 @@ def truth(value: Any) -> bool | Value:
         return operators.truth(value)
     if isinstance(value, Memory | Struct):
         raise CompileError(f"{value} has no truth value", "test an optional argument with 'is None'")
-    return bool(value) if isinstance(value, tuple) else run(lambda: bool(to_python(value, "this condition")))
+    return bool(value) if isinstance(value, tuple) else consult(bool, to_python(value, "this condition"))
 
 
 def negate(flag: bool | Value) -> Any:
@@ -177,8 +172,9 @@ def _equal(left: Any, right: Any) -> Any:
 
 
 def contains(container: Any, item: Any) -> Any:
-    if not is_run_time((container, item)):
-        return run(lambda: to_python(item, "the item") in to_python(container, "the container"))
+    # `==` knows that `float` and `f32` name one type, and Python's `in` does not.
+    if not is_run_time((container, item)) and not isinstance(item, DType):
+        return consult(operator.contains, to_python(container, "the container"), to_python(item, "the item"))
     return reduce(lambda found, other: operators.apply("or", found, _equal(item, other)), items(container), False)
 
 
@@ -213,7 +209,7 @@ def operate(name: str, *operands: Any) -> Any:
         rules.common_dtype(*operands)
     if name in ("eq", "ne") and (isinstance(left, DType) or isinstance(right, DType)):
         return identical(left, right) == (name == "eq")
-    return run(lambda: operators.PYTHON[name](*to_python(operands, "an operand")))
+    return consult(operators.PYTHON[name], *to_python(operands, "an operand"))
 
 
 def update(name: str, left: Any, right: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from rudac.dsl import objects
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.calls import BUILTINS
-from rudac.dsl.comptime import Range, is_run_time, run, to_python
+from rudac.dsl.comptime import Range, consult, is_run_time, run, to_python
 from rudac.dsl.merging import Struct
 from rudac.dsl.operators import apply, ceil_div, select
 from rudac.errors import CompileError
@@ -54,7 +54,7 @@ def _convert(kind: type, dtype: DType, value: Any = 0, /) -> Any:
         return rules.cast(value, dtype)
     if kind is bool:
         return objects.truth(value)
-    return rules.cast(value, dtype) if is_run_time(value) else run(lambda: kind(value))
+    return rules.cast(value, dtype) if is_run_time(value) else consult(kind, value)
 
 
 def _isinstance(value: Any, classes: Any, /) -> Any:
