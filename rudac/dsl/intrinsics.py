@@ -180,7 +180,9 @@ def where(condition: Any, yes: Any, no: Any) -> Any:
 @builtin
 def cdiv(dividend: Any, divisor: Any) -> Any:
     """Integer division that rounds up. It works in plain Python too, for sizing a grid."""
-    return operators.ceil_div(dividend, divisor) if active.get(None) else -(-dividend // divisor)
+    if active.get(None):
+        return operators.ceil_div(dividend, divisor)
+    return dividend // divisor + (dividend % divisor != 0)
 
 
 def _maths(op: str, operands: tuple[Any, ...]) -> Any:

@@ -92,7 +92,10 @@ def apply(name: str, *operands: Any) -> Any:
         return apply("lt" if name == "gt" else "le", *operands[::-1])
     if name == "pow":
         return _power(*operands)
-    dtype = _comparison_dtype(*operands) if name in COMPARISONS else common_dtype(*operands)
+    if name in ("shl", "shr") and is_literal(count := known(operands[1])) and count < 0:
+        raise CompileError("negative shift count")
+    compares = name in COMPARISONS or name in ("min", "max")
+    dtype = _comparison_dtype(*operands) if compares else common_dtype(*operands)
     if name == "pos":
         return operands[0]
     kinds = ELEMENTWISE[name].kinds

@@ -94,7 +94,10 @@ def lookup(name: Any) -> DType | None:
     if not isinstance(name, type):
         return None
     if issubclass(name, np.generic):
-        return from_numpy(np.dtype(name))
+        try:
+            return from_numpy(np.dtype(name))
+        except TypeError:  # An abstract class, such as np.floating.
+            return None
     return {bool: BOOL, int: I64, float: F32}.get(name)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from rudac.errors import ArgumentError, KernelFault
+from rudac.errors import ArgumentError, DeviceError, KernelFault
 from rudac.ir import arithmetic
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.ops import ELEMENTWISE
@@ -40,7 +40,9 @@ def _view(op: Op, buffer: Any, valid: Any, offset: Any, *layout: Any) -> _View:
         return _View(np.broadcast_to(np.zeros((), buffer.dtype), sizes), bool(valid))
     # NumPy's stride tricks do not carry bfloat16, so they are applied to the raw elements.
     raw = buffer[int(offset) :].view(f"u{buffer.itemsize}")
-    return _View(as_strided(raw, sizes, [int(step) * raw.itemsize for step in layout[rank:]]).view(buffer.dtype), True)
+    # An axis of one element may have a stride too long for NumPy, as after x[::2**62].
+    strides = [int(step) * raw.itemsize if size > 1 else 0 for size, step in zip(sizes, layout[rank:], strict=True)]
+    return _View(as_strided(raw, sizes, strides).view(buffer.dtype), True)
 
 
 #: Ops that cannot fault.
@@ -134,8 +136,11 @@ class _Machine:
         dtype = op.result.dtype
         if self.rehearsal:
             return np.broadcast_to(dtype(0), int(count))
-        # What a kernel leaves unwritten should be easy to spot.
-        return np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
+        try:
+            # What a kernel leaves unwritten should be easy to spot.
+            return np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
+        except MemoryError:
+            raise DeviceError(f"there is no memory for {count} elements of {dtype}", location=op.location) from None
 
     def run_launch(self, op: Op, *cubes: Any) -> Sequence[Any]:
         if not self.rehearsal and all(cubes):
