@@ -41,7 +41,7 @@ def _operands(templates: Cells, cells: Cells) -> list[Value]:
 def _assign(templates: Cells, values: Iterable[Value]) -> None:
     remaining = iter(values)
     for cell, template in templates.items():
-        current().cells[cell] = merging.fill(template, remaining)
+        current().cells[cell] = merging.fill(template, remaining, cell if cell[1] == "$return" else None)
 
 
 def branch(
@@ -101,9 +101,9 @@ def loop(
             if not unreached:
                 raise failure
             widened.update({cell: merging.slot(before[cell]) for cell in unreached})
-        if widened == templates:
+        settled, templates = widened == templates, widened
+        if settled:
             break
-        templates = widened
     with trace.builder.inside(block):
         trace.builder.emit("yield", [more, *_operands(templates, end)])
     inits = _operands(templates, {cell: value for cell, value in before.items() if cell not in late})

@@ -29,6 +29,8 @@ class Struct:
     bindings: dict[Any, Any]
     #: Set once a join has made it one of several copies: after that, a change could not reach every alias.
     sealed: bool = False
+    #: For a copy that a join made of a function's result: the cell that alone holds it until the function ends.
+    holder: Cell | None = None
     serial: int = field(default_factory=lambda: next(serials))
 
     def __repr__(self) -> str:
@@ -153,8 +155,9 @@ class Join:
         if template is not DEAD and not (isinstance(template, _Node) and template.tag == node.tag):
             raise self._conflict(getattr(template, "value", template), value)
         if isinstance(value, Struct):
-            # A struct that was made in the region, and leaves it under one name, has no alias to fall behind.
-            value.sealed |= self.is_outer(value) or value in self._copied
+            # A struct that only this path can name, and that leaves it under one name, has no alias to fall behind.
+            is_private = not self.is_outer(value) or value.holder in cells
+            value.sealed |= not is_private or value in self._copied
             self._copied.add(value)
         olds = [DEAD] * len(node.parts) if template is DEAD else template.parts
         parts = tuple(self._widen(old, new, cells) for old, new in zip(olds, node.parts, strict=True))
@@ -188,13 +191,13 @@ def operands(template: Any, value: Any, cells: Cells) -> list[Value]:
     return [item for pair in zip(template.parts, node.parts, strict=True) for item in operands(*pair, cells)]
 
 
-def fill(template: Any, values: Iterator[Value]) -> Any:
+def fill(template: Any, values: Iterator[Value], holder: Cell | None = None) -> Any:
     """The value that the template stands for, given a value for each slot."""
     if isinstance(template, Slot):
         return next(values)
     if not isinstance(template, _Node):
         return template.value if isinstance(template, _Fixed) else template
-    sample, parts = template.sources[0], [fill(part, values) for part in template.parts]
+    sample, parts = template.sources[0], [fill(part, values, holder) for part in template.parts]
     if isinstance(sample, tuple):
         unchanged = all(new is old for new, old in zip(parts, sample, strict=True))
         return sample if unchanged else getattr(sample, "_make", tuple)(parts)
@@ -202,7 +205,7 @@ def fill(template: Any, values: Iterator[Value]) -> Any:
         valid, offset, *layout = parts
         rank = len(sample.sizes)
         return replace(sample, valid=valid, offset=offset, sizes=tuple(layout[:rank]), strides=tuple(layout[rank:]))
-    copy = Struct(sample.cls, sample.bindings, sealed=any(source.sealed for source in template.sources))
+    copy = Struct(sample.cls, sample.bindings, any(source.sealed for source in template.sources), holder)
     fields = sample.cls.__rudac_struct__.fields
     current().cells.update({(copy, item.name): part for item, part in zip(fields, parts, strict=True)})
     return copy
