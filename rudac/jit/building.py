@@ -18,13 +18,14 @@ from rudac.runtime.devices import Device, host_target
 from rudac.runtime.launcher import Executor, Launcher
 
 
-def build(traced: Traced, target: str) -> Artifact:
-    """Compile a trace, whose program the passes use up."""
+def build(traced: Traced, target: str, dense: bool = False) -> Artifact:
+    """Compile a trace, whose program the passes use up. With `dense`, IREE's own tools can call it too."""
     from rudac.lower import iree, pipeline  # A process that finds everything in the cache never loads the back end.
 
     program, ir = traced.program, to_text(traced.program)
     refusals = sorted({op.attrs["message"] for op in program.body.walk() if op.name == "require"})
-    mlir = pipeline.lower(program, traced.signature, target, artifact.describe(traced.signature, target, refusals))
+    description = artifact.describe(traced.signature, target, refusals)
+    mlir = pipeline.lower(program, traced.signature, target, description, dense)
     return Artifact(artifact.seal(iree.compile_module(mlir)), ir, mlir, lambda: iree.assembly(mlir))
 
 

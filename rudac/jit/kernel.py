@@ -104,4 +104,4 @@ def compile(function: Callable[..., Any], /, *args: Any, target: str = "cpu", **
         raise ArgumentError(f"rd.compile takes an @rd.program, an op or an @rd.launch kernel, not {function!r}")
     definition, cpu = function._definition, _cpu_target(target)
     arguments = Describer(ahead_of_time=True).describe(definition, function._bind(args, kwargs))
-    return building.build(entry.trace(definition, arguments), cpu)
+    return building.build(entry.trace(definition, arguments), cpu, dense=True)

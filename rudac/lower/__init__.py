@@ -1,0 +1,1 @@
+"""From IR to a `.vmfb`. `pipeline` lists the steps."""

@@ -1,0 +1,1 @@
+"""Tile kernels as vector loops on a CPU."""

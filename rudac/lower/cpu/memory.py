@@ -1,0 +1,131 @@
+"""Positions in tiles, and reading and writing vectors at them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from rudac.ir.dtypes import BOOL, I64, U8, U16, DType, accumulator
+from rudac.lower.arithmetic import from_bits, to_bits
+from rudac.lower.mlir import POINTER, Code, Register, names, type_name
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """The indices start, start + step, ... across the lanes. If `aligned`, they are one whole vector of a row."""
+
+    start: int | Register
+    step: int = 1
+    aligned: bool = True
+
+    def __add__(self, offset: int | Register) -> "Ramp":
+        return self if offset == 0 else Ramp(self.start + offset, self.step, False)
+
+    def __mul__(self, factor: int) -> "Ramp":
+        return self if factor == 1 else Ramp(self.start * factor, self.step * factor, False)
+
+
+#: A register here is one index for all lanes, or a vector with one for each.
+Index = int | Register | Ramp
+
+
+class Point(NamedTuple):
+    """A position for each of `width` lanes. Only the first `count` are inside the tile."""
+
+    indices: tuple[Index, ...]
+    count: int
+    width: int
+
+    def at(self, *indices: Index) -> "Point":
+        return self._replace(indices=indices)
+
+    def with_axis(self, axis: int, index: Index) -> "Point":
+        return self.at(*self.indices[:axis], index, *self.indices[axis:])
+
+    def without_axis(self, axis: int) -> "Point":
+        return self.at(*self.indices[:axis], *self.indices[axis + 1 :])
+
+    def register(self, code: Code, index: Index) -> Register:
+        if isinstance(index, Ramp):
+            return code.constant([lane * index.step for lane in range(self.width)], I64) + index.start
+        return code.integer(index)
+
+    def mask(self, code: Code) -> Register:
+        return code.constant([lane < self.count for lane in range(self.width)], BOOL)
+
+
+def _stored_as(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype if dtype is accumulator(dtype) else U16
+
+
+def _decode(raw: Register, dtype: DType) -> Register:
+    return raw.differs(0) if dtype is BOOL else raw if raw.dtype is dtype else from_bits(raw, dtype)
+
+
+def _encode(value: Register, dtype: DType) -> Register:
+    return value.resize(U8) if dtype is BOOL else value if value.dtype is dtype else to_bits(value, dtype)
+
+
+def advance(pointer: Register, offset: int | Register, dtype: DType) -> Register:
+    """A vector of offsets gives a vector of pointers."""
+    step = pointer.code.integer(offset)
+    types = f"(!llvm.ptr, {step.type}) -> {type_name(POINTER, step.lanes)}, {type_name(_stored_as(dtype))}"
+    return pointer.code.value(f"llvm.getelementptr {pointer}[{step}] : {types}", POINTER, step.lanes)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Elements at strides from a pointer. If it is `padded`, its rows have room for whole vectors."""
+
+    pointer: Register
+    dtype: DType
+    strides: tuple[int | Register, ...]
+    padded: bool = False
+
+    def moved(self, indices: tuple[Index, ...]) -> "Window":
+        return replace(self, pointer=self._address(Point(indices, 1, 1))[0], padded=False)
+
+    def _address(self, point: Point) -> tuple[Register, bool]:
+        """The pointer or pointers of a point, and whether its lanes are adjacent elements."""
+        terms: list[tuple[Any, Any]] = list(zip(point.indices, self.strides, strict=True))
+        varying = [(index, stride) for index, stride in terms if isinstance(index, Ramp) or getattr(index, "lanes", 0)]
+        adjacent = [(getattr(index, "step", None), stride) for index, stride in varying] == [(1, 1)]
+        offset: int | Register = 0
+        for index, stride in terms:
+            if isinstance(index, Ramp):
+                index = index.start if adjacent else point.register(self.pointer.code, index)
+            offset += 0 if index == 0 else index * stride
+        return advance(self.pointer, offset, self.dtype), adjacent
+
+    def _reach(self, point: Point) -> int:
+        """How many adjacent elements an access takes. A whole vector is fastest, where there is room for one."""
+        aligned = all(index.aligned for index in point.indices if isinstance(index, Ramp))
+        return point.width if self.padded and aligned else point.count
+
+    def _access(self, name: str, operands: list[Register], lanes: int | None = None) -> Any:
+        """With `lanes`, the instruction reads so many elements."""
+        code, stored = self.pointer.code, _stored_as(self.dtype)
+        types = f"({names([operand.type for operand in operands])}) -> ({'' if lanes is None else type_name(stored, lanes)})"
+        text = f'"llvm.{name}"({names(operands)}) <{{alignment = 1}}> : {types}'
+        return code.emit(text) if lanes is None else code.value(text, stored, lanes)
+
+    def read(self, point: Point, mask: Register | None = None, fill: Register | None = None) -> Register:
+        """A scalar if every lane has the same position. Lanes outside `mask` get `fill`, and touch no memory."""
+        code, (pointer, adjacent) = self.pointer.code, self._address(point)
+        if mask or pointer.lanes:
+            rest = _encode((fill or code.constant(0, accumulator(self.dtype))).spread(point.width), self.dtype)
+            operands = [pointer, mask & point.mask(code) if mask else point.mask(code), rest]
+            raw = self._access("intr.masked.load" if adjacent else "intr.masked.gather", operands, point.width)
+        elif adjacent:
+            raw = self._access("load", [pointer], self._reach(point))
+            raw = raw.shuffle([min(lane, raw.lanes) for lane in range(point.width)])
+        else:
+            raw = self._access("load", [pointer], 0)
+        return _decode(raw, self.dtype)
+
+    def write(self, point: Point, value: Register, mask: Register | None = None) -> None:
+        code, (pointer, adjacent) = self.pointer.code, self._address(point)
+        raw = _encode(value.spread(point.width if adjacent or pointer.lanes else 0), self.dtype)
+        if mask or pointer.lanes:
+            operands = [raw, pointer, mask & point.mask(code) if mask else point.mask(code)]
+            self._access("intr.masked.store" if adjacent else "intr.masked.scatter", operands)
+        else:
+            self._access("store", [raw.shuffle(range(self._reach(point))) if adjacent else raw, pointer])

@@ -1,0 +1,49 @@
+"""What a launch passes to its kernel: a binding for each buffer, and scalars as 32-bit words."""
+
+from collections.abc import Callable
+from itertools import count
+
+from rudac.errors import CompileError
+from rudac.ir.core import Op, Value
+from rudac.ir.dtypes import BOOL, U32, U64, accumulator
+from rudac.lower.mlir import Register, names
+
+_MAX_CONSTANTS, _MAX_BUFFERS = 64, 31
+
+
+class Interface:
+    """If the words are too many for IREE's constants, they all go in one more buffer: the launch `spills`."""
+
+    def __init__(self, launch: Op) -> None:
+        captures = launch.regions[0].captures()
+        self.buffers = [value for value in captures if value.type.memory]
+        self.scalars = [value for value in captures if not value.type.memory]
+        if len(self.buffers) > _MAX_BUFFERS:
+            raise CompileError(
+                f"'{launch.attrs['name']}' uses {len(self.buffers)} tensors, and a kernel can use {_MAX_BUFFERS}",
+                "stack tensors of one type, or split the kernel",
+                launch.location,
+            )
+        words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
+        self.spills = words > _MAX_CONSTANTS
+        self.bindings = len(self.buffers) + self.spills
+        bindings = names(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
+        self.layout = f"#hal.pipeline.layout<constants = {0 if self.spills else words}, bindings = [{bindings}]>"
+
+    def pack(self, register_of: Callable[[Value], Register]) -> list[Register]:
+        words = []
+        for register in map(register_of, self.scalars):
+            if register.dtype.bits == 64:
+                words += [register.bitcast(U64).resize(U32), (register.bitcast(U64) >> 32).resize(U32)]
+            else:
+                words.append(register.resize(U32) if register.dtype is BOOL else register.bitcast(U32))
+        return words
+
+    def unpack(self, word: Callable[[int], Register]) -> dict[Value, Register]:
+        registers, words = {}, map(word, count())
+        for value in self.scalars:
+            bits = next(words)
+            if value.dtype.bits == 64:
+                bits = bits.resize(U64) | next(words).resize(U64) << 32
+            registers[value] = bits.differs(0) if value.dtype is BOOL else bits.bitcast(accumulator(value.dtype))
+        return registers

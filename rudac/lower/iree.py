@@ -1,0 +1,37 @@
+"""Calling IREE's compiler. It runs in a process of its own, so that a crash there is an exception here."""
+
+import importlib.util
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from rudac.errors import CompileError
+
+_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-emit-polyglot-zip=false")
+
+
+def _tool() -> str:
+    # Importing the package would load the whole compiler into this process.
+    package = importlib.util.find_spec("iree.compiler")
+    for folder in package.submodule_search_locations or () if package else ():
+        if tool := shutil.which("iree-compile", path=Path(folder, "_mlir_libs")):
+            return tool
+    raise CompileError("IREE's compiler is not installed", "install iree-base-compiler, or rd.load a saved artifact")
+
+
+def compile_module(mlir: str, *flags: str) -> bytes:
+    try:
+        run = subprocess.run([_tool(), "-", *_FLAGS, *flags], input=mlir.encode(), capture_output=True, check=False)
+    except OSError as error:
+        raise CompileError(f"cannot start IREE's compiler: {error}") from None
+    if run.returncode:
+        report = run.stderr.decode(errors="replace")[:2000]
+        raise CompileError(f"IREE's compiler failed with status {run.returncode}:\n{report}")
+    return run.stdout
+
+
+def assembly(mlir: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        compile_module(mlir, f"--iree-hal-dump-executable-intermediates-to={folder}")
+        return "".join(path.read_text() for path in sorted(Path(folder).glob("*.s")))

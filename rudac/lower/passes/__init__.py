@@ -1,0 +1,1 @@
+"""Passes from IR to IR. Each changes a program in place."""
