@@ -256,6 +256,18 @@ def test_return_leaves_only_its_own_function(device):
     assert out.tolist() == [[1, 7], [-1, 0]]
 
 
+def test_results_take_their_annotated_types(device):
+    @rd.func
+    def signed_root(n) -> tuple[int, f64]:
+        if n < 0:
+            if n == -1:
+                return -1, 1
+            return -1, 0
+        return 1, rd.sqrt(f64(n))
+
+    assert evaluate(signed_root, [[-5], [-1], [2]], 2, device, float) == [[-1, 0], [-1, 1], [1, math.sqrt(2)]]
+
+
 def test_an_index_may_start_negative_if_the_first_trip_does_not_use_it(device):
     @rd.launch
     def differences(x: Array[int], out: Mut[Array[int]]):

@@ -101,6 +101,13 @@ def conform(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
     return _RULES[hint.kind](value, hint, bindings, name)
 
 
+def result(value: Any, hint: Hint, bindings: Bindings) -> Any:
+    """A returned value, with its numbers in the annotated types, so that all of a function's returns agree."""
+    if hint.kind == "tuple" and type(value) is tuple and len(value) == len(hint.parts):
+        return tuple(result(item, part, bindings) for item, part in zip(value, hint.parts, strict=True))
+    return conform(value, hint, bindings, "the result") if hint.kind == "scalar" and rules.is_number(value) else value
+
+
 def conform_all(values: dict[str, Any], wanted: dict[str, Hint], bindings: Bindings) -> dict[str, Any]:
     """Tensors and tiles bind type variables first; the scalars that share a free one then promote together."""
     scalars = {name: value for name, value in values.items() if wanted[name].kind == "scalar"}

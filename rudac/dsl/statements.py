@@ -167,9 +167,7 @@ class Statements(Expressions):
 
     def visit_Return(self, node: ast.Return) -> None:
         value, hint = node.value and self.visit(node.value), self.frame.definition.result_hint
-        if hint.kind == "scalar" and rules.is_number(value):
-            value = binding.conform(value, hint, self.frame.bindings, "the result")
-        self._return(value)
+        self._return(binding.result(value, hint, self.frame.bindings))
 
     def visit_If(self, node: ast.If) -> None:
         self._branch(self.condition(node.test), partial(self.block, node.body), partial(self.block, node.orelse))
