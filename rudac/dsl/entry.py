@@ -157,6 +157,9 @@ def trace(definition: Definition, arguments: dict[str, Any]) -> Traced:
         verify(traced.program)
     except RecursionError:
         raise CompileError(f"'{definition.name}' nests too deeply to compile", "use loops for repeated code") from None
+    except CompileError as error:
+        # The error shows the user's own calls. The tracer's frames would bury them.
+        raise error.with_traceback(None) from error.__cause__
     finally:
         active.reset(token)
     return traced

@@ -81,7 +81,7 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
 
 
 def _float_divmod(a: Register, b: Register) -> tuple[Register, Register]:
-    rest, zero = a % b, a.code.constant(0, a.dtype, a.lanes)
+    rest, zero = maths.remainder(a, b), a.code.constant(0, a.dtype, a.lanes)
     below, quotient = rest.differs(0) & ((rest < 0) ^ (b < 0)), (a - rest) / b
     quotient = select(below, quotient - 1, quotient)
     whole = maths.floor(quotient)

@@ -66,8 +66,10 @@ class _Host(Emitter):
             super().op(op)
 
     def emit_require(self, op: Op) -> None:
-        status = select(self.scalar(op.args[0]), self.code.constant(0, I32), _INVALID_ARGUMENT)
-        self.code.emit(f"util.status.check_ok {status}, {quoted(op.attrs['message'])}")
+        # IREE fails to compile a check whose status it can prove to be 0, so only a failure reaches one.
+        with self.code.when(~self.scalar(op.args[0])):
+            status = self.code.constant(_INVALID_ARGUMENT, I32)
+            self.code.emit(f"util.status.check_ok {status}, {quoted(op.attrs['message'])}")
 
     def _allocate(self, size: int | Register) -> str:
         code = self.code

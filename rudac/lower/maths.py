@@ -1,6 +1,6 @@
 """The transcendental functions, for f32 and f64 registers, built from arithmetic.
 
-IREE's own are missing for f64, and wrong for large angles and for the special cases of a power.
+IREE's own are missing for f64 (so is its remainder), and wrong for large angles and for the special cases of a power.
 """
 
 import math
@@ -50,6 +50,21 @@ def _clamp(x: Register, low: float, high: float) -> Register:
     return select(x > high, high, x)
 
 
+def remainder(a: Register, b: Register) -> Register:
+    """C's fmod, which is exact. Each trip takes off as many bits as one quotient can hold."""
+    format, divisor = _format(a), abs(b)
+    defined = (abs(a) < math.inf) & (divisor >= float(format.tiny))
+    rest = select(defined, abs(a), math.nan)
+    state = [(rest >= divisor).fold(Register.__or__), rest]
+    with a.code.repeat(state):
+        excess = (_bits(rest := state[1]) - _bits(divisor) >> format.nmant) - (format.nmant - 2)
+        scaled = (_bits(divisor) + (select(excess > 0, excess, 0) << format.nmant)).bitcast(a.dtype)
+        less = fma(-floor(rest / scaled), scaled, rest)
+        rest = select(rest >= divisor, select(less < 0, less + scaled, less), rest)
+        state[:] = (rest >= divisor).fold(Register.__or__), rest
+    return with_sign(state[1], a)
+
+
 # Exponentials
 
 
@@ -75,6 +90,8 @@ def exp(x: Register, correction: Register | None = None) -> Register:
     (high, low), limit = fitting.pieces(fitting.ln2(), x.dtype, 2), _format(x).maxexp
     x = _clamp(x, (1.5 - limit) * high, (limit + 0.5) * high)
     whole = floor(x * (1 / math.log(2)))
+    # The correction may bring a result back below the largest float.
+    whole = whole if correction is None else select(whole >= limit, limit - 1, whole)
     rest = fma(whole, -low, fma(whole, -high, x))
     rest = rest if correction is None else rest + correction
     return fma(_polynomial(rest, _exp_slope, -0.001, 0.7), rest, 1) * _two_to(whole)

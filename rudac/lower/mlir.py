@@ -69,7 +69,7 @@ class Register:
     __mul__ = __rmul__ = _operator("mulf", "muli", neutral=1)
     __sub__, __rsub__ = _operator("subf", "subi", neutral=0), _operator("subf", "subi", swap=True)
     __truediv__, __rtruediv__ = _operator("divf", ""), _operator("divf", "", swap=True)
-    __floordiv__, __mod__ = _operator("", "divsi", "divui"), _operator("remf", "remsi", "remui")
+    __floordiv__, __mod__ = _operator("", "divsi", "divui"), _operator("", "remsi", "remui")
     __and__ = __rand__ = _operator("", "andi")
     __or__ = _operator("", "ori")
     __xor__ = _operator("", "xori")

@@ -103,7 +103,8 @@ class Window:
     def _access(self, name: str, operands: list[Register], lanes: int | None = None) -> Any:
         """With `lanes`, the instruction reads so many elements."""
         code, stored = self.pointer.code, _stored_as(self.dtype)
-        types = f"({names([operand.type for operand in operands])}) -> ({'' if lanes is None else type_name(stored, lanes)})"
+        result = "()" if lanes is None else type_name(stored, lanes)
+        types = f"({names([operand.type for operand in operands])}) -> {result}"
         text = f'"llvm.{name}"({names(operands)}) <{{alignment = 1}}> : {types}'
         return code.emit(text) if lanes is None else code.value(text, stored, lanes)
 

@@ -127,11 +127,13 @@ def _choose(body: Block, width: int) -> None:
             for tile in tiles:
                 groups.join(tiles[0], tile)
     weights: dict[Value, float] = {}
-    costs = []
-    for tiles, weight, cost in _terms(body, 1, weights, width):
-        rows = itertools.product(*(_options(tile.shape) for tile in tiles))
+    terms, costs = list(_terms(body, 1, weights, width)), []
+    options: dict[Hashable, list[int]] = {}
+    for tile in _tiles(list(weights)):
+        options[groups[tile]] = sorted({*options.get(groups[tile], ()), *_options(tile.shape)}, reverse=True)
+    for tiles, weight, cost in terms:
+        rows = itertools.product(*(options[groups[tile]] for tile in tiles))
         costs.append(Cost(tuple(groups[tile] for tile in tiles), {row: weight * cost(*row) for row in rows}))
-    options: dict[Hashable, list[int]] = {groups[tile]: _options(tile.shape) for tile in _tiles(list(weights))}
     chosen = cheapest(options, costs)
     for tile in _tiles(list(weights)):
         tile.type = replace(tile.type, lanes=chosen[groups[tile]])
