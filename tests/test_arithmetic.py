@@ -1,4 +1,4 @@
-"""Every element-wise op on every type, in vector code, against the interpreter; and the maths against f64 and better."""
+"""Each element-wise op on each type in vector code, against the interpreter, and the maths against long double."""
 
 import math
 

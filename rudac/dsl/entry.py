@@ -16,6 +16,7 @@ from rudac.errors import ArgumentError, CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
 from rudac.ir.dtypes import BOOL
+from rudac.ir.ops import view_of
 from rudac.ir.signature import Parameter, Signature
 from rudac.ir.verify import verify
 
@@ -97,7 +98,7 @@ class _Entry:
         return first
 
     def results(self, name: str, returned: Any) -> list[Value]:
-        views = []
+        views: list[Value] = []
         for memory in () if returned is None else rules.as_tuple(returned):
             if not isinstance(memory, Memory):
                 raise CompileError(f"'{name}' returns {rules.describe(memory)}, but a program returns only tensors")
@@ -108,6 +109,8 @@ class _Entry:
                 raise CompileError(
                     f"'{name}' returns a parameter or a view", "return whole tensors that were made by rd.empty"
                 )
+            if any(view_of(view).buffer is memory.buffer for view in views):
+                raise CompileError(f"'{name}' returns the same tensor twice", "return it once")
             views.append(memory.view())
         return views
 
@@ -138,8 +141,8 @@ class _Entry:
 
         examples = {param: example for param, example in self.trace.examples.items() if param in self.trace.pinned}
         self.block.replace({param: constant(example, param.dtype) for param, example in examples.items()})
-        dtypes = tuple(result.dtype for result in results)
-        signature = Signature(definition.name, tuple(self.parameters), dtypes)
+        kinds = tuple((result.dtype, len(result.shape)) for result in results)
+        signature = Signature(definition.name, tuple(self.parameters), kinds)
         return Traced(
             Program(definition.name, self.block),
             replace(signature, returns_tuple=isinstance(returned, tuple), is_kernel=is_kernel),

@@ -17,6 +17,11 @@ class DType:
     bits: int
 
     @cached_property
+    def numpy_name(self) -> str:
+        """Unlike `numpy`, this never needs ml_dtypes, which is slow to import."""
+        return "bfloat16" if self.name == "bf16" else self.numpy.name
+
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.name == "bf16":
             import ml_dtypes
@@ -78,7 +83,7 @@ def by_name(name: str) -> DType:
 
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
     """The element type of a NumPy dtype in either byte order, or None if there is none."""
-    if dtype.name == "bfloat16":
+    if dtype.name == BF16.numpy_name:
         return BF16
     if not issubclass(dtype.type, np.number | np.bool_):
         return None

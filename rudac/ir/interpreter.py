@@ -59,7 +59,7 @@ _PURE: dict[str, Callable[..., Any]] = {
     "keep": lambda op, tile: tile,
     "relayout": lambda op, tile: tile,
     "view": _view,
-    "prefetch": lambda op, *operands: None,
+    **dict.fromkeys(("prefetch", "trim"), lambda op, *operands: None),
 }
 
 

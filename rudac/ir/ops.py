@@ -36,7 +36,7 @@ ELEMENTWISE = {
 REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"})
 
 #: Ops that must run even if nothing uses a result of theirs.
-EFFECTS = frozenset({"write", "store", "prefetch", "require"})
+EFFECTS = frozenset({"write", "store", "prefetch", "trim", "require"})
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
 MAX_CUBES = 2**31 - 1

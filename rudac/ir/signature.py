@@ -6,8 +6,9 @@ from typing import Any
 from rudac.ir.core import INDEX, Type, buffer_type
 from rudac.ir.dtypes import F64, DType, by_name
 
-#: A module's main entry takes dense buffer views. The entry with this suffix takes what `Parameter.types` lists.
-STRIDED_SUFFIX = "$strided"
+#: A module's main entry takes dense buffer views. The entries with these suffixes take what `Parameter.types` lists.
+#: One returns the sizes of all results in a row, and the other also takes a buffer for each result, and runs.
+SIZES_SUFFIX, STRIDED_SUFFIX = "$sizes", "$strided"
 
 #: The most memory that one cube's tiles may take. The runtime sets this much aside for each worker.
 MAX_SCRATCH_BYTES = 8 << 20
@@ -38,11 +39,11 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
-    """`results` lists the dtypes of the returned tensors. A kernel's last three parameters are its cube counts."""
+    """`results` has each returned tensor's dtype and rank. A kernel's last three parameters are its cube counts."""
 
     name: str
     parameters: tuple[Parameter, ...]
-    results: tuple[DType, ...] = ()
+    results: tuple[tuple[DType, int], ...] = ()
     returns_tuple: bool = False
     is_kernel: bool = False
 
@@ -50,7 +51,7 @@ class Signature:
         return {
             **vars(self),
             "parameters": [{**vars(parameter), "dtype": parameter.dtype.name} for parameter in self.parameters],
-            "results": [dtype.name for dtype in self.results],
+            "results": [[dtype.name, rank] for dtype, rank in self.results],
         }
 
     @classmethod
@@ -59,4 +60,5 @@ class Signature:
         for fields in data["parameters"]:
             shape = None if fields["shape"] is None else tuple(fields["shape"])
             parameters.append(Parameter(**{**fields, "dtype": by_name(fields["dtype"]), "shape": shape}))
-        return cls(**{**data, "parameters": tuple(parameters), "results": tuple(map(by_name, data["results"]))})
+        results = tuple((by_name(name), rank) for name, rank in data["results"])
+        return cls(**{**data, "parameters": tuple(parameters), "results": results})

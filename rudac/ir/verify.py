@@ -175,6 +175,7 @@ RULES: dict[str, dict[str, Rule]] = {
         **dict.fromkeys(("cube_pos", "cube_count"), _position),
         **dict.fromkeys(("read", "write", "load", "store", "prefetch"), _access),
         "gather": _gather,
+        "trim": lambda args, op: not op.results and _are(args, *[INDEX] * len(args)),
         "iota": lambda args, op: not args and _are(op.results, Type(I64, (op.result.shape[0],))),
         "broadcast": _from_tile(_broadcasts),
         "reshape": _from_tile(

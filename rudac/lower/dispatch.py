@@ -1,23 +1,27 @@
-"""What a launch passes to its kernel: a binding for each buffer, and scalars as 32-bit words."""
+"""What a launch passes to its kernel: a binding for each buffer, a control block, and scalars as 32-bit words."""
 
 from collections.abc import Callable
 from itertools import count
 
 from rudac.errors import CompileError
-from rudac.ir.core import Op, Value
+from rudac.ir.core import INDEX, Op, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
 from rudac.lower.mlir import Register, names
 
 _MAX_CONSTANTS, _MAX_BUFFERS = 64, 31
 
+#: The control block opens with the count of cubes that workers have taken, on a cache line of its own.
+CONTROL_WORDS = 16
+
 
 class Interface:
-    """If the words are too many for IREE's constants, they all go in one more buffer: the launch `spills`."""
+    """If the words are too many for IREE's constants, the launch `spills`: they all go in the control block."""
 
     def __init__(self, launch: Op) -> None:
         captures = launch.regions[0].captures()
         self.buffers = [value for value in captures if value.type.memory]
-        self.scalars = [value for value in captures if not value.type.memory]
+        self.cubes = Value(INDEX)
+        self.scalars = [self.cubes, *(value for value in captures if not value.type.memory)]
         if len(self.buffers) > _MAX_BUFFERS:
             raise CompileError(
                 f"'{launch.attrs['name']}' uses {len(self.buffers)} tensors, and a kernel can use {_MAX_BUFFERS}",
@@ -26,7 +30,7 @@ class Interface:
             )
         words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
         self.spills = words > _MAX_CONSTANTS
-        self.bindings = len(self.buffers) + self.spills
+        self.bindings = len(self.buffers) + 1
         bindings = names(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
         self.layout = f"#hal.pipeline.layout<constants = {0 if self.spills else words}, bindings = [{bindings}]>"
 

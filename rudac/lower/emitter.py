@@ -19,6 +19,10 @@ class Emitter:
     def scalar(self, value: Value) -> Register:
         return self.scalars[value] if value.const is None else self.code.constant(value.const, accumulator(value.dtype))
 
+    def number(self, value: Value) -> int | Register:
+        """An integer, as Python's own if it is constant."""
+        return self.scalar(value) if value.const is None else value.const
+
     def block(self, block: Block) -> None:
         for op in block.ops[:-1]:
             self.op(op)

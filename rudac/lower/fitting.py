@@ -54,7 +54,8 @@ def _interpolate(function: Function, nodes: list[Decimal]) -> list[Decimal]:
             differences[at] = (differences[at] - differences[at - 1]) / (nodes[at] - nodes[at - order])
     coefficients: list[Decimal] = []
     for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
-        coefficients = [a - node * b for a, b in zip([*coefficients, difference], [0, *coefficients], strict=True)]
+        shifted = zip([*coefficients, difference], [Decimal(0), *coefficients], strict=True)
+        coefficients = [a - node * b for a, b in shifted]
     return coefficients
 
 

@@ -1,41 +1,32 @@
-"""A program's own code, which IREE's virtual machine runs: checks, allocations and dispatches.
-
-It is written in IREE's hardware layer. The layers above copy the tensors that a loop changes, and drop unread writes.
-"""
+"""A module's entry points, which IREE's virtual machine runs: a program's checks, allocations and launches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
 
 from rudac.errors import CompileError
 from rudac.ir.core import Op, Program, Value
-from rudac.ir.dtypes import BOOL, I32, I64, DType
+from rudac.ir.dtypes import I32, I64
 from rudac.ir.ops import view_of
-from rudac.ir.signature import Signature
-from rudac.lower.dispatch import Interface
+from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
+from rudac.lower.dispatch import CONTROL_WORDS, Interface
 from rudac.lower.emitter import Emitter
-from rudac.lower.mlir import Code, Register, names, quoted, select, type_name
+from rudac.lower.hal import BUFFER, VIEW, Hal
+from rudac.lower.mlir import Code, Register, names, quoted, select
 
-BUFFER, VIEW = "!hal.buffer", "!hal.buffer_view"
-_INVALID_ARGUMENT = 3
 #: The virtual machine has no wide multiplication, and no tables.
 _KERNEL_ONLY = ("mul_hi", "sin", "cos")
 
+#: Compiles a launch, and returns the name of its kernel.
+Export = Callable[[Op, Interface], str]
+#: Values, each with its MLIR type.
+Typed = list[tuple[Any, str]]
 
-@dataclass(frozen=True)
-class Function:
-    parameters: list[str]
-    results: list[str]
+
+class Function(NamedTuple):
+    parameters: Typed
     body: Code
-
-
-def _index(code: Code, number: int | Register) -> str:
-    return code.handle(f"arith.index_cast {code.integer(number)} : i64 to index")
-
-
-def _element_type(code: Code, dtype: DType) -> str:
-    signedness = {"i": "s", "u": "u"}.get(dtype.kind, "")
-    element = code.handle(f"hal.element_type<{signedness}{type_name(dtype)}> : i32")
-    return f"type({element}) encoding({code.handle('hal.encoding_type<dense_row_major> : i32')})"
+    results: Typed
 
 
 def _refuse_what_the_machine_lacks(op: Op) -> None:
@@ -49,132 +40,106 @@ def _refuse_what_the_machine_lacks(op: Op) -> None:
 
 
 class _Host(Emitter):
-    """A `rehearsal` makes the checks and nothing else, so that a refused call has written nothing."""
+    """It starts with a rehearsal, which makes the checks and nothing else, so that a refused call writes nothing."""
 
-    def __init__(self, export: Callable[[Op, Interface], str]) -> None:
+    def __init__(self, program: Program, export: Export) -> None:
         super().__init__(Code())
-        self.export = export
-        self.rehearsal = True
+        self.hal, self.export = Hal(self.code), export
         self.buffers: dict[Value, str] = {}
-        self.device = f"{self.code.handle('util.global.load @__device : !hal.device')} : !hal.device"
-        self.anywhere = f"affinity({self.code.integer(-1)})"
+        self.parameters: Typed = []
+        for value in program.body.params:
+            self.take(value)
+        self.skipped = ["launch", "alloc"]
+        self.block(program.body)
+        self.skipped = ["require"]
+
+    def take(self, value: Value) -> None:
+        """Make a value the function's next parameter."""
+        register = self.scalars[value] = self.code.fresh(value.dtype)
+        self.buffers[value] = register.name
+        self.parameters.append((register, BUFFER if value.type.memory else register.type))
 
     def op(self, op: Op) -> None:
-        if op.name != "view":
-            _refuse_what_the_machine_lacks(op)
-        if op.name not in (("launch", "alloc") if self.rehearsal else ("require",)):
+        _refuse_what_the_machine_lacks(op)
+        if op.name not in self.skipped:
             super().op(op)
 
     def emit_require(self, op: Op) -> None:
-        # IREE fails to compile a check whose status it can prove to be 0, so only a failure reaches one.
-        with self.code.when(~self.scalar(op.args[0])):
-            status = self.code.constant(_INVALID_ARGUMENT, I32)
-            self.code.emit(f"util.status.check_ok {status}, {quoted(op.attrs['message'])}")
-
-    def _allocate(self, size: int | Register) -> str:
-        code = self.code
-        allocator = code.handle(f"hal.device.allocator<{self.device}> : !hal.allocator")
-        memory = code.handle('hal.memory_type<"DeviceLocal|HostVisible"> : i32')
-        usage = code.handle('hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32')
-        return code.handle(
-            f"hal.allocator.allocate<{allocator} : !hal.allocator> {self.anywhere} type({memory}) usage({usage})"
-            f" : {BUFFER}{{{_index(code, size)}}}"
-        )
+        self.hal.require(self.scalar(op.args[0]), op.attrs["message"])
 
     def emit_alloc(self, op: Op) -> None:
-        count = self.scalar(op.args[0])
-        # IREE cannot bind or map an empty buffer.
-        self.buffers[op.result] = self._allocate(select(count > 0, count, 1) * op.result.dtype.itemsize)
-
-    def _whole(self, buffer: str) -> str:
-        length = self.code.handle(f"hal.buffer.length<{buffer} : {BUFFER}> : index")
-        return f"({buffer} : {BUFFER})[{_index(self.code, 0)}, {length}]"
+        if op.result not in self.buffers:
+            self.buffers[op.result] = self.hal.allocate(self.scalar(op.args[0]), op.result.dtype)
 
     def emit_launch(self, op: Op) -> None:
-        code, interface, cubes = self.code, Interface(op), self.scalar(op.args[0])
+        code, hal, interface = self.code, self.hal, Interface(op)
+        cubes = self.scalars[interface.cubes] = self.scalar(op.args[0])
         with code.when(cubes > 0):
-            words, buffers = interface.pack(self.scalar), [self.buffers[buffer] for buffer in interface.buffers]
-            if interface.spills:
-                buffers.append(spill := self._allocate(4 * len(words)))
-                for at, word in enumerate(words):
-                    code.emit(f"hal.buffer.store<{spill} : {BUFFER}>[{_index(code, 4 * at)}] value({word} : i32)")
-            executable = code.handle(
-                f"hal.executable.lookup device({self.device}) executable(@__kernels) : !hal.executable"
-            )
-            target = f"target({executable} : !hal.executable)"
-            function = f"function(@__kernels::@cpu::@{self.export(op, interface)})"
-            ordinal = code.handle(f"hal.executable.lookup.function {target} {function} : i64")
-            grid = names([_index(code, count) for count in (cubes, 1, 1)])
-            constants = f"constants([{names(words)}])" if words and not interface.spills else ""
-            bindings = f"bindings([{names([self._whole(buffer) for buffer in buffers])}])"
-            self._run(f'{target}[{ordinal}] workgroups([{grid}]) {constants} {bindings} flags("None")')
-
-    def _run(self, dispatch: str) -> None:
-        code, device = self.code, self.device
-        commands = code.handle(
-            f'hal.command_buffer.create device({device}) mode("OneShot") categories("Dispatch") {self.anywhere}'
-            " : !hal.command_buffer"
-        )
-        code.emit(f"hal.command_buffer.dispatch<{commands} : !hal.command_buffer> {dispatch}")
-        code.emit(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
-        done = code.handle(f'hal.fence.create device({device}) flags("None") : !hal.fence')
-        fences = f"wait({code.handle('util.null : !hal.fence')}) signal({done})"
-        code.emit(f'hal.device.queue.execute<{device}> {self.anywhere} {fences} commands({commands}) flags("None")')
-        forever = code.constant(-1, I32)
-        status = code.handle(f'hal.fence.await until([{done}]) timeout_millis({forever}) flags("None") : i32')
-        code.emit(f'util.status.check_ok {status}, "a kernel failed"')
-
-    def result(self, value: Value) -> str:
-        view, code = view_of(value), self.code
-        shape = names([_index(code, self.scalar(size)) for size in view.sizes])
-        return code.handle(
-            f"hal.buffer_view.create buffer{self._whole(self.buffers[view.buffer])} shape([{shape}])"
-            f" {_element_type(code, value.dtype)} : {VIEW}"
-        )
+            words, zero, workers = interface.pack(self.scalar), code.constant(0, I32), hal.workers()
+            constants, spilled = ([], words) if interface.spills else (words, [])
+            control = hal.allocate(code.integer(CONTROL_WORDS + len(spilled)), I32)
+            for position, word in ((0, zero), (1, zero), *enumerate(spilled, CONTROL_WORDS)):
+                hal.store_word(control, position, word)
+            buffers = [*(self.buffers[buffer] for buffer in interface.buffers), control]
+            hal.dispatch(self.export(op, interface), select(cubes < workers, cubes, workers), constants, buffers)
 
 
-def _return(code: Code, views: list[str]) -> list[str]:
-    code.emit(f"util.return {names(views)} : {names([VIEW] * len(views))}" if views else "util.return")
-    return [VIEW] * len(views)
+def _sizes_entry(program: Program, export: Export) -> Function:
+    host = _Host(program, export)
+    sizes = [(host.scalar(size), "i64") for result in program.body.yields for size in view_of(result).sizes]
+    return Function(host.parameters, host.code, sizes)
 
 
-def strided_entry(program: Program, export: Callable[[Op, Interface], str]) -> Function:
-    """The function that takes the program's own parameters. `export` compiles a launch, and returns its name."""
-    host, parameters = _Host(export), []
-    for value in program.body.params:
-        register = host.scalars[value] = host.code.fresh(value.dtype)
-        host.buffers[value] = register.name
-        parameters.append(f"{register}: {BUFFER if value.type.memory else register.type}")
-    for host.rehearsal in (True, False):
-        host.block(program.body)
-    return Function(parameters, _return(host.code, [host.result(value) for value in program.body.yields]), host.code)
+def _strided_entry(program: Program, export: Export) -> Function:
+    host = _Host(program, export)
+    for result in program.body.yields:
+        host.take(view_of(result).buffer)
+    host.block(program.body)
+    return Function(host.parameters, host.code, [])
 
 
-def dense_entry(signature: Signature, strided: str) -> Function:
-    """The function for IREE's own tools. It takes dense tensors, and returns the results and then the `Mut` ones."""
-    code, parameters, mutated = Code(), [], []
-    arguments: list[tuple[object, str]] = []
+def _dense_strides(code: Code, sizes: list[Register]) -> list[Register]:
+    """The count of elements, and then the strides."""
+    strides = [code.integer(1)]
+    for size in reversed(sizes):
+        strides.insert(0, strides[0] * size)
+    return strides
+
+
+def _call(code: Code, name: str, arguments: Typed, count: int) -> list[Register]:
+    results = [code.fresh(I64) for _ in range(count)]
+    operands, types = (names([argument[part] for argument in arguments]) for part in (0, 1))
+    code.emit(f"util.call @{quoted(name)}({operands}) : ({types}) -> ({names(['i64'] * count)})", results)
+    return results
+
+
+def _dense_entry(signature: Signature) -> Function:
+    """For IREE's own tools: it takes dense tensors, and returns the results and then the `Mut` arguments."""
+    code = Code()
+    hal, parameters, arguments, mutated, results = Hal(code), Typed(), Typed(), Typed(), Typed()
     for parameter in signature.parameters:
         given = code.fresh(parameter.types[0].dtype)
-        parameters.append(f"{given}: {given.type if parameter.shape is None else VIEW}")
+        parameters.append((given, given.type if parameter.shape is None else VIEW))
         if parameter.shape is None:
-            arguments.append((given, given.type))
+            arguments.append(parameters[-1])
             continue
-        view = f"<{given} : {VIEW}>"
-        shape = [code.handle(f"hal.buffer_view.dim{view}[{axis}] : index") for axis in range(len(parameter.shape))]
-        element = _element_type(code, parameter.dtype)
-        code.emit(f"hal.buffer_view.assert{view} message({quoted(parameter.name)}) shape([{names(shape)}]) {element}")
-        sizes = [code.value(f"arith.index_cast {size} : index to i64", I64) for size in shape]
-        strides = [code.integer(1)] if sizes else []
-        for size in sizes[:0:-1]:
-            strides.insert(0, strides[0] * size)
-        arguments.append((code.handle(f"hal.buffer_view.buffer{view} : {BUFFER}"), BUFFER))
-        arguments += [(number, "i64") for number in (code.integer(0), *sizes, *strides)]
-        mutated += [given.name] * parameter.mutable
-    cubes = [code.fresh(I64) for _ in range(3 * signature.is_kernel)]
-    parameters += [f"{count}: i64" for count in cubes]
-    arguments += [(count, "i64") for count in cubes]
-    results = [code.fresh(BOOL).name for _ in signature.results]
-    operands, types = (names([argument[part] for argument in arguments]) for part in (0, 1))
-    code.emit(f"util.call @{quoted(strided)}({operands}) : ({types}) -> ({names([VIEW] * len(results))})", results)
-    return Function(parameters, _return(code, results + mutated), code)
+        buffer, sizes = hal.unwrap(given.name, len(parameter.shape), parameter.dtype, parameter.name)
+        numbers = code.integer(0), *sizes, *_dense_strides(code, sizes)[1:]
+        arguments += [(buffer, BUFFER), *((number, "i64") for number in numbers)]
+        mutated += parameters[-1:] * parameter.mutable
+    cubes = [(code.fresh(I64), "i64") for _ in range(3 * signature.is_kernel)]
+    if signature.results:
+        found = iter(_call(code, signature.name + SIZES_SUFFIX, arguments, sum(rank for _, rank in signature.results)))
+        for dtype, rank in signature.results:
+            shape = list(islice(found, rank))
+            arguments.append((buffer := hal.allocate(_dense_strides(code, shape)[0], dtype), BUFFER))
+            results.append((hal.wrap(buffer, shape, dtype), VIEW))
+    _call(code, signature.name + STRIDED_SUFFIX, arguments + cubes, 0)
+    return Function(parameters + cubes, code, results + mutated)
+
+
+def entry_points(program: Program, signature: Signature, export: Export, dense: bool) -> dict[str, Function]:
+    functions = {signature.name + STRIDED_SUFFIX: _strided_entry(program, export)}
+    if signature.results:
+        functions[signature.name + SIZES_SUFFIX] = _sizes_entry(program, export)
+    return {**functions, signature.name: _dense_entry(signature)} if dense else functions

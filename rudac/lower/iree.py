@@ -8,7 +8,13 @@ from pathlib import Path
 
 from rudac.errors import CompileError
 
-_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-vm-emit-polyglot-zip=false")
+#: The module has no tensors, so the phases up to "stream" would only take time. It is still verified as it is parsed.
+_FLAGS = (
+    "--compile-from=stream",
+    "--verify=false",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-emit-polyglot-zip=false",
+)
 
 
 def _tool() -> str:

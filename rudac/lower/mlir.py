@@ -155,10 +155,10 @@ class Code:
         self._lines: list[str] = []
         self._constants: dict[str, str] = {}
         self._numbers = itertools.count()
-        self._indent = "  "
+        self._indent = ""
 
     def __str__(self) -> str:
-        constants = (f"  {name} = arith.constant {text}" for text, name in self._constants.items())
+        constants = (f"{name} = arith.constant {text}" for text, name in self._constants.items())
         return "\n".join([*constants, *self._lines])
 
     def fresh(self, dtype: DType, lanes: int = 0) -> Register:

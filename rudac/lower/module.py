@@ -3,36 +3,42 @@
 from textwrap import indent
 
 from rudac.ir.core import Op, Program
-from rudac.ir.signature import STRIDED_SUFFIX, Signature
-from rudac.lower import host
+from rudac.ir.signature import Signature
 from rudac.lower.cpu.kernel import emit_kernel
 from rudac.lower.dispatch import Interface
+from rudac.lower.hal import DEVICE, EXECUTABLE, VARIANT
+from rudac.lower.host import Function, entry_points
 from rudac.lower.mlir import names, quoted
 from rudac.lower.targets import Target
 
 _UNTOUCHED = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+#: IREE wants a way to compute each grid, although every dispatch here brings its own.
+_GRID = (
+    "count(%device: !hal.device, %x: index) -> (index, index, index) { hal.return %x, %x, %x : index, index, index }"
+)
 
 
-def _braces(opening: str, *parts: str) -> str:
-    return "\n".join([f"{opening} {{", *(indent(part, "  ") for part in parts), "}"])
+def _braces(opening: str, *parts: object) -> str:
+    return "\n".join([f"{opening} {{", *(indent(str(part), "  ") for part in parts), "}"])
 
 
 def _executable(kernels: dict[tuple[str, str], str]) -> str:
-    # IREE wants a way to compute each grid, although every dispatch here brings its own.
-    grid = "count(%device: !hal.device, %x: index) -> (index, index, index) { hal.return %x, %x, %x : index, index, index }"
     exports, functions = [], []
     for at, ((layout, body), name) in enumerate(kernels.items()):
-        exports.append(f"hal.executable.export public @{name} ordinal({at}) layout({layout}) {grid}")
-        functions.append(f"func.func @{name}() attributes {{{_UNTOUCHED}}} {{\n{body}\n  return\n}}")
-    variant = _braces(
-        "hal.executable.variant public @cpu target(#cpu)", *exports, _braces("builtin.module", *functions)
+        exports.append(f"hal.executable.export public @{name} ordinal({at}) layout({layout}) {_GRID}")
+        functions.append(_braces(f"func.func @{name}() attributes {{{_UNTOUCHED}}}", body, "return"))
+    variant = f"hal.executable.variant public {VARIANT} target(#cpu)"
+    return _braces(
+        f"hal.executable private {EXECUTABLE}", _braces(variant, *exports, _braces("builtin.module", *functions))
     )
-    return _braces("hal.executable private @__kernels", variant)
 
 
-def _entry(name: str, function: host.Function, reflection: str = "") -> str:
-    header = f"util.func public @{quoted(name)}({names(function.parameters)}) -> ({names(function.results)})"
-    return f"{header} attributes {{iree.abi.stub{reflection}}} {{\n{function.body}\n}}"
+def _entry(name: str, function: Function, description: str | None) -> str:
+    parameters = names([f"{value}: {type}" for value, type in function.parameters])
+    values, types = (names([result[part] for result in function.results]) for part in (0, 1))
+    reflection = f", iree.reflection = {{rudac = {quoted(description)}}}" if description else ""
+    header = f"util.func public @{quoted(name)}({parameters}) -> ({types}) attributes {{iree.abi.stub{reflection}}}"
+    return _braces(header, function.body, f"util.return {values} : {types}" if values else "util.return")
 
 
 def emit_module(program: Program, signature: Signature, target: Target, description: str, dense: bool) -> str:
@@ -44,13 +50,12 @@ def emit_module(program: Program, signature: Signature, target: Target, descript
         code = interface.layout, emit_kernel(launch, interface, target)
         return kernels.setdefault(code, f"kernel{len(kernels)}_{label}")
 
-    strided, reflection = signature.name + STRIDED_SUFFIX, f", iree.reflection = {{rudac = {quoted(description)}}}"
-    parts = [_entry(strided, host.strided_entry(program, export), reflection)]
-    parts += [_entry(signature.name, host.dense_entry(signature, strided))] if dense else []
-    parts += [_executable(kernels)] if kernels else []
+    functions = entry_points(program, signature, export, dense).items()
+    entries = [_entry(*named, None if at else description) for at, named in enumerate(functions)]
     module = _braces(
-        "module attributes {stream.affinity.default = #hal.device.affinity<@__device>}",
-        'util.global private @__device = #hal.device.target<"local", [#cpu]> : !hal.device',
-        *parts,
+        f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
+        f'util.global private {DEVICE} = #hal.device.target<"local", [#cpu]> : !hal.device',
+        *entries,
+        *([_executable(kernels)] if kernels else []),
     )
     return f"#cpu = {target.attribute}\n{module}\n"

@@ -27,7 +27,13 @@ class Config:
 
 @rd.func
 def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, causal: Comptime[bool]) -> Config:
-    return Config(64, 96, 24, key_size, value_size, f64 if dtype == f64 else f32, causal)
+    """Blocks are multiples of 48, which fills the register blocks of every CPU, and fit a 512 KiB cache if they can."""
+    wide = f64 if dtype == f64 else f32
+    row_bytes = (key_size + value_size) * (8 if wide == f64 else 4)
+    if row_bytes > 4096:
+        return Config(16 if row_bytes > 16384 else 48, 48, 24, key_size, value_size, wide, causal)
+    # More queries read the keys less often, but waste more of the work along a causal diagonal.
+    return Config(144 if 1024 < row_bytes <= 2048 and not causal else 96, 96, 24, key_size, value_size, wide, causal)
 
 
 @rd.struct

@@ -20,7 +20,7 @@ _BLANK = "0" * 64
 
 def iree_version() -> str:
     """The minor version, within which IREE's compiler and runtime agree on the bytecode."""
-    from iree.runtime import version
+    from iree._runtime.libs import version
 
     return ".".join(version.VERSION.split(".")[:2])
 

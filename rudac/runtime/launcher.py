@@ -22,7 +22,7 @@ def scalar(value: Any, dtype: DType, name: str) -> int | float:
     """A scalar argument, as the i64 or f64 that carries it."""
     if type(value) is not int and type(value) is not float:
         if getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False):
-            value = float(value) if value.dtype == BF16.numpy else value.item()
+            value = float(value) if str(value.dtype) == BF16.numpy_name else value.item()
         if not isinstance(value, numbers.Real):
             raise ArgumentError(f"'{name}' must be a number, not {type(value).__name__}")
     try:

@@ -79,7 +79,7 @@ def _numpy_layout(stored: np.dtype[Any], shape: tuple[int, ...], steps: tuple[in
 @lru_cache(maxsize=4096)
 def _torch_layout(stored: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout | None:
     name = str(stored).removeprefix("torch.")
-    dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy.name == name), None)
+    dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
     if dtype is None:
         return None
     return Layout(dtype, dtype.numpy, tuple(shape), tuple(stride * dtype.itemsize for stride in strides))
@@ -151,6 +151,6 @@ def as_array(layout: Layout, address: int) -> Any:
 
 def to_torch(array: Any) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == BF16.numpy:
+    if array.dtype.type.__name__ == BF16.numpy_name:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

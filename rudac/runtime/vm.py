@@ -1,15 +1,20 @@
 """Running a module in IREE's virtual machine, on the caller's own memory."""
 
 import ctypes
+import math
 import os
 import threading
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
-import iree.runtime as rt
+import numpy as np
+
+# The package `iree.runtime` wraps this extension, and imports ml_dtypes, which alone can take a second.
+from iree._runtime.libs import _runtime as rt
 
 from rudac.errors import ArgumentError, DeviceError
-from rudac.ir.signature import MAX_SCRATCH_BYTES, STRIDED_SUFFIX, Signature
+from rudac.ir.signature import MAX_SCRATCH_BYTES, SIZES_SUFFIX, STRIDED_SUFFIX, Signature
 from rudac.runtime.devices import thread_count
 from rudac.runtime.operands import memory
 
@@ -18,11 +23,12 @@ _USAGE = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
 
 #: Waking the workers and being woken by them costs about this many seconds, so shorter work stays on the caller.
 _HANDOVER = 40e-6
-_NOTHING = bytearray(64)
+_ALIGNMENT = 64
+_NOTHING = bytearray(_ALIGNMENT)
 
 
 def _keep_forever(value: Any) -> Any:
-    """A result does not keep its device alive, and a device's destructor hangs in a forked child."""
+    """A buffer does not keep its device alive, and a device's destructor hangs in a forked child."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
@@ -38,10 +44,10 @@ class _Process:
     def device(self, driver: str) -> Any:
         with self._lock:
             if driver not in self._devices:
-                rt.flags.parse_flags(
+                rt.parse_flags(
                     f"--task_topology_group_count={thread_count()}", f"--task_worker_local_memory={MAX_SCRATCH_BYTES}"
                 )
-                factory = _keep_forever(rt._binding.create_hal_driver(driver))
+                factory = _keep_forever(rt.create_hal_driver(driver))
                 self._devices[driver] = _keep_forever(factory.create_default_device())
             return self._devices[driver]
 
@@ -51,7 +57,7 @@ def _restart() -> None:
     _process = _Process()
 
 
-rt._binding.disable_leak_checker()
+rt.disable_leak_checker()
 _process = _Process()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart)
@@ -60,14 +66,20 @@ if hasattr(os, "register_at_fork"):
 class _Context:
     """A module loaded on one device. A context runs one call at a time."""
 
-    def __init__(self, data: bytes, entry: str, driver: str) -> None:
+    def __init__(self, data: bytes, name: str, driver: str) -> None:
         self.process = _process
         device, instance = _process.device(driver), _process.instance
         module = rt.VmModule.copy_buffer(instance, data)
         self.invoke = rt.VmContext(instance, [rt.create_hal_module(instance, device), module]).invoke
-        self.function = module.lookup_function(entry)
+        self.sizes, self.run = (module.lookup_function(name + suffix) for suffix in (SIZES_SUFFIX, STRIDED_SUFFIX))
         self.wrap = device.allocator.import_host_allocation
         self.lock = threading.Lock()
+
+
+def _room(size: int) -> Any:
+    """Bytes that start on a cache line. IREE's allocator would zero them, on one core, and use no huge pages."""
+    raw: Any = np.empty(size + 2 * _ALIGNMENT, np.uint8)
+    return raw[-ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _ALIGNMENT :]
 
 
 class Module:
@@ -85,8 +97,8 @@ class Module:
         driver = "local-sync" if on_caller else "local-task"
         context = self._contexts.get(driver)
         if context is None or context.process is not _process:
-            context = self._contexts[driver] = _Context(self._data, self._signature.name + STRIDED_SUFFIX, driver)
-        arguments, returned = rt.VmVariantList(32), rt.VmVariantList(1)
+            context = self._contexts[driver] = _Context(self._data, self._signature.name, driver)
+        arguments = rt.VmVariantList(32)
         push_int = arguments.push_int
         for value in values:
             if type(value) is tuple:
@@ -100,25 +112,34 @@ class Module:
             else:
                 push_int(value)
         with context.lock:
-            start = perf_counter()
             try:
-                context.invoke(context.function, arguments, returned)
+                results = self._add_results(context, arguments) if self._signature.results else []
+                start = perf_counter()
+                context.invoke(context.run, arguments, rt.VmVariantList(0))
             except (ValueError, RuntimeError, IndexError, MemoryError) as error:
-                raise self._explain(str(error)) from None
+                raise self._explain(error) from None
             elapsed = perf_counter() - start
         if on_caller and elapsed > 3 * _HANDOVER:
             self._brief_size = size // 2
         elif not on_caller and elapsed < 2 * _HANDOVER:
             self._brief_size = size
-        return [self._result(returned, at) for at in range(len(returned))] if self._signature.results else []
+        return results
 
-    def _result(self, returned: Any, at: int) -> Any:
-        view, dtype = returned.get_as_object(at, rt.HalBufferView), self._signature.results[at]
-        return view.get_buffer().map().asarray(view.shape, dtype.numpy)
+    def _add_results(self, context: _Context, arguments: Any) -> list[Any]:
+        returned, results = rt.VmVariantList(8), []
+        context.invoke(context.sizes, arguments, returned)
+        sizes = map(returned.get_variant, range(len(returned)))
+        for dtype, rank in self._signature.results:
+            shape = tuple(islice(sizes, rank))
+            room = _room(math.prod(shape) * dtype.itemsize)
+            arguments.push_ref(context.wrap(room, _MEMORY, _USAGE))
+            results.append(np.ndarray(shape, dtype.numpy, room))
+        return results
 
-    def _explain(self, report: str) -> Exception:
+    def _explain(self, error: Exception) -> Exception:
+        report = str(error) or type(error).__name__
         refusal = next((message for message in self._refusals if message in report), None)
         if refusal is not None and "INVALID_ARGUMENT" in report:
             return ArgumentError(refusal)
-        problem = "ran out of memory" if "RESOURCE_EXHAUSTED" in report else "failed"
+        problem = "ran out of memory" if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in report else "failed"
         return DeviceError(f"'{self._signature.name}' {problem}: {report.splitlines()[0]}")

@@ -1,6 +1,7 @@
 """The nests of ops that work along an axis: reductions, running sums and changes of layout."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 
 from rudac.ir.core import Op
@@ -18,14 +19,15 @@ def _lines(tiles: Tiles, op: Op) -> Iterator[Point]:
     """The start of each line along the op's axis, with a vector of lines at a time unless that axis has the lanes."""
     tile, axis = op.args[0], op.attrs["axis"]
     shape = tuple(1 if other == axis else size for other, size in enumerate(tile.shape))
-    return points(tiles.code, shape, None if axis == tile.type.lanes else tile.type.lanes, tiles.width)
+    lanes = None if axis == tile.type.lanes else tile.type.lanes
+    return points(tiles.code, shape, tiles.needed or shape, lanes, tiles.width)
 
 
 def _along(tiles: Tiles, op: Op, line: Point, position: int | Register, remaining: int) -> Point:
     axis = op.attrs["axis"]
     if axis != op.args[0].type.lanes:
-        return line.without_axis(axis).with_axis(axis, position)
-    return line.without_axis(axis).with_axis(axis, Ramp(position))._replace(count=min(remaining, tiles.width))
+        return line.moved(axis, position)
+    return replace(line.moved(axis, Ramp(position)), count=min(remaining, tiles.width))
 
 
 def reduction(tiles: Tiles, op: Op) -> None:
@@ -35,7 +37,7 @@ def reduction(tiles: Tiles, op: Op) -> None:
     chains = min(_CHAINS, -(-tile.shape[axis] // step))
     for line in _lines(tiles, op):
         totals = [code.constant(neutral, tile.dtype, tiles.width)] * chains
-        for start, length in strips(code, tile.shape[axis], step * chains, totals):
+        for start, length in strips(code, tile.shape[axis], step * chains, tile.shape[axis], totals):
             for chain, offset in enumerate(range(0, length, step)):
                 point = _along(tiles, op, line, start + offset, length - offset)
                 term = tiles.read(tile, point)
@@ -54,7 +56,7 @@ def running_sum(tiles: Tiles, op: Op) -> None:
     across = axis == tile.type.lanes
     for line in _lines(tiles, op):
         before = [tiles.code.constant(-0.0, tile.dtype, width)]
-        for start, length in strips(tiles.code, tile.shape[axis], width if across else 1, before):
+        for start, length in strips(tiles.code, tile.shape[axis], width if across else 1, tile.shape[axis], before):
             point = _along(tiles, op, line, start, length)
             sums = tiles.read(tile, point)
             for shift in _doublings(width) if across else ():
@@ -80,11 +82,11 @@ def _transposed(block: list[Register]) -> list[Register]:
 
 def relayout(tiles: Tiles, op: Op) -> None:
     (tile,), code, width, window = op.args, tiles.code, tiles.width, tiles.windows[op.result]
-    old, new = tile.type.lanes, op.result.type.lanes
+    old, new, needed = tile.type.lanes, op.result.type.lanes, tiles.needed or tile.shape
     assert old is not None and new is not None
-    for indices in rows(code, tile.shape, old, new):
-        for top, height in strips(code, tile.shape[new], width):
-            for left, length in strips(code, tile.shape[old], width):
+    for indices in rows(code, tile.shape, needed, old, new):
+        for top, height in strips(code, tile.shape[new], width, needed[new]):
+            for left, length in strips(code, tile.shape[old], width, needed[old]):
                 block = []
                 for row in range(height):
                     indices[old], indices[new] = Ramp(left), top + row

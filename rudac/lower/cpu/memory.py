@@ -1,7 +1,7 @@
 """Positions in tiles, and reading and writing vectors at them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from rudac.ir.dtypes import BOOL, I64, U8, U16, DType, accumulator
 from rudac.lower.arithmetic import from_bits, to_bits
@@ -27,7 +27,8 @@ class Ramp:
 Index = int | Register | Ramp
 
 
-class Point(NamedTuple):
+@dataclass(frozen=True)
+class Point:
     """A position for each of `width` lanes. Only the first `count` are inside the tile."""
 
     indices: tuple[Index, ...]
@@ -35,10 +36,13 @@ class Point(NamedTuple):
     width: int
 
     def at(self, *indices: Index) -> "Point":
-        return self._replace(indices=indices)
+        return Point(indices, self.count, self.width)
 
     def with_axis(self, axis: int, index: Index) -> "Point":
         return self.at(*self.indices[:axis], index, *self.indices[axis:])
+
+    def moved(self, axis: int, index: Index) -> "Point":
+        return self.at(*self.indices[:axis], index, *self.indices[axis + 1 :])
 
     def without_axis(self, axis: int) -> "Point":
         return self.at(*self.indices[:axis], *self.indices[axis + 1 :])
@@ -50,6 +54,10 @@ class Point(NamedTuple):
 
     def mask(self, code: Code) -> Register:
         return code.constant([lane < self.count for lane in range(self.width)], BOOL)
+
+
+def _varies(index: Index) -> bool:
+    return isinstance(index, Ramp) or (isinstance(index, Register) and index.lanes > 0)
 
 
 def _stored_as(dtype: DType) -> DType:
@@ -86,7 +94,7 @@ class Window:
     def _address(self, point: Point) -> tuple[Register, bool]:
         """The pointer or pointers of a point, and whether its lanes are adjacent elements."""
         terms: list[tuple[Any, Any]] = list(zip(point.indices, self.strides, strict=True))
-        varying = [(index, stride) for index, stride in terms if isinstance(index, Ramp) or getattr(index, "lanes", 0)]
+        varying = [(index, stride) for index, stride in terms if _varies(index)]
         adjacent = [(getattr(index, "step", None), stride) for index, stride in varying] == [(1, 1)]
         offset: int | Register = 0
         for index, stride in terms:

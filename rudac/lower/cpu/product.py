@@ -1,47 +1,76 @@
-"""The nest of a matrix product: a block of sums stays in registers while the depth streams past."""
+"""The nest of a matrix product: a block of sums stays in registers while the depth streams past.
+
+One operand gives vectors along the result's lanes, and the other gives a scalar for each row. A strip of the first
+stays in the nearest cache while the second, which needs less bandwidth, passes by.
+"""
 
 from rudac.ir.core import Op
 from rudac.lower.cpu.loops import even_strips, strips
-from rudac.lower.cpu.memory import Index, Point, Ramp
+from rudac.lower.cpu.memory import Index, Point, Ramp, Window
+from rudac.lower.cpu.sweeps import Sweep, Upcoming
 from rudac.lower.cpu.tiles import Tiles
-from rudac.lower.mlir import fma
+from rudac.lower.mlir import Register, fma
 
-_DEPTH_UNROLL = 4
+_UNROLL = 4
 #: Each row of a block may need an address register.
 _MAX_ROWS = 8
 
 
-def keep_product(tiles: Tiles, keep: Op, dot: Op) -> None:
-    """Store `keep`'s tile, which is `dot` or an element-wise chain on it.
+class Product:
+    """Stores the tile of `keep`, which is `dot` or an element-wise chain on it. `panel` is spare scratch memory."""
 
-    One operand gives vectors along the result's lanes, and the other gives a scalar for each row. A strip of the first
-    stays in the nearest cache while the second, which needs less bandwidth, passes by.
-    """
-    code, width, target, result = tiles.code, tiles.width, tiles.target, dot.result
-    lanes, depth = result.type.lanes, dot.args[0].shape[1]
-    assert lanes is not None
-    vectors, scalars = dot.args[lanes], dot.args[1 - lanes]
-    length, registers_each = result.shape[lanes], max(1, result.dtype.itemsize // 4)
+    def __init__(self, tiles: Tiles, keep: Op, dot: Op, panel: Register) -> None:
+        assert dot.result.type.lanes is not None
+        self.tiles, self.keep, self.dot, self.lanes = tiles, keep, dot, dot.result.type.lanes
+        self.panel = panel if dot.attrs.get("panel") else None
+        self.length, self.depth = dot.result.shape[self.lanes], dot.args[0].shape[1]
 
-    def point(row: Index, column: Index) -> Point:
-        start = column.start if isinstance(column, Ramp) else None
-        count = min(width, length - start) if isinstance(start, int) else width
-        return Point((row, column) if lanes else (column, row), count, width)
+    def emit(self, upcoming: list[Upcoming]) -> None:
+        code, width, target, result = self.tiles.code, self.tiles.width, self.tiles.target, self.dot.result
+        needed = self.tiles.needed or result.shape
+        height, across = result.shape[1 - self.lanes], -(-self.length // width)
+        registers_each = max(1, result.dtype.itemsize // 4)
+        widest, vectors_needed = target.columns // registers_each, (needed[self.lanes] + (width - 1)) // width
+        for left, columns in even_strips(code, across, widest, vectors_needed, last_apart=self.length % width > 0):
+            ramps = [Ramp((left + column) * width) for column in range(columns)]
+            tallest = min(_MAX_ROWS, target.rows * target.columns // (columns * registers_each))
+            down = -(-height // tallest)
+            for top, rows in even_strips(code, height, tallest, needed[1 - self.lanes], first_apart=bool(self.panel)):
+                number, count = left // columns * down + top // rows, -(-across // widest) * down
+                sweeps = [Sweep(tile, number, count, max(1, self.depth // _UNROLL)) for tile in upcoming]
+                self._block([top + row for row in range(rows)], ramps, sweeps)
 
-    widest = max(1, target.columns // registers_each)
-    for first, columns in even_strips(code, -(-length // width), widest, peel=length % width > 0):
-        ramps = [Ramp((first + column) * width) for column in range(columns)]
-        most = min(_MAX_ROWS, target.rows * target.columns // (columns * registers_each))
-        for top, height in even_strips(code, result.shape[1 - lanes], most):
-            rows = [top + row for row in range(height)]
-            sums = [code.constant(0, result.dtype, width)] * (height * columns)
-            for start, steps in strips(code, depth, _DEPTH_UNROLL, sums):
-                for step in (start + offset for offset in range(steps)):
-                    strip = [tiles.at(vectors, point(step, ramp)) for ramp in ramps]
-                    for at, row in enumerate(rows):
-                        factor = tiles.at(scalars, point(row, step)).spread(width)
-                        for slot, vector in enumerate(strip, at * columns):
-                            sums[slot] = fma(factor, vector, sums[slot])
-            for at, total in enumerate(sums):
-                where = point(rows[at // columns], ramps[at % columns])
-                tiles.windows[keep.result].write(where, tiles.at(keep.args[0], where, {(result, where): total}))
+    def _point(self, row: Index, column: Index) -> Point:
+        """Only a strip with a constant start can be ragged."""
+        start, width = column.start if isinstance(column, Ramp) else None, self.tiles.width
+        count = min(width, self.length - start) if isinstance(start, int) else width
+        return Point((row, column) if self.lanes else (column, row), count, width)
+
+    def _strip(self, step: int | Register, ramps: list[Ramp], is_first_block: bool) -> list[Register]:
+        """With a panel, a strip's first block copies it there as it goes, and the other blocks read the copy."""
+        width = self.tiles.width
+        panel = self.panel and Window(self.panel, self.dot.result.dtype, (len(ramps) * width, 1))
+        places = [Point((step, Ramp(column * width)), width, width) for column in range(len(ramps))]
+        if panel and not is_first_block:
+            return [panel.read(place) for place in places]
+        vectors = [self.tiles.read(self.dot.args[self.lanes], self._point(step, ramp)) for ramp in ramps]
+        if panel:
+            for place, vector in zip(places, vectors, strict=True):
+                panel.write(place, vector)
+        return vectors
+
+    def _block(self, rows: list[int | Register], ramps: list[Ramp], sweeps: list[Sweep]) -> None:
+        tiles, result = self.tiles, self.dot.result
+        places = [self._point(row, ramp) for row in rows for ramp in ramps]
+        sums = [tiles.code.constant(0, result.dtype, tiles.width)] * len(places)
+        for start, steps in strips(tiles.code, self.depth, _UNROLL, self.depth, sums):
+            for sweep in sweeps:
+                sweep.step(start // _UNROLL)
+            for step in (start + offset for offset in range(steps)):
+                strip = self._strip(step, ramps, rows[0] == 0)
+                for at, row in enumerate(rows):
+                    factor = tiles.read(self.dot.args[1 - self.lanes], self._point(row, step))
+                    for slot, vector in enumerate(strip, at * len(ramps)):
+                        sums[slot] = fma(factor, vector, sums[slot])
+        for place, total in zip(places, sums, strict=True):
+            tiles.windows[self.keep.result].write(place, tiles.at(self.keep.args[0], place, {(result, place): total}))

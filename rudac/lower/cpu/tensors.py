@@ -19,8 +19,7 @@ class _Access:
     def __init__(self, tiles: Tiles, op: Op) -> None:
         view, self.code = view_of(op.args[0]), tiles.code
         pointer = advance(tiles.scalars[view.buffer], tiles.scalar(view.offset), view.buffer.dtype)
-        strides = (tiles.scalar(stride) if stride.const is None else stride.const for stride in view.strides)
-        self.window = Window(pointer, view.buffer.dtype, tuple(strides))
+        self.window = Window(pointer, view.buffer.dtype, tuple(map(tiles.number, view.strides)))
         self.valid, self.sizes = tiles.scalar(view.valid), [tiles.scalar(size) for size in view.sizes]
         self.offsets = () if op.name == "gather" else tuple(map(tiles.scalar, op.args[1 : 1 + len(view.sizes)]))
         self.point = Point(self.offsets, 1, 1)
@@ -54,6 +53,12 @@ def write(tiles: Tiles, op: Op, checked: bool) -> None:
         access.window.write(access.point, tiles.scalar(op.args[-1]))
 
 
+def place(tiles: Tiles, op: Op) -> Window:
+    """Where an op's tile starts, inside its tensor or not."""
+    access = _Access(tiles, op)
+    return access.window.moved(access.offsets)
+
+
 def load(tiles: Tiles, op: Op) -> None:
     access, tile = _Access(tiles, op), op.result
     inside, direct, slot = access.holds(tile.shape), access.window.moved(access.offsets), tiles.windows[tile]
@@ -77,6 +82,10 @@ def load(tiles: Tiles, op: Op) -> None:
 def store(tiles: Tiles, op: Op) -> None:
     access, (tile, mask) = _Access(tiles, op), op.args[-2:]
 
+    # The loops stop at the tensor's end, so only a row that is cut short needs masks.
+    tiles.needed = [size - offset for size, offset in zip(access.sizes, access.offsets, strict=True)]
+    row = tuple(size if axis == tile.type.lanes else 1 for axis, size in enumerate(tile.shape))
+
     def interior() -> None:
         tiles.copy(tile, access.window.moved(access.offsets), tiles.unrolling(op))
 
@@ -88,7 +97,7 @@ def store(tiles: Tiles, op: Op) -> None:
     if mask.type.is_tile:
         masked()
     else:
-        tiles.code.branch(access.holds(tile.shape) & tiles.scalar(mask), interior, masked)
+        tiles.code.branch(access.holds(row) & tiles.scalar(mask), interior, masked)
 
 
 def gather(tiles: Tiles, op: Op) -> None:

@@ -26,9 +26,11 @@ class Tiles(Emitter):
         self.target = target
         self.width = target.lanes
         self.windows: dict[Value, Window] = {}
+        #: How far along each axis the current nest has to go, if that is known to be less than all the way.
+        self.needed: list[int | Register] = []
 
     def points(self, tile: Value, unroll: int = 1) -> Iterator[Point]:
-        return loops.points(self.code, tile.shape, tile.type.lanes, self.width, unroll)
+        return loops.points(self.code, tile.shape, self.needed or tile.shape, tile.type.lanes, self.width, unroll)
 
     def unrolling(self, op: Op) -> int:
         computed = sum(value.op is not None and value.op.name in ELEMENTWISE for value in expression(op))
@@ -36,7 +38,7 @@ class Tiles(Emitter):
 
     def read(self, value: Value, point: Point) -> Register:
         """Like `at`, but always a vector."""
-        return self.at(value, point).spread(self.width)
+        return self.at(value, point).spread(point.width)
 
     def copy(self, tile: Value, window: Window, unroll: int = 4) -> None:
         if self.windows.get(tile) != window:
@@ -79,7 +81,7 @@ class Tiles(Emitter):
         *outer, last = point.indices
         start = getattr(last, "start", None)
         # An unsliced vector of the last axis stays within one row of the source, if both rows are whole vectors.
-        stays = isinstance(last, Ramp) and last.aligned and source[-1] % self.width == shape[-1] % self.width == 0
+        stays = isinstance(last, Ramp) and last.aligned and source[-1] % point.width == shape[-1] % point.width == 0
         flat: Any = 0
         for axis, index in enumerate([*outer, start] if stays else point.indices):
             flat += point.register(self.code, index) * math.prod(shape[axis + 1 :])  # type: ignore[arg-type]

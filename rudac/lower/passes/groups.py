@@ -1,20 +1,23 @@
-"""Disjoint sets of values."""
+"""Disjoint sets."""
 
-from rudac.ir.core import Value
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T", bound=Hashable)
 
 
-class Groups:
+class Groups(Generic[T]):
     def __init__(self) -> None:
-        self._parents: dict[Value, Value] = {}
+        self._parents: dict[T, T] = {}
 
-    def __getitem__(self, value: Value) -> Value:
-        """The value that stands for this one's group."""
-        while (parent := self._parents.get(value)) is not None:
-            self._parents[value] = self._parents.get(parent, parent)
-            value = parent
-        return value
+    def __getitem__(self, member: T) -> T:
+        """The member that stands for this one's group."""
+        while (parent := self._parents.get(member)) is not None:
+            self._parents[member] = self._parents.get(parent, parent)
+            member = parent
+        return member
 
-    def join(self, first: Value, second: Value) -> None:
+    def join(self, first: T, second: T) -> None:
         """The group goes on under the name of `first`'s."""
-        if self[first] is not self[second]:
+        if self[first] != self[second]:
             self._parents[self[second]] = self[first]

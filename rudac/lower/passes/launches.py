@@ -2,11 +2,11 @@
 
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
-from rudac.ir.ops import ELEMENTWISE
+from rudac.lower.passes.scalars import derivation
 
 
 def flatten_grids(program: Program) -> None:
-    """Launch along one axis, and work the position out in the kernel. IREE counts the third axis in 16 bits."""
+    """Launch along one axis, and work the position out in the kernel. Workers then share one counter."""
     for block in list(program.body.blocks()):
         ops, block.ops = block.ops, []
         host = Builder(block)
@@ -30,16 +30,8 @@ def sink_scalars(program: Program) -> None:
 
     The host then passes few words, and computes only grids, sizes and checks.
     """
-    order = {op: at for at, op in enumerate(program.body.walk())}
     for launch in program.launches():
-        (body,), copied = launch.regions, set()
-        pending = body.captures()
-        while pending:
-            op = pending.pop().op
-            if op and op not in copied and (op.name in ELEMENTWISE or op.name == "view"):
-                copied.add(op)
-                pending += op.args
-        copies: dict[Value, Value] = {}
-        prologue = [op.clone(copies) for op in sorted(copied, key=order.__getitem__)]
+        (body,), copies = launch.regions, dict[Value, Value]()
+        prologue = [op.clone(copies) for op in derivation(body.captures())[0]]
         body.replace(copies)
         body.ops[:0] = prologue

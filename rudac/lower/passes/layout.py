@@ -121,7 +121,7 @@ def _alike(op: Op) -> list[list[Value]]:
 
 
 def _choose(body: Block, width: int) -> None:
-    groups = Groups()
+    groups = Groups[Value]()
     for op in body.walk():
         for tiles in _alike(op):
             for tile in tiles:

@@ -14,7 +14,7 @@ from rudac.ir.ops import carried
 from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.lower.passes.groups import Groups
 from rudac.lower.passes.nests import is_inline, stored_reads
-from rudac.lower.targets import CACHE_LINE
+from rudac.lower.targets import CACHE_LINE, Target
 
 
 def _round_up(number: int, step: int) -> int:
@@ -102,24 +102,31 @@ def _wishes(op: Op) -> list[tuple[Value, Value]]:
     return [(web[0], value) for web in carried(op) if web[0].type.is_tile for value in reversed(web[1:])]
 
 
-def plan_scratch(launch: Op, width: int) -> Scratch:
-    (body,), groups = launch.regions, Groups()
+def plan_scratch(launch: Op, target: Target) -> Scratch:
+    """The memory opens with room for the largest panel that a product needs."""
+    (body,), groups = launch.regions, Groups[Value]()
     conflicts = _Conflicts(body)
     hard, ops = conflicts.hard, list(body.walk())
     tiles = [value for op in ops if not is_inline(op) for value in op.results if value.type.is_tile]
     loops = [(web[0], web[2]) for op in ops if op.name == "for" for web in carried(op) if web[0].type.is_tile]
-    for first, second in itertools.chain(loops, *map(_wishes, reversed(ops))):
+    for first, second in itertools.chain(loops, *map(_wishes, reversed(ops)), conflicts.soft):
         first, second = groups[first], groups[second]
-        if first is not second and all(groups[other] is not second for other in hard[first]):
+        if (
+            first is not second
+            and first.type == second.type
+            and all(groups[other] is not second for other in hard[first])
+        ):
             groups.join(first, second)
             hard[first] |= hard.pop(second, set())
     for first, second in conflicts.soft:
         hard[groups[first]].add(second)
         hard[groups[second]].add(first)
 
+    depth = max((op.args[0].shape[1] for op in ops if op.attrs.get("panel")), default=0)
+    panel = _round_up(depth * target.columns * target.lanes * 4, CACHE_LINE)
     spans: dict[Value, tuple[int, int]] = {}
     for tile in dict.fromkeys(groups[tile] for tile in tiles):
-        start, size = 0, arrangement(tile.type, width)[1]
+        start, size = panel, arrangement(tile.type, target.lanes)[1]
         for low, high in sorted(spans[groups[other]] for other in hard[tile] if groups[other] in spans):
             if start + size > low:
                 start = max(start, high)

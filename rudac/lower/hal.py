@@ -1,0 +1,97 @@
+"""The instructions of IREE's hardware layer that host code needs.
+
+The layers above it copy the tensors that a loop changes, and drop writes that nothing reads.
+"""
+
+from collections.abc import Sequence
+
+from rudac.ir.dtypes import BOOL, I32, I64, DType
+from rudac.lower.mlir import Code, Register, names, quoted, select, type_name
+
+BUFFER, VIEW = "!hal.buffer", "!hal.buffer_view"
+DEVICE, EXECUTABLE, VARIANT = "@__device", "@__kernels", "@cpu"
+_INVALID_ARGUMENT = 3
+
+
+class Hal:
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._device = f"{code.handle(f'util.global.load {DEVICE} : !hal.device')} : !hal.device"
+        self._anywhere = f"affinity({code.integer(-1)})"
+
+    def _index(self, number: int | Register) -> str:
+        return self._code.handle(f"arith.index_cast {self._code.integer(number)} : i64 to index")
+
+    def _whole(self, buffer: str) -> str:
+        length = self._code.handle(f"hal.buffer.length<{buffer} : {BUFFER}> : index")
+        return f"({buffer} : {BUFFER})[{self._index(0)}, {length}]"
+
+    def _dense(self, shape: Sequence[Register], dtype: DType) -> str:
+        signedness = {"i": "s", "u": "u"}.get(dtype.kind, "")
+        element = self._code.handle(f"hal.element_type<{signedness}{type_name(dtype)}> : i32")
+        encoding = self._code.handle("hal.encoding_type<dense_row_major> : i32")
+        return f"shape([{names([self._index(size) for size in shape])}]) type({element}) encoding({encoding})"
+
+    def require(self, condition: Register, message: str) -> None:
+        # IREE fails to compile a check whose status it can prove to be 0, so only a failure reaches one.
+        with self._code.when(~condition):
+            self._code.emit(f"util.status.check_ok {self._code.constant(_INVALID_ARGUMENT, I32)}, {quoted(message)}")
+
+    def allocate(self, count: Register, dtype: DType) -> str:
+        code = self._code
+        # IREE cannot bind an empty buffer.
+        size = self._index(select(count > 0, count, 1) * dtype.itemsize)
+        allocator = code.handle(f"hal.device.allocator<{self._device}> : !hal.allocator")
+        memory = code.handle('hal.memory_type<"DeviceLocal|HostVisible"> : i32')
+        usage = code.handle('hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32')
+        return code.handle(
+            f"hal.allocator.allocate<{allocator} : !hal.allocator> {self._anywhere} type({memory}) usage({usage})"
+            f" : {BUFFER}{{{size}}}"
+        )
+
+    def store_word(self, buffer: str, position: int, word: Register) -> None:
+        self._code.emit(f"hal.buffer.store<{buffer} : {BUFFER}>[{self._index(4 * position)}] value({word} : i32)")
+
+    def wrap(self, buffer: str, shape: Sequence[Register], dtype: DType) -> str:
+        whole, dense = self._whole(buffer), self._dense(shape, dtype)
+        return self._code.handle(f"hal.buffer_view.create buffer{whole} {dense} : {VIEW}")
+
+    def unwrap(self, view: str, rank: int, dtype: DType, name: str) -> tuple[str, list[Register]]:
+        """A view's buffer and sizes. A view of another rank or type is refused."""
+        code, operand = self._code, f"<{view} : {VIEW}>"
+        sizes = [code.handle(f"hal.buffer_view.dim{operand}[{axis}] : index") for axis in range(rank)]
+        shape = [code.value(f"arith.index_cast {size} : index to i64", I64) for size in sizes]
+        code.emit(f"hal.buffer_view.assert{operand} message({quoted(name)}) {self._dense(shape, dtype)}")
+        return code.handle(f"hal.buffer_view.buffer{operand} : {BUFFER}"), shape
+
+    def workers(self) -> Register:
+        found, count = self._code.fresh(BOOL), self._code.fresh(I64)
+        query = f'hal.device.query<{self._device}> key("hal.dispatch" :: "concurrency") : i1, i64 = 1 : i64'
+        self._code.emit(query, [found, count])
+        return count
+
+    def dispatch(self, kernel: str, workgroups: Register, words: list[Register], buffers: list[str]) -> None:
+        """Run a kernel, and wait for it."""
+        code, device = self._code, self._device
+        executable = code.handle(f"hal.executable.lookup device({device}) executable({EXECUTABLE}) : !hal.executable")
+        target = f"target({executable} : !hal.executable)"
+        ordinal = code.handle(
+            f"hal.executable.lookup.function {target} function({EXECUTABLE}::{VARIANT}::@{kernel}) : i64"
+        )
+        commands = code.handle(
+            f'hal.command_buffer.create device({device}) mode("OneShot") categories("Dispatch") {self._anywhere}'
+            " : !hal.command_buffer"
+        )
+        grid = names([self._index(count) for count in (workgroups, 1, 1)])
+        constants = f"constants([{names(words)}])" if words else ""
+        code.emit(
+            f"hal.command_buffer.dispatch<{commands} : !hal.command_buffer> {target}[{ordinal}] workgroups([{grid}])"
+            f' {constants} bindings([{names([self._whole(buffer) for buffer in buffers])}]) flags("None")'
+        )
+        code.emit(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
+        done = code.handle(f'hal.fence.create device({device}) flags("None") : !hal.fence')
+        fences = f"wait({code.handle('util.null : !hal.fence')}) signal({done})"
+        code.emit(f'hal.device.queue.execute<{device}> {self._anywhere} {fences} commands({commands}) flags("None")')
+        forever = code.constant(-1, I32)
+        status = code.handle(f'hal.fence.await until([{done}]) timeout_millis({forever}) flags("None") : i32')
+        code.emit(f'util.status.check_ok {status}, "a kernel failed"')

@@ -1,0 +1,80 @@
+"""Passes that decide when and how a loaded tile leaves its tensor."""
+
+from rudac.ir.core import INDEX, Block, Op, Program, Value
+from rudac.ir.ops import view_of, written_buffers
+from rudac.lower.passes.nests import product_in, stored_reads
+from rudac.lower.passes.scalars import derivation
+from rudac.lower.targets import Target
+
+
+def _is_steady_load(op: Op, written: set[Value]) -> bool:
+    """Whether the op loads from memory that the kernel does not change."""
+    return op.name == "load" and view_of(op.args[0]).buffer not in written
+
+
+def delay_loads(program: Program) -> None:
+    """Load each tile just before its first use, so that it takes up the cache for as short a time as it can."""
+    for launch in program.launches():
+        written = written_buffers(launch)
+        for block in list(launch.regions[0].blocks()):
+            ops, block.ops, waiting = block.ops, [], dict[Value, Op]()
+            for op in ops:
+                if _is_steady_load(op, written):
+                    waiting[op.result] = op
+                    continue
+                used = [*op.args, *(value for region in op.regions for value in region.captures())]
+                block.ops += [*(waiting.pop(value) for value in used if value in waiting), op]
+
+
+def _leaves(tile: Value) -> list[Value]:
+    return list(stored_reads(Op("keep", [tile], [])))
+
+
+def borrow_loads(program: Program, target: Target) -> None:
+    """Mark the loads whose tile is read where it lies, without a copy, when it is clear of the tensor's edges.
+
+    A product reads its operands many times, and a tensor's rows often fall in one set of the cache. So the operand that
+    gives vectors goes through a `panel`, and the one that gives scalars is copied unless it is read along its rows.
+    """
+    for launch in program.launches():
+        (body,), written, copied = launch.regions, written_buffers(launch), set[Value]()
+        products = [(op, op.result.type.lanes or 0) for op in body.walk() if op.name == "dot"]
+        for dot, lanes in products:
+            copied.update(_leaves(dot.args[1 - lanes]) if dot.args[1 - lanes].type.lanes != lanes else ())
+        copied.update(arg for op in body.walk() if op.name in ("for", "yield", "insert") for arg in op.args)
+        for op in body.walk():
+            if _is_steady_load(op, written) and op.result not in copied:
+                if view_of(op.args[0]).unit_axis == op.result.type.lanes:
+                    op.attrs["borrow"] = True
+        for dot, lanes in products:
+            borrowed = any(tile.op and tile.op.attrs.get("borrow") for tile in _leaves(dot.args[lanes]))
+            if borrowed and dot.result.shape[1 - lanes] > target.rows:
+                dot.attrs["panel"] = True
+
+
+def _prefetch(load: Op, loop: Op, trips_ahead: int) -> list[Op]:
+    """Nothing, unless the load's place follows from the loop's index and from what is known outside the loop."""
+    (body,), operands = loop.regions, load.args[:-1]
+    (ops, sources), index = derivation(operands), body.params[0]
+    inner = {*body.params, *(result for op in body.ops for result in op.results)}
+    if sources & inner != {index} or view_of(operands[0]).unit_axis is None:
+        return []
+    step = [Op("add", [index, loop.args[2]], [INDEX])] * trips_ahead
+    copies = {index: step[0].result} if step else {}
+    ahead = [*step, *(op.clone(copies) for op in ops if op.result in inner)]
+    return [*ahead, Op("prefetch", [copies.get(value, value) for value in operands], [], {"shape": load.result.shape})]
+
+
+def _prefetch_in(loop: Op, body: Block) -> None:
+    products: dict[int, list[Op]] = {at: [] for at, op in enumerate(body.ops) if op.name == "keep" and product_in(op)}
+    for at, op in enumerate(body.ops):
+        if op.name == "load" and products:
+            earlier = [position for position in products if position < at]
+            products[max(earlier or products)] += _prefetch(op, loop, 0 if earlier else 1)
+    body.ops = [new for at, op in enumerate(body.ops) for new in (*products.get(at, ()), op)]
+
+
+def prefetch_loads(program: Program) -> None:
+    """In a loop, have the product that runs before each load bring that tile into the cache while it multiplies."""
+    for loop in [op for op in program.body.walk() if op.name == "for"]:
+        _prefetch_in(loop, loop.regions[0])
