@@ -75,7 +75,7 @@ def flatten(value: Any, hint: Hint, name: str, key: list[Any], operands: list[An
         key.append(None)
     elif kind == "tensor":
         operands.append(tensor := operand(value, name))
-        key.append(_seen(tensor[0], hint).key)
+        key.append((_seen(tensor[0], hint) if hint.flat else tensor[0]).key)
     elif kind == "scalar":
         operands.append(value)
         key.append(kind if isinstance(hint.of, DType) else str(getattr(value, "dtype", type(value))))

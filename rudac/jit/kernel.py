@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, overload
 from rudac.dsl import entry
 from rudac.dsl.definitions import Decorated
 from rudac.dsl.guards import Guards, fingerprint
+from rudac.dsl.hints import Hint
 from rudac.dsl.launching import refuse_unit_launch
 from rudac.errors import ArgumentError, DeviceError
 from rudac.jit import building
@@ -44,6 +45,10 @@ class Kernel(Decorated):
     def _binder(self) -> Callable[..., tuple[Any, ...]]:
         return binder(self._definition)
 
+    @cached_property
+    def _hints(self) -> list[tuple[int, Hint, str]]:
+        return [(at, hint, name) for at, (name, hint) in enumerate(self._definition.hints.items())]
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
             return self._binder(*args, **kwargs)
@@ -52,11 +57,11 @@ class Kernel(Decorated):
             raise ArgumentError(str(error)) from None
 
     def __call__(self, *args: Any, cubes: Any = None, device: Any = None, **kwargs: Any) -> Any:
-        hints, values = self._definition.hints, self._bind(args, kwargs)
+        values = self._bind(args, kwargs)
         key: list[Hashable] = [device if device is None or type(device) is str else devices.device(device)]
         operands: list[Any] = []
-        for value, (name, hint) in zip(values, hints.items(), strict=True):
-            flatten(value, hint, name, key, operands)
+        for at, hint, name in self._hints:
+            flatten(values[at], hint, name, key, operands)
         for variant in self._variants.get(tuple(key), ()):
             if variant.fits(operands):
                 return variant.launcher(operands, cubes)

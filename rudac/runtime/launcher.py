@@ -83,7 +83,7 @@ class Launcher:
         self._tensors = [at for at, parameter in enumerate(parameters) if parameter.shape is not None]
         self._written = [at for at in self._tensors if parameters[at].mutable]
         self._pairs = [(a, b) for a in self._written for b in self._tensors if b not in self._written or b > a]
-        self._keys = [(p.dtype, len(p.shape or ()), p.unit_axis) for p in parameters]
+        self._expected = [(at, p, (p.dtype, len(p.shape or ()), p.unit_axis)) for at, p in enumerate(parameters)]
 
     def __call__(self, operands: Sequence[Any], cubes: Any = None) -> Any:
         """`operands` holds an `Operand` for each tensor and a Python object for each scalar."""
@@ -91,7 +91,8 @@ class Launcher:
         values: list[Any] = []
         staged: list[tuple[Parameter, Any, Any]] = []
         size = 0
-        for parameter, key, given in zip(parameters, self._keys, operands, strict=True):
+        for at, parameter, key in self._expected:
+            given = operands[at]
             if parameter.shape is None:
                 values.append(scalar(given, parameter.dtype, parameter.name))
                 continue
@@ -127,9 +128,9 @@ class Launcher:
             if parameter.mutable:
                 original[...] = copy
         for at in self._written:
-            if type(operands[at][3]) is not np.ndarray and is_torch(operands[at][3]):
+            if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
                 # Autograd notices that a saved tensor was changed only through this counter.
-                sys.modules["torch"].autograd.graph.increment_version(operands[at][3])
+                sys.modules["torch"].autograd.graph.increment_version(owner)
         if results and self._tensors and is_torch(operands[self._tensors[0]][3]):
             results = [to_torch(result) for result in results]
         return tuple(results) if signature.returns_tuple else results[0] if results else None

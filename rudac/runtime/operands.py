@@ -13,12 +13,13 @@ from rudac.errors import ArgumentError, DeviceError
 from rudac.ir import dtypes
 from rudac.ir.dtypes import BF16, DType
 
-_ADDRESS_SPACE = ctypes.c_char * (1 << 46)
+#: Every byte from address 1 on. Slicing this is several times as fast as making a ctypes array for each call.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 
 def memory(address: int, size: int) -> memoryview:
     """Raw bytes. IREE imports only what is writable and dense, and a strided array's whole span is both."""
-    return memoryview(_ADDRESS_SPACE.from_address(address))[:size]
+    return _ADDRESS_SPACE[address - 1 : address - 1 + size]
 
 
 class Layout:
@@ -127,6 +128,9 @@ def _as_numpy(value: Any, name: str) -> Any:
         raise ArgumentError(f"'{name}' cannot be read through DLPack: {error}") from None
 
 
+_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+
+
 def operand(value: Any, name: str) -> Operand:
     if type(value) is not np.ndarray:
         if is_torch(value):
@@ -137,7 +141,7 @@ def operand(value: Any, name: str) -> Operand:
         raise _unsupported(name, value.dtype)
     try:
         # Three times as fast as `.ctypes`, but only for what is dense and writable.
-        return layout, ctypes.addressof(ctypes.c_char.from_buffer(value)), True, value
+        return layout, _address_of(_first_byte(value)), True, value
     except (TypeError, ValueError):
         return layout, value.ctypes.data, value.flags.writeable, value
 

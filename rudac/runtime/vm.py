@@ -73,7 +73,7 @@ class _Context:
         self.invoke = rt.VmContext(instance, [rt.create_hal_module(instance, device), module]).invoke
         self.sizes, self.run = (module.lookup_function(name + suffix) for suffix in (SIZES_SUFFIX, STRIDED_SUFFIX))
         self.wrap = device.allocator.import_host_allocation
-        self.lock = threading.Lock()
+        self.lock, self.no_results = threading.Lock(), rt.VmVariantList(0)
 
 
 def _room(size: int) -> Any:
@@ -89,8 +89,8 @@ class Module:
         self._data, self._signature = data, signature
         self._refusals = sorted(refusals, key=len, reverse=True)
         self._contexts: dict[str, _Context] = {}
-        #: Calls up to this size have been seen to be too brief to gain from the workers.
-        self._brief_size = -1
+        #: Calls up to this size are too brief to gain from the workers. Each call's time corrects the guess.
+        self._brief_size = 1 << 14
 
     def __call__(self, values: list[Any], size: int) -> list[Any]:
         on_caller = size <= self._brief_size
@@ -115,7 +115,7 @@ class Module:
             try:
                 results = self._add_results(context, arguments) if self._signature.results else []
                 start = perf_counter()
-                context.invoke(context.run, arguments, rt.VmVariantList(0))
+                context.invoke(context.run, arguments, context.no_results)
             except (ValueError, RuntimeError, IndexError, MemoryError) as error:
                 raise self._explain(error) from None
             elapsed = perf_counter() - start

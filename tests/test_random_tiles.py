@@ -1,0 +1,7 @@
+import pytest
+from random_tiles import compare
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_random_kernels_agree_with_the_interpreter(seed, tmp_path):
+    compare(seed, tmp_path)
