@@ -1,0 +1,37 @@
+"""Run the benchmarks, and print a table. The exit status is 1 if a target was missed."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks.attention import attention, real_layer
+from benchmarks.matmul import matmul
+from benchmarks.overheads import overheads
+from rudac.runtime.devices import host_target, thread_count
+
+GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, overheads)}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")
+parser.add_argument("--seconds", type=float, default=5, help="the least time to spend on each row")
+options = parser.parse_args()
+if unknown := set(options.groups) - GROUPS.keys():
+    parser.error(f"there is no group named {', '.join(unknown)}")
+
+torch.set_num_threads(thread_count())
+torch.manual_seed(0)
+named = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) if os.path.exists("/proc/cpuinfo") else None
+machine = named[1] if named else platform.machine()
+print(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}\n")
+print("| case | detail | figure | target |\n|---|---|---|---|")
+missed = False
+for name in options.groups or GROUPS:
+    for row in GROUPS[name](options.seconds):
+        print(row, flush=True)
+        missed |= row.missed
+sys.exit(missed)
