@@ -1,0 +1,73 @@
+"""The disk cache, across processes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import os, sys
+import numpy as np
+import rudac as rd
+
+FACTOR = int(os.environ["FACTOR"])
+
+@rd.func
+def scaled(x):
+    return x * FACTOR
+
+HELPERS = [scaled]
+
+@rd.launch
+def kernel(x: rd.Mut[rd.Array[int]]):
+    first, second, third = x[0], x[1], x[2]
+    for _ in range(len(x)):
+        if third > 0:
+            first, second, third = second, HELPERS[0](first), third - 1
+    x[0] = first + second
+
+kernel(x := np.array([1, 10, 2]), cubes=1)
+print(x[0], "compiled" if "rudac.lower.iree" in sys.modules else "cached")
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+
+    def start(**settings):
+        environment = {**os.environ, "RUDAC_CACHE_DIR": str(tmp_path / "cache"), "FACTOR": "2", **settings}
+        return subprocess.Popen([sys.executable, script], env=environment, stdout=subprocess.PIPE, text=True)
+
+    return start
+
+
+def output(process):
+    return process.communicate(timeout=120)[0].strip()
+
+
+def test_unchanged_source_hits_and_a_changed_global_shows(start):
+    runs = [output(start(FACTOR=factor)) for factor in "2232"]
+    assert runs == ["22 compiled", "22 cached", "33 compiled", "22 cached"]
+
+
+def test_racing_processes_make_one_entry(start, tmp_path):
+    processes = [start(PYTHONHASHSEED=str(seed)) for seed in range(4)]
+    assert [output(process).split()[0] for process in processes] == ["22"] * 4
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_damaged_entry_is_rebuilt(start, tmp_path):
+    output(start())
+    (entry,) = (tmp_path / "cache").iterdir()
+    intact = entry.read_bytes()
+    for damaged in b"", intact[:-100] + bytes([intact[-100] ^ 1]) + intact[-99:]:
+        entry.write_bytes(damaged)
+        assert output(start()) == "22 compiled"
+        assert entry.read_bytes() == intact
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(start, tmp_path):
+    # Permissions do not stop root, but nobody can make a directory inside a file.
+    assert output(start(RUDAC_CACHE_DIR=str(tmp_path / "script.py" / "cache"))) == "22 compiled"
