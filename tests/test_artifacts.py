@@ -147,26 +147,14 @@ def product_loops(name):
     assembly = re.sub(r"\n\t\.loc.*", "", compiled_attention(f"cpu:{name}").assembly)
     blocks = re.findall(r"^(\.LBB\w+):((?:\n\t.*)+)", assembly, re.MULTILINE)
     loops = [loop[0] for label, body in blocks if (loop := re.match(rf"(?s).*\s{label}\b", body))]
-    return [loop for loop in loops if len(re.findall(FMA[name], loop)) >= max(48, loop.count("\n") / 3)]
-
-
-def spills(loop):
-    return re.findall(r"vmov\w+\s+%[yz]mm\d+, .*\(%rsp\)|\bstu?[rp]\s+q.*\[(?:sp|x29)", loop)
+    return [loop for loop in loops if len(re.findall(FMA[name], loop)) >= max(24, loop.count("\n") / 3)]
 
 
 @pytest.mark.parametrize("name", FMA)
-def test_products_use_whole_registers(name):
+def test_products_use_whole_registers_and_spill_none(name):
     loops = product_loops(name)
-    assert len([loop for loop in loops if not spills(loop)]) >= 2
-    assert not re.search(r"maskmov|\{%k\d", "".join(loops))
-
-
-SPILLS = pytest.mark.xfail(reason="the product of queries and keys runs out of registers", strict=True)
-
-
-@pytest.mark.parametrize("name", ["x86-64-v3", *(pytest.param(name, marks=SPILLS) for name in [*FMA][1:])])
-def test_no_product_spills(name):
-    assert not spills("".join(product_loops(name)))
+    assert len(loops) >= 4
+    assert not re.search(r"maskmov|\{%k\d|%[yz]mm\d+, .*\(%rsp\)|\bstu?[rp]\s+q.*\[(?:sp|x29)", "".join(loops))
 
 
 def run_module(path, function, *arguments, outputs=1):

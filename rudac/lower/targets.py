@@ -10,11 +10,15 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Target:
-    """`lanes` is the number of f32 in a vector register. A product's block is `rows` by `columns` registers."""
+    """`lanes` is the number of f32 in a vector register. A product's block is `rows` by `columns` registers.
+
+    Its inner loop takes `unroll` steps at a time. With more than one step of a large block, LLVM spills registers.
+    """
 
     lanes: int
     rows: int
     columns: int
+    unroll: int
     architecture: str
     cpu: str
     features: str
@@ -31,8 +35,8 @@ class Target:
 
 
 TARGETS = {
-    "x86-64-v4": Target(16, 6, 4, "x86_64", "x86-64-v4", "", _X86_LAYOUT),
-    "x86-64-v3": Target(8, 6, 2, "x86_64", "x86-64-v3", "", _X86_LAYOUT),
+    "x86-64-v4": Target(16, 6, 4, 1, "x86_64", "x86-64-v4", "", _X86_LAYOUT),
+    "x86-64-v3": Target(8, 6, 2, 4, "x86_64", "x86-64-v3", "", _X86_LAYOUT),
     # Apple and Windows keep x18 for themselves.
-    "aarch64": Target(4, 6, 4, "aarch64", "generic", "+neon,+reserve-x18", _ARM_LAYOUT),
+    "aarch64": Target(4, 6, 4, 1, "aarch64", "generic", "+neon,+reserve-x18", _ARM_LAYOUT),
 }

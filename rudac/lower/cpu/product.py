@@ -10,10 +10,15 @@ from rudac.lower.cpu.memory import Index, Point, Ramp, Window
 from rudac.lower.cpu.sweeps import Sweep, Upcoming
 from rudac.lower.cpu.tiles import Tiles
 from rudac.lower.mlir import Register, fma
+from rudac.lower.passes.loads import is_borrowed
 
-_UNROLL = 4
 #: Each row of a block may need an address register.
 _MAX_ROWS = 8
+
+
+def _hidden(row: Register) -> Register:
+    """If LLVM sees that rows are neighbours, it adds their run-time stride up again on every trip."""
+    return row.code.value(f'llvm.inline_asm "", "=r,0" {row} : (i64) -> i64', row.dtype)
 
 
 class Product:
@@ -37,7 +42,7 @@ class Product:
             down = -(-height // tallest)
             for top, rows in even_strips(code, height, tallest, needed[1 - self.lanes], first_apart=bool(self.panel)):
                 number, count = left // columns * down + top // rows, -(-across // widest) * down
-                sweeps = [Sweep(tile, number, count, max(1, self.depth // _UNROLL)) for tile in upcoming]
+                sweeps = [Sweep(tile, number, count, max(1, self.depth // target.unroll)) for tile in upcoming]
                 self._block([top + row for row in range(rows)], ramps, sweeps)
 
     def _point(self, row: Index, column: Index) -> Point:
@@ -62,12 +67,15 @@ class Product:
     def _block(self, rows: list[int | Register], ramps: list[Ramp], sweeps: list[Sweep]) -> None:
         tiles, result = self.tiles, self.dot.result
         places = [self._point(row, ramp) for row in rows for ramp in ramps]
+        is_first = rows[0] == 0
+        if is_borrowed(self.dot.args[1 - self.lanes]):
+            rows = [_hidden(tiles.code.integer(row)) for row in rows]
         sums = [tiles.code.constant(0, result.dtype, tiles.width)] * len(places)
-        for start, steps in strips(tiles.code, self.depth, _UNROLL, self.depth, sums):
+        for start, steps in strips(tiles.code, self.depth, tiles.target.unroll, self.depth, sums):
             for sweep in sweeps:
-                sweep.step(start // _UNROLL)
+                sweep.step(start // tiles.target.unroll)
             for step in (start + offset for offset in range(steps)):
-                strip = self._strip(step, ramps, rows[0] == 0)
+                strip = self._strip(step, ramps, is_first)
                 for at, row in enumerate(rows):
                     factor = tiles.read(self.dot.args[1 - self.lanes], self._point(row, step))
                     for slot, vector in enumerate(strip, at * len(ramps)):

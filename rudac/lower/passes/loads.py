@@ -30,6 +30,10 @@ def _leaves(tile: Value) -> list[Value]:
     return list(stored_reads(Op("keep", [tile], [])))
 
 
+def is_borrowed(tile: Value) -> bool:
+    return any(leaf.op and leaf.op.attrs.get("borrow") for leaf in _leaves(tile))
+
+
 def borrow_loads(program: Program, target: Target) -> None:
     """Mark the loads whose tile is read where it lies, without a copy, when it is clear of the tensor's edges.
 
@@ -47,8 +51,7 @@ def borrow_loads(program: Program, target: Target) -> None:
                 if view_of(op.args[0]).unit_axis == op.result.type.lanes:
                     op.attrs["borrow"] = True
         for dot, lanes in products:
-            borrowed = any(tile.op and tile.op.attrs.get("borrow") for tile in _leaves(dot.args[lanes]))
-            if borrowed and dot.result.shape[1 - lanes] > target.rows:
+            if is_borrowed(dot.args[lanes]) and dot.result.shape[1 - lanes] > target.rows:
                 dot.attrs["panel"] = True
 
 
