@@ -49,11 +49,49 @@ from rudac.dsl.intrinsics import (
 from rudac.dsl.library import isfinite, isnan, philox, rsqrt, sigmoid
 from rudac.dsl.tensors import Array, Tensor
 from rudac.dsl.tiles import Tile
+from rudac.dsl.units import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    CUBE_DIM,
+    CUBE_DIM_X,
+    CUBE_DIM_Y,
+    CUBE_DIM_Z,
+    PLANE_DIM,
+    PLANE_POS,
+    UNIT_POS,
+    UNIT_POS_PLANE,
+    UNIT_POS_X,
+    UNIT_POS_Y,
+    UNIT_POS_Z,
+    atomic_add,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    local,
+    plane_all,
+    plane_any,
+    plane_broadcast,
+    plane_exclusive_sum,
+    plane_inclusive_sum,
+    plane_max,
+    plane_min,
+    plane_prod,
+    plane_shuffle,
+    plane_shuffle_xor,
+    plane_sum,
+    shared,
+    sync_cube,
+    sync_plane,
+)
 from rudac.errors import ArgumentError, ArtifactError, CompileError, DeviceError, KernelFault, RudacError
 from rudac.ir import dtypes as _dtypes
 from rudac.jit.arguments import Spec
 from rudac.jit.kernel import compile, launch, program
 from rudac.runtime.artifact import Artifact, load
+from rudac.runtime.device_arrays import DeviceArray, to_device
 from rudac.runtime.devices import device, devices
 
 __version__ = "0.1.0"
@@ -82,9 +120,15 @@ from rudac import ops
 # fmt: off
 __all__ = [  # noqa: RUF022 - grouped by subject
     "func", "struct", "launch", "program", "compile", "load", "Artifact", "Spec", "device", "devices", "ops",
+    "to_device", "DeviceArray",
     "Array", "Tensor", "Tile", "Comptime", "Mut", "Float", "Integer",
     "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64",
     "CUBE_POS", "CUBE_POS_X", "CUBE_POS_Y", "CUBE_POS_Z", "CUBE_COUNT", "CUBE_COUNT_X", "CUBE_COUNT_Y", "CUBE_COUNT_Z",
+    "UNIT_POS", "UNIT_POS_X", "UNIT_POS_Y", "UNIT_POS_Z", "CUBE_DIM", "CUBE_DIM_X", "CUBE_DIM_Y", "CUBE_DIM_Z",
+    "ABSOLUTE_POS", "ABSOLUTE_POS_X", "ABSOLUTE_POS_Y", "ABSOLUTE_POS_Z", "PLANE_DIM", "PLANE_POS", "UNIT_POS_PLANE",
+    "local", "shared", "sync_cube", "sync_plane", "plane_sum", "plane_prod", "plane_min", "plane_max", "plane_all",
+    "plane_any", "plane_broadcast", "plane_shuffle", "plane_shuffle_xor", "plane_inclusive_sum", "plane_exclusive_sum",
+    "atomic_add", "atomic_min", "atomic_max", "atomic_exchange", "atomic_cas",
     "comptime", "static", "static_assert", "unroll", "require", "empty",
     "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
     "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",

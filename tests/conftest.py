@@ -1,8 +1,18 @@
 import os
+import shutil
+import subprocess
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+import rudac as rd
+from rudac.ir.parser import parse
+from rudac.ir.printer import to_text
+from rudac.jit import building
+from rudac.lower import iree
 from rudac.runtime import devices
+from rudac.runtime.devices import Device
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,3 +31,56 @@ def device(request):
 def target(request):
     """Each CPU target that this machine can run, for `rd.compile`."""
     return f"cpu:{request.param}"
+
+
+def unavailable(what, reason):
+    """`RUDAC_TEST_REQUIRE=vulkan,tools` turns these skips into failures."""
+    (pytest.fail if what in os.environ.get("RUDAC_TEST_REQUIRE", "").split(",") else pytest.skip)(reason)
+
+
+def present(name):
+    try:
+        return rd.device(name)
+    except rd.DeviceError as error:
+        unavailable(name, error.message)
+
+
+@pytest.fixture
+def vulkan():
+    return present("vulkan")
+
+
+def validate(traced, folder):
+    """Compile a trace for GPUs that need not be here, and pass the results to their makers' tools."""
+    for name in ("vulkan:plane32", "cuda:sm_80", "cuda:sm_90"):
+        machine = devices.named_machine(name)
+        copy = replace(traced, program=parse(to_text(traced.program)), machine=machine)
+        with mock.patch.object(iree, "_FLAGS", (*iree._FLAGS, f"--iree-hal-dump-executable-binaries-to={folder}")):
+            try:
+                building.build(copy)
+            except rd.DeviceError as error:
+                assert "Vulkan driver does not enable" in error.message
+                continue
+        binaries = [*folder.glob("*.spv"), *folder.glob("*.ptx")]
+        assert binaries
+        for path in binaries:
+            spirv, ptx = (
+                ["spirv-val", "--target-env", "vulkan1.3"],
+                ["ptxas", f"-arch={machine.architecture}", "-o", os.devnull],
+            )
+            run = subprocess.run([*(spirv if path.suffix == ".spv" else ptx), path], capture_output=True, text=True)
+            assert not run.returncode, run.stderr
+            path.unlink()
+
+
+@pytest.fixture(params=["interpret", "cpu", "vulkan", "cuda", "assembled"])
+def unit_device(request, tmp_path, monkeypatch):
+    """Each device that runs unit kernels. "assembled" is the interpreter, after each kernel has been validated."""
+    if request.param != "assembled":
+        return present(request.param)
+    if not (shutil.which("spirv-val") and shutil.which("ptxas")):
+        unavailable("tools", "spirv-val and ptxas are not both on the PATH")
+    launcher = building.launcher
+    monkeypatch.setattr(building, "launcher", lambda traced, on: validate(traced, tmp_path) or launcher(traced, on))
+    # A device that no other test names, so that nothing compiled before is reused.
+    return Device("interpret", strict="assembled")

@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from conftest import present
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor
@@ -21,9 +22,23 @@ def apply(x: Array, y: Array, out: Mut[Tensor], function: Comptime):
         out[row].store(start, result.astype(out.dtype))
 
 
-def run(function, count, x, y, dtype=None, device="cpu"):
+@rd.launch
+def apply_in_units(x: Array, y: Array, out: Mut[Tensor], function: Comptime):
+    for row, result in enumerate(function(x[rd.ABSOLUTE_POS], y[rd.ABSOLUTE_POS])):
+        out[row, rd.ABSOLUTE_POS] = rd.cast(result, out.dtype)
+
+
+@pytest.fixture(params=["cpu", "vulkan", "cuda"])
+def compiled(request):
+    return present(request.param)
+
+
+def run(function, count, x, y, device, dtype=None):
     out = np.zeros((count, len(x)), dtype or x.dtype)
-    apply(x, y, out, function, cubes=rd.cdiv(len(x), TILE), device=device)
+    if device.machine.is_gpu:
+        apply_in_units(x, y, out, function, elements=len(x), device=device)
+    else:
+        apply(x, y, out, function, cubes=rd.cdiv(len(x), TILE), device=device)
     return out
 
 
@@ -45,8 +60,8 @@ def pairs(dtype):
     return [grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype))]
 
 
-def assert_same_as_interpreter(function, count, x, y, dtype=None):
-    found, wanted = (run(function, count, x, y, dtype, on) for on in ("cpu", rd.device("interpret", strict=False)))
+def assert_same_as_interpreter(function, count, x, y, device, dtype=None):
+    found, wanted = (run(function, count, x, y, on, dtype) for on in (device, rd.device("interpret", strict=False)))
     if found.dtype.kind not in "iu":
         # The CPU flushes denormal results.
         tiny = np.finfo(np.float64 if x.itemsize == 8 else np.float32).tiny
@@ -76,9 +91,9 @@ def of_flags(x, y):
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS, *FLOATS])
-def test_ops_agree_with_the_interpreter(dtype):
+def test_ops_agree_with_the_interpreter(dtype, compiled):
     function, count = (of_floats, 19) if dtype in FLOATS else (of_integers, 21) if dtype in INTEGERS else (of_flags, 9)
-    assert_same_as_interpreter(function, count, *pairs(dtype))
+    assert_same_as_interpreter(function, count, *pairs(dtype), compiled)
 
 
 @rd.func
@@ -89,8 +104,8 @@ def casts(x, y):
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint16, np.int32, np.uint32, np.int64, np.uint64, *FLOATS])
-def test_casts_agree_with_the_interpreter(dtype):
-    assert_same_as_interpreter(casts, 14, awkward(dtype), awkward(dtype), np.float64)
+def test_casts_agree_with_the_interpreter(dtype, compiled):
+    assert_same_as_interpreter(casts, 14, awkward(dtype), awkward(dtype), compiled, np.float64)
 
 
 @rd.func
@@ -98,10 +113,10 @@ def through_halves(x, y):
     return rd.bitcast(rd.bitcast(x, rd.f16), rd.u16), rd.bitcast(rd.bitcast(x, rd.bf16), rd.u16)
 
 
-def test_bitcasts_keep_every_half_that_is_not_a_signalling_nan():
+def test_bitcasts_keep_every_half_that_is_not_a_signalling_nan(compiled):
     bits = np.arange(1 << 16, dtype=np.uint16)
     bits = bits[(bits & 0x7E00 != 0x7C00) | (bits & 0x3FF == 0)]
-    np.testing.assert_array_equal(run(through_halves, 2, bits, bits), [bits, bits])
+    np.testing.assert_array_equal(run(through_halves, 2, bits, bits, compiled), [bits, bits])
 
 
 @rd.func
@@ -127,7 +142,7 @@ def ulps(found, wanted, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_maths_is_within_a_few_ulp(dtype):
+def test_maths_is_within_a_few_ulp(dtype, compiled):
     random, info, count = np.random.default_rng(0), np.finfo(dtype), 20_000
     anywhere = np.exp2(random.uniform(info.minexp, info.maxexp - 1, count)) * random.choice([-1, 1], count)
     ranges = [random.uniform(-limit, limit, count) for limit in (0.01, 1.5, 7, info.maxexp, 1e6)]
@@ -137,13 +152,13 @@ def test_maths_is_within_a_few_ulp(dtype):
     with np.errstate(all="ignore"):
         exact = x.astype(np.longdouble)
         wanted = [*(f(exact) for f in REFERENCES), np.where(np.isfinite(x), exact**y, np.float_power(x, y))]
-        worst = [ulps(*results, dtype).max() for results in zip(run(maths, 10, x, y), wanted, strict=True)]
-    assert max(worst) <= 3
+        worst = [ulps(*results, dtype).max() for results in zip(run(maths, 10, x, y, compiled), wanted, strict=True)]
+    assert max(worst) <= 3, np.float32(worst)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_maths_on_halves_rounds_once(dtype):
+def test_maths_on_halves_rounds_once(dtype, compiled):
     x = np.linspace(0.1, 5, 500).astype(dtype)
     wanted = [*(f(x.astype(float)) for f in REFERENCES), x.astype(float) ** x.astype(float)]
     tolerance = 0.501 * float(ml_dtypes.finfo(dtype).eps)
-    np.testing.assert_allclose(run(maths, 10, x, x).astype(float), wanted, rtol=tolerance)
+    np.testing.assert_allclose(run(maths, 10, x, x, compiled).astype(float), wanted, rtol=tolerance)

@@ -44,7 +44,7 @@ KERNELS = [
     ("global total", "global is not supported"),
     ("del n", "del is not supported"),
     ("yield n", "'yield' is not supported"),
-    ("print(n)", "print is not supported"),
+    ("n = rd.UNIT_POS", "not available in a tile kernel"),
     ("super().method()", "super is not supported"),
     ("for i in range(n): pass #\nelse: pass", "else clause"),
     ("while True: pass", "never ends"),
@@ -111,7 +111,7 @@ PROGRAMS = [
     ("fill(x, cubes=1)", "'x' is read-only"),
     ("fill(out, cubes=1)", "holds i32, but must hold f32"),
     ("fill(rd.empty(1, f32))", "needs cubes="),
-    ("fill(rd.empty(1, f32), cubes=1, units=32)", "only tile kernels"),
+    ("fill(rd.empty(1, f32), cubes=1, units=0)", "must be positive"),
     ("y = rd.empty(1, f32)\nif n: y = rd.empty(2, f32)\nreturn y", "allocated in a run-time branch"),
 ]
 

@@ -4,12 +4,10 @@ import re
 from functools import partial
 from textwrap import dedent
 
-import pytest
-
-from rudac.errors import CompileError
 from rudac.ir.parser import parse
 from rudac.ir.printer import to_text
 from rudac.ir.verify import verify
+from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.choices import Cost, cheapest
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.fuse import fuse
@@ -82,9 +80,13 @@ def test_a_kernel_computes_its_own_views_and_position():
         +   %cubes = mul %n, %m : i64
         +   launch %cubes, i64(1), i64(1) <name = "k"> {
         +     %x = view %a, bool(true), i64(0), %n, i64(1) : view<i64, 1>
-        +     %flat = cube_pos <axis = 0> : i64
-        +     %rest = floordiv %flat, %n : i64
-        +     %row = mod %rest, %m : i64
+        +     %flat = cube_pos : i64
+        +     %number = cast %flat : u32
+        +     %across = cast %n : u32
+        +     %down = cast %m : u32
+        +     %rest = floordiv %number, %across : u32
+        +     %narrow = mod %rest, %down : u32
+        +     %row = cast %narrow : i64
         +     write %x, %row, %m
               yield
             }
@@ -237,7 +239,27 @@ def test_a_carried_tile_is_updated_in_place():
     assert (len(places), len(set(offsets.values()))) == (1, 3)
 
 
-def test_scratch_memory_is_bounded():
-    (launch,) = kernel("%t = load %x, %n, %n, f32(0.0) : tile<f32, 2048x2048, lanes 1>").launches()
-    with pytest.raises(CompileError, match="smaller tiles"):
-        plan_scratch(launch, AVX2)
+def test_only_what_is_certain_to_be_in_range_loses_its_check():
+    check(
+        prove_bounds,
+        """
+          for i64(0), %n, i64(1) (%i: i64) {
+        -   %diagonal = read %x, %i, %i : f32
+        +   %diagonal = read %x, %i, %i <safe = true> : f32
+            %next = add %i, i64(1) : i64
+            %before = sub %i, i64(1) : i64
+            %past = read %x, %i, %next : f32
+            %under = read %x, %before, %i : f32
+            %last = le %n, %next : bool
+            if %last {
+              write %y, %next, %i, %past
+              yield
+            } {
+        -     write %y, %next, %i, %past
+        +     write %y, %next, %i, %past <safe = true>
+              yield
+            }
+            yield bool(true)
+          }
+        """,
+    )

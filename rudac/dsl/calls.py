@@ -64,15 +64,15 @@ def inline(definition: Definition, arguments: dict[str, Any], bindings: Bindings
 def _function(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if definition.role != "func":
         program_builder(f"calling the @rd.{definition.role} '{definition.name}'")
-    cubes = launching.take_cubes(definition.name, kwargs) if definition.role == "launch" else None
+    grid = launching.take_grid(definition.name, kwargs) if definition.role == "launch" else None
     scope = definition.function.__qualname__.rpartition(".")[0]
     is_method = args and isinstance(args[0], Struct) and scope and not scope.endswith("<locals>")
     bindings = dict(args[0].bindings) if is_method else {}
     given = _bind(definition.name, definition.signature, args, kwargs)
     arguments = binding.conform_all(given, definition.hints, bindings)
-    if cubes is None:
+    if grid is None:
         return inline(definition, arguments, bindings)
-    return launching.launch(definition, cubes, arguments, lambda: inline(definition, arguments, bindings))
+    return launching.launch(definition, grid, arguments, lambda: inline(definition, arguments, bindings))
 
 
 def make_struct(cls: Any, fields: dict[str, Any], bindings: Bindings) -> Struct:

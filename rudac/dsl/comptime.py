@@ -26,7 +26,7 @@ class Position:
     """A name such as `rd.CUBE_POS_X`, which becomes a value each time a kernel reads it."""
 
     name: str
-    read: Callable[[], Value]
+    read: Callable[[], Any]
 
     def __repr__(self) -> str:
         return f"rd.{self.name}"
@@ -42,6 +42,22 @@ class Range:
 
     def __repr__(self) -> str:
         return "a range with run-time bounds"
+
+
+@dataclass(frozen=True)
+class Text:
+    """An f-string with run-time values, which only `print` takes: a format string, and what fills it."""
+
+    template: str
+    values: tuple[Value, ...] = ()
+
+    @classmethod
+    def join(cls, parts: Iterable["str | Text"]) -> "Text":
+        texts = [cls(part.replace("{", "{{").replace("}", "}}")) if isinstance(part, str) else part for part in parts]
+        return cls("".join(text.template for text in texts), tuple(value for text in texts for value in text.values))
+
+    def __repr__(self) -> str:
+        return "an f-string with run-time values"
 
 
 def admit(value: Any) -> Any:
@@ -66,7 +82,7 @@ def is_run_time(value: Any) -> bool:
         return is_run_time(tuple(value.values()))
     if isinstance(value, MethodType):
         return is_run_time(value.__self__)
-    return isinstance(known(value), Value | Memory | Struct | Tensor | Tile)
+    return isinstance(known(value), Value | Memory | Struct | Tensor | Tile | Text)
 
 
 def to_python(value: Any, what: str, remedy: str | None = None) -> Any:

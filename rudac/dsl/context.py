@@ -8,6 +8,7 @@ from rudac.dsl.guards import Guards
 from rudac.errors import CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import Value
+from rudac.ir.machine import Machine
 
 #: A variable of a frame or a field of a struct: its owner and its name.
 Cell = tuple[Any, str]
@@ -16,7 +17,10 @@ Cell = tuple[Any, str]
 @dataclass
 class Trace:
     builder: Builder
+    machine: Machine
     in_kernel: bool = False
+    #: The shape of a cube, inside a unit kernel.
+    units: tuple[int, ...] | None = None
     #: Everything that an assignment can change.
     cells: dict[Cell, Any] = field(default_factory=dict)
     guards: Guards = field(default_factory=Guards)
@@ -51,6 +55,14 @@ def kernel_builder(what: str) -> Builder:
     if not current().in_kernel:
         raise CompileError(f"{what} is not available in a program", "move this into an @rd.launch kernel and launch it")
     return builder()
+
+
+def cube_shape(what: str) -> tuple[int, ...]:
+    """The units along each axis, for something that only a unit kernel can do."""
+    kernel_builder(what)
+    if (units := current().units) is None:
+        raise CompileError(f"{what} is not available in a tile kernel", "launch with units= or elements=")
+    return units
 
 
 def program_builder(what: str) -> Builder:

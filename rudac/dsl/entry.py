@@ -1,5 +1,6 @@
 """Tracing a kernel or a program from the top, into IR and a signature."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from rudac.errors import ArgumentError, CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
 from rudac.ir.dtypes import BOOL
+from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of
 from rudac.ir.signature import Parameter, Signature
 from rudac.ir.verify import verify
@@ -46,14 +48,15 @@ class Traced:
 
     program: Program
     signature: Signature
+    machine: Machine
     guards: Guards
     pins: dict[tuple[int, int | None], Any]
 
 
 class _Entry:
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         self.block = Block()
-        self.trace = Trace(Builder(self.block))
+        self.trace = Trace(Builder(self.block), machine)
         self.parameters: list[Parameter] = []
         self.origins: dict[Value, tuple[int, int | None]] = {}
         self.named: dict[str, tuple[Value, str]] = {}
@@ -114,11 +117,12 @@ class _Entry:
             views.append(memory.view())
         return views
 
-    def run(self, definition: Definition, given: dict[str, Any]) -> Traced:
+    def run(self, definition: Definition, given: dict[str, Any], units: Any) -> Traced:
         bindings: Bindings = {}
         try:
             values = {name: self.argument(value) for name, value in given.items()}
             arguments = binding.conform_all(values, definition.hints, bindings)
+            cube = launching.cube_of(admit(units), definition.name)
         except CompileError as error:
             raise error if error.location else ArgumentError(error.message, error.remedy) from None
 
@@ -130,7 +134,7 @@ class _Entry:
             if is_kernel:
                 cubes = [Value(INDEX) for _ in range(3)]
                 self.block.params += cubes
-                launching.launch(definition, cubes, arguments, body)
+                launching.launch(definition, launching.Grid(cubes, cube), arguments, body)
             else:
                 returned = body()
             results = self.results(definition.name, returned)
@@ -145,18 +149,24 @@ class _Entry:
         signature = Signature(definition.name, tuple(self.parameters), kinds)
         return Traced(
             Program(definition.name, self.block),
-            replace(signature, returns_tuple=isinstance(returned, tuple), is_kernel=is_kernel),
+            replace(
+                signature,
+                returns_tuple=isinstance(returned, tuple),
+                is_kernel=is_kernel,
+                units=math.prod(cube) if cube else None,
+            ),
+            self.trace.machine,
             self.trace.guards,
             {self.origins[param]: example for param, example in examples.items()},
         )
 
 
-def trace(definition: Definition, arguments: dict[str, Any]) -> Traced:
+def trace(definition: Definition, arguments: dict[str, Any], machine: Machine, units: Any = None) -> Traced:
     """Trace a call. Each argument is an `Input`, a `Record`, a tuple of arguments or a comptime value."""
-    entry = _Entry()
+    entry = _Entry(machine)
     token = active.set(entry.trace)
     try:
-        traced = entry.run(definition, arguments)
+        traced = entry.run(definition, arguments, units)
         verify(traced.program)
     except RecursionError:
         raise CompileError(f"'{definition.name}' nests too deeply to compile", "use loops for repeated code") from None

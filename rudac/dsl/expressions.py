@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from rudac.dsl import calls, control, objects, tensors
-from rudac.dsl.comptime import run, to_python
+from rudac.dsl.comptime import Text, is_run_time, run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.frames import Frame
 from rudac.dsl.merging import usable
@@ -148,13 +150,18 @@ class Expressions:
         return run(lambda: dict(to_python(pair, "a dict's entry", "use a tuple or a struct") for pair in pairs))
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return "".join(self._sequence(node.values))
+        parts = self._sequence(node.values)
+        return Text.join(parts) if is_run_time(parts) else "".join(parts)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
-        value = to_python(self.visit(node.value), "a formatted value")
+        value = self.visit(node.value)
         conversion = f"!{chr(node.conversion)}" if node.conversion > 0 else ""
-        specification = self.visit(node.format_spec) if node.format_spec else ""
-        return run(lambda: f"{{{conversion}:{specification}}}".format(value))
+        specification = to_python(self.visit(node.format_spec), "a format") if node.format_spec else ""
+        field = f"{{{conversion}:{specification}}}"
+        if isinstance(value, Value) and value.const is None:
+            run(lambda: field.format(np.zeros(value.shape, value.dtype.numpy)[()]))
+            return Text(field, (value,))
+        return run(lambda: field.format(to_python(value, "a formatted value")))
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         return objects.get_attribute(self.visit(node.value), node.attr)

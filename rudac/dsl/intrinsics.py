@@ -23,28 +23,23 @@ _MAX_ELEMENTS = 1 << 44
 # Positions
 
 
-def _axis(op: str, axis: int) -> Value:
-    return kernel_builder("a cube's position").shared(op, [], INDEX, axis=axis)
+def cube_axis(op: str, axis: int | None) -> Value:
+    return kernel_builder("a cube's position").shared(op, [], INDEX, **({} if axis is None else {"axis": axis}))
 
 
-def _flat_position() -> Value:
-    plane = apply("add", _axis("cube_pos", 1), apply("mul", _axis("cube_count", 1), _axis("cube_pos", 2)))
-    return apply("add", _axis("cube_pos", 0), apply("mul", _axis("cube_count", 0), plane))
+def position(name: str, read: Callable[[], Any]) -> int:
+    made: Any = Position(name, read)
+    return made
 
 
-def _position(name: str, read: Callable[[], Value]) -> int:
-    position: Any = Position(name, read)
-    return position
-
-
-CUBE_POS = _position("CUBE_POS", _flat_position)
-CUBE_POS_X = _position("CUBE_POS_X", lambda: _axis("cube_pos", 0))
-CUBE_POS_Y = _position("CUBE_POS_Y", lambda: _axis("cube_pos", 1))
-CUBE_POS_Z = _position("CUBE_POS_Z", lambda: _axis("cube_pos", 2))
-CUBE_COUNT = _position("CUBE_COUNT", lambda: operators.product(_axis("cube_count", axis) for axis in range(3)))
-CUBE_COUNT_X = _position("CUBE_COUNT_X", lambda: _axis("cube_count", 0))
-CUBE_COUNT_Y = _position("CUBE_COUNT_Y", lambda: _axis("cube_count", 1))
-CUBE_COUNT_Z = _position("CUBE_COUNT_Z", lambda: _axis("cube_count", 2))
+CUBE_POS = position("CUBE_POS", lambda: cube_axis("cube_pos", None))
+CUBE_POS_X = position("CUBE_POS_X", lambda: cube_axis("cube_pos", 0))
+CUBE_POS_Y = position("CUBE_POS_Y", lambda: cube_axis("cube_pos", 1))
+CUBE_POS_Z = position("CUBE_POS_Z", lambda: cube_axis("cube_pos", 2))
+CUBE_COUNT = position("CUBE_COUNT", lambda: operators.product(cube_axis("cube_count", axis) for axis in range(3)))
+CUBE_COUNT_X = position("CUBE_COUNT_X", lambda: cube_axis("cube_count", 0))
+CUBE_COUNT_Y = position("CUBE_COUNT_Y", lambda: cube_axis("cube_count", 1))
+CUBE_COUNT_Z = position("CUBE_COUNT_Z", lambda: cube_axis("cube_count", 2))
 
 # Compile time
 

@@ -1,38 +1,59 @@
 """A launch inside a program: its grid, its checks and its region."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.context import current
 from rudac.dsl.control import region
 from rudac.dsl.definitions import Definition
 from rudac.dsl.merging import Cells, Struct
-from rudac.dsl.operators import apply, product
+from rudac.dsl.operators import apply, ceil_div, product
 from rudac.dsl.tensors import Memory, require
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Value, constant
 from rudac.ir.ops import MAX_CUBES
 
 
-def refuse_unit_launch(name: str, keywords: dict[str, Any]) -> None:
-    if "units" in keywords or "elements" in keywords:
-        raise CompileError(
-            f"units= and elements= launch a unit kernel, and this release compiles only tile kernels ('{name}')",
-            "launch with cubes= alone, and work on tiles",
-        )
+class Grid(NamedTuple):
+    """`units` is the shape of a cube, or None for a tile kernel."""
+
+    cubes: list[Value]
+    units: tuple[int, ...] | None
 
 
-def take_cubes(name: str, keywords: dict[str, Any]) -> list[Value]:
-    """Remove the grid from a launch's keywords, and return its three sizes."""
-    refuse_unit_launch(name, keywords)
+def _three(counts: Any, keyword: str, name: str) -> tuple[Any, ...]:
+    counts = rules.as_tuple(counts)
+    if not 1 <= len(counts) <= 3:
+        raise CompileError(f"the launch of '{name}' needs {keyword}=, with one to three integers")
+    return (*counts, 1, 1)[:3]
+
+
+def cube_of(units: Any, name: str) -> tuple[int, ...] | None:
+    """The shape that a launch's `units=` asks for."""
+    if units is None:
+        return None
+    machine = current().machine
+    shape = tuple(rules.comptime_int(count, "units") for count in _three(units, "units", name))
+    if min(shape) < 1 or math.prod(shape) > machine.max_units:
+        raise CompileError(f"'units' must be positive, and come to at most {machine.max_units} here, not {units}")
+    return shape
+
+
+def take_grid(name: str, keywords: dict[str, Any]) -> Grid:
+    """Remove the grid from a launch's keywords."""
     if "device" in keywords:
         raise CompileError("a launch in a program runs on the program's device", "pass device= to the program")
-    cubes = rules.as_tuple(keywords.pop("cubes", ()))
-    if not 1 <= len(cubes) <= 3:
-        raise CompileError(f"the launch of '{name}' needs cubes=, with one to three integers")
-    return [rules.index(count, "cubes") for count in (*cubes, 1, 1)[:3]]
+    cubes, units = keywords.pop("cubes", ()), cube_of(keywords.pop("units", None), name)
+    if (elements := keywords.pop("elements", None)) is not None:
+        if cubes != ():
+            raise CompileError(f"the launch of '{name}' takes cubes= or elements=, not both")
+        count, units = rules.index(elements, "elements"), units or (current().machine.default_units, 1, 1)
+        require(apply("le", 0, count), f"elements of '{name}' must not be negative")
+        cubes = ceil_div(count, math.prod(units))
+    return Grid([rules.index(count, "cubes") for count in _three(cubes, "cubes", name)], units)
 
 
 def _tensors(value: Any) -> Iterator[Memory]:
@@ -77,10 +98,10 @@ def _refuse_lost_changes(definition: Definition, arguments: dict[str, Any], befo
                 )
 
 
-def launch(definition: Definition, cubes: list[Value], arguments: dict[str, Any], body: Callable[[], Any]) -> None:
+def launch(definition: Definition, grid: Grid, arguments: dict[str, Any], body: Callable[[], Any]) -> None:
     trace, name = current(), definition.name
     total, fits = constant(1), True
-    for count in cubes:
+    for count in grid.cubes:
         total = apply("mul", total, count)
         fits = apply(
             "and", fits, apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
@@ -88,7 +109,7 @@ def launch(definition: Definition, cubes: list[Value], arguments: dict[str, Any]
     require(fits, f"cubes of '{name}' must not be negative, and must come to at most {MAX_CUBES}")
     _require_apart(name, arguments)
     block = Block()
-    trace.in_kernel = True
+    trace.in_kernel, trace.units = True, grid.units
     try:
         before = trace.cells
         with region(block, before) as after:
@@ -97,5 +118,9 @@ def launch(definition: Definition, cubes: list[Value], arguments: dict[str, Any]
             _refuse_lost_changes(definition, arguments, before, after)
             trace.builder.emit("yield", [])
     finally:
-        trace.in_kernel = False
-    trace.builder.emit("launch", cubes, [], [block], name=name, checked=definition.checked)
+        trace.in_kernel, trace.units = False, None
+    shape = {"units": math.prod(grid.units), "plane_dim": trace.machine.plane_dim} if grid.units else {}
+    for op in block.walk() if grid.units else ():
+        if any(result.type.is_tile for result in op.results):
+            raise CompileError("a tile is not available in a unit kernel", "launch with cubes= alone", op.location)
+    trace.builder.emit("launch", grid.cubes, [], [block], name=name, checked=definition.checked, **shape)

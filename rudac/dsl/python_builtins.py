@@ -8,9 +8,11 @@ from typing import Any
 from rudac.dsl import objects
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.calls import BUILTINS
-from rudac.dsl.comptime import Range, consult, is_run_time, run, to_python
+from rudac.dsl.comptime import Range, Text, consult, is_run_time, run, to_python
+from rudac.dsl.context import current, kernel_builder
 from rudac.dsl.merging import Struct
 from rudac.dsl.operators import apply, ceil_div, select
+from rudac.dsl.typing_rules import known
 from rudac.errors import CompileError
 from rudac.ir.core import Value
 from rudac.ir.dtypes import BOOL, F32, I64, DType
@@ -77,8 +79,20 @@ def _truths(sequence: Any) -> tuple[Any, ...]:
     return tuple(map(objects.truth, objects.items(sequence)))
 
 
-def _print(*values: Any, **options: Any) -> None:
-    raise CompileError("print is not supported in a kernel or program", "store the value to a Mut parameter")
+def _shown(value: Any) -> str | Text:
+    if isinstance(value, tuple) and is_run_time(value):
+        return Text.join(["(", *[part for item in value for part in (", ", _shown(item))][1:], ")"])
+    if isinstance(known(value), Value):
+        return Text("{!s}", (value,))
+    return value if isinstance(value, Text) else str(value if is_run_time(value) else to_python(value, "this"))
+
+
+def _print(*values: Any, sep: str = " ", end: str = "\n") -> None:
+    text = Text.join([*[part for value in values for part in (_shown(sep), _shown(value))][1:], _shown(end)])
+    builder = kernel_builder("print")
+    if current().machine.driver != "interpret":
+        raise CompileError("print works only in the interpreter", 'launch with device="interpret", or remove it')
+    builder.emit("print", text.values, text=text.template)
 
 
 def _super(*arguments: Any) -> None:

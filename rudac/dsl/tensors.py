@@ -102,7 +102,7 @@ def _span(item: slice, size: Value) -> tuple[Any, Any, int]:
     return start, apply("max", distance if abs(step) == 1 else ceil_div(distance, abs(step)), 0), step
 
 
-def _element(memory: Memory, key: Any) -> list[Value] | None:
+def element_indices(memory: Memory, key: Any) -> list[Value] | None:
     """The indices, if the subscript picks out one element."""
     used = sum(item is not None and item is not Ellipsis for item in rules.as_tuple(key))
     if used > len(memory.sizes) and not isinstance(key, rules.List):
@@ -112,7 +112,7 @@ def _element(memory: Memory, key: Any) -> list[Value] | None:
 
 
 def get_item(memory: Memory, key: Any) -> Any:
-    if (indices := _element(memory, key)) is not None:
+    if (indices := element_indices(memory, key)) is not None:
         return kernel_builder("reading an element").value("read", [memory.view(), *indices], Type(memory.buffer.dtype))
     valid, offset, sizes, strides = memory.valid, memory.offset, [], []
     axes = zip(memory.sizes, memory.strides, strict=True)
@@ -130,7 +130,7 @@ def get_item(memory: Memory, key: Any) -> Any:
 
 
 def set_item(memory: Memory, key: Any, value: Any) -> None:
-    indices = _element(memory, key)
+    indices = element_indices(memory, key)
     if rules.is_tile(value) or any(isinstance(item, slice) for item in rules.as_tuple(key)):
         raise CompileError("assignment writes one element of a tensor", "write a tile with x.store(offsets, tile)")
     if indices is None:

@@ -1,6 +1,6 @@
 """Runs IR on NumPy arrays. It is the oracle for every back end, and shares no code with them."""
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 from rudac.errors import ArgumentError, DeviceError, KernelFault
 from rudac.ir import arithmetic
 from rudac.ir.core import Block, Op, Program, Value
-from rudac.ir.ops import ELEMENTWISE
+from rudac.ir.ops import ELEMENTWISE, cube_position, written_buffers
+from rudac.ir.unit_interpreter import UnitLaunch
 
 
 class _View(NamedTuple):
@@ -75,13 +76,15 @@ def _overlap(view: _View, offsets: Sequence[Any], shape: tuple[int, ...]) -> tup
     return tuple(in_view), tuple(in_tile)
 
 
-class _Machine:
+class _Run:
     """One run of a program. With `rehearsal` set it does the host's checks and launches nothing."""
 
     def __init__(self, strict: bool, rehearsal: bool) -> None:
         self.strict = strict
         self.rehearsal = rehearsal
         self.values: dict[Value, Any] = {}
+        self.unwritten: dict[Value, Any] = {}
+        self.number = 0
         self.cube: tuple[int, ...] = ()
         self.cubes: tuple[int, ...] = ()
 
@@ -137,22 +140,35 @@ class _Machine:
         if self.rehearsal:
             return np.broadcast_to(dtype(0), int(count))
         try:
+            self.unwritten[op.result] = np.ones(int(count), bool)
             # What a kernel leaves unwritten should be easy to spot.
             return np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
         except MemoryError:
             raise DeviceError(f"there is no memory for {count} elements of {dtype}", location=op.location) from None
 
     def run_launch(self, op: Op, *cubes: Any) -> Sequence[Any]:
-        if not self.rehearsal and all(cubes):
-            self.cubes = tuple(map(int, cubes))
-            for position in itertools.product(*map(range, self.cubes[::-1])):
-                self.cube = position[::-1]
-                self.block(op.regions[0], [])
-            self.cube = ()
+        self.cubes = tuple(map(int, cubes))
+        if self.rehearsal:
+            return []
+        if "units" in op.attrs:
+            launch = UnitLaunch(op, self.cubes, self.values, self.unwritten, self.strict)
+            for number in range(math.prod(self.cubes)):
+                launch.run_cube(number)
+            return []
+        for buffer in written_buffers(op):
+            self.unwritten.pop(buffer, None)
+        for number in range(math.prod(self.cubes)):
+            self.number = number
+            self.cube = tuple(cube_position(self.number, self.cubes, axis) for axis in range(3))
+            self.block(op.regions[0], [])
+        self.cube = ()
         return []
 
+    def run_print(self, op: Op, *values: Any) -> None:
+        print(op.attrs["text"].format(*values), end="")
+
     def run_cube_pos(self, op: Op) -> Any:
-        return np.int64(self.cube[op.attrs["axis"]])
+        return np.int64(cube_position(self.number, self.cubes, op.attrs.get("axis")))
 
     def run_cube_count(self, op: Op) -> Any:
         return np.int64(self.cubes[op.attrs["axis"]])
@@ -206,6 +222,6 @@ def interpret(program: Program, arguments: Sequence[Any], strict: bool = True) -
     With `strict`, whatever a device would paper over raises `KernelFault`.
     """
     with np.errstate(all="ignore"):
-        _Machine(strict, rehearsal=True).block(program.body, arguments)
-        views = _Machine(strict, rehearsal=False).block(program.body, arguments)
+        _Run(strict, rehearsal=True).block(program.body, arguments)
+        views = _Run(strict, rehearsal=False).block(program.body, arguments)
     return [view.array if view.array.size else view.array.copy() for view in views]

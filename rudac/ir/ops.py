@@ -1,5 +1,6 @@
 """The op set, and helpers for reading ops' operands. `docs/architecture.md` describes each op."""
 
+import math
 from typing import NamedTuple
 
 from rudac.ir.core import Op, Value
@@ -36,7 +37,7 @@ ELEMENTWISE = {
 REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"})
 
 #: Ops that must run even if nothing uses a result of theirs.
-EFFECTS = frozenset({"write", "store", "prefetch", "trim", "require"})
+EFFECTS = frozenset({"write", "store", "atomic", "sync_cube", "sync_plane", "print", "prefetch", "trim", "require"})
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
 MAX_CUBES = 2**31 - 1
@@ -64,7 +65,13 @@ def view_of(value: Value) -> View:
 
 
 def written_buffers(launch: Op) -> set[Value]:
-    return {view_of(op.args[0]).buffer for op in launch.regions[0].walk() if op.name in ("write", "store")}
+    writes = (op for op in launch.regions[0].walk() if op.name in ("write", "store", "atomic"))
+    return {view_of(op.args[0]).buffer for op in writes}
+
+
+def cube_position(number: int, cubes: tuple[int, ...], axis: int | None) -> int:
+    """What `cube_pos` gives in the cube of that number. With no axis, it is the number."""
+    return number if axis is None else number // math.prod(cubes[:axis]) % cubes[axis]
 
 
 def carried(op: Op) -> list[list[Value]]:

@@ -46,6 +46,8 @@ class Signature:
     results: tuple[tuple[DType, int], ...] = ()
     returns_tuple: bool = False
     is_kernel: bool = False
+    #: The units in each cube of a unit kernel.
+    units: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {

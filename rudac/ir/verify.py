@@ -116,6 +116,9 @@ def _access(args: list[Value], op: Op) -> bool:
         return False
     if op.name in ("read", "write"):
         return _are(op.results + rest, scalar) and bool(rest) == (op.name == "write")
+    if op.name == "atomic":
+        count = {"add": 1, "min": 1, "max": 1, "exchange": 1, "cas": 2}[op.attrs["kind"]]
+        return _are(op.results, scalar) and _are(rest, *[scalar] * count) and dtype.bits >= 32
     if op.name == "prefetch":
         return not rest and not op.results and len(op.attrs["shape"]) == rank
     shape = (op.result if op.name == "load" else rest[0]).shape
@@ -146,11 +149,19 @@ def _control(args: list[Value], op: Op) -> bool:
 def _launch(args: list[Value], op: Op) -> bool:
     (body,) = op.regions
     bare = not (body.params or body.yields or op.results)
+    if "units" in op.attrs and min(op.attrs["units"], op.attrs["plane_dim"]) < 1:
+        return False
     return bare and _are(args, INDEX, INDEX, INDEX) and isinstance(op.attrs["name"], str)
 
 
 def _position(args: list[Value], op: Op) -> bool:
-    return not args and _are(op.results, INDEX) and op.attrs["axis"] in (0, 1, 2)
+    return (
+        not args and _are(op.results, INDEX) and op.attrs.get("axis", 0 if op.name == "cube_pos" else -1) in (0, 1, 2)
+    )
+
+
+def _array(args: list[Value], op: Op) -> bool:
+    return not args and _are(op.results, buffer_type(op.result.dtype)) and op.attrs["size"] > 0
 
 
 _same_shape = _from_tile(lambda source, shape, op: source == shape != ())
@@ -163,6 +174,13 @@ _ANYWHERE: dict[str, Rule] = {
     "yield": lambda args, op: not op.results,
 }
 
+_IN_KERNELS: dict[str, Rule] = {
+    **_ANYWHERE,
+    **dict.fromkeys(("cube_pos", "cube_count"), _position),
+    **dict.fromkeys(("read", "write"), _access),
+    "print": lambda args, op: not op.results and isinstance(op.attrs["text"], str),
+}
+
 RULES: dict[str, dict[str, Rule]] = {
     "program": {
         **_ANYWHERE,
@@ -170,10 +188,17 @@ RULES: dict[str, dict[str, Rule]] = {
         "alloc": lambda args, op: _are(args, INDEX) and _are(op.results, buffer_type(op.result.dtype)),
         "launch": _launch,
     },
+    "unit kernel": {
+        **_IN_KERNELS,
+        **dict.fromkeys(("local", "shared"), _array),
+        **dict.fromkeys(("sync_cube", "sync_plane"), lambda args, op: not args and not op.results),
+        "unit_pos": lambda args, op: not args and _are(op.results, INDEX),
+        "shuffle": lambda args, op: _are([*op.results, *args], Type(args[0].dtype), Type(args[0].dtype), INDEX),
+        "atomic": _access,
+    },
     "kernel": {
-        **_ANYWHERE,
-        **dict.fromkeys(("cube_pos", "cube_count"), _position),
-        **dict.fromkeys(("read", "write", "load", "store", "prefetch"), _access),
+        **_IN_KERNELS,
+        **dict.fromkeys(("load", "store", "prefetch"), _access),
         "gather": _gather,
         "trim": lambda args, op: not op.results and _are(args, *[INDEX] * len(args)),
         "iota": lambda args, op: not args and _are(op.results, Type(I64, (op.result.shape[0],))),
@@ -219,7 +244,8 @@ def _verify_block(block: Block, level: str, visible: set[Value]) -> None:
     visible.update(block.params)
     for op in block.ops:
         for region in op.regions:
-            _verify_block(region, "kernel" if op.name == "launch" else level, visible)
+            kernel = "unit kernel" if "units" in op.attrs else "kernel"
+            _verify_block(region, kernel if op.name == "launch" else level, visible)
         if problem := _problem(op, level, visible):
             raise CompileError(f"invalid IR: '{op.name}' {problem}", location=op.location)
         visible.update(op.results)

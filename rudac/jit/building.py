@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,29 @@ from typing import Any
 import numpy as np
 
 from rudac.dsl.entry import Traced
+from rudac.errors import DeviceError
 from rudac.ir.interpreter import interpret
+from rudac.ir.machine import demands
 from rudac.ir.printer import to_text
 from rudac.runtime import artifact, operands
 from rudac.runtime import cache as disk
 from rudac.runtime.artifact import Artifact
-from rudac.runtime.devices import Device, host_target
+from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Executor, Launcher
 
 
-def build(traced: Traced, target: str, dense: bool = False) -> Artifact:
+def build(traced: Traced, dense: bool = False) -> Artifact:
     """Compile a trace, whose program the passes use up. With `dense`, IREE's own tools can call it too."""
-    from rudac.lower import iree, pipeline  # A process that finds everything in the cache never loads the back end.
+    # A process that finds everything in the cache never loads the back end.
+    from rudac.lower import iree, module, pipeline
 
-    program, ir = traced.program, to_text(traced.program)
+    program, machine, ir = traced.program, traced.machine, to_text(traced.program)
+    pipeline.transform(program, machine)
+    if shortfall := machine.shortfall(needs := demands(program)):
+        raise DeviceError(f"'{program.name}' needs {shortfall[0]}", shortfall[1])
     refusals = sorted({op.attrs["message"] for op in program.body.walk() if op.name == "require"})
-    description = artifact.describe(traced.signature, target, refusals)
-    mlir = pipeline.lower(program, traced.signature, target, description, dense)
+    description = artifact.describe(traced.signature, machine, needs, refusals)
+    mlir = module.emit_module(program, traced.signature, machine, description, dense)
     return Artifact(artifact.seal(iree.compile_module(mlir)), ir, mlir, lambda: iree.assembly(mlir))
 
 
@@ -54,8 +61,8 @@ def _interpreter(traced: Traced, strict: bool) -> Executor:
 
 def launcher(traced: Traced, device: Device) -> Launcher:
     if device.name == "interpret":
-        return Launcher(traced.signature, _interpreter(traced, device.strict))
-    target = host_target()
+        return Launcher(traced.signature, _interpreter(traced, device.strict), device)
+    target = astuple(traced.machine)
     parts = [to_text(traced.program), traced.signature.to_json(), target, artifact.iree_version(), _compiler_digest()]
     key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
-    return disk.fetch(key, lambda: build(traced, target)._data)
+    return disk.fetch(key, device, lambda: build(traced)._data)

@@ -8,13 +8,14 @@ from rudac.dsl import entry
 from rudac.dsl.definitions import Decorated
 from rudac.dsl.guards import Guards, fingerprint
 from rudac.dsl.hints import Hint
-from rudac.dsl.launching import refuse_unit_launch
-from rudac.errors import ArgumentError, DeviceError
+from rudac.errors import ArgumentError
+from rudac.ir.machine import Machine
 from rudac.jit import building
 from rudac.jit.arguments import Describer, binder, flatten
 from rudac.runtime import devices
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.launcher import Launcher, scalar
+from rudac.runtime.operands import Layout
 
 
 class _Variant(NamedTuple):
@@ -53,24 +54,34 @@ class Kernel(Decorated):
         try:
             return self._binder(*args, **kwargs)
         except TypeError as error:
-            refuse_unit_launch(self._definition.name, kwargs)
             raise ArgumentError(str(error)) from None
 
-    def __call__(self, *args: Any, cubes: Any = None, device: Any = None, **kwargs: Any) -> Any:
+    def _trace(self, values: tuple[Any, ...], machine: Machine, units: Any, ahead_of_time: bool) -> entry.Traced:
+        definition = self._definition
+        if units is not None and definition.role == "program":
+            raise ArgumentError(f"'{definition.name}' is a program, and takes no units= or elements=")
+        return entry.trace(definition, Describer(ahead_of_time).describe(definition, values), machine, units)
+
+    def __call__(
+        self, *args: Any, cubes: Any = None, units: Any = None, elements: Any = None, device: Any = None, **kwargs: Any
+    ) -> Any:
         values = self._bind(args, kwargs)
-        key: list[Hashable] = [device if device is None or type(device) is str else devices.device(device)]
+        place = device if device is None or type(device) is str else devices.device(device)
+        key: list[Hashable] = [place, elements is None if units is None else (fingerprint(units),)]
         operands: list[Any] = []
         for at, hint, name in self._hints:
             flatten(values[at], hint, name, key, operands)
         for variant in self._variants.get(tuple(key), ()):
             if variant.fits(operands):
-                return variant.launcher(operands, cubes)
-        chosen = devices.device(device)
-        traced = entry.trace(self._definition, Describer(ahead_of_time=False).describe(self._definition, values))
+                return variant.launcher(operands, cubes, elements)
+        homes = (operand[0].device for operand in operands if type(operand) is tuple and isinstance(operand[0], Layout))
+        chosen = devices.device(next(filter(None, homes), None) if device is None else device)
+        units = chosen.machine.default_units if units is None and elements is not None else units
+        traced = self._trace(values, chosen.machine, units, ahead_of_time=False)
         pins = [(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]
         variant = _Variant(traced.guards, pins, building.launcher(traced, chosen))
         self._variants.setdefault(tuple(key), []).insert(0, variant)
-        return variant.launcher(operands, cubes)
+        return variant.launcher(operands, cubes, elements)
 
     def __reduce__(self) -> str:
         return self._definition.function.__qualname__
@@ -81,7 +92,10 @@ def launch(function: Callable[..., None], *, checked: bool = True) -> Callable[.
 @overload
 def launch(*, checked: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]: ...
 def launch(function: Any = None, *, checked: bool = True) -> Any:
-    """Make a kernel, called as `kernel(*args, cubes=n)`. With `checked=False`, indexing an element is not checked."""
+    """Make a kernel, called with `cubes=`, and for a unit kernel `units=`, or with `elements=`.
+
+    With `checked=False`, indexing an element is not checked.
+    """
     return partial(launch, checked=checked) if function is None else Kernel(function, "launch", checked)
 
 
@@ -90,23 +104,15 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
     return Kernel(function, "program")
 
 
-def _cpu_target(target: Any) -> str:
-    if target == "cpu":
-        return devices.host_target()
-    named = {f"cpu:{name}": name for name in devices.CPU_FEATURES}
-    if not isinstance(target, str) or target not in named:
-        raise DeviceError(f"there is no back end for the target {target!r}", f"use one of cpu, {', '.join(named)}")
-    return named[target]
-
-
-def compile(function: Callable[..., Any], /, *args: Any, target: str = "cpu", **kwargs: Any) -> Artifact:
+def compile(
+    function: Callable[..., Any], /, *args: Any, target: str = "cpu", units: Any = None, **kwargs: Any
+) -> Artifact:
     """Compile a program, an op or a kernel ahead of time.
 
     Give a `Spec` or an example for each tensor. A scalar given as a value is baked in; given as a type, it stays an
-    argument.
+    argument. A unit kernel's `units` are fixed here.
     """
     if not isinstance(function, Kernel):
         raise ArgumentError(f"rd.compile takes an @rd.program, an op or an @rd.launch kernel, not {function!r}")
-    definition, cpu = function._definition, _cpu_target(target)
-    arguments = Describer(ahead_of_time=True).describe(definition, function._bind(args, kwargs))
-    return building.build(entry.trace(definition, arguments), cpu, dense=True)
+    traced = function._trace(function._bind(args, kwargs), devices.named_machine(target), units, ahead_of_time=True)
+    return building.build(traced, dense=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rudac.ir.core import Op
-from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator
+from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator, by_name
 from rudac.lower import maths
 from rudac.lower.mlir import Register, align, fma, select
 
@@ -75,7 +75,8 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     # The lowest integer divided by -1 traps, as a division by zero does.
     traps = b.equals(0) | b.equals(-1)
     safe = select(traps, 1, b)
-    quotient, rest = select(traps, a * b, a // safe), a % safe
+    # Vulkan has no remainder of negative numbers.
+    quotient, rest = select(traps, a * b, whole := a // safe), a - whole * safe
     below = rest.differs(0) & ((rest ^ b) < 0)
     return select(below, quotient - 1, quotient), select(below, rest + b, rest)
 
@@ -101,8 +102,12 @@ def _shift_right(x: Register, count: Register) -> Register:
 
 
 def _mul_hi(a: Register, b: Register) -> Register:
-    wide = DType(f"{a.dtype.kind}{2 * a.dtype.bits}", a.dtype.kind, 2 * a.dtype.bits)
-    return (a.resize(wide) * b.resize(wide) >> a.dtype.bits).resize(a.dtype)
+    if a.dtype.bits < 64:
+        wide = by_name(f"{a.dtype.kind}{2 * a.dtype.bits}")
+        return (a.resize(wide) * b.resize(wide) >> a.dtype.bits).resize(a.dtype)
+    low, high = (a.code.fresh(a.dtype, a.lanes) for _ in range(2))
+    a.code.emit(f"arith.mul{'s' if a.dtype.min else 'u'}i_extended {a}, {b} : {a.type}", [low, high])
+    return high
 
 
 RULES: dict[str, Callable[..., Register]] = {

@@ -6,31 +6,35 @@ from itertools import count
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Op, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
-from rudac.lower.mlir import Register, names
+from rudac.ir.machine import Machine
+from rudac.lower.mlir import Code, Register, names
 
-_MAX_CONSTANTS, _MAX_BUFFERS = 64, 31
+#: The words that IREE passes as constants, and the buffers that it binds besides the control block.
+_LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "cuda": (64, 15)}
 
-#: The control block opens with the count of cubes that workers have taken, on a cache line of its own.
+#: The control block opens with the count of cubes that CPU workers have taken, on a cache line of its own.
 CONTROL_WORDS = 16
 
 
 class Interface:
     """If the words are too many for IREE's constants, the launch `spills`: they all go in the control block."""
 
-    def __init__(self, launch: Op) -> None:
+    def __init__(self, launch: Op, machine: Machine) -> None:
+        max_words, max_buffers = _LIMITS[machine.driver]
         captures = launch.regions[0].captures()
         self.buffers = [value for value in captures if value.type.memory]
         self.cubes = Value(INDEX)
         self.scalars = [self.cubes, *(value for value in captures if not value.type.memory)]
-        if len(self.buffers) > _MAX_BUFFERS:
+        if len(self.buffers) > max_buffers:
             raise CompileError(
-                f"'{launch.attrs['name']}' uses {len(self.buffers)} tensors, and a kernel can use {_MAX_BUFFERS}",
+                f"'{launch.attrs['name']}' uses {len(self.buffers)} tensors, and a kernel can use {max_buffers}",
                 "stack tensors of one type, or split the kernel",
                 launch.location,
             )
         words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
-        self.spills = words > _MAX_CONSTANTS
-        self.bindings = len(self.buffers) + 1
+        self.spills = words > max_words
+        self.has_control = self.spills or not machine.is_gpu
+        self.bindings = len(self.buffers) + self.has_control
         bindings = names(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
         self.layout = f"#hal.pipeline.layout<constants = {0 if self.spills else words}, bindings = [{bindings}]>"
 
@@ -43,8 +47,16 @@ class Interface:
                 words.append(register.resize(U32) if register.dtype is BOOL else register.bitcast(U32))
         return words
 
-    def unpack(self, word: Callable[[int], Register]) -> dict[Value, Register]:
-        registers, words = {}, map(word, count())
+    def binding(self, number: int) -> str:
+        return f"hal.interface.binding.subspan layout({self.layout}) binding({number})"
+
+    def unpack(self, code: Code, spilled: Callable[[int], Register]) -> dict[Value, Register]:
+        """`spilled` reads a word of the control block."""
+
+        def constant(number: int) -> Register:
+            return code.value(f"hal.interface.constant.load layout({self.layout}) ordinal({number}) : i32", U32)
+
+        registers, words = {}, map(spilled, count(CONTROL_WORDS)) if self.spills else map(constant, count())
         for value in self.scalars:
             bits = next(words)
             if value.dtype.bits == 64:

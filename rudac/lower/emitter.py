@@ -37,30 +37,34 @@ class Emitter:
         """Pass values into or out of a region. Returns the scalars among them."""
         return [self.scalar(value) for value in values if value.type.is_scalar]
 
-    def _receive(self, receivers: list[Value], registers: list[Register]) -> None:
+    def receive(self, receivers: list[Value], registers: list[Register]) -> None:
         self.scalars.update(zip((value for value in receivers if value.type.is_scalar), registers, strict=True))
 
-    def emit_if(self, op: Op) -> None:
-        def arm(region: Block) -> list[Register]:
-            self.block(region)
-            return self.hand_over(region.yields, op.results)
+    def arm(self, op: Op, region: Block) -> list[Register]:
+        self.block(region)
+        return self.hand_over(region.yields, op.results)
 
-        then, otherwise = (partial(arm, region) for region in op.regions)
-        self._receive(op.results, self.code.branch(self.scalar(op.args[0]), then, otherwise))
+    def emit_if(self, op: Op) -> None:
+        then, otherwise = (partial(self.arm, op, region) for region in op.regions)
+        self.receive(op.results, self.code.branch(self.scalar(op.args[0]), then, otherwise))
+
+    def trip(self, op: Op, state: list[Register]) -> list[Register]:
+        """From a loop's index and carried scalars, those of the next trip."""
+        (body,) = op.regions
+        self.receive(body.params, state)
+        self.block(body)
+        return [state[0] + op.args[2].const, *self.hand_over(body.yields[1:], body.params[1:])]
+
+    def count(self, op: Op, stop: Register, first: list[Register]) -> list[Register]:
+        """Make a loop's trips up to `stop`. Returns the index and the carried scalars as they are then."""
+        state = [first[0] < stop, *first]
+        with self.code.repeat(state):
+            carried = self.trip(op, state[1:])
+            # Comparing index + step with the end could overflow.
+            more = self.scalar(op.regions[0].yields[0]) & self.scalar(op.args[2]).indexes(stop - state[1])
+            state[:] = more, *carried
+        return state[1:]
 
     def emit_for(self, op: Op) -> None:
-        (body,), (start, stop), step = op.regions, map(self.scalar, op.args[:2]), op.args[2].const
-
-        def trip(index: Register, state: list[Register]) -> list[Register]:
-            self._receive(body.params, [index, *state])
-            self.block(body)
-            return self.hand_over(body.yields[1:], body.params[1:])
-
-        state = [start < stop, start, *self.hand_over(op.args[3:], body.params[1:])]
-        with self.code.repeat(state):
-            index = state[1]
-            carried = trip(index, state[2:])
-            # Comparing index + step with the end could overflow.
-            more = self.scalar(body.yields[0]) & self.code.integer(step).indexes(stop - index)
-            state[:] = more, index + step, *carried
-        self._receive(op.results, state[2:])
+        first = [self.scalar(op.args[0]), *self.hand_over(op.args[3:], op.regions[0].params[1:])]
+        self.receive(op.results, self.count(op, self.scalar(op.args[1]), first)[1:])

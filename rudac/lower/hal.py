@@ -6,31 +6,29 @@ The layers above it copy the tensors that a loop changes, and drop writes that n
 from collections.abc import Sequence
 
 from rudac.ir.dtypes import BOOL, I32, I64, DType
+from rudac.ir.machine import Machine
 from rudac.lower.mlir import Code, Register, names, quoted, select, type_name
 
 BUFFER, VIEW = "!hal.buffer", "!hal.buffer_view"
-DEVICE, EXECUTABLE, VARIANT = "@__device", "@__kernels", "@cpu"
+DEVICE, EXECUTABLE, VARIANT = "@__device", "@__kernels", "@code"
 _INVALID_ARGUMENT = 3
 
 
 class Hal:
-    def __init__(self, code: Code) -> None:
-        self._code = code
+    def __init__(self, code: Code, machine: Machine) -> None:
+        self._code, self._is_gpu = code, machine.is_gpu
         self._device = f"{code.handle(f'util.global.load {DEVICE} : !hal.device')} : !hal.device"
         self._anywhere = f"affinity({code.integer(-1)})"
 
-    def _index(self, number: int | Register) -> str:
-        return self._code.handle(f"arith.index_cast {self._code.integer(number)} : i64 to index")
-
     def _whole(self, buffer: str) -> str:
         length = self._code.handle(f"hal.buffer.length<{buffer} : {BUFFER}> : index")
-        return f"({buffer} : {BUFFER})[{self._index(0)}, {length}]"
+        return f"({buffer} : {BUFFER})[{self._code.to_index(0)}, {length}]"
 
     def _dense(self, shape: Sequence[Register], dtype: DType) -> str:
         signedness = {"i": "s", "u": "u"}.get(dtype.kind, "")
         element = self._code.handle(f"hal.element_type<{signedness}{type_name(dtype)}> : i32")
         encoding = self._code.handle("hal.encoding_type<dense_row_major> : i32")
-        return f"shape([{names([self._index(size) for size in shape])}]) type({element}) encoding({encoding})"
+        return f"shape([{names([self._code.to_index(size) for size in shape])}]) type({element}) encoding({encoding})"
 
     def require(self, condition: Register, message: str) -> None:
         # IREE fails to compile a check whose status it can prove to be 0, so only a failure reaches one.
@@ -40,17 +38,30 @@ class Hal:
     def allocate(self, count: Register, dtype: DType) -> str:
         code = self._code
         # IREE cannot bind an empty buffer.
-        size = self._index(select(count > 0, count, 1) * dtype.itemsize)
+        size = self._code.to_index(select(count > 0, count, 1) * dtype.itemsize)
         allocator = code.handle(f"hal.device.allocator<{self._device}> : !hal.allocator")
-        memory = code.handle('hal.memory_type<"DeviceLocal|HostVisible"> : i32')
-        usage = code.handle('hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32')
+        memory = code.handle(f'hal.memory_type<"DeviceLocal{"" if self._is_gpu else "|HostVisible"}"> : i32')
+        usage = code.handle(f'hal.buffer_usage<"Transfer|DispatchStorage{"" if self._is_gpu else "|Mapping"}"> : i32')
         return code.handle(
             f"hal.allocator.allocate<{allocator} : !hal.allocator> {self._anywhere} type({memory}) usage({usage})"
             f" : {BUFFER}{{{size}}}"
         )
 
-    def store_word(self, buffer: str, position: int, word: Register) -> None:
-        self._code.emit(f"hal.buffer.store<{buffer} : {BUFFER}>[{self._index(4 * position)}] value({word} : i32)")
+    def filled(self, words: dict[int, Register]) -> str:
+        """A new buffer with words at the given positions."""
+        code, count = self._code, max(words) + 1
+        buffer, length = self.allocate(code.integer(count), I32), code.to_index(4 * count)
+        if not self._is_gpu:
+            for position, word in words.items():
+                code.emit(f"hal.buffer.store<{buffer} : {BUFFER}>[{code.to_index(4 * position)}] value({word} : i32)")
+            return buffer
+        source = code.handle(f"util.buffer.alloc uninitialized : !util.buffer{{{length}}}")
+        for position, word in words.items():
+            place = f"{code.to_index(4 * position)} for {code.to_index(4)}"
+            code.emit(f"util.buffer.store {word}, {source}[{place}] : i32 -> !util.buffer{{{length}}}")
+        ends = f"source({source} : !util.buffer{{{length}}})[{code.to_index(0)}] target({buffer} : {BUFFER})"
+        self._run("update_buffer", f"{ends}[{code.to_index(0)}] length({length})")
+        return buffer
 
     def wrap(self, buffer: str, shape: Sequence[Register], dtype: DType) -> str:
         whole, dense = self._whole(buffer), self._dense(shape, dtype)
@@ -70,7 +81,7 @@ class Hal:
         self._code.emit(query, [found, count])
         return count
 
-    def dispatch(self, kernel: str, workgroups: Register, words: list[Register], buffers: list[str]) -> None:
+    def dispatch(self, kernel: str, workgroups: list[Register], words: list[Register], buffers: list[str]) -> None:
         """Run a kernel, and wait for it."""
         code, device = self._code, self._device
         executable = code.handle(f"hal.executable.lookup device({device}) executable({EXECUTABLE}) : !hal.executable")
@@ -78,16 +89,18 @@ class Hal:
         ordinal = code.handle(
             f"hal.executable.lookup.function {target} function({EXECUTABLE}::{VARIANT}::@{kernel}) : i64"
         )
-        commands = code.handle(
-            f'hal.command_buffer.create device({device}) mode("OneShot") categories("Dispatch") {self._anywhere}'
-            " : !hal.command_buffer"
-        )
-        grid = names([self._index(count) for count in (workgroups, 1, 1)])
+        grid = names([code.to_index(count) for count in workgroups] + [code.to_index(1)] * (3 - len(workgroups)))
         constants = f"constants([{names(words)}])" if words else ""
-        code.emit(
-            f"hal.command_buffer.dispatch<{commands} : !hal.command_buffer> {target}[{ordinal}] workgroups([{grid}])"
-            f' {constants} bindings([{names([self._whole(buffer) for buffer in buffers])}]) flags("None")'
+        bindings = f"bindings([{names([self._whole(buffer) for buffer in buffers])}])"
+        self._run("dispatch", f"{target}[{ordinal}] workgroups([{grid}]) {constants} {bindings}")
+
+    def _run(self, command: str, operands: str) -> None:
+        code, device = self._code, self._device
+        commands = code.handle(
+            f'hal.command_buffer.create device({device}) mode("OneShot") categories("Transfer|Dispatch")'
+            f" {self._anywhere} : !hal.command_buffer"
         )
+        code.emit(f'hal.command_buffer.{command}<{commands} : !hal.command_buffer> {operands} flags("None")')
         code.emit(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
         done = code.handle(f'hal.fence.create device({device}) flags("None") : !hal.fence')
         fences = f"wait({code.handle('util.null : !hal.fence')}) signal({done})"

@@ -38,6 +38,10 @@ def compile_module(mlir: str, *flags: str) -> bytes:
 
 
 def assembly(mlir: str) -> str:
+    """A CPU's assembly, PTX, or SPIR-V in MLIR's notation."""
     with tempfile.TemporaryDirectory() as folder:
-        compile_module(mlir, f"--iree-hal-dump-executable-intermediates-to={folder}")
-        return "".join(path.read_text() for path in sorted(Path(folder).glob("*.s")))
+        compile_module(
+            mlir, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
+        )
+        paths = (path for pattern in ("*.s", "*.ptx", "*.spirv.mlir") for path in sorted(Path(folder).glob(pattern)))
+        return "".join(path.read_text() for path in paths)

@@ -224,10 +224,12 @@ def power(x: Register, y: Register) -> Register:
 def _reduce_large(x: Register) -> list[Register]:
     """Multiply by 2 / pi, a piece at a time, and drop the whole turns from each exact partial product."""
     code, scale = x.code, 2**200  # Scaled, so that the last pieces are not too small for an f64.
-    table = code.constant(fitting.pieces(2 * scale / fitting.pi(), F64, 22), F64)
+    table = fitting.pieces(2 * scale / fitting.pi(), F64, 22)
     x, state = x * (1 / scale), [code.constant(0, F64, x.lanes)] * 2
-    with code.loop(0, table.lanes, 1, state) as at:
-        piece = table.lane(at)
+    with code.loop(0, len(table), 1, state) as at:
+        piece = code.constant(0, F64)
+        for position, number in enumerate(table):
+            piece = select(at.equals(position), number, piece)
         product = x * piece
         for part in (product, fma(x, piece, -product)):
             total, error = _two_sum(state[0], fma((part * 0.25).apply("math.roundeven"), -4, part))

@@ -129,6 +129,10 @@ class Register:
         at = self.code.integer(position)
         return self.code.value(f"llvm.extractelement {self}[{at} : i64] : {self.type}", self.dtype)
 
+    def with_lane(self, position: "int | Register", value: "Register") -> "Register":
+        at = self.code.integer(position)
+        return self.code.value(f"llvm.insertelement {value}, {self}[{at} : i64] : {self.type}", self.dtype, self.lanes)
+
     def fold(self, combine: Callable[["Register", "Register"], "Register"]) -> "Register":
         """Combine all lanes into a scalar."""
         if self.lanes <= 1:
@@ -142,6 +146,11 @@ def select(condition: Register, yes: Any, no: Any) -> Register:
     yes, no = (choice.spread(condition.lanes) for choice in align(yes, no))
     types = _types([condition, yes]) if condition.lanes else yes.type
     return yes.code.value(f"arith.select {condition}, {yes}, {no} : {types}", yes.dtype, yes.lanes)
+
+
+def likely(condition: Register) -> Register:
+    """Tells LLVM to keep the other path out of the way."""
+    return condition.apply("llvm.intr.expect", True)
 
 
 def fma(a: Register, b: Any, c: Any) -> Register:
@@ -175,6 +184,12 @@ class Code:
     def handle(self, text: str) -> str:
         """A value that is not a number."""
         return self.value(text, POINTER).name
+
+    def to_index(self, number: int | Register) -> str:
+        return self.handle(f"arith.index_cast {self.integer(number)} : i64 to index")
+
+    def from_index(self, text: str) -> Register:
+        return self.value(f"arith.index_castui {self.handle(text)} : index to i64", I64)
 
     def constant(self, number: Any, dtype: DType, lanes: int = 0) -> Register:
         """A scalar, a vector of one number, or a vector from a list."""

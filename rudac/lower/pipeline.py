@@ -1,27 +1,35 @@
-"""The steps from a traced program to MLIR."""
+"""The steps from a traced program to one that `module` can emit."""
 
 from collections.abc import Callable
 from functools import partial
 
 from rudac.ir.core import Program
-from rudac.ir.signature import Signature
+from rudac.ir.machine import Machine
 from rudac.ir.verify import verify
-from rudac.lower.module import emit_module
+from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.fuse import fuse
-from rudac.lower.passes.launches import flatten_grids, sink_scalars
+from rudac.lower.passes.launches import flatten_grids, limit_memory, sink_scalars
 from rudac.lower.passes.layout import choose_layouts
 from rudac.lower.passes.loads import borrow_loads, delay_loads, prefetch_loads
+from rudac.lower.passes.spread import refuse_divergence
 from rudac.lower.passes.trim import trim_edges
 from rudac.lower.passes.widen import widen_products
-from rudac.lower.targets import TARGETS, Target
+from rudac.lower.targets import TARGETS
 
 
-def passes(target: Target) -> list[Callable[[Program], None]]:
-    return [
-        flatten_grids,
-        sink_scalars,
+def passes(machine: Machine) -> list[Callable[[Program], None]]:
+    everywhere: list[Callable[[Program], None]] = [
         remove_dead_code,
+        partial(limit_memory, machine=machine),
+        refuse_divergence,
+    ]
+    everywhere += [prove_bounds, flatten_grids, sink_scalars, remove_dead_code]
+    if machine.is_gpu:
+        return [*everywhere, verify]
+    target = TARGETS[machine.architecture]
+    return [
+        *everywhere,
         delay_loads,
         widen_products,
         partial(choose_layouts, target=target),
@@ -33,8 +41,6 @@ def passes(target: Target) -> list[Callable[[Program], None]]:
     ]
 
 
-def lower(program: Program, signature: Signature, target: str, description: str, dense: bool) -> str:
-    """The module's text. With `dense`, it also has the entry point for IREE's own tools."""
-    for step in passes(TARGETS[target]):
+def transform(program: Program, machine: Machine) -> None:
+    for step in passes(machine):
         step(program)
-    return emit_module(program, signature, TARGETS[target], description, dense)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rudac.errors import ArgumentError, ArtifactError, DeviceError
+from rudac.ir.machine import Demands, Machine
 from rudac.ir.signature import Signature
 from rudac.runtime import devices, operands
 from rudac.runtime.launcher import Launcher
@@ -25,9 +26,10 @@ def iree_version() -> str:
     return ".".join(version.VERSION.split(".")[:2])
 
 
-def describe(signature: Signature, target: str, refusals: list[str]) -> str:
+def describe(signature: Signature, machine: Machine, demands: Demands, refusals: list[str]) -> str:
     """The text that the compiler embeds. `seal` fills in its checksum."""
-    fields = {"target": target, "cpu_features": devices.CPU_FEATURES[target], "iree": iree_version()}
+    features = devices.CPU_FEATURES.get(machine.architecture, ())
+    fields = {"target": str(machine), "cpu_features": features, "demands": demands._asdict(), "iree": iree_version()}
     return json.dumps(
         {"rudac_format": FORMAT, "sha256": _BLANK, **fields, "signature": signature.to_json(), "refusals": refusals}
     )
@@ -60,21 +62,46 @@ def _description(data: bytes, origin: str) -> dict[str, Any]:
             f"{origin} needs IREE {fields['iree']}, but the runtime is {iree_version()}",
             f"install iree-base-runtime~={fields['iree']}.0, or {again}",
         )
-    if fields["target"] not in devices.runnable_targets():
-        runnable = " or ".join(f'"cpu:{target}"' for target in devices.runnable_targets())
-        raise ArtifactError(
-            f"{origin} is for {fields['target']} CPUs, with {', '.join(fields['cpu_features'])}, and this is not one",
-            f"compile it with target={runnable}" if runnable else None,
-        )
     return fields
 
 
-def open_module(data: bytes, origin: str) -> Launcher:
-    from rudac.runtime.vm import Module  # IREE's runtime takes a while to import, and the interpreter does not use it.
+def _refuse_other_cpus(architecture: str, fields: dict[str, Any], origin: str) -> None:
+    if architecture not in devices.runnable_targets():
+        runnable = " or ".join(f'"cpu:{target}"' for target in devices.runnable_targets())
+        raise ArtifactError(
+            f"{origin} is for {architecture} CPUs, with {', '.join(fields['cpu_features'])}, and this is not one",
+            f"compile it with target={runnable}" if runnable else None,
+        )
+
+
+def _refuse_other_gpus(architecture: str, fields: dict[str, Any], origin: str, machine: Machine) -> None:
+    """A newer CUDA card runs an older one's code. On Vulkan, the width of a plane must be the same."""
+    is_older = machine.driver == "cuda" and architecture <= machine.architecture
+    if not is_older and architecture != machine.architecture:
+        raise ArtifactError(
+            f"{origin} is for {fields['target']}, and this device is {machine}", f'compile it with target="{machine}"'
+        )
+    if shortfall := machine.shortfall(Demands(**fields["demands"])):
+        raise ArtifactError(f"{origin} needs {shortfall[0]}", shortfall[1])
+
+
+def open_module(data: bytes, origin: str, device: str | devices.Device | None) -> Launcher:
+    """With no device, it opens on the first of the kind that it was compiled for."""
+    from rudac.runtime import vm  # IREE's runtime takes a while to import, and the interpreter does not use it.
 
     fields = _description(data, origin)
-    signature = Signature.from_json(fields["signature"])
-    return Launcher(signature, Module(data, signature, fields["refusals"]))
+    driver, architecture = fields["target"].split(":")
+    chosen, signature = devices.device(device or driver), Signature.from_json(fields["signature"])
+    if chosen.name.partition(":")[0] != driver:
+        raise ArtifactError(
+            f"{origin} is for {fields['target']}, and cannot run on {chosen.name}", f'load it with device="{driver}"'
+        )
+    if driver == "cpu":
+        _refuse_other_cpus(architecture, fields, origin)
+    else:
+        _refuse_other_gpus(architecture, fields, origin, chosen.machine)
+    module = (vm.CpuModule if driver == "cpu" else vm.GpuModule)(data, signature, fields["refusals"], chosen)
+    return Launcher(signature, module, chosen)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -115,13 +142,15 @@ class _Loaded:
         self._launcher = launcher
         self._parameters = launcher.signature.parameters
 
-    def __call__(self, *args: Any, cubes: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, cubes: Any = None, elements: Any = None, **kwargs: Any) -> Any:
         names = [parameter.name for parameter in self._parameters]
         if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
             given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
             raise ArgumentError(f"{self!r} needs each of its arguments once, but was given {given}")
         values = zip(self._parameters, (*args, *map(kwargs.get, names[len(args) :])), strict=True)
-        return self._launcher([x if p.shape is None else operands.operand(x, p.name) for p, x in values], cubes)
+        return self._launcher(
+            [x if p.shape is None else operands.operand(x, p.name) for p, x in values], cubes, elements
+        )
 
     def __repr__(self) -> str:
         return f"{self._launcher.signature.name}({', '.join(parameter.name for parameter in self._parameters)})"
@@ -129,10 +158,10 @@ class _Loaded:
 
 def load(path: str | os.PathLike[str], device: str | devices.Device | None = None) -> Callable[..., Any]:
     """Load a saved artifact as a function. This needs IREE's runtime, but not its compiler."""
-    if devices.device(device).name != "cpu":
+    if device is not None and devices.device(device).name == "interpret":
         raise DeviceError("an artifact holds machine code, which the interpreter cannot run", 'use device="cpu"')
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}") from None
-    return _Loaded(open_module(data, str(path)))
+    return _Loaded(open_module(data, str(path), device))

@@ -2,11 +2,16 @@
 
 import os
 import platform
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from rudac.errors import DeviceError
+from rudac.ir.machine import Machine
+from rudac.runtime.gpus import CUDA_GENERATIONS, REMEDIES, Gpu, cuda_machine, gpus, vulkan_machine
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 #: The features that each CPU target's code uses, under NumPy's names for them. The fastest target comes first.
@@ -15,6 +20,8 @@ CPU_FEATURES = {
     "x86-64-v3": _AVX2,
     "aarch64": ("ASIMD",),
 }
+_CPU_PLANES = {"x86-64-v4": 16, "x86-64-v3": 8, "aarch64": 4}
+_PLANES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -23,21 +30,72 @@ class Device:
 
     name: str
     strict: bool = True
+    _interpreted_plane: int = field(default=32, repr=False)
+
+    @property
+    def gpu(self) -> Gpu:
+        driver, _, number = self.name.partition(":")
+        return gpus(driver)[int(number or 0)]
+
+    @property
+    def machine(self) -> Machine:
+        if self.name == "interpret":
+            return Machine("interpret", "numpy", self._interpreted_plane)
+        return named_machine(f"cpu:{host_target()}") if self.name == "cpu" else self.gpu.machine
+
+    @property
+    def plane_dim(self) -> int:
+        """The units in a plane: what `rd.PLANE_DIM` is on this device."""
+        return self.machine.plane_dim
+
+
+def _gpu_device(driver: str, number: int) -> Device:
+    return Device(f"{driver}:{number}" if number else driver)
 
 
 def devices() -> list[Device]:
     """The devices that this machine can launch on."""
-    return [Device("cpu"), Device("interpret")] if runnable_targets() else [Device("interpret")]
+    found = [Device("cpu")] if runnable_targets() else []
+    for driver in REMEDIES:
+        with suppress(DeviceError):
+            found += [_gpu_device(driver, number) for number in range(len(gpus(driver)))]
+    return [*found, Device("interpret")]
 
 
-def device(name: str | Device | None = None, *, strict: bool | None = None) -> Device:
-    """The device of that name: "cpu", which is the default, or "interpret"."""
-    found = name if isinstance(name, Device) else Device("cpu" if name is None else str(name))
-    if found.name not in ("cpu", "interpret"):
-        raise DeviceError(f"there is no back end for the device {found.name!r}", 'use "cpu" or "interpret"')
-    if strict is not None and found.name != "interpret":
-        raise DeviceError('strict= applies only to the "interpret" device')
-    return found if strict is None else Device(found.name, strict)
+def _find(name: str) -> Device:
+    driver, path = re.split(r":(?://)?|$", name, maxsplit=1)
+    if not path and driver in ("cpu", "interpret", "local-task", "local-sync"):
+        return Device("cpu" if driver.startswith("local") else driver)
+    if driver not in REMEDIES:
+        raise DeviceError(f"there is no back end for the device {name!r}", 'use "cpu", "vulkan", "cuda" or "interpret"')
+    for number, gpu in enumerate(gpus(driver)):
+        if path in ("", str(number), gpu.info["path"]):
+            return _gpu_device(driver, number)
+    raise DeviceError(f"there is no device {name!r}", f"{driver} has {len(gpus(driver))}, numbered from 0")
+
+
+def device(name: str | Device | None = None, *, plane_dim: int | None = None, strict: bool | None = None) -> Device:
+    """The device of that name: "cpu", which is the default, "vulkan", "cuda", "cuda:1", an IREE URI, or "interpret"."""
+    found = name if isinstance(name, Device) else _find("cpu" if name is None else str(name))
+    if strict is None and plane_dim is None:
+        return found
+    if found.name != "interpret":
+        raise DeviceError('plane_dim= and strict= apply only to the "interpret" device')
+    if plane_dim not in (None, *_PLANES):
+        raise DeviceError(f"plane_dim must be a power of two up to {_PLANES[-1]}, not {plane_dim!r}")
+    return Device(found.name, found.strict if strict is None else strict, int(plane_dim or found.plane_dim))
+
+
+def named_machine(target: Any) -> Machine:
+    """What `rd.compile` means by a target. A driver's name alone is this machine's device."""
+    named = [Machine("cpu", name, width) for name, width in _CPU_PLANES.items()]
+    named += [*map(vulkan_machine, _PLANES[2:]), *map(cuda_machine, CUDA_GENERATIONS)]
+    if found := [machine for machine in named if str(machine) == target]:
+        return found[0]
+    if isinstance(target, str) and re.fullmatch(r"cpu|(vulkan|cuda)(:\d+)?", target):
+        return device(target).machine
+    choices = ", ".join(["cpu", *REMEDIES, *map(str, named)])
+    raise DeviceError(f"there is no back end for the target {target!r}", f"use one of {choices}")
 
 
 @cache

@@ -11,10 +11,12 @@ import numpy as np
 from rudac.errors import ArgumentError
 from rudac.ir.dtypes import BF16, BOOL, I64, DType
 from rudac.ir.signature import Parameter, Signature
+from rudac.runtime.device_arrays import DeviceArray, to_device
+from rudac.runtime.devices import Device
 from rudac.runtime.operands import Layout, Operand, as_array, is_torch, operand, to_torch
 
 #: Takes a number or a (layout, address) pair for each parameter, then a kernel's cube counts, and a measure of the
-#: call's size. Returns NumPy arrays.
+#: call's size. Returns NumPy arrays, or arrays on its GPU.
 Executor = Callable[[list[Any], int], list[Any]]
 
 
@@ -50,6 +52,8 @@ def _cube_counts(cubes: Any, name: str) -> list[Any]:
 
 
 def _share_an_element(first: Operand, second: Operand) -> bool:
+    if first[3] is second[3]:
+        return True
     try:
         return bool(np.shares_memory(as_array(*first[:2]), as_array(*second[:2]), 100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -64,7 +68,7 @@ def _adapt(parameter: Parameter, given: Operand, seen: Layout | None, staged: li
         raise ArgumentError(f"'{name}' holds {layout.dtype}, but must hold {parameter.dtype}")
     if not parameter.flat and len(layout.shape) != len(parameter.shape):
         raise ArgumentError(f"'{name}' has shape {layout.shape}, but must have {len(parameter.shape)} axes")
-    if seen and seen.is_native and not address & layout.misalignment and unit is None:
+    if seen and seen.is_native and not address & layout.misalignment and (unit is None or layout.device):
         return seen, address
     original = as_array(layout, address)
     if parameter.flat or unit is None:
@@ -76,16 +80,39 @@ def _adapt(parameter: Parameter, given: Operand, seen: Layout | None, staged: li
 
 
 class Launcher:
-    def __init__(self, signature: Signature, execute: Executor) -> None:
-        self.signature = signature
+    def __init__(self, signature: Signature, execute: Executor, device: Device) -> None:
+        self.signature, self._device = signature, device
         self._execute = execute
         parameters = signature.parameters
         self._tensors = [at for at, parameter in enumerate(parameters) if parameter.shape is not None]
         self._written = [at for at in self._tensors if parameters[at].mutable]
         self._pairs = [(a, b) for a in self._written for b in self._tensors if b not in self._written or b > a]
-        self._expected = [(at, p, (p.dtype, len(p.shape or ()), p.unit_axis)) for at, p in enumerate(parameters)]
+        self._expected = [(at, p, (p.dtype, len(p.shape or ()), p.unit_axis, None)) for at, p in enumerate(parameters)]
 
-    def __call__(self, operands: Sequence[Any], cubes: Any = None) -> Any:
+    def _refuse_foreign(self, parameter: Parameter, home: Device | None) -> None:
+        if home and home != self._device and home.machine.is_gpu:
+            raise ArgumentError(
+                f"'{parameter.name}' is on {home.name}, but the launch is on {self._device.name}",
+                "move it with rd.to_device",
+            )
+
+    def _covering(self, cubes: Any, elements: Any) -> list[int]:
+        """The grid that has at least so many units."""
+        name, units, count = self.signature.name, self.signature.units, int(scalar(elements, I64, "elements"))
+        if cubes is not None or not units:
+            raise ArgumentError(f"'{name}' takes " + ("cubes= or elements=, not both" if units else "only cubes="))
+        if count < 0:
+            raise ArgumentError(f"'elements' must not be negative, but it is {count}")
+        return [-(-count // units), 1, 1]
+
+    def _like(self, first: Any, result: Any) -> Any:
+        """A result is of the kind of the first tensor argument."""
+        if isinstance(first, DeviceArray):
+            return result if isinstance(result, DeviceArray) else to_device(result, self._device)
+        result = result.numpy() if isinstance(result, DeviceArray) else result
+        return to_torch(result) if is_torch(first) else result
+
+    def __call__(self, operands: Sequence[Any], cubes: Any = None, elements: Any = None) -> Any:
         """`operands` holds an `Operand` for each tensor and a Python object for each scalar."""
         signature, parameters = self.signature, self.signature.parameters
         values: list[Any] = []
@@ -102,6 +129,7 @@ class Launcher:
                 raise ArgumentError(f"'{parameter.name}' is Mut, but the array {problem}", "pass a copy")
             seen = layout.flat if parameter.flat else layout
             if seen is None or seen.key != key or not seen.is_native or address & layout.misalignment:
+                self._refuse_foreign(parameter, layout.device)
                 seen, address = _adapt(parameter, given, seen, staged)
             values.append((seen, address))
             size += layout.count
@@ -113,10 +141,10 @@ class Launcher:
                     "pass a copy, or take the array once as Mut",
                 )
         if signature.is_kernel:
-            values += _cube_counts(cubes, signature.name)
+            values += _cube_counts(cubes, signature.name) if elements is None else self._covering(cubes, elements)
             size += values[-1] * values[-2] * values[-3]
-        elif cubes is not None:
-            raise ArgumentError(f"'{signature.name}' is a program, and takes no cubes=")
+        elif cubes is not None or elements is not None:
+            raise ArgumentError(f"'{signature.name}' is a program, and takes no cubes= or elements=")
 
         try:
             results = self._execute(values, size)
@@ -131,6 +159,6 @@ class Launcher:
             if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
                 # Autograd notices that a saved tensor was changed only through this counter.
                 sys.modules["torch"].autograd.graph.increment_version(owner)
-        if results and self._tensors and is_torch(operands[self._tensors[0]][3]):
-            results = [to_torch(result) for result in results]
+        if results:
+            results = [self._like(operands[self._tensors[0]][3] if self._tensors else None, x) for x in results]
         return tuple(results) if signature.returns_tuple else results[0] if results else None

@@ -23,10 +23,15 @@ def memory(address: int, size: int) -> memoryview:
 
 
 class Layout:
-    """All that follows from an array's dtype, shape and strides in bytes. Launches look it up and compute nothing."""
+    """All that follows from an array's dtype, shape and strides in bytes. Launches look it up and compute nothing.
 
-    def __init__(self, dtype: DType, stored: np.dtype[Any], shape: tuple[int, ...], steps: tuple[int, ...]) -> None:
-        self.dtype, self.stored, self.shape = dtype, stored, shape
+    `device` is where an array from `rd.to_device` lives.
+    """
+
+    def __init__(
+        self, dtype: DType, stored: np.dtype[Any], shape: tuple[int, ...], steps: tuple[int, ...], device: Any = None
+    ) -> None:
+        self.dtype, self.stored, self.shape, self.device = dtype, stored, shape, device
         self.count = math.prod(shape)
         itemsize = dtype.itemsize
         # A step that is never taken may be anything, so it is set to what makes the fewest variants.
@@ -46,7 +51,7 @@ class Layout:
         long_units = [axis for axis, stride in enumerate(strides) if stride == 1 and shape[axis] > 1]
         is_row_major = bool(shape) and (strides[-1] == 1 or not self.is_native)
         self.unit_axis = len(shape) - 1 if is_row_major else max(long_units, default=None)
-        self.key = (dtype, len(shape), self.unit_axis)
+        self.key = (dtype, len(shape), self.unit_axis, device)
 
     @cached_property
     def flat(self) -> "Layout | None":
@@ -54,7 +59,7 @@ class Layout:
         axes = self._long_axes
         if any(outer != size * step for (_, outer), (size, step) in pairwise(axes)):
             return None
-        return Layout(self.dtype, self.stored, (self.count,), (axes[-1][1] if axes else 0,))
+        return Layout(self.dtype, self.stored, (self.count,), (axes[-1][1] if axes else 0,), self.device)
 
     @cached_property
     def may_repeat(self) -> bool:
@@ -135,6 +140,8 @@ def operand(value: Any, name: str) -> Operand:
     if type(value) is not np.ndarray:
         if is_torch(value):
             return _from_torch(value, name)
+        if resident := getattr(value, "__rudac_operand__", None):
+            return resident
         value = _as_numpy(value, name)
     layout = _numpy_layout(value.dtype, value.shape, value.strides)
     if layout is None:

@@ -113,7 +113,7 @@ class Window:
         code, stored = self.pointer.code, _stored_as(self.dtype)
         result = "()" if lanes is None else type_name(stored, lanes)
         types = f"({names([operand.type for operand in operands])}) -> {result}"
-        text = f'"llvm.{name}"({names(operands)}) <{{alignment = 1}}> : {types}'
+        text = f'"llvm.{name}"({names(operands)}) <{{alignment = {stored.itemsize}}}> : {types}'
         return code.emit(text) if lanes is None else code.value(text, stored, lanes)
 
     def read(self, point: Point, mask: Register | None = None, fill: Register | None = None) -> Register:

@@ -36,20 +36,18 @@ class _Access:
         axes = zip(self.offsets, shape, self.sizes, strict=True)
         return reduce(Register.__and__, ((at >= 0) & (at <= size - count) for at, count, size in axes), self.valid)
 
-    def reaches_element(self, checked: bool) -> Register:
-        return self.contains(self.point) if checked else self.code.constant(True, BOOL)
+    def reaches_element(self, op: Op) -> Register:
+        return self.code.constant(True, BOOL) if op.attrs.get("safe") else self.contains(self.point)
 
 
-def read(tiles: Tiles, op: Op, checked: bool) -> Register:
+def read(tiles: Tiles, op: Op) -> Register:
     access, zero = _Access(tiles, op), tiles.code.constant(0, accumulator(op.result.dtype))
-    return tiles.code.branch(
-        access.reaches_element(checked), lambda: [access.window.read(access.point)], lambda: [zero]
-    )[0]
+    return tiles.code.branch(access.reaches_element(op), lambda: [access.window.read(access.point)], lambda: [zero])[0]
 
 
-def write(tiles: Tiles, op: Op, checked: bool) -> None:
+def write(tiles: Tiles, op: Op) -> None:
     access = _Access(tiles, op)
-    with tiles.code.when(access.reaches_element(checked)):
+    with tiles.code.when(access.reaches_element(op)):
         access.window.write(access.point, tiles.scalar(op.args[-1]))
 
 

@@ -1,28 +1,62 @@
 """Passes that settle what crosses from the host into a kernel."""
 
+from functools import partial, reduce
+
+from rudac.errors import CompileError
 from rudac.ir.builder import Builder
-from rudac.ir.core import INDEX, Block, Program, Value, constant
+from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
+from rudac.ir.dtypes import F32, F64, I64, U32
+from rudac.ir.machine import Machine
 from rudac.lower.passes.scalars import derivation
+
+_MAX_LOCAL_BYTES = 32 << 10
+
+
+def _flatten(body: Block, cubes: list[Value]) -> None:
+    """A GPU divides 32-bit numbers several times as fast, and a count of cubes fits."""
+    kernel = Builder(Block())
+    flat = kernel.value("cube_pos", [], INDEX)
+    number, x, y = (kernel.apply("cast", value, dtype=U32) for value in (flat, *cubes[:2]))
+    row = kernel.apply("floordiv", number, x)
+    narrow = kernel.apply("mod", number, x), kernel.apply("mod", row, y), kernel.apply("floordiv", row, y)
+    known = {"cube_pos": [*(kernel.apply("cast", value, dtype=I64) for value in narrow), flat], "cube_count": cubes}
+    body.replace({op.result: known[op.name][op.attrs.get("axis", 3)] for op in body.walk() if op.name in known})
+    body.ops[:0] = kernel.block.ops
 
 
 def flatten_grids(program: Program) -> None:
-    """Launch along one axis, and work the position out in the kernel. Workers then share one counter."""
+    """Launch along one axis, and work the position out in the kernel. No device's limits on an axis then matter."""
     for block in list(program.body.blocks()):
         ops, block.ops = block.ops, []
         host = Builder(block)
         for op in ops:
             if op.name == "launch":
-                (body,), (x, y, z), kernel = op.regions, op.args, Builder(Block())
-                flat = kernel.value("cube_pos", [], INDEX, axis=0)
-                row = kernel.apply("floordiv", flat, x)
-                position = [kernel.apply("mod", flat, x), kernel.apply("mod", row, y), kernel.apply("floordiv", row, y)]
-                known = {"cube_pos": position, "cube_count": op.args}
-                body.replace(
-                    {old.result: known[old.name][old.attrs["axis"]] for old in body.walk() if old.name in known}
-                )
-                body.ops[:0] = kernel.block.ops
-                op.args = [host.apply("mul", host.apply("mul", x, y), z), constant(1), constant(1)]
+                _flatten(op.regions[0], op.args)
+                op.args = [reduce(partial(host.apply, "mul"), op.args), constant(1), constant(1)]
             block.ops.append(op)
+
+
+def limit_memory(program: Program, machine: Machine) -> None:
+    """Refuse local arrays that no device has room for, and tensors that this one cannot address."""
+    for launch in program.launches():
+        arrays = [op for op in launch.regions[0].walk() if op.name == "local"]
+        if (size := sum(op.attrs["size"] * op.result.dtype.itemsize for op in arrays)) > _MAX_LOCAL_BYTES:
+            problem = f"a unit's local arrays take {size} bytes, and the limit is {_MAX_LOCAL_BYTES}"
+            raise CompileError(problem, "use smaller arrays, or a tensor", arrays[-1].location)
+    message = f"a tensor from rd.empty can take at most {machine.buffer_bytes} bytes on this device"
+    for block in list(program.body.blocks()) if machine.driver == "vulkan" else ():
+        ops, block.ops = block.ops, []
+        host = Builder(block)
+        for op in ops:
+            if op.name == "alloc":
+                most = constant(machine.buffer_bytes // op.result.dtype.itemsize)
+                host.emit("require", [host.apply("le", op.args[0], most)], message=message)
+            block.ops.append(op)
+
+
+def _narrows_argument(op: Op) -> bool:
+    """A float argument arrives as an f64, which not every GPU has."""
+    return op.name == "cast" and op.args[0].op is None and (op.args[0].dtype, op.result.dtype) == (F64, F32)
 
 
 def sink_scalars(program: Program) -> None:
@@ -32,6 +66,6 @@ def sink_scalars(program: Program) -> None:
     """
     for launch in program.launches():
         (body,), copies = launch.regions, dict[Value, Value]()
-        prologue = [op.clone(copies) for op in derivation(body.captures())[0]]
+        prologue = [op.clone(copies) for op in derivation(body.captures(), _narrows_argument)[0]]
         body.replace(copies)
         body.ops[:0] = prologue

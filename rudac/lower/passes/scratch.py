@@ -8,10 +8,8 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from rudac.errors import CompileError
 from rudac.ir.core import Block, Op, Type, Value
 from rudac.ir.ops import carried
-from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.lower.passes.groups import Groups
 from rudac.lower.passes.nests import is_inline, stored_reads
 from rudac.lower.targets import CACHE_LINE, Target
@@ -131,12 +129,5 @@ def plan_scratch(launch: Op, target: Target) -> Scratch:
             if start + size > low:
                 start = max(start, high)
         spans[tile] = start, start + size
-    # One more line lets the start be aligned at run time.
-    total = max((high + CACHE_LINE for _, high in spans.values()), default=0)
-    if total > MAX_SCRATCH_BYTES:
-        raise CompileError(
-            f"the tiles of '{launch.attrs['name']}' take {total >> 10} KiB, and a cube has {MAX_SCRATCH_BYTES >> 10}",
-            "use smaller tiles, and loop over them",
-            launch.location,
-        )
+    total = max((high for _, high in spans.values()), default=0)
     return Scratch({tile: spans[groups[tile]][0] for tile in (*tiles, *(param for _, param in loops))}, total)

@@ -1,0 +1,181 @@
+"""Runs a unit kernel in NumPy. A cube's units go in step, under a mask, and a value has an item for each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rudac.errors import KernelFault
+from rudac.ir import arithmetic
+from rudac.ir.core import Block, Op, Value
+from rudac.ir.ops import ELEMENTWISE, cube_position, view_of, written_buffers
+from rudac.ir.races import RaceDetector
+
+_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+
+
+class _Access(NamedTuple):
+    """The units that reach an element, and where in the buffer each one's is."""
+
+    buffer: Any
+    units: Any
+    places: Any
+
+
+class UnitLaunch:
+    """`unwritten` marks, for the buffers that start without values, the elements that still have none."""
+
+    def __init__(
+        self, launch: Op, cubes: tuple[int, ...], values: dict[Value, Any], unwritten: dict[Value, Any], strict: bool
+    ) -> None:
+        self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
+        self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
+        self.watched = written_buffers(launch) if strict else set()
+        self.races = RaceDetector(-(-len(self.units) // self.plane_dim), self.plane_dim)
+        self.shared: dict[Op, Any] = {}
+        self.cube = 0
+
+    def run_cube(self, number: int) -> None:
+        self.cube, self.shared = number, {}
+        self.races.start_cube(number)
+        self.block(self.launch.regions[0], [], self.units >= 0)
+
+    def get(self, value: Value) -> Any:
+        held = self.values[value] if value.const is None else value.dtype(value.const)
+        return np.broadcast_to(held, self.units.shape) if value.type.is_scalar else held
+
+    def block(self, block: Block, params: Sequence[Any], active: Any) -> list[Any]:
+        self.values.update(zip(block.params, params, strict=True))
+        for op in block.ops[:-1]:
+            args = [self.get(arg) for arg in op.args]
+            if op.name in ELEMENTWISE:
+                if op.name in ("floordiv", "mod") and op.result.dtype.is_integer:
+                    self.check(op, active & (args[1] == 0), lambda unit: "integer division by zero")
+                results = arithmetic.evaluate(op.name, args, op.result.dtype)
+            else:
+                results = getattr(self, f"run_{op.name}")(op, active, *args)
+            self.values.update(zip(op.results, results if op.regions else [results], strict=False))
+        return [self.get(value) for value in block.yields]
+
+    def fault(self, op: Op, unit: int, problem: str, remedy: str | None = None) -> KernelFault:
+        cube = tuple(cube_position(self.cube, self.cubes, axis) for axis in range(3))
+        return KernelFault(f"{problem}, in unit {unit} of cube {cube}", remedy, op.location)
+
+    def check(self, op: Op, faulty: Any, problem: Callable[[int], str]) -> None:
+        if self.strict and faulty.any():
+            raise self.fault(op, unit := int(faulty.argmax()), problem(unit))
+
+    # Control
+
+    def run_if(self, op: Op, active: Any, condition: Any) -> Sequence[Any]:
+        masks = active & condition, active & ~condition
+        arms = [self.block(region, [], mask) for region, mask in zip(op.regions, masks, strict=True) if mask.any()]
+        return [np.where(condition, yes, no) for yes, no in zip(arms[0], arms[-1], strict=True)]
+
+    def run_for(self, op: Op, active: Any, index: Any, stop: Any, step: Any, *first: Any) -> Sequence[Any]:
+        state, active = list(first), active & (index < stop)
+        while active.any():
+            more, *yielded = self.block(op.regions[0], [index, *state], active)
+            state = [np.where(active, new, old) for new, old in zip(yielded, state, strict=True)]
+            index, active = index + step, active & more & ((stop - index).view(np.uint64) > step)
+        return state
+
+    def run_cube_pos(self, op: Op, active: Any) -> Any:
+        return np.int64(cube_position(self.cube, self.cubes, op.attrs.get("axis")))
+
+    def run_cube_count(self, op: Op, active: Any) -> Any:
+        return np.int64(self.cubes[op.attrs["axis"]])
+
+    def run_unit_pos(self, op: Op, active: Any) -> Any:
+        return self.units
+
+    def run_print(self, op: Op, active: Any, *args: Any) -> None:
+        for unit in self.units[active]:
+            print(op.attrs["text"].format(*(arg[unit] for arg in args)), end="")
+
+    # Together
+
+    def run_sync_cube(self, op: Op, active: Any) -> None:
+        if not active.all():
+            problem = "a divergent barrier: other units reach it, and this one does not"
+            raise self.fault(op, int(active.argmin()), problem, "move rd.sync_cube() out of the branch or loop")
+        self.races.sync_cube()
+
+    def run_sync_plane(self, op: Op, active: Any) -> None:
+        planes = active.reshape(-1, self.plane_dim)
+        if (missing := planes.any(axis=1, keepdims=True) & ~planes).any():
+            problem = "a divergent plane operation: other units of the plane reach it, and this one does not"
+            raise self.fault(op, int(missing.argmax()), problem, "let every unit take part, with a neutral value")
+        self.races.sync_planes(planes[:, 0])
+
+    def run_shuffle(self, op: Op, active: Any, value: Any, lane: Any) -> Any:
+        outside = active & ((lane < 0) | (lane >= self.plane_dim))
+        self.check(op, outside, lambda unit: f"lane {lane[unit]} is out of range for a plane of {self.plane_dim}")
+        return value[self.units - self.units % self.plane_dim + lane % self.plane_dim]
+
+    # Memory
+
+    def _fresh(self, op: Op, size: int) -> Any:
+        self.unwritten[op.result] = np.ones(size, bool)
+        self.races.forget(op.result)
+        return np.zeros(size, op.result.dtype.numpy)
+
+    def run_local(self, op: Op, active: Any) -> Any:
+        return self._fresh(op, op.attrs["size"] * len(self.units))
+
+    def run_shared(self, op: Op, active: Any) -> Any:
+        if op not in self.shared:
+            self.shared[op] = self._fresh(op, op.attrs["size"])
+        return self.shared[op]
+
+    def run_view(self, op: Op, active: Any, *operands: Any) -> Any:
+        return operands
+
+    def _reach(self, op: Op, active: Any, view: Any, indices: Sequence[Any]) -> _Access:
+        (buffer, valid, places, *layout), source = view, view_of(op.args[0]).buffer
+        sizes, inside = layout[: len(indices)], valid
+        self.check(op, active & ~valid, lambda unit: "access through a view whose index is out of range")
+        for index, size, stride in zip(indices, sizes, layout[len(indices) :], strict=True):
+            inside, places = inside & (index >= 0) & (index < size), places + index * stride
+
+        def position(unit: int) -> tuple[int, ...]:
+            return tuple(int(index[unit]) for index in indices)
+
+        self.check(
+            op,
+            active & ~inside,
+            lambda unit: f"index {position(unit)} is out of range for shape {tuple(int(size[unit]) for size in sizes)}",
+        )
+        is_local = source.op is not None and source.op.name == "local"
+        units = self.units[active & inside]
+        places = places[units] + (units * (len(buffer) // len(self.units)) if is_local else 0)
+        if source in self.watched and not is_local:
+            if race := self.races.access(source, len(buffer), op.name, places, units):
+                other = f"unit {race.other}" + f" of cube number {race.cube}" * (race.cube != self.cube)
+                problem = f"a race: it {_VERBS[op.name]} index {position(race.unit)}, which {other} {_VERBS[race.kind]}"
+                raise self.fault(op, race.unit, problem, "put rd.sync_cube() between them, or use an atomic")
+        if source in self.unwritten:
+            if op.name != "write" and self.strict and (unset := self.unwritten[source][places]).any():
+                unit = int(units[unset.argmax()])
+                raise self.fault(op, unit, f"index {position(unit)} is uninitialised: nothing has written it")
+            self.unwritten[source][places] = False
+        return _Access(buffer, units, places)
+
+    def run_read(self, op: Op, active: Any, view: Any, *indices: Any) -> Any:
+        access, result = self._reach(op, active, view, indices), np.zeros(len(self.units), op.result.dtype.numpy)
+        result[access.units] = access.buffer[access.places]
+        return result
+
+    def run_write(self, op: Op, active: Any, view: Any, *operands: Any) -> None:
+        access = self._reach(op, active, view, operands[:-1])
+        access.buffer[access.places] = operands[-1][access.units]
+
+    def run_atomic(self, op: Op, active: Any, view: Any, *operands: Any) -> Any:
+        kind, rank = op.attrs["kind"], len(op.args[0].shape)
+        buffer, units, places = self._reach(op, active, view, operands[:rank])
+        olds = np.zeros(len(self.units), buffer.dtype)
+        for unit, place in zip(units, places, strict=True):
+            olds[unit], new = buffer[place], operands[-1][unit]
+            if kind != "cas" or olds[unit].tobytes() == operands[rank][unit].tobytes():
+                buffer[place] = arithmetic.RULES[kind](olds[unit], new) if kind in ELEMENTWISE else new
+        return olds

@@ -1,0 +1,65 @@
+"""What every CPU kernel starts with. Each worker calls it once, and it runs cubes until none is left."""
+
+from collections.abc import Iterator
+
+from rudac.errors import CompileError
+from rudac.ir.core import Op
+from rudac.ir.dtypes import BOOL, I64, U32
+from rudac.ir.signature import MAX_SCRATCH_BYTES
+from rudac.lower.cpu.memory import Point, Window
+from rudac.lower.dispatch import Interface
+from rudac.lower.mlir import POINTER, Code, Register, select
+from rudac.lower.targets import CACHE_LINE
+
+#: A worker takes this fraction of its even share of the remaining cubes.
+_SHARES = 16
+
+
+class Worker:
+    """`arguments` holds a pointer for each buffer of the launch, and each of its scalars."""
+
+    def __init__(self, code: Code, launch: Op, interface: Interface) -> None:
+        self._code, self._launch, type = code, launch, "memref<1xi8>"
+        spans = (f"{interface.binding(at)} : {type}" for at in range(interface.bindings))
+        *pointers, self._control = (self._address(span, type).convert("llvm.inttoptr", POINTER) for span in spans)
+        spilled = Window(self._control, U32, (1,))
+        self.arguments = interface.unpack(code, lambda at: spilled.read(Point((at,), 1, 1)))
+        self.arguments.update(zip(interface.buffers, pointers, strict=True))
+        self._cubes = self.arguments[interface.cubes]
+
+    def _address(self, memref: str, type: str) -> Register:
+        """Memory is reached through plain pointers, because IREE takes a memref to be aligned to 64 bytes."""
+        held = self._code.handle(memref)
+        return self._code.from_index(f"memref.extract_aligned_pointer_as_index {held} : {type} -> index")
+
+    def scratch(self, size: int) -> Register:
+        """Memory of this worker's own, on a cache line. Its stack is only 128 KiB."""
+        if size + CACHE_LINE > MAX_SCRATCH_BYTES:
+            what = "arrays" if "units" in self._launch.attrs else "tiles"
+            raise CompileError(
+                f"the {what} of '{self._launch.attrs['name']}' take {size >> 10} KiB,"
+                f" and a cube has {MAX_SCRATCH_BYTES >> 10}",
+                f"use smaller {what}, and loop over them",
+                self._launch.location,
+            )
+        if not size:
+            return self._control
+        type = f"memref<{size + CACHE_LINE}xi8, #iree_codegen.workgroup_local>"
+        address = self._address(f"memref.alloc() : {type}", type)
+        return ((address + (CACHE_LINE - 1)) & -CACHE_LINE).convert("llvm.inttoptr", POINTER)
+
+    def cubes(self) -> Iterator[Register]:
+        """Workers take runs of cubes that shrink towards the end, so that they finish together.
+
+        IREE would hand out eight at a time, which leaves cores idle when cubes are few and long.
+        """
+        code, cubes = self._code, self._cubes
+        shares = code.from_index("hal.interface.workgroup.count[0] : index") * _SHARES
+        state = [code.constant(True, BOOL), cubes]
+        with code.repeat(state):
+            count = state[1] // shares + 1
+            first = code.value(f"llvm.atomicrmw add {self._control}, {count} monotonic : !llvm.ptr, i64", I64)
+            left = cubes - first - count
+            with code.loop(first, select(left < 0, cubes, first + count)) as cube:
+                yield cube
+            state[:] = left > 0, left

@@ -1,0 +1,1 @@
+"""Unit kernels on Vulkan and CUDA."""

@@ -1,0 +1,157 @@
+"""What a unit kernel is on any GPU: one thread for each unit. Memory holds plain integers, whatever they stand for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import NamedTuple
+
+from rudac.ir.core import Op
+from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, DType, accumulator
+from rudac.ir.ops import view_of
+from rudac.lower.arithmetic import from_bits, to_bits
+from rudac.lower.atomics import atomic
+from rudac.lower.dispatch import Interface
+from rudac.lower.emitter import Emitter
+from rudac.lower.mlir import Code, Register, type_name
+
+#: Cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
+GRID_ROW = 65535
+
+
+class Memref(NamedTuple):
+    """`space` is "global", "shared" or "local"."""
+
+    name: str
+    type: str
+    space: str
+    bits: DType
+    size: int | None
+
+
+def _bits_of(dtype: DType) -> DType:
+    return UNSIGNED[8 * dtype.itemsize]
+
+
+def _encode(value: Register, dtype: DType) -> Register:
+    if dtype is BOOL:
+        return value.resize(_bits_of(dtype))
+    return value.bitcast(_bits_of(dtype)) if value.dtype is dtype else to_bits(value, dtype)
+
+
+def _decode(bits: Register, dtype: DType) -> Register:
+    if dtype is BOOL:
+        return bits.differs(0)
+    return bits.bitcast(dtype) if dtype is accumulator(dtype) else from_bits(bits, dtype)
+
+
+class GpuKernel(Emitter, ABC):
+    local_space = ""
+
+    def __init__(self, code: Code, launch: Op, interface: Interface) -> None:
+        super().__init__(code)
+        self.launch, self.interface, self.plane_dim = launch, interface, launch.attrs["plane_dim"]
+        self.memrefs = {buffer: self._binding(at, buffer.dtype) for at, buffer in enumerate(interface.buffers)}
+        control = self._binding(len(interface.buffers), U32) if interface.spills else None
+        self.scalars.update(interface.unpack(code, lambda at: self._load(control, at)))
+        for op in launch.regions[0].walk():
+            if op.name in ("local", "shared"):
+                self.memrefs[op.result] = self._array(op)
+
+    def _binding(self, number: int, dtype: DType) -> Memref:
+        type = f"memref<?x{type_name(_bits_of(dtype))}, #hal.descriptor_type<storage_buffer>>"
+        name = self.code.handle(f"{self.interface.binding(number)} : {type}{{{self.code.to_index(2**31 - 1)}}}")
+        return Memref(name, type, "global", _bits_of(dtype), None)
+
+    def _array(self, op: Op) -> Memref:
+        # A shared array made with `alloca` silently loses its stores on CUDA.
+        maker, space = (
+            ("alloca", self.local_space) if op.name == "local" else ("alloc", ", #gpu.address_space<workgroup>")
+        )
+        bits, size = _bits_of(op.result.dtype), op.attrs["size"]
+        type = f"memref<{size}x{type_name(bits)}{space}>"
+        return Memref(self.code.handle(f"memref.{maker}() : {type}"), type, op.name, bits, size)
+
+    def _load(self, memref: Memref | None, place: int | Register) -> Register:
+        assert memref
+        return self.code.value(f"memref.load {memref.name}[{self.code.to_index(place)}] : {memref.type}", memref.bits)
+
+    def _store(self, memref: Memref, place: Register, bits: Register) -> None:
+        self.code.emit(f"memref.store {bits}, {memref.name}[{self.code.to_index(place)}] : {memref.type}")
+
+    def emit(self) -> str:
+        x, y = (self.code.from_index(f"hal.interface.workgroup.id[{axis}] : index") for axis in (0, 1))
+        self.cube = y * GRID_ROW + x
+        with self.code.when(self.cube < self.scalars[self.interface.cubes]):
+            self.block(self.launch.regions[0])
+        return str(self.code)
+
+    def emit_cube_pos(self, op: Op) -> None:
+        self.scalars[op.result] = self.cube
+
+    def emit_unit_pos(self, op: Op) -> None:
+        self.scalars[op.result] = self.code.from_index("gpu.thread_id x")
+
+    def emit_shared(self, op: Op) -> None:
+        """It has its place already."""
+
+    def emit_local(self, op: Op) -> None:
+        """It starts as zeros: a compiler may take an index read from unset memory to be whatever passes its check."""
+        memref = self.memrefs[op.result]
+        with self.code.loop(0, op.attrs["size"]) as place:
+            self._store(memref, place, self.code.constant(0, memref.bits))
+
+    def _element(self, op: Op) -> tuple[Memref, Register, Register]:
+        """The memory, the place in it, and whether that is inside the view."""
+        view = view_of(op.args[0])
+        indices = [self.scalar(index) for index in op.args[1 : 1 + len(view.sizes)]]
+        terms = (index * self.number(stride) for index, stride in zip(indices, view.strides, strict=True))
+        tests = (index.indexes(self.scalar(size)) for index, size in zip(indices, view.sizes, strict=True))
+        safe = op.attrs.get("safe")
+        inside = self.code.constant(True, BOOL) if safe else reduce(Register.__and__, tests, self.scalar(view.valid))
+        return self.memrefs[view.buffer], sum(terms, self.scalar(view.offset)), inside
+
+    def _guarded(self, op: Op, inside: Register, access: Callable[[], Register]) -> None:
+        zero = self.code.constant(0, accumulator(op.result.dtype))
+        self.receive(op.results, self.code.branch(inside, lambda: [access()], lambda: [zero]))
+
+    def emit_read(self, op: Op) -> None:
+        memref, place, inside = self._element(op)
+        self._guarded(op, inside, lambda: _decode(self._load(memref, place), op.result.dtype))
+
+    def emit_write(self, op: Op) -> None:
+        memref, place, inside = self._element(op)
+        with self.code.when(inside):
+            self._store(memref, place, _encode(self.scalar(op.args[-1]), op.args[-1].dtype))
+
+    def emit_atomic(self, op: Op) -> None:
+        memref, place, inside = self._element(op)
+        operands = [self.scalar(arg) for arg in op.args[1 + len(op.args[0].shape) :]]
+        self._guarded(op, inside, lambda: self.update(memref, place, op.attrs["kind"], operands))
+
+    def update(self, memref: Memref, place: Register, kind: str, operands: list[Register]) -> Register:
+        return atomic(partial(self.primitive, memref, place), kind, *operands)
+
+    def emit_shuffle(self, op: Op) -> None:
+        """It moves 32 bits at a time."""
+        code, value, lane = self.code, self.scalar(op.args[0]), self.scalar(op.args[1]).resize(U32) & self.plane_dim - 1
+        bits = value.bitcast(UNSIGNED[value.dtype.bits]) if value.dtype.is_float else value
+
+        def moved(word: Register) -> Register:
+            results = [code.fresh(U32), code.fresh(BOOL)]
+            code.emit(
+                f"gpu.shuffle idx {word.resize(U32)}, {lane}, {code.constant(self.plane_dim, U32)} : i32", results
+            )
+            return results[0]
+
+        result = moved(bits) if bits.dtype.bits < 64 else moved(bits).resize(U64) | moved(bits >> 32).resize(U64) << 32
+        self.scalars[op.result] = result.bitcast(value.dtype) if value.dtype.is_float else result.resize(value.dtype)
+
+    @abstractmethod
+    def primitive(self, memref: Memref, place: Register, kind: str, *operands: Register) -> Register:
+        """An atomic on integers."""
+
+    @abstractmethod
+    def emit_sync_cube(self, op: Op) -> None: ...
+
+    @abstractmethod
+    def emit_sync_plane(self, op: Op) -> None: ...

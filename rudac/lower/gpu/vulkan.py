@@ -1,0 +1,46 @@
+"""What is Vulkan's own in a unit kernel."""
+
+from rudac.errors import DeviceError
+from rudac.ir.core import Op
+from rudac.ir.dtypes import U32
+from rudac.lower.dispatch import Interface
+from rudac.lower.gpu.kernel import GpuKernel, Memref
+from rudac.lower.mlir import Code, Register, names
+
+#: `gpu.barrier` would order only shared memory.
+_ALL_MEMORY = "<AcquireRelease|UniformMemory|WorkgroupMemory>"
+_ATOMICS = {"add": "IAdd", "exchange": "Exchange", "cas": "CompareExchange"}
+
+
+class VulkanKernel(GpuKernel):
+    local_space = ", #spirv.storage_class<Function>"
+
+    def __init__(self, launch: Op, interface: Interface) -> None:
+        super().__init__(Code(), launch, interface)
+
+    def emit_atomic(self, op: Op) -> None:
+        if op.result.dtype.bits == 64:
+            raise DeviceError(
+                f"IREE's Vulkan driver does not enable atomics on {op.result.dtype}", "use a 32-bit array", op.location
+            )
+        super().emit_atomic(op)
+
+    def primitive(self, memref: Memref, place: Register, kind: str, *operands: Register) -> Register:
+        code, is_shared = self.code, memref.space == "shared"
+        array = f"!spirv.array<{memref.size} x i32>" if is_shared else "!spirv.rtarray<i32, stride=4> [0]"
+        storage, scope = ("Workgroup", "Workgroup") if is_shared else ("StorageBuffer", "Device")
+        whole, element = f"!spirv.ptr<!spirv.struct<({array})>, {storage}>", f"!spirv.ptr<i32, {storage}>"
+        # MLIR has no compare-and-swap on a memref, so this names the pointer that the memref will become.
+        base = code.handle(f"builtin.unrealized_conversion_cast {memref.name} : {memref.type} to {whole}")
+        indices = f"{code.handle('spirv.Constant 0 : i32')}, {place.resize(U32)}"
+        pointer = code.handle(f"spirv.AccessChain {base}[{indices}] : {whole}, i32, i32 -> {element}")
+        dtype = operands[0].dtype
+        name = _ATOMICS.get(kind) or f"{'S' if dtype.min else 'U'}{kind.capitalize()}"
+        orders = " <None>" * len(operands)
+        return code.value(f"spirv.Atomic{name} <{scope}>{orders} {pointer}, {names(operands[::-1])} : {element}", dtype)
+
+    def emit_sync_cube(self, op: Op) -> None:
+        self.code.emit(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, {_ALL_MEMORY}")
+
+    def emit_sync_plane(self, op: Op) -> None:
+        self.code.emit(f"spirv.ControlBarrier <Subgroup>, <Subgroup>, {_ALL_MEMORY}")

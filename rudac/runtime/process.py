@@ -1,0 +1,66 @@
+"""IREE's runtime, and the devices that this process has opened in it."""
+
+import ctypes
+import os
+import threading
+from typing import Any
+
+# The package `iree.runtime` wraps this extension, and imports ml_dtypes, which alone can take a second.
+from iree._runtime.libs import _runtime as rt
+
+from rudac.errors import DeviceError
+from rudac.ir.signature import MAX_SCRATCH_BYTES
+from rudac.runtime.devices import Device, thread_count
+
+__all__ = ["current", "rt"]
+
+
+def _keep_forever(value: Any) -> Any:
+    """A buffer does not keep its device alive, and a device's destructor hangs in a forked child."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+class Process:
+    """A forked child starts again, because it has none of the workers."""
+
+    def __init__(self) -> None:
+        self.instance = _keep_forever(rt.VmInstance())
+        self._lock = threading.RLock()
+        self._drivers: dict[str, Any] = {}
+        self._devices: dict[str | Device, Any] = {}
+
+    def driver(self, name: str) -> Any:
+        with self._lock:
+            if name not in self._drivers:
+                rt.parse_flags(
+                    f"--task_topology_group_count={thread_count()}", f"--task_worker_local_memory={MAX_SCRATCH_BYTES}"
+                )
+                self._drivers[name] = _keep_forever(rt.create_hal_driver(name))
+            return self._drivers[name]
+
+    def device(self, which: str | Device) -> Any:
+        """One of IREE's CPU drivers by name, or a GPU."""
+        with self._lock:
+            if which not in self._devices:
+                self._devices[which] = _keep_forever(self._open(which))
+            return self._devices[which]
+
+    def _open(self, which: str | Device) -> Any:
+        if isinstance(which, str):
+            return self.driver(which).create_default_device()
+        try:
+            return self.driver(which.machine.driver).create_device(which.gpu.info)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"cannot open {which.name}: {str(error).splitlines()[0]}") from None
+
+
+def _restart() -> None:
+    global current
+    current = Process()
+
+
+rt.disable_leak_checker()
+current = Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart)

@@ -1,0 +1,51 @@
+"""Buffers on a GPU, and copies to and from them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from rudac.errors import DeviceError
+from rudac.runtime import process
+from rudac.runtime.devices import Device
+from rudac.runtime.process import rt
+
+_ON_DEVICE, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_ON_HOST = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
+_STAGING = int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING_SCOPED)
+
+
+@contextmanager
+def _opened(device: Device, size: int) -> Iterator[Any]:
+    if size > device.machine.buffer_bytes:
+        raise DeviceError(
+            f"an array spans {size} bytes, and {device.name} can address {device.machine.buffer_bytes} in one",
+            "split it, or pass a dense copy of a strided view",
+        )
+    try:
+        yield process.current.device(device)
+    except (RuntimeError, ValueError, MemoryError) as error:
+        raise DeviceError(f"{device.name} cannot move or hold {size} bytes: {str(error).splitlines()[0]}") from None
+
+
+def allocate(device: Device, size: int) -> Any:
+    """Vulkan has no empty buffers."""
+    with _opened(device, size) as opened:
+        return opened.allocator.allocate_buffer(_ON_DEVICE, _USAGE, max(size, 4))
+
+
+def upload(device: Device, data: Any) -> Any:
+    if not len(data):
+        return allocate(device, 0)
+    with _opened(device, len(data)) as opened:
+        return opened.allocator.allocate_buffer_copy(_ON_DEVICE, _USAGE, opened, data)
+
+
+def download(device: Device, buffer: Any) -> Any:
+    """The buffer's bytes, through host memory that the device can write."""
+    with _opened(device, size := buffer.byte_length()) as opened:
+        staging, done = opened.allocator.allocate_buffer(_ON_HOST, _STAGING, size), opened.create_semaphore(0)
+        opened.queue_copy(buffer, staging, [(done, 0)], [(done, 1)])
+        rt.HalFence.create_at(done, 1).wait()
+        return staging.map().asarray([size], np.dtype(np.uint8))
