@@ -132,9 +132,11 @@ class Lanes(Emitter):
         (body,), code, (start, stop, step) = op.regions, self.code, op.args[:3]
         state = [self.scalar(start), *self.hand_over(op.args[3:], body.params[1:])]
         pattern, together = self.spreads.pattern(start), self.spreads.level(stop, body.yields[0]) < Level.UNIT
-        if self.mask is None and self._copies < _MAX_COPIES and pattern and together and body.yields[0].const:
-            # Until the last lane reaches the end, no mask is needed.
-            limit, reach = self.scalar(stop), max(pattern)
+        may_copy = self.mask is None and self._copies < _MAX_COPIES
+        if may_copy and pattern and min(pattern) == 0 and together and body.yields[0].const:
+            # Until the last lane reaches the end, or its next index would wrap, no mask is needed.
+            limit, reach, highest = self.scalar(stop), max(pattern), I64.max - step.const
+            limit = select(limit < highest, limit, highest)
             with self.under(None):
                 state = self.count(op, select(limit < I64.min + reach, I64.min, limit - reach), state)
         self.receive(body.params, state)

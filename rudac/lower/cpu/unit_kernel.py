@@ -14,7 +14,7 @@ from rudac.lower.cpu.memory import Point, Ramp, Window, advance
 from rudac.lower.cpu.worker import Worker
 from rudac.lower.dispatch import Interface
 from rudac.lower.mlir import POINTER, Code, Register
-from rudac.lower.passes.spread import Spreads
+from rudac.lower.passes.spread import Level, Spreads
 from rudac.lower.targets import CACHE_LINE
 
 #: Local arrays up to this size in all go on the stack, from which LLVM moves them into registers if it can.
@@ -141,13 +141,21 @@ class _UnitKernel(Lanes):
 
     def _loop(self, op: Op) -> None:
         (body,), (start, stop, step), outer = op.regions, map(self._agreed, op.args[:3]), dict(self.scalars)
-        self._pass_on(op.args[3:], body.params[1:])
+        index, is_agreed = body.params[0], self.spreads.level(body.params[0]) <= Level.CUBE
+        self._pass_on([op.args[0], *op.args[3:]][is_agreed:], body.params[is_agreed:])
         state = [start < stop, start]
+
+        def advance_index() -> None:
+            self.homes[index].write(self._home(index), self.scalars[index] + step)
+
         with self.code.repeat(state):
-            index = self.scalars[body.params[0]] = state[1]
+            if is_agreed:
+                self.scalars[index] = state[1]
             self.split(body)
-            state[:] = self._agreed(body.yields[0]) & step.indexes(stop - index), index + step
+            state[:] = self._agreed(body.yields[0]) & step.indexes(stop - state[1]), state[1] + step
             self._pass_on(body.yields[1:], body.params[1:])
+            if not is_agreed:
+                self._each_plane([index], advance_index)
         self.scalars = outer
         self._pass_on(body.params[1:], op.results)
 

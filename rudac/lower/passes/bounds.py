@@ -33,7 +33,8 @@ def _arithmetic(name: str, a: _Range, b: _Range) -> _Range:
         return _Range(min(a.low, b.low), min(a.high, b.high), a.below | b.below)
     if name == "max":
         return _Range(max(a.low, b.low), max(a.high, b.high), a.below & b.below)
-    if name == "floordiv" and a.low >= 0 and b.low > 0:
+    # A range is empty in code that no unit reaches.
+    if name == "floordiv" and a.low >= 0 and b.high >= b.low > 0:
         return _Range(a.low // b.high, a.high // b.low, a.below)
     if name in ("mod", "and") and b.low >= (name == "mod"):
         return _Range(0, b.high - (name == "mod"))

@@ -1,7 +1,7 @@
 """How each value of a unit kernel varies between units, and whether units reach their barriers together."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -14,6 +14,7 @@ from rudac.ir.dtypes import I64
 from rudac.ir.ops import ELEMENTWISE, view_of
 
 _ZERO = np.int64(0)
+_AFFINE = ("add", "sub", "mul", "shl", "and", "mod", "floordiv", "shr")
 
 
 class Level(IntEnum):
@@ -29,7 +30,7 @@ class Level(IntEnum):
 class Spread:
     """A value is a base plus `table[unit]`. The base is a multiple of `multiple`, and is 0 at the constant level.
 
-    Only an i64 has both a base and a table.
+    Only an i64 has both a base and a table. `multiple` is a power of two, or 0 at the constant level.
     """
 
     level: Level
@@ -41,20 +42,9 @@ def _is_constant(spread: Spread) -> bool:
     return spread.level is Level.CONSTANT and not np.ndim(spread.table)
 
 
-def _affine(name: str, a: Spread, b: Spread) -> Spread | None:
-    level = max(a.level, b.level)
-    if name in ("add", "sub"):
-        return Spread(level, arithmetic.evaluate(name, [a.table, b.table], I64), math.gcd(a.multiple, b.multiple))
-    a, b = (b, a) if name == "mul" and _is_constant(a) else (a, b)
-    if name not in ("mul", "floordiv", "mod") or not _is_constant(b):
-        return None
-    table, number = arithmetic.evaluate(name, [a.table, b.table], I64), int(b.table)
-    if name == "mul":
-        # A product that wraps is still a multiple of its powers of two.
-        return Spread(level, table, math.gcd(a.multiple * number, 1 << 32))
-    if number <= 0 or a.multiple % number:
-        return None
-    return Spread(level, table, a.multiple // number) if name == "floordiv" else Spread(Level.CONSTANT, table, 0)
+def _multiple(*numbers: int) -> int:
+    """What divides them all, and still divides their sums and products after these wrap: a power of two."""
+    return math.gcd(*numbers, 1 << 32)
 
 
 class Spreads:
@@ -108,12 +98,38 @@ class Spreads:
         spreads = (old, *spreads) if old else spreads
         gaps = [np.unique(spread.table - spreads[0].table) for spread in spreads] if value.dtype is I64 else [[0, 1]]
         if level < Level.UNIT and all(len(gap) == 1 for gap in gaps):
-            multiple = math.gcd(*(spread.multiple for spread in spreads), *(int(gap[0]) for gap in gaps))
+            multiple = _multiple(*(spread.multiple for spread in spreads), *(int(gap[0]) for gap in gaps))
             new = Spread(max(level, *(spread.level for spread in spreads)), spreads[0].table, multiple)
         else:
             new = Spread(max(level, *map(self._scope, spreads)))
         self._known[value] = new
         return not old or (old.level, old.multiple) != (new.level, new.multiple) or bool(np.any(old.table != new.table))
+
+    def _affine(self, name: str, a: Spread, b: Spread) -> Spread | None:
+        a, b = (b, a) if name in ("mul", "and") and _is_constant(a) else (a, b)
+        level, table = max(a.level, b.level), arithmetic.evaluate(name, [a.table, b.table], I64)
+        if name in ("add", "sub"):
+            return Spread(level, table, math.gcd(a.multiple, b.multiple))
+        if not _is_constant(b) or (name in ("shl", "shr") and not 0 <= b.table < 63):
+            return None
+        number = 1 << int(b.table) if name in ("shl", "shr") else int(b.table)
+        if name in ("mul", "shl"):
+            return Spread(level, table, _multiple(a.multiple * number))
+        if name == "and":
+            if -a.multiple <= number < 0:
+                return Spread(level, table, a.multiple)
+            return Spread(Level.CONSTANT, table, 0) if 0 <= number < a.multiple else None
+        if number <= 0 or a.multiple % number:
+            return None
+        # A quotient keeps no table: the sum may wrap in some units and not in others.
+        return Spread(Level.CONSTANT, table, 0) if name == "mod" else Spread(self._scope(Spread(level, table)))
+
+    def _less(self, a: Spread, limit: Spread) -> Level:
+        """The level of `a < limit`. Units agree if they lie in one aligned block, and the limit is not inside one."""
+        if a.level is limit.level is Level.CONSTANT:
+            return self._scope(Spread(Level.CONSTANT, a.table < limit.table))
+        block = _multiple(a.multiple, limit.multiple, *np.unique(limit.table).tolist())
+        return max(self._scope(Spread(a.level, a.table // block)), self._scope(limit))
 
     def _result(self, op: Op) -> Spread:
         spreads = [self[arg] for arg in op.args]
@@ -121,9 +137,10 @@ class Spreads:
             return Spread(Level.CONSTANT, np.arange(self.planes * self.width), 0)
         if op.name in ELEMENTWISE and all(spread.level is Level.CONSTANT for spread in spreads):
             return Spread(Level.CONSTANT, arithmetic.evaluate(op.name, [s.table for s in spreads], op.result.dtype), 0)
-        if op.name in ELEMENTWISE and len(spreads) == 2 and op.result.dtype is I64:
-            if affine := _affine(op.name, *spreads):
-                return affine
+        if op.name in _AFFINE and op.result.dtype is I64 and (affine := self._affine(op.name, *spreads)):
+            return affine
+        if op.name in ("lt", "le") and op.args[0].dtype is I64:
+            return Spread(self._less(*(spreads if op.name == "lt" else spreads[::-1])))
         if op.name == "shuffle":
             return Spread(min(self.level(op.args[0]), max(Level.PLANE, self.level(op.args[1]))))
         source = view_of(op.args[0]).buffer.op if op.name == "read" else None
@@ -148,16 +165,16 @@ class Spreads:
 
     def _loop(self, op: Op, control: tuple[Level, Op]) -> None:
         """The units that are still in a loop have all made as many trips, so only its results show who left early."""
-        (body,), start = op.regions, self[op.args[0]]
+        (body,), start, (stop, step) = op.regions, self[op.args[0]], op.args[1:3]
         index, *params = body.params
-        self._known[index] = replace(
-            start, level=max(start.level, Level.CUBE), multiple=math.gcd(start.multiple, op.args[2].const, 1 << 32)
-        )
+        self._known[index] = Spread(max(start.level, Level.CUBE), start.table, _multiple(start.multiple, step.const))
+        # If one lane's index stands for the others', it can count for all that agree on passing the end.
+        ends = self._less(self[index], self[stop]) if self.pattern(index) else self.level(index, stop)
         for param, first in zip(params, op.args[3:], strict=True):
             self._join(param, Level.CUBE, self[first])
         changed = True
         while changed:
-            level = max(self._exits.get(op, Level.CUBE), self.level(*op.args[:2]))
+            level = max(self._exits.get(op, Level.CUBE), ends)
             self._block(body, (level, op) if level > control[0] else control)
             self._exits[op] = max(level, self.level(body.yields[0]))
             changes = [self._join(p, Level.CUBE, self[y]) for p, y in zip(params, body.yields[1:], strict=True)]
