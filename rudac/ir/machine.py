@@ -9,14 +9,17 @@ from rudac.ir.core import Op, Program
 _TO_COMPUTE = {"f64": ["shaderFloat64"], "f16": ["shaderFloat16", "shaderInt16"], "bf16": ["shaderInt16"]}
 _TO_COMPUTE |= {f"{kind}{bits}": [f"shaderInt{bits}"] for kind in "iu" for bits in (8, 16)}
 _TO_STORE = {1: ["shaderInt8", "storageBuffer8BitAccess"], 2: ["storageBuffer16BitAccess"]}
+#: A GPU reserves this much for every unit that it can hold at once, and a software driver takes it from its stack.
+_GPU_LOCAL_BYTES = 64 << 10
 
 
 class Demands(NamedTuple):
-    """The optional features that a program uses, and its largest cube and shared memory."""
+    """The optional features that a program uses, and its largest cube, shared memory and local memory."""
 
     features: list[str]
     units: int
     shared_bytes: int
+    local_bytes: int = 0
 
 
 def _features(op: Op) -> list[str]:
@@ -25,8 +28,8 @@ def _features(op: Op) -> list[str]:
     return names + {"shuffle": ["subgroupShuffle"], "sin": ["shaderFloat64"], "cos": ["shaderFloat64"]}.get(op.name, [])
 
 
-def _shared_bytes(launch: Op) -> int:
-    arrays = (op for op in launch.regions[0].walk() if op.name == "shared")
+def _bytes(launch: Op, space: str) -> int:
+    arrays = (op for op in launch.regions[0].walk() if op.name == space)
     return sum(-(-op.attrs["size"] * op.result.dtype.itemsize // 16) * 16 for op in arrays)
 
 
@@ -34,7 +37,8 @@ def demands(program: Program) -> Demands:
     launches = program.launches()
     features = {name for launch in launches for op in launch.regions[0].walk() for name in _features(op)}
     units = max((launch.attrs.get("units", 0) for launch in launches), default=0)
-    return Demands(sorted({"shaderInt64", *features}), units, max(map(_shared_bytes, launches), default=0))
+    shared, local = (max((_bytes(launch, space) for launch in launches), default=0) for space in ("shared", "local"))
+    return Demands(sorted({"shaderInt64", *features}), units, shared, local)
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ class Machine:
         if wanted.shared_bytes > self.shared_bytes:
             problem = f"{wanted.shared_bytes} bytes of shared memory, and this device has {self.shared_bytes}"
             return problem, "use smaller shared arrays"
+        if self.is_gpu and wanted.local_bytes > _GPU_LOCAL_BYTES:
+            problem = f"{wanted.local_bytes} bytes of local memory, and a unit of a GPU has {_GPU_LOCAL_BYTES}"
+            return problem, "use smaller local arrays, or a Mut argument with a row for each unit"
         return None
 
     def __str__(self) -> str:
