@@ -7,14 +7,16 @@ import re
 import sys
 from pathlib import Path
 
+import numba
 import torch
 
 from benchmarks.attention import attention, real_layer
 from benchmarks.matmul import matmul
 from benchmarks.overheads import overheads
+from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
 
-GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, overheads)}
+GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, units, overheads)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")
@@ -24,6 +26,7 @@ if unknown := set(options.groups) - GROUPS.keys():
     parser.error(f"there is no group named {', '.join(unknown)}")
 
 torch.set_num_threads(thread_count())
+numba.set_num_threads(thread_count())
 torch.manual_seed(0)
 named = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) if os.path.exists("/proc/cpuinfo") else None
 machine = named[1] if named else platform.machine()

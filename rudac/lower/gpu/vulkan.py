@@ -2,7 +2,7 @@
 
 from rudac.errors import DeviceError
 from rudac.ir.core import Op
-from rudac.ir.dtypes import U32
+from rudac.ir.dtypes import U32, DType
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.kernel import GpuKernel, Memref
 from rudac.lower.mlir import Code, Register, names
@@ -10,13 +10,24 @@ from rudac.lower.mlir import Code, Register, names
 #: `gpu.barrier` would order only shared memory.
 _ALL_MEMORY = "<AcquireRelease|UniformMemory|WorkgroupMemory>"
 _ATOMICS = {"add": "IAdd", "exchange": "Exchange", "cas": "CompareExchange"}
+_FLOAT_OPS = {f"arith.{name.lower()}f": f"spirv.F{name}" for name in ("Add", "Sub", "Mul", "Div")}
+_FLOAT_OPS |= {"arith.extf": "spirv.FConvert", "arith.truncf": "spirv.FConvert", "math.fma": "spirv.GL.Fma"}
+
+
+class _ExactCode(Code):
+    """Without `no_contraction`, a driver turns (a + b) - a into b, x * 0 into 0, and skips roundings to f16."""
+
+    def value(self, text: str, dtype: DType, lanes: int = 0) -> Register:
+        name, _, rest = text.partition(" ")
+        exact = name in _FLOAT_OPS and f"{_FLOAT_OPS[name]} {rest.replace(' : ', ' {no_contraction} : ')}"
+        return super().value(exact or text, dtype, lanes)
 
 
 class VulkanKernel(GpuKernel):
     local_space = ", #spirv.storage_class<Function>"
 
     def __init__(self, launch: Op, interface: Interface) -> None:
-        super().__init__(Code(), launch, interface)
+        super().__init__(_ExactCode(), launch, interface)
 
     def emit_atomic(self, op: Op) -> None:
         if op.result.dtype.bits == 64:
