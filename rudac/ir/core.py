@@ -158,9 +158,13 @@ class Op:
         return self.results[0]
 
     def clone(self, replacements: dict[Value, Value]) -> "Op":
-        """A copy of an op without regions. Its operands go through `replacements`, which its results then join."""
+        """A deep copy. Its operands go through `replacements`, which its results then join."""
         args = [replacements.get(arg, arg) for arg in self.args]
-        copy = Op(self.name, args, [result.type for result in self.results], dict(self.attrs), None, self.location)
+        regions = [Block([Value(param.type) for param in region.params]) for region in self.regions]
+        for region, original in zip(regions, self.regions, strict=True):
+            replacements.update(zip(original.params, region.params, strict=True))
+            region.ops = [op.clone(replacements) for op in original.ops]
+        copy = Op(self.name, args, [result.type for result in self.results], dict(self.attrs), regions, self.location)
         replacements.update(zip(self.results, copy.results, strict=True))
         return copy
 

@@ -12,6 +12,7 @@ from rudac.lower.passes.fuse import fuse
 from rudac.lower.passes.launches import flatten_grids, limit_memory, sink_scalars
 from rudac.lower.passes.layout import choose_layouts
 from rudac.lower.passes.loads import borrow_loads, delay_loads, prefetch_loads
+from rudac.lower.passes.speculate import speculate
 from rudac.lower.passes.spread import refuse_divergence
 from rudac.lower.passes.trim import trim_edges
 from rudac.lower.passes.widen import widen_products
@@ -30,6 +31,8 @@ def passes(machine: Machine) -> list[Callable[[Program], None]]:
     target = TARGETS[machine.architecture]
     return [
         *everywhere,
+        speculate,
+        remove_dead_code,
         delay_loads,
         widen_products,
         partial(choose_layouts, target=target),

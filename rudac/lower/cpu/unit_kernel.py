@@ -126,7 +126,13 @@ class _UnitKernel(Lanes):
                 for result in filter(self.homes.__contains__, op.results):
                     self.homes[result].write(self._home(result), self.scalars[result])
 
-        self._each_plane(self._needs(rest), run)
+        if [(op.name, op.results) for op in rest] == [("if", [])] and rest[0].args[0] in self.scalars:
+            self._branch(rest[0])
+        else:
+            self._each_plane(self._needs(rest), run)
+
+    def _branch(self, op: Op) -> None:
+        self.code.branch(self._agreed(op.args[0]), *(partial(self._arm, op, arm) for arm in op.regions))
 
     def _agreed(self, value: Value) -> Register:
         """A value that all units agree on, outside any loop over the planes."""
@@ -164,7 +170,7 @@ class _UnitKernel(Lanes):
         for has_barrier, group in groupby(block.ops, lambda op: self.is_split and _has_barrier(op)):
             for op in group if has_barrier else ():
                 if op.name == "if":
-                    self.code.branch(self._agreed(op.args[0]), *(partial(self._arm, op, arm) for arm in op.regions))
+                    self._branch(op)
                 elif op.name == "for":
                     self._loop(op)
             if not has_barrier:
