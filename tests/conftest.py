@@ -57,7 +57,7 @@ def validate(traced, folder):
         copy = replace(traced, program=parse(to_text(traced.program)), machine=machine)
         with mock.patch.object(iree, "_FLAGS", (*iree._FLAGS, f"--iree-hal-dump-executable-binaries-to={folder}")):
             try:
-                building.build(copy)
+                building.build([copy])
             except rd.DeviceError as error:
                 assert "Vulkan driver does not enable" in error.message
                 continue

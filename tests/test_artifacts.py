@@ -15,8 +15,7 @@ from test_attention import LOW, inputs, plain
 import rudac as rd
 from rudac import Array, Mut, Spec, Tensor, f32
 from rudac.ops import attention
-from rudac.runtime import artifact as artifacts
-from rudac.runtime import devices
+from rudac.runtime import description, devices
 
 
 @rd.launch
@@ -121,7 +120,7 @@ def test_a_file_for_another_machine_is_refused(saved, monkeypatch):
     with pytest.raises(rd.ArtifactError, match=f"is for {foreign}"):
         rd.load(saved(compiled_attention(f"cpu:{foreign}")))
     path = saved(compiled_axpy())
-    monkeypatch.setattr(artifacts, "iree_version", lambda: "4.0")
+    monkeypatch.setattr(description, "iree_version", lambda: "4.0")
     with pytest.raises(rd.ArtifactError, match="needs IREE 3"):
         rd.load(path)
 

@@ -25,7 +25,9 @@ def sum_of_squares(x: Array[f32], out: Mut[Array[f32]]):
 
 
 def test_a_loop_that_is_in_range_has_no_check():
-    (loop,) = [body for body in loops(sum_of_squares, ROW, OTHER, units=8) if "vfmadd" in body and "maskmov" not in body]
+    (loop,) = [
+        body for body in loops(sum_of_squares, ROW, OTHER, units=8) if "vfmadd" in body and "maskmov" not in body
+    ]
     assert re.search(r"vmovups\t.*\), %ymm", loop)
     assert len(re.findall(r"cmp|test|cmov", loop)) == 1
     assert "gather" not in loop

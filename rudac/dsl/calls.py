@@ -72,7 +72,7 @@ def _function(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any
     arguments = binding.conform_all(given, definition.hints, bindings)
     if grid is None:
         return inline(definition, arguments, bindings)
-    return launching.launch(definition, grid, arguments, lambda: inline(definition, arguments, bindings))
+    return launching.launch_kernel(definition, grid, arguments, lambda: inline(definition, arguments, bindings))
 
 
 def make_struct(cls: Any, fields: dict[str, Any], bindings: Bindings) -> Struct:
@@ -144,5 +144,7 @@ def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None)
     if dtype := dtypes.lookup(callee):
         if len(args) != 1 or kwargs:
             raise CompileError(f"{dtype}(...) takes one value")
-        return rules.cast(args[0], dtype)
+        from rudac.dsl.objects import cast  # It makes calls too.
+
+        return cast(args[0], dtype)
     return _python(callee, args, kwargs)

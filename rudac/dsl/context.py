@@ -30,6 +30,7 @@ class Trace:
     pinned: set[Value] = field(default_factory=set)
     #: How many run-time branches and loops enclose the code being traced.
     regions: int = 0
+    origins: int = 0
     call_depth: int = 0
     statements: int = 0
 
@@ -48,6 +49,10 @@ def current() -> Trace:
 
 def builder() -> Builder:
     return current().builder
+
+
+def in_program() -> bool:
+    return not current().in_kernel
 
 
 def kernel_builder(what: str) -> Builder:

@@ -62,7 +62,7 @@ def branch(
         with trace.builder.inside(block):
             trace.builder.emit("yield", _operands(templates, end))
     pairs = list(zip(*(block.yields for block in blocks), strict=True))
-    if all(len(block.ops) == 1 for block in blocks):
+    if all(len(block.ops) == 1 for block in blocks) and not any(pair[0].type.memory for pair in pairs):
         _assign(templates, [trace.builder.apply("select", condition, *pair) for pair in pairs])
     else:
         _assign(templates, trace.builder.emit("if", [condition], [pair[0].type for pair in pairs], blocks).results)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rudac.dsl import binding, calls, launching, python_builtins, tensors  # noqa: F401 - registers Python's builtins
+from rudac.dsl import binding, calls, launching, objects, python_builtins, tensors  # noqa: F401 - registers Python's builtins
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import admit
 from rudac.dsl.context import Trace, active
@@ -79,7 +79,8 @@ class _Entry:
         rank = len(parameter.shape)
         sizes = tuple(self.size(given, axis, layout[axis]) for axis in range(rank))
         strides = tuple(constant(1) if axis == parameter.unit_axis else layout[rank + axis] for axis in range(rank))
-        return Memory(parameter.name, buffer, parameter.mutable, constant(True, BOOL), offset, sizes, strides)
+        valid = constant(True, BOOL)
+        return Memory(parameter.name, buffer, parameter.mutable, valid, offset, sizes, strides, tensors.new_origin())
 
     def pinnable(self, param: Value, axis: int | None, example: Any) -> None:
         if example is not None:
@@ -107,13 +108,11 @@ class _Entry:
                 raise CompileError(f"'{name}' returns {rules.describe(memory)}, but a program returns only tensors")
             source, dense = memory.buffer.op, tensors.dense_strides(memory.sizes)
             is_dense = [stride.key for stride in memory.strides] == [stride.key for stride in dense]
-            is_whole = source and source.args[0].key == product(memory.sizes).key and memory.valid.const
+            is_new = source and source.name == "alloc" and all(view_of(view).buffer.op is not source for view in views)
+            is_whole = is_new and source and source.args[0].key == product(memory.sizes).key and memory.valid.const
+            # The caller allocates each result, so one that is only part of a buffer, or shares it, is copied.
             if not (is_whole and is_dense and memory.offset.const == 0):
-                raise CompileError(
-                    f"'{name}' returns a parameter or a view", "return whole tensors that were made by rd.empty"
-                )
-            if any(view_of(view).buffer is memory.buffer for view in views):
-                raise CompileError(f"'{name}' returns the same tensor twice", "return it once")
+                memory = objects.each(lambda element: element, memory)
             views.append(memory.view())
         return views
 
@@ -134,7 +133,7 @@ class _Entry:
             if is_kernel:
                 cubes = [Value(INDEX) for _ in range(3)]
                 self.block.params += cubes
-                launching.launch(definition, launching.Grid(cubes, cube), arguments, body)
+                launching.launch_kernel(definition, launching.Grid(cubes, cube), arguments, body)
             else:
                 returned = body()
             results = self.results(definition.name, returned)

@@ -1,24 +1,21 @@
 """The builtins of the `rd` namespace that are not written in the language itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from rudac.dsl import objects, operators, specialise, tensors, tiles
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.calls import builtin
 from rudac.dsl.comptime import Position, run, to_python
-from rudac.dsl.context import active, builder, kernel_builder, program_builder
+from rudac.dsl.context import active, builder, in_program, kernel_builder, program_builder
 from rudac.dsl.operators import apply
-from rudac.dsl.tensors import Memory, Tensor
-from rudac.dsl.tiles import Tile
+from rudac.dsl.tensors import Tensor
 from rudac.errors import CompileError
-from rudac.ir.core import INDEX, Value, buffer_type, constant
+from rudac.ir.core import INDEX, Value
 from rudac.ir.dtypes import BOOL, F32, F64, I64
 
 T = TypeVar("T")
-
-#: No allocation comes near this, and the product of two such sizes in bytes would overflow.
-_MAX_ELEMENTS = 1 << 44
 
 # Positions
 
@@ -82,41 +79,36 @@ def require(condition: Any, message: str) -> None:
 @builtin
 def empty(shape: Any, dtype: Any) -> Tensor[Any]:
     """In a program: a new dense tensor whose elements are not set."""
-    program = program_builder("rd.empty")
-    sizes = tuple(rules.index(size, "a size") for size in rules.as_tuple(shape))
-    room, fits = constant(_MAX_ELEMENTS), True
-    for size in sizes:
-        fits = apply("and", fits, apply("and", apply("le", 0, size), apply("le", size, room)))
-        room = apply("floordiv", room, apply("max", size, 1))
-    tensors.require(fits, "the sizes of rd.empty must not be negative, and must come to at most 2**44 elements")
-    buffer = program.value("alloc", [operators.product(sizes)], buffer_type(rules.as_dtype(dtype)))
-    memory: Any = Memory(
-        "rd.empty", buffer, True, constant(True, BOOL), constant(0), sizes, tensors.dense_strides(sizes)
-    )
+    program_builder("rd.empty")
+    memory: Any = tensors.empty("rd.empty", shape, rules.as_dtype(dtype))
     return memory
 
 
-# Tiles
+# Tiles, and in a program whole tensors
 
 
 @builtin
-def full(shape: Any, value: Any, dtype: Any = None) -> Tile[Any]:
-    """A tile of one value."""
-    kernel_builder("a tile")
+def full(shape: Any, value: Any, dtype: Any = None) -> Any:
+    """A tile or tensor of one value."""
+    if in_program():
+        return objects.whole_methods().full(shape, value, dtype)
     type = rules.tile_type(rules.dtype_of(value) if dtype is None else rules.as_dtype(dtype), shape)
     tile: Any = rules.broadcast(rules.assign(value, type.dtype, "this tile"), type.shape)
     return tile
 
 
 @builtin
-def zeros(shape: Any, dtype: Any = F32) -> Tile[Any]:
-    """A tile of zeros."""
+def zeros(shape: Any, dtype: Any = F32) -> Any:
+    """A tile or tensor of zeros."""
     return full(shape, 0, dtype)
 
 
 @builtin
-def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = I64) -> Tile[Any]:
-    """The tile of `range(start, stop, step)`, whose bounds are comptime."""
+def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = I64) -> Any:
+    """The tile of `range(start, stop, step)`, whose bounds are comptime. In a program they need not be."""
+    if in_program():
+        first, last = (0, start) if stop is None else (start, stop)
+        return objects.whole_methods().arange(first, last, step, rules.as_dtype(dtype))
     bounds = to_python((0, start, step) if stop is None else (start, stop, step), "a bound of rd.arange")
     span = run(lambda: range(*bounds))
     counting = kernel_builder("a tile").value("iota", [], rules.tile_type(I64, run(lambda: len(span))))
@@ -124,26 +116,29 @@ def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = I64)
 
 
 @builtin
-def dot(a: Tile[Any], b: Tile[Any], precision: str | None = None) -> Tile[Any]:
+def dot(a: Any, b: Any, precision: str | None = None) -> Any:
     """`a @ b`. With `precision="tf32"`, a device may round f32 operands to 10 bits; a CPU does not."""
     if precision not in (None, "tf32"):
         raise CompileError(f"precision is None or 'tf32', not {rules.describe(precision)}")
-    product: Any = tiles.matmul(a, b)
-    return product
+    return objects.operate("matmul", a, b)
 
 
 @builtin
-def cumsum(tile: Tile[Any], axis: int | None = None) -> Tile[Any]:
+def cumsum(tile: Any, axis: int | None = None) -> Any:
     """Running sums along an axis, or over the flattened tile."""
+    if objects.has_tensors(tile):
+        return objects.whole_methods().cumsum(tile, axis)
     sums: Any = tiles.cumsum(tiles.as_tile(tile, "rd.cumsum"), axis)
     return sums
 
 
 @builtin
-def concatenate(parts: Any, axis: int = 0) -> Tile[Any]:
+def concatenate(parts: Any, axis: int = 0) -> Any:
     """Join tiles along an axis."""
     if not isinstance(parts, tuple) or not parts:
         raise CompileError("rd.concatenate needs a tuple of tiles")
+    if objects.has_tensors(*parts):
+        return objects.whole_methods().concatenate(parts, axis)
     joined: Any = tiles.concatenate([tiles.as_tile(part, "rd.concatenate") for part in parts], axis)
     return joined
 
@@ -154,12 +149,14 @@ def concatenate(parts: Any, axis: int = 0) -> Tile[Any]:
 @builtin
 def cast(value: Any, dtype: Any) -> Any:
     """Convert. Integers wrap; a float goes to an integer by truncation and saturates, with NaN giving 0."""
-    return rules.cast(value, rules.as_dtype(dtype))
+    return objects.cast(value, rules.as_dtype(dtype))
 
 
 @builtin
 def bitcast(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width."""
+    if objects.has_tensors(value):
+        return objects.each(lambda element: bitcast(element, dtype), value)
     source, target = rules.dtype_of(value), rules.as_dtype(dtype)
     if source.bits != target.bits or BOOL in (source, target):
         raise CompileError(f"cannot bitcast {source} to {target}: they must be numbers of one width")
@@ -169,7 +166,7 @@ def bitcast(value: Any, dtype: Any) -> Any:
 @builtin
 def where(condition: Any, yes: Any, no: Any) -> Any:
     """`yes` where the condition holds, and `no` elsewhere."""
-    return operators.select(condition, yes, no)
+    return objects.each(operators.select, condition, yes, no)
 
 
 @builtin
@@ -185,7 +182,7 @@ def _maths(op: str, operands: tuple[Any, ...]) -> Any:
     if all(map(rules.is_literal, operands)):
         exact = op in ("min", "max") and not any(isinstance(operand, float) for operand in operands)
         return apply(op, *(operands if exact else [rules.convert(operand, F64) for operand in operands])).const
-    return apply(op, *operands)
+    return objects.each(partial(apply, op), *operands)
 
 
 def _unary(op: str, doc: str) -> Callable[[Any], Any]:
@@ -208,16 +205,20 @@ sin = _unary("sin", "The sine.")
 cos = _unary("cos", "The cosine.")
 
 
+def _rounded(op: str, x: Any) -> Any:
+    return _maths(op, (x,)) if rules.dtype_of(x).is_float else x
+
+
 @builtin
 def floor(x: Any) -> Any:
     """Round down, keeping the type."""
-    return _maths("floor", (x,)) if rules.dtype_of(x).is_float else x
+    return objects.each(partial(_rounded, "floor"), x)
 
 
 @builtin
 def ceil(x: Any) -> Any:
     """Round up, keeping the type."""
-    return _maths("ceil", (x,)) if rules.dtype_of(x).is_float else x
+    return objects.each(partial(_rounded, "ceil"), x)
 
 
 @builtin
@@ -241,4 +242,4 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 @builtin
 def mul_hi(a: Any, b: Any) -> Any:
     """The high half of the double-width product of two integers."""
-    return apply("mul_hi", a, b)
+    return objects.each(partial(apply, "mul_hi"), a, b)

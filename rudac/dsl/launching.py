@@ -11,7 +11,7 @@ from rudac.dsl.control import region
 from rudac.dsl.definitions import Definition
 from rudac.dsl.merging import Cells, Struct
 from rudac.dsl.operators import apply, ceil_div, product
-from rudac.dsl.tensors import Memory, require
+from rudac.dsl.tensors import Memory, may_share, require
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Value, constant
 from rudac.ir.ops import MAX_CUBES
@@ -79,9 +79,10 @@ def _require_apart(name: str, arguments: dict[str, Any]) -> None:
     """Cubes run in no order, so memory that one parameter writes must not be reachable through another."""
     named = [(key, memory) for key, value in arguments.items() for memory in _tensors(value)]
     for (first, a), (second, b) in itertools.combinations(named, 2):
-        if a.buffer is b.buffer and (a.mutable or b.mutable):
+        if may_share(a, b) and (a.mutable or b.mutable):
             (a_low, a_high), (b_low, b_high) = _extent(a), _extent(b)
             apart = apply("or", apply("lt", a_high, b_low), apply("lt", b_high, a_low))
+            apart = apart if a.buffer is b.buffer else apply("or", apart, apply("ne", a.origin, b.origin))
             empty = apply("eq", apply("min", product(a.sizes), product(b.sizes)), 0)
             require(apply("or", apart, empty), f"'{first}' and '{second}' of '{name}' overlap, and one of them is Mut")
 
@@ -98,8 +99,8 @@ def _refuse_lost_changes(definition: Definition, arguments: dict[str, Any], befo
                 )
 
 
-def launch(definition: Definition, grid: Grid, arguments: dict[str, Any], body: Callable[[], Any]) -> None:
-    trace, name = current(), definition.name
+def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool) -> None:
+    trace = current()
     total, fits = constant(1), True
     for count in grid.cubes:
         total = apply("mul", total, count)
@@ -107,15 +108,12 @@ def launch(definition: Definition, grid: Grid, arguments: dict[str, Any], body: 
             "and", fits, apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
         )
     require(fits, f"cubes of '{name}' must not be negative, and must come to at most {MAX_CUBES}")
-    _require_apart(name, arguments)
     block = Block()
     trace.in_kernel, trace.units = True, grid.units
     try:
-        before = trace.cells
-        with region(block, before) as after:
+        with region(block, trace.cells):
             if body() is not None:
                 raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
-            _refuse_lost_changes(definition, arguments, before, after)
             trace.builder.emit("yield", [])
     finally:
         trace.in_kernel, trace.units = False, None
@@ -123,4 +121,17 @@ def launch(definition: Definition, grid: Grid, arguments: dict[str, Any], body: 
     for op in block.walk() if grid.units else ():
         if any(result.type.is_tile for result in op.results):
             raise CompileError("a tile is not available in a unit kernel", "launch with cubes= alone", op.location)
-    trace.builder.emit("launch", grid.cubes, [], [block], name=name, checked=definition.checked, **shape)
+    trace.builder.emit("launch", grid.cubes, [], [block], name=name, checked=checked, **shape)
+
+
+def launch_kernel(definition: Definition, grid: Grid, arguments: dict[str, Any], body: Callable[[], Any]) -> None:
+    """Launch a user's kernel."""
+    before = current().cells
+
+    def checked_body() -> Any:
+        result = body()
+        _refuse_lost_changes(definition, arguments, before, current().cells)
+        return result
+
+    _require_apart(definition.name, arguments)
+    launch(definition.name, grid, checked_body, definition.checked)

@@ -4,15 +4,15 @@ A *template* is a value with a `Slot` in place of each part that differs between
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from rudac.dsl import typing_rules as rules
-from rudac.dsl.context import Cell, current
+from rudac.dsl.context import Cell, builder, current, in_program
 from rudac.dsl.guards import fingerprint
 from rudac.dsl.tensors import Memory
 from rudac.errors import CompileError
-from rudac.ir.core import Type, Value, serials
+from rudac.ir.core import Type, Value, constant, serials
 from rudac.ir.dtypes import BOOL
 
 Cells = dict[Cell, Any]
@@ -76,8 +76,11 @@ def _open(value: Any, cells: Cells) -> _Node | None:
     if isinstance(value, tuple):
         return _Node((tuple, len(value)), tuple(value), (value,))
     if isinstance(value, Memory):
-        tag = (value.buffer, value.mutable, len(value.sizes))
-        return _Node(tag, (value.valid, value.offset, *value.sizes, *value.strides), (value,))
+        # Only a program can choose between buffers.
+        tag = (value.buffer.dtype if in_program() else value.buffer, len(value.sizes))
+        return _Node(
+            tag, (value.buffer, value.origin, value.valid, value.offset, *value.sizes, *value.strides), (value,)
+        )
     if isinstance(value, Struct):
         return _Node(value.cls, tuple(cells[value, item.name] for item in value.cls.__rudac_struct__.fields), (value,))
     return None
@@ -150,7 +153,7 @@ class Join:
     def _copy(self, template: Any, value: Any, cells: Cells) -> _Node:
         node = _open(value, cells)
         assert node is not None
-        if isinstance(value, Memory) and not self.is_outer(value.buffer):
+        if isinstance(value, Memory) and not in_program() and not self.is_outer(value.buffer):
             raise _Conflict(Unusable("was allocated in a run-time branch or loop", "allocate it beforehand"))
         if template is not DEAD and not (isinstance(template, _Node) and template.tag == node.tag):
             raise self._conflict(getattr(template, "value", template), value)
@@ -166,7 +169,12 @@ class Join:
     @staticmethod
     def _conflict(old: Any, new: Any) -> _Conflict:
         sample = Value(old.type) if isinstance(old, Slot) else old.sources[0] if isinstance(old, _Node) else old
-        if isinstance(sample, Memory) and isinstance(new, Memory) and sample.buffer is not new.buffer:
+        if (
+            isinstance(sample, Memory)
+            and isinstance(new, Memory)
+            and sample.buffer is not new.buffer
+            and not in_program()
+        ):
             remedy = "write the code once for each tensor, or choose between views of one tensor"
             return _Conflict(Unusable("is a different tensor on different paths", remedy))
         problem = f"is {rules.describe(sample)} on one path and {rules.describe(new)} on another"
@@ -179,11 +187,19 @@ def slots(template: Any) -> list[Type]:
     return [template.type] if isinstance(template, Slot) else []
 
 
+def _placeholder(type: Type) -> Value:
+    if type.memory:
+        return builder().value("alloc", [constant(0)], type)
+    return rules.broadcast(rules.convert(0, type.dtype), type.shape)
+
+
 def operands(template: Any, value: Any, cells: Cells) -> list[Value]:
     """What one path passes for the template's slots."""
     if value is DEAD:
-        return [rules.broadcast(rules.convert(0, type.dtype), type.shape) for type in slots(template)]
+        return [*map(_placeholder, slots(template))]
     if isinstance(template, Slot):
+        if template.type.memory:
+            return [value]
         return [rules.broadcast(rules.convert(value, template.type.dtype), template.type.shape)]
     node = _open(value, cells) if isinstance(template, _Node) else None
     if node is None:
@@ -202,9 +218,10 @@ def fill(template: Any, values: Iterator[Value], holder: Cell | None = None) -> 
         unchanged = all(new is old for new, old in zip(parts, sample, strict=True))
         return sample if unchanged else getattr(sample, "_make", tuple)(parts)
     if isinstance(sample, Memory):
-        valid, offset, *layout = parts
-        rank = len(sample.sizes)
-        return replace(sample, valid=valid, offset=offset, sizes=tuple(layout[:rank]), strides=tuple(layout[rank:]))
+        buffer, origin, valid, offset, *layout = parts
+        rank, mutable = len(sample.sizes), all(source.mutable for source in template.sources)
+        name = next(source.name for source in template.sources if source.mutable == mutable)
+        return Memory(name, buffer, mutable, valid, offset, tuple(layout[:rank]), tuple(layout[rank:]), origin)
     copy = Struct(sample.cls, sample.bindings, any(source.sealed for source in template.sources), holder)
     fields = sample.cls.__rudac_struct__.fields
     current().cells.update({(copy, item.name): part for item, part in zip(fields, parts, strict=True)})

@@ -2,14 +2,16 @@
 
 import inspect
 import operator
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
+from importlib import import_module
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from rudac.dsl import binding, calls, operators, tensors, tiles
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import admit, collect, consult, is_run_time, run, to_python
-from rudac.dsl.context import current
+from rudac.dsl.context import current, in_program
 from rudac.dsl.definitions import Func, func
 from rudac.dsl.frames import read_module
 from rudac.dsl.guards import MISSING, is_frozen
@@ -24,6 +26,25 @@ from rudac.ir.dtypes import DType
 
 _SPECIAL_METHODS = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+
+def whole_methods() -> Any:
+    """Operations on whole tensors are written in the language, which needs this module first."""
+    return import_module("rudac.dsl.whole_methods")
+
+
+def has_tensors(*operands: Any) -> bool:
+    """Whether this is a program's operation on whole tensors."""
+    return any(isinstance(operand, Memory) for operand in operands) and in_program()
+
+
+def each(rule: Callable[..., Any], *operands: Any) -> Any:
+    """Apply a rule for numbers: to each element, if there are whole tensors among the operands."""
+    return whole_methods().whole.each(rule, operands) if has_tensors(*operands) else rule(*operands)
+
+
+def cast(value: Any, dtype: DType) -> Any:
+    return each(partial(rules.cast, dtype=dtype), value)
 
 
 def _find_method(owner: Any, name: str) -> Any:
@@ -49,7 +70,8 @@ def get_attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, Struct):
         return _struct_member(owner, name)
     if isinstance(owner, Memory | Value):
-        facade: Any = Tensor(owner) if isinstance(owner, Memory) else Tile(owner)
+        kind: Any = whole_methods().Whole if has_tensors(owner) else Tensor if isinstance(owner, Memory) else Tile
+        facade = kind(owner)
         offered = hasattr(type(facade), name) and not name.startswith("_")
         if not offered or (is_number(owner) and not is_tile(owner) and name not in ("dtype", "shape", "astype")):
             raise CompileError(f"{describe(owner)} has no attribute '{name}'")
@@ -101,6 +123,9 @@ def _overloaded(name: str, *operands: Any) -> Any:
 
 
 def get_item(owner: Any, key: Any) -> Any:
+    if has_tensors(owner) and tensors.element_indices(owner, key) is not None:
+        # As in NumPy, an element does not follow later changes to its tensor.
+        return each(lambda element: element, tensors.view_item(owner, key))
     if isinstance(owner, Memory):
         return tensors.get_item(owner, key)
     if is_tile(owner):
@@ -120,7 +145,10 @@ def get_item(owner: Any, key: Any) -> Any:
 
 
 def set_item(owner: Any, key: Any, value: Any) -> None:
-    if isinstance(owner, Memory):
+    if has_tensors(owner):
+        tensors.element_indices(owner, key)
+        whole_methods().whole.assign(tensors.view_item(owner, key), value)
+    elif isinstance(owner, Memory):
         tensors.set_item(owner, key, value)
     elif isinstance(owner, Struct):
         _method(owner, "__setitem__", key, value)
@@ -155,7 +183,8 @@ def truth(value: Any) -> bool | Value:
     if isinstance(value, Value):
         return operators.truth(value)
     if isinstance(value, Memory | Struct):
-        raise CompileError(f"{value} has no truth value", "test an optional argument with 'is None'")
+        remedy = "a program cannot branch on elements, so choose with rd.where; " * has_tensors(value)
+        raise CompileError(f"{value} has no truth value", f"{remedy}test an optional argument with 'is None'")
     return bool(value) if isinstance(value, tuple) else consult(bool, to_python(value, "this condition"))
 
 
@@ -192,7 +221,9 @@ def operate(name: str, *operands: Any) -> Any:
     if isinstance(left, Struct) or isinstance(right, Struct):
         return _overloaded(name, *operands)
     if name == "matmul":
-        return tiles.matmul(left, right)
+        return whole_methods().whole.matmul(left, right) if has_tensors(left, right) else tiles.matmul(left, right)
+    if has_tensors(*operands) and left is not None and right is not None:
+        return each(partial(operators.apply, name), *operands)
     if all(map(is_number, operands)):
         return operators.apply(name, *operands)
     if name in ("eq", "ne") and (left is None or right is None):
@@ -218,4 +249,10 @@ def update(name: str, left: Any, right: Any) -> Any:
         raise CompileError("a list cannot be changed in place", "make a new one, as in items = items + [item]")
     if method := _find_method(left, f"__i{_SPECIAL_METHODS.get(name, name)}__"):
         return calls.call(method, [right])
+    if has_tensors(left) and (left.sizes or left.mutable):
+        rule, operands = partial(operators.apply, name), [left, right]
+        if name == "matmul":
+            rule, operands = partial(operators.apply, "pos"), [operate(name, left, right)]
+        whole_methods().whole.store(left, rule, operands)
+        return left
     return operate(name, left, right)

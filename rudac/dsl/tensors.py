@@ -10,15 +10,21 @@ from rudac.dsl.operators import apply, ceil_div, product, select
 from rudac.dsl.specialise import static
 from rudac.dsl.tiles import Tile, as_tile, expand_key, permutation
 from rudac.errors import ArgumentError, CompileError
-from rudac.ir.core import Type, Value, constant, view_type
-from rudac.ir.dtypes import BOOL, I64
+from rudac.ir.core import Type, Value, buffer_type, constant, view_type
+from rudac.ir.dtypes import BOOL, I64, DType
 
 E = TypeVar("E", covariant=True)
+
+#: No allocation comes near this, and the product of two such sizes in bytes would overflow.
+_MAX_ELEMENTS = 1 << 44
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Memory:
-    """What a tensor is while tracing. `valid` is false once an index that made this view was out of range."""
+    """What a tensor is while tracing. `valid` is false once an index that made this view was out of range.
+
+    `origin` numbers the parameter or the allocation that the buffer is. It is a run-time value if the buffer is.
+    """
 
     name: str
     buffer: Value
@@ -27,6 +33,7 @@ class Memory:
     offset: Value
     sizes: tuple[Value, ...]
     strides: tuple[Value, ...]
+    origin: Value
 
     def not_a_number(self) -> CompileError:
         """The error for using this as a scalar or a tile, as happens when an argument has an axis too many."""
@@ -42,10 +49,47 @@ class Memory:
         operands = [self.buffer, self.valid, self.offset, *self.sizes, *self.strides]
         return builder().shared("view", operands, view_type(self.buffer.dtype, len(self.sizes)))
 
-    def writable_view(self) -> Value:
+    def require_mutable(self) -> None:
         if not self.mutable:
             raise CompileError(f"'{self.name}' is read-only", "declare the parameter as Mut[...] to write to it")
+
+    def writable_view(self) -> Value:
+        self.require_mutable()
         return self.view()
+
+
+def new_origin() -> Value:
+    current().origins += 1
+    return constant(current().origins)
+
+
+def dense(name: str, buffer: Value, sizes: tuple[Value, ...]) -> Memory:
+    return Memory(name, buffer, True, constant(True, BOOL), constant(0), sizes, dense_strides(sizes), new_origin())
+
+
+def may_share(a: Memory, b: Memory) -> bool:
+    """Whether two tensors can be in one buffer. A new allocation is in none that was there before it."""
+    maker = max(a.buffer, b.buffer, key=lambda buffer: buffer.serial).op
+    differ = None not in (a.origin.const, b.origin.const) and a.origin.const != b.origin.const
+    return a.buffer is b.buffer or not (differ or (maker is not None and maker.name == "alloc"))
+
+
+def allocate(name: str, sizes: tuple[Value, ...], dtype: DType) -> Memory:
+    room, fits = constant(_MAX_ELEMENTS), True
+    for size in sizes:
+        fits = apply("and", fits, apply("and", apply("le", 0, size), apply("le", size, room)))
+        room = apply("floordiv", room, apply("max", size, 1))
+    require(fits, "the sizes of a new tensor must not be negative, and must come to at most 2**44 elements")
+    return dense(name, builder().value("alloc", [product(sizes)], buffer_type(dtype)), sizes)
+
+
+def empty(name: str, shape: Any, dtype: DType) -> Memory:
+    return allocate(name, tuple(rules.index(size, "a size") for size in rules.as_tuple(shape)), dtype)
+
+
+def permuted(memory: Memory, order: tuple[int, ...]) -> Memory:
+    sizes, strides = (tuple(values[axis] for axis in order) for values in (memory.sizes, memory.strides))
+    return replace(memory, sizes=sizes, strides=strides)
 
 
 class _RankError(CompileError, ArgumentError):
@@ -114,6 +158,10 @@ def element_indices(memory: Memory, key: Any) -> list[Value] | None:
 def get_item(memory: Memory, key: Any) -> Any:
     if (indices := element_indices(memory, key)) is not None:
         return kernel_builder("reading an element").value("read", [memory.view(), *indices], Type(memory.buffer.dtype))
+    return view_item(memory, key)
+
+
+def view_item(memory: Memory, key: Any) -> Memory:
     valid, offset, sizes, strides = memory.valid, memory.offset, [], []
     axes = zip(memory.sizes, memory.strides, strict=True)
     for item in expand_key(key, len(memory.sizes)):
@@ -199,9 +247,7 @@ class Tensor(Generic[E]):
         """The view with its axes in the given order, or reversed."""
         if len(axes) > 1 and len(axes) != self.ndim:
             raise rank_error(self._memory, f"an order of {len(axes)} axes")
-        memory, order = self._memory, permutation(axes, self.ndim)
-        sizes, strides = (tuple(values[axis] for axis in order) for values in (memory.sizes, memory.strides))
-        return replace(memory, sizes=sizes, strides=strides)
+        return permuted(self._memory, permutation(axes, self.ndim))
 
     def load(self, offsets: Any, shape: Any, fill: Any = 0) -> Tile[E]:
         """The tile of `shape` whose first element is at `offsets`. What lies outside this view reads as `fill`."""
@@ -246,6 +292,14 @@ class Tensor(Generic[E]):
         def __getitem__(self, key: Any) -> Any: ...
         def __setitem__(self, key: Any, value: Any) -> None: ...
         def __len__(self) -> int: ...
+        # In a program, tensors also have NumPy's operators, and the methods of `Whole`.
+        def __getattr__(self, name: str) -> Any: ...
+        def __add__(self, other: Any) -> "Tensor[Any]": ...
+        def __neg__(self) -> "Tensor[E]": ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __mod__ = __pow__ = __matmul__ = __and__ = __or__ = __xor__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __add__
 
 
 class Array(Tensor[E]):

@@ -68,10 +68,7 @@ def _array(space: str, shape: Any, dtype: Any) -> Any:
     if min(sizes, default=1) < 1 or math.prod(sizes) > 1 << 24:
         raise CompileError(f"rd.{space} needs between 1 and 2**24 elements, not the shape {tuple(sizes)}")
     buffer = current().builder.value(space, [], buffer_type(rules.as_dtype(dtype)), size=math.prod(sizes))
-    extents = tuple(map(constant, sizes))
-    return Memory(
-        f"rd.{space}", buffer, True, constant(True, BOOL), constant(0), extents, tensors.dense_strides(extents)
-    )
+    return tensors.dense(f"rd.{space}", buffer, tuple(map(constant, sizes)))
 
 
 @builtin

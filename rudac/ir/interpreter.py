@@ -83,7 +83,7 @@ class _Run:
         self.strict = strict
         self.rehearsal = rehearsal
         self.values: dict[Value, Any] = {}
-        self.unwritten: dict[Value, Any] = {}
+        self.unwritten: dict[int, Any] = {}
         self.number = 0
         self.cube: tuple[int, ...] = ()
         self.cubes: tuple[int, ...] = ()
@@ -140,9 +140,10 @@ class _Run:
         if self.rehearsal:
             return np.broadcast_to(dtype(0), int(count))
         try:
-            self.unwritten[op.result] = np.ones(int(count), bool)
             # What a kernel leaves unwritten should be easy to spot.
-            return np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
+            buffer = np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
+            self.unwritten[id(buffer)] = np.ones(len(buffer), bool)
+            return buffer
         except MemoryError:
             raise DeviceError(f"there is no memory for {count} elements of {dtype}", location=op.location) from None
 
@@ -156,7 +157,7 @@ class _Run:
                 launch.run_cube(number)
             return []
         for buffer in written_buffers(op):
-            self.unwritten.pop(buffer, None)
+            self.unwritten.pop(id(self.values[buffer]), None)
         for number in range(math.prod(self.cubes)):
             self.number = number
             self.cube = tuple(cube_position(self.number, self.cubes, axis) for axis in range(3))

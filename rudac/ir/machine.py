@@ -43,7 +43,7 @@ def demands(program: Program) -> Demands:
 
 @dataclass(frozen=True)
 class Machine:
-    """`driver` is "cpu", "vulkan", "cuda" or "interpret". `lacks` names the optional features that it does not have."""
+    """`driver` is "cpu", "interpret" or a GPU's. `lacks` names the optional features that it does not have."""
 
     driver: str
     architecture: str
@@ -55,7 +55,7 @@ class Machine:
 
     @property
     def is_gpu(self) -> bool:
-        return self.driver in ("vulkan", "cuda")
+        return self.driver not in ("cpu", "interpret")
 
     @property
     def default_units(self) -> int:

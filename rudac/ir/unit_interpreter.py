@@ -23,10 +23,10 @@ class _Access(NamedTuple):
 
 
 class UnitLaunch:
-    """`unwritten` marks, for the buffers that start without values, the elements that still have none."""
+    """`unwritten` marks, by the `id` of each buffer that starts without values, the elements that still have none."""
 
     def __init__(
-        self, launch: Op, cubes: tuple[int, ...], values: dict[Value, Any], unwritten: dict[Value, Any], strict: bool
+        self, launch: Op, cubes: tuple[int, ...], values: dict[Value, Any], unwritten: dict[int, Any], strict: bool
     ) -> None:
         self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
         self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
@@ -116,9 +116,10 @@ class UnitLaunch:
     # Memory
 
     def _fresh(self, op: Op, size: int) -> Any:
-        self.unwritten[op.result] = np.ones(size, bool)
+        buffer = np.zeros(size, op.result.dtype.numpy)
+        self.unwritten[id(buffer)] = np.ones(size, bool)
         self.races.forget(op.result)
-        return np.zeros(size, op.result.dtype.numpy)
+        return buffer
 
     def run_local(self, op: Op, active: Any) -> Any:
         return self._fresh(op, op.attrs["size"] * len(self.units))
@@ -154,11 +155,11 @@ class UnitLaunch:
                 other = f"unit {race.other}" + f" of cube number {race.cube}" * (race.cube != self.cube)
                 problem = f"a race: it {_VERBS[op.name]} index {position(race.unit)}, which {other} {_VERBS[race.kind]}"
                 raise self.fault(op, race.unit, problem, "put rd.sync_cube() between them, or use an atomic")
-        if source in self.unwritten:
-            if op.name != "write" and self.strict and (unset := self.unwritten[source][places]).any():
+        if id(buffer) in self.unwritten:
+            if op.name != "write" and self.strict and (unset := self.unwritten[id(buffer)][places]).any():
                 unit = int(units[unset.argmax()])
                 raise self.fault(op, unit, f"index {position(unit)} is uninitialised: nothing has written it")
-            self.unwritten[source][places] = False
+            self.unwritten[id(buffer)][places] = False
         return _Access(buffer, units, places)
 
     def run_read(self, op: Op, active: Any, view: Any, *indices: Any) -> Any:

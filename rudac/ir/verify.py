@@ -143,7 +143,7 @@ def _control(args: list[Value], op: Op) -> bool:
         header = header and args[2].const is not None and args[2].const > 0
     else:
         header = _are(args, FLAG) and [region.params for region in op.regions] == [[], []]
-    return header and all(len(set(map(_plain, web))) == 1 and not web[0].type.memory for web in carried(op))
+    return header and all(len(set(map(_plain, web))) == 1 and web[0].type.memory != "view" for web in carried(op))
 
 
 def _launch(args: list[Value], op: Op) -> bool:
@@ -226,6 +226,8 @@ def _problem(op: Op, level: str, visible: set[Value]) -> str | None:
         return f"is not an op of a {level}"
     if any(arg.const is None and arg not in visible for arg in op.args):
         return "uses a value that is not in scope"
+    if level != "program" and op.regions and any(result.type.memory for result in op.results):
+        return "cannot carry a buffer in a kernel"
     if op.regions and op.name not in ("for", "if", "launch"):
         return "takes no region"
     try:

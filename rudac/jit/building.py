@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import astuple
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,30 +11,36 @@ from typing import Any
 import numpy as np
 
 from rudac.dsl.entry import Traced
-from rudac.errors import DeviceError
+from rudac.errors import CompileError, DeviceError
 from rudac.ir.interpreter import interpret
 from rudac.ir.machine import demands
 from rudac.ir.printer import to_text
-from rudac.runtime import artifact, operands
 from rudac.runtime import cache as disk
+from rudac.runtime import description, operands
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Executor, Launcher
 
 
-def build(traced: Traced, dense: bool = False) -> Artifact:
-    """Compile a trace, whose program the passes use up. With `dense`, IREE's own tools can call it too."""
+def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
+    """Compile a trace for each target. The passes use their programs up. With `dense`, IREE's tools can call it too."""
     # A process that finds everything in the cache never loads the back end.
     from rudac.lower import iree, module, pipeline
 
-    program, machine, ir = traced.program, traced.machine, to_text(traced.program)
-    pipeline.transform(program, machine)
-    if shortfall := machine.shortfall(needs := demands(program)):
-        raise DeviceError(f"'{program.name}' needs {shortfall[0]}", shortfall[1])
-    refusals = sorted({op.attrs["message"] for op in program.body.walk() if op.name == "require"})
-    description = artifact.describe(traced.signature, machine, needs, refusals)
-    mlir = module.emit_module(program, traced.signature, machine, description, dense)
-    return Artifact(artifact.seal(iree.compile_module(mlir)), ir, mlir, lambda: iree.assembly(mlir))
+    signature, targets = replace(traces[0].signature, units=None), []
+    for traced in traces:
+        program, machine, ir = traced.program, traced.machine, to_text(traced.program)
+        if replace(traced.signature, units=None) != signature:
+            raise CompileError(f"'{program.name}' has different results on {traces[0].machine} and {machine}")
+        pipeline.transform(program, machine)
+        if shortfall := machine.shortfall(needs := demands(program)):
+            raise DeviceError(f"'{program.name}' needs {shortfall[0]}", shortfall[1])
+        targets.append(description.describe_target(machine, needs, traced.signature.units, ir))
+    refusals = sorted({op.attrs["message"] for x in traces for op in x.program.body.walk() if op.name == "require"})
+    parts = [module.Part(traced.program, traced.machine) for traced in traces]
+    mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
+    ir = "\n".join(target["ir"] for target in targets)
+    return Artifact(description.seal(iree.compile_module(mlir)), ir, mlir, lambda: iree.assembly(mlir))
 
 
 @cache
@@ -63,6 +70,12 @@ def launcher(traced: Traced, device: Device) -> Launcher:
     if device.name == "interpret":
         return Launcher(traced.signature, _interpreter(traced, device.strict), device)
     target = astuple(traced.machine)
-    parts = [to_text(traced.program), traced.signature.to_json(), target, artifact.iree_version(), _compiler_digest()]
+    parts = [
+        to_text(traced.program),
+        traced.signature.to_json(),
+        target,
+        description.iree_version(),
+        _compiler_digest(),
+    ]
     key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
-    return disk.fetch(key, device, lambda: build(traced)._data)
+    return disk.fetch(key, device, lambda: build([traced])._data)

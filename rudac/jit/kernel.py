@@ -1,6 +1,6 @@
 """`@rd.launch`, `@rd.program` and `rd.compile`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, overload
 
@@ -8,7 +8,7 @@ from rudac.dsl import entry
 from rudac.dsl.definitions import Decorated
 from rudac.dsl.guards import Guards, fingerprint
 from rudac.dsl.hints import Hint
-from rudac.errors import ArgumentError
+from rudac.errors import ArgumentError, DeviceError
 from rudac.ir.machine import Machine
 from rudac.jit import building
 from rudac.jit.arguments import Describer, binder, flatten
@@ -105,14 +105,22 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile(
-    function: Callable[..., Any], /, *args: Any, target: str = "cpu", units: Any = None, **kwargs: Any
+    function: Callable[..., Any], /, *args: Any, target: str | Sequence[str] = "cpu", units: Any = None, **kwargs: Any
 ) -> Artifact:
     """Compile a program, an op or a kernel ahead of time.
 
     Give a `Spec` or an example for each tensor. A scalar given as a value is baked in; given as a type, it stays an
-    argument. A unit kernel's `units` are fixed here.
+    argument. A unit kernel's `units` are fixed here. A list of targets gives one file that picks when it is loaded.
     """
     if not isinstance(function, Kernel):
         raise ArgumentError(f"rd.compile takes an @rd.program, an op or an @rd.launch kernel, not {function!r}")
-    traced = function._trace(function._bind(args, kwargs), devices.named_machine(target), units, ahead_of_time=True)
-    return building.build(traced, dense=True)
+    machines = [*map(devices.named_machine, target if isinstance(target, list | tuple) else [target])]
+    if not 0 < len(machines) == len({machine.driver for machine in machines}):
+        raise DeviceError(
+            f"a list of targets needs one for each driver, not {target!r}",
+            "IREE picks by driver, so save one file for each",
+        )
+    values = function._bind(args, kwargs)
+    return building.build(
+        [function._trace(values, machine, units, ahead_of_time=True) for machine in machines], dense=True
+    )

@@ -22,3 +22,14 @@ def atomic(primitive: Primitive, kind: str, *operands: Register) -> Register:
         found = primitive("cas", guess, RULES[kind](guess.bitcast(dtype), operands[0]).bitcast(bits))
         state[:] = found.differs(guess), found
     return state[1].bitcast(dtype)
+
+
+def through_pointer(pointer: Register, kind: str, *operands: Register) -> Register:
+    """The primitive of any target that LLVM compiles."""
+    code, value = pointer.code, operands[-1]
+    types = f"{pointer.type}, {value.type}"
+    if kind == "cas":
+        pair = code.handle(f"llvm.cmpxchg {pointer}, {operands[0]}, {value} monotonic monotonic : {types}")
+        return code.value(f"llvm.extractvalue {pair}[0] : !llvm.struct<({value.type}, i1)>", value.dtype)
+    name = {"exchange": "xchg", "add": "add"}.get(kind, kind if value.dtype.min else f"u{kind}")
+    return code.value(f"llvm.atomicrmw {name} {pointer}, {value} monotonic : {types}", value.dtype)

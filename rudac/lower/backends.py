@@ -7,6 +7,7 @@ from rudac.lower.cpu.tile_kernel import emit_tile_kernel
 from rudac.lower.cpu.unit_kernel import emit_unit_kernel
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.cuda import CudaKernel
+from rudac.lower.gpu.hip import HipKernel
 from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.targets import TARGETS
@@ -14,6 +15,8 @@ from rudac.lower.targets import TARGETS
 _GPUS = {
     "vulkan": ('"vulkan-spirv", "vulkan-spirv-fb"', "spirv:v1.3,cap:Shader", VulkanKernel),
     "cuda": ('"cuda", "cuda-nvptx-fb"', "+ptx80", CudaKernel),
+    "hip": ('"rocm", "rocm-hsaco-fb"', "", HipKernel),
+    "metal": ('"metal-spirv", "metal-msl-fb"', "spirv:v1.3,cap:Shader", VulkanKernel),
 }
 
 
@@ -24,7 +27,7 @@ def executable_target(machine: Machine) -> str:
     (backend, features, _), units = _GPUS[machine.driver], machine.max_units
     return (
         f"#hal.executable.target<{backend}, {{iree_codegen.target_info = #iree_gpu.target<"
-        f'arch = "{machine.architecture * (machine.driver == "cuda")}", features = "{features}", wgp = <'
+        f'arch = "{machine.architecture * (machine.driver in ("cuda", "hip"))}", features = "{features}", wgp = <'
         "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = shuffle,"
         f" subgroup_size_choices = [{machine.plane_dim}], max_workgroup_sizes = [{units}, 1, 1],"
         f" max_thread_count_per_workgroup = {units}, max_workgroup_memory_bytes = {machine.shared_bytes},"

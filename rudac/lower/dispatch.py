@@ -10,7 +10,7 @@ from rudac.ir.machine import Machine
 from rudac.lower.mlir import Code, Register, names
 
 #: The words that IREE passes as constants, and the buffers that it binds besides the control block.
-_LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "cuda": (64, 15)}
+_LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "metal": (32, 15), "cuda": (64, 15), "hip": (64, 15)}
 
 #: The control block opens with the count of cubes that CPU workers have taken, on a cache line of its own.
 CONTROL_WORDS = 16

@@ -34,11 +34,11 @@ class Emitter:
             getattr(self, f"emit_{op.name}")(op)
 
     def hand_over(self, values: list[Value], receivers: list[Value]) -> list[Register]:
-        """Pass values into or out of a region. Returns the scalars among them."""
-        return [self.scalar(value) for value in values if value.type.is_scalar]
+        """Pass values into or out of a region. Returns the registers of those that are not tiles."""
+        return [self.scalar(value) for value in values if not value.type.is_tile]
 
     def receive(self, receivers: list[Value], registers: list[Register]) -> None:
-        self.scalars.update(zip((value for value in receivers if value.type.is_scalar), registers, strict=True))
+        self.scalars.update(zip((value for value in receivers if not value.type.is_tile), registers, strict=True))
 
     def arm(self, op: Op, region: Block) -> list[Register]:
         self.block(region)

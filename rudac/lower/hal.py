@@ -10,7 +10,7 @@ from rudac.ir.machine import Machine
 from rudac.lower.mlir import Code, Register, names, quoted, select, type_name
 
 BUFFER, VIEW = "!hal.buffer", "!hal.buffer_view"
-DEVICE, EXECUTABLE, VARIANT = "@__device", "@__kernels", "@code"
+DEVICE, EXECUTABLE = "@__device", "@__kernels"
 _INVALID_ARGUMENT = 3
 
 
@@ -86,9 +86,7 @@ class Hal:
         code, device = self._code, self._device
         executable = code.handle(f"hal.executable.lookup device({device}) executable({EXECUTABLE}) : !hal.executable")
         target = f"target({executable} : !hal.executable)"
-        ordinal = code.handle(
-            f"hal.executable.lookup.function {target} function({EXECUTABLE}::{VARIANT}::@{kernel}) : i64"
-        )
+        ordinal = code.handle(f"hal.executable.lookup.function {target} function({EXECUTABLE}::{kernel}) : i64")
         grid = names([code.to_index(count) for count in workgroups] + [code.to_index(1)] * (3 - len(workgroups)))
         constants = f"constants([{names(words)}])" if words else ""
         bindings = f"bindings([{names([self._whole(buffer) for buffer in buffers])}])"

@@ -14,7 +14,7 @@ from rudac.lower.emitter import Emitter
 from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.hal import BUFFER, VIEW, Hal
 from rudac.lower.mlir import Code, Register, names, quoted, select
-from rudac.lower.virtual_machine import HostCode, compute_floats, refuse_what_it_lacks
+from rudac.lower.virtual_machine import HANDLE, HostCode, compute_floats, refuse_what_it_lacks
 
 #: Compiles a launch, and returns the name of its kernel.
 Export = Callable[[Op, Interface], str]
@@ -34,19 +34,19 @@ class _Host(Emitter):
     def __init__(self, program: Program, machine: Machine, export: Export) -> None:
         super().__init__(HostCode())
         self.hal, self.machine, self.export = Hal(self.code, machine), machine, export
-        self.buffers: dict[Value, str] = {}
         self.parameters: Typed = []
+        self.given: set[Value] = set()
         for value in program.body.params:
             self.take(value)
-        self.skipped = ["launch", "alloc"]
+        self.skipped = ["launch"]
         self.block(program.body)
         self.skipped = ["require"]
 
     def take(self, value: Value) -> None:
         """Make a value the function's next parameter."""
-        register = self.scalars[value] = self.code.fresh(value.dtype)
-        self.buffers[value] = register.name
-        self.parameters.append((register, BUFFER if value.type.memory else register.type))
+        register = self.scalars[value] = self.code.fresh(HANDLE if value.type.memory else value.dtype)
+        self.parameters.append((register, register.type))
+        self.given.add(value)
 
     def op(self, op: Op) -> None:
         refuse_what_it_lacks(op)
@@ -59,14 +59,17 @@ class _Host(Emitter):
         self.hal.require(self.scalar(op.args[0]), op.attrs["message"])
 
     def emit_alloc(self, op: Op) -> None:
-        if op.result not in self.buffers:
-            self.buffers[op.result] = self.hal.allocate(self.scalar(op.args[0]), op.result.dtype)
+        if "launch" in self.skipped:
+            self.scalars[op.result] = self.code.value(f"util.null : {BUFFER}", HANDLE)
+        elif op.result not in self.given:
+            name = self.hal.allocate(self.scalar(op.args[0]), op.result.dtype)
+            self.scalars[op.result] = Register(self.code, name, HANDLE)
 
     def emit_launch(self, op: Op) -> None:
         code, hal, interface = self.code, self.hal, Interface(op, self.machine)
         cubes = self.scalars[interface.cubes] = self.scalar(op.args[0])
         with code.when(cubes > 0):
-            words, buffers = interface.pack(self.scalar), [self.buffers[buffer] for buffer in interface.buffers]
+            words, buffers = interface.pack(self.scalar), [self.scalars[buffer].name for buffer in interface.buffers]
             constants, spilled = ([], words) if interface.spills else (words, [])
             if interface.has_control:
                 counter = dict.fromkeys((0, 1), code.constant(0, I32))

@@ -13,6 +13,7 @@ _FLAGS = (
     "--compile-from=stream",
     "--verify=false",
     "--iree-llvmcpu-debug-symbols=false",
+    "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
 )
 
@@ -38,10 +39,14 @@ def compile_module(mlir: str, *flags: str) -> bytes:
 
 
 def assembly(mlir: str) -> str:
-    """A CPU's assembly, PTX, or SPIR-V in MLIR's notation."""
+    """A CPU's assembly, PTX, AMD's assembly, Metal's source, or SPIR-V in MLIR's notation."""
     with tempfile.TemporaryDirectory() as folder:
         compile_module(
             mlir, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
         )
-        paths = (path for pattern in ("*.s", "*.ptx", "*.spirv.mlir") for path in sorted(Path(folder).glob(pattern)))
+        paths = (
+            path
+            for pattern in ("*.s", "*.ptx", "*.spirv.mlir", "*.rocmasm", "*.metal")
+            for path in sorted(Path(folder).glob(pattern))
+        )
         return "".join(path.read_text() for path in paths)

@@ -1,61 +1,129 @@
-"""The MLIR module of a program: its kernels, its entry points and its description."""
+"""The MLIR module of a program: its kernels and entry points for each target, and its description."""
 
+from collections.abc import Sequence
+from functools import partial
 from textwrap import indent
+from typing import NamedTuple
 
 from rudac.ir.core import Op, Program
+from rudac.ir.dtypes import BOOL, DType
 from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.lower.backends import executable_target, kernel_function
 from rudac.lower.dispatch import Interface
-from rudac.lower.hal import DEVICE, EXECUTABLE, VARIANT
+from rudac.lower.hal import DEVICE, EXECUTABLE
 from rudac.lower.host import Function, entry_points
-from rudac.lower.mlir import names, quoted
+from rudac.lower.mlir import Code, Register, names, quoted
 
 #: IREE wants a way to compute each grid, although every dispatch here brings its own.
 _GRID = (
     "count(%device: !hal.device, %x: index) -> (index, index, index) { hal.return %x, %x, %x : index, index, index }"
 )
 
+#: The layout, the attribute and the body of a kernel's function.
+Kernel = tuple[str, str, str]
+
+
+class Part(NamedTuple):
+    """The program as it was traced and transformed for one machine."""
+
+    program: Program
+    machine: Machine
+
 
 def _braces(opening: str, *parts: object) -> str:
     return "\n".join([f"{opening} {{", *(indent(str(part), "  ") for part in parts), "}"])
 
 
-def _executable(kernels: dict[tuple[str, str, str], str]) -> str:
-    exports, functions = [], []
-    for at, ((layout, attribute, body), name) in enumerate(kernels.items()):
-        exports.append(f"hal.executable.export public @{name} ordinal({at}) layout({layout}) {_GRID}")
-        functions.append(_braces(f"func.func @{name}() attributes {{{attribute}}}", body, "return"))
-    variant = f"hal.executable.variant public {VARIANT} target(#target)"
-    return _braces(
-        f"hal.executable private {EXECUTABLE}", _braces(variant, *exports, _braces("builtin.module", *functions))
-    )
+def _driver(machine: Machine) -> str:
+    return machine.driver if machine.is_gpu else "local"
 
 
-def _entry(name: str, function: Function, description: str | None) -> str:
+class _Kernels:
+    """IREE loads every executable, so all targets are variants of one, and export the same names."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._variants: dict[Machine, list[Kernel]] = {}
+
+    def export(self, machine: Machine, launch: Op, interface: Interface) -> str:
+        """Launches that come to the same code share it."""
+        kernels = self._variants.setdefault(machine, [])
+        if (kernel := (interface.layout, *kernel_function(launch, interface, machine))) not in kernels:
+            kernels.append(kernel)
+        if len(kernels) > len(self._names):
+            label = "".join(letter for letter in launch.attrs["name"] if letter.isascii() and letter.isalnum())
+            self._names.append(f"kernel{len(self._names)}_{label}")
+        return f"@{machine.driver}::@{self._names[kernels.index(kernel)]}"
+
+    def _variant(self, machine: Machine) -> str:
+        exports, functions, kernels = [], [], self._variants[machine]
+        for at, name in enumerate(self._names):
+            layout, attribute, body = kernels[min(at, len(kernels) - 1)]
+            exports.append(f"hal.executable.export public @{name} ordinal({at}) layout({layout}) {_GRID}")
+            functions.append(
+                _braces(f"func.func @{name}() attributes {{{attribute}}}", body if at < len(kernels) else "", "return")
+            )
+        opening = f"hal.executable.variant public @{machine.driver} target(#{machine.driver})"
+        return _braces(opening, *exports, _braces("builtin.module", *functions))
+
+    def __str__(self) -> str:
+        return (
+            _braces(f"hal.executable private {EXECUTABLE}", *map(self._variant, self._variants)) if self._names else ""
+        )
+
+
+def _text(name: str, function: Function, attributes: str | None = None) -> str:
+    """A function with attributes is public."""
     parameters = names([f"{value}: {type}" for value, type in function.parameters])
     values, types = (names([result[part] for result in function.results]) for part in (0, 1))
-    reflection = f", iree.reflection = {{rudac = {quoted(description)}}}" if description else ""
-    header = f"util.func public @{quoted(name)}({parameters}) -> ({types}) attributes {{iree.abi.stub{reflection}}}"
-    return _braces(header, function.body, f"util.return {values} : {types}" if values else "util.return")
+    header = f"util.func {'public' if attributes else 'private'} @{quoted(name)}({parameters}) -> ({types})"
+    ending = f"util.return {values} : {types}" if values else "util.return"
+    return _braces(f"{header} attributes {{{attributes or ''}}}", function.body, ending)
 
 
-def emit_module(program: Program, signature: Signature, machine: Machine, description: str, dense: bool) -> str:
-    kernels: dict[tuple[str, str, str], str] = {}
+def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function:
+    """Calls the function of that name for the kind of device that the module was loaded on."""
+    code = Code()
+    parameters = [(code.fresh(BOOL), type) for _, type in like.parameters]
+    device = code.handle(f"util.global.load {DEVICE} : !hal.device")
 
-    def export(launch: Op, interface: Interface) -> str:
-        """Launches that come to the same code share it."""
-        label = "".join(letter for letter in launch.attrs["name"] if letter.isascii() and letter.isalnum())
-        code = interface.layout, *kernel_function(launch, interface, machine)
-        return kernels.setdefault(code, f"kernel{len(kernels)}_{label}")
+    def call(machine: Machine) -> list[Register]:
+        results = [code.fresh(DType(type, "p", 64)) for _, type in like.results]
+        values, types = (names([parameter[part] for parameter in parameters]) for part in (0, 1))
+        kinds = f"({types}) -> ({names([result.type for result in results])})"
+        code.emit(f"util.call @{quoted(f'{name}${machine.driver}')}({values}) : {kinds}", results)
+        return results
 
-    functions = entry_points(program, signature, machine, export, dense).items()
-    entries = [_entry(*named, None if at else description) for at, named in enumerate(functions)]
-    driver = machine.driver if machine.is_gpu else "local"
+    def choose(machine: Machine, *others: Machine) -> list[Register]:
+        if not others:
+            return call(machine)
+        found, matches, key = code.fresh(BOOL), code.fresh(BOOL), f'"hal.device.id" :: "{_driver(machine)}*"'
+        code.emit(f"hal.device.query<{device} : !hal.device> key({key}) : i1, i1 = false", [found, matches])
+        return code.branch(matches, partial(call, machine), partial(choose, *others))
+
+    return Function(list(parameters), code, [(result, result.type) for result in choose(*machines)])
+
+
+def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
+    kernels, machines, private = _Kernels(), [part.machine for part in parts], []
+    for program, machine in parts:
+        entries = entry_points(program, signature, machine, partial(kernels.export, machine), dense)
+        private += [_text(f"{name}${machine.driver}", function) for name, function in entries.items()]
+    if len(parts) > 1:
+        entries = {name: _chooser(name, function, machines) for name, function in entries.items()}
+    attributes = [
+        f"iree.abi.stub, iree.reflection = {{rudac = {quoted(description)}}}",
+        "iree.abi.stub",
+        "iree.abi.stub",
+    ]
+    devices = [f'#hal.device.target<"{_driver(machine)}", [#{machine.driver}]> : !hal.device' for machine in machines]
+    device = f"#hal.device.select<[{names(devices)}]> : !hal.device" if len(parts) > 1 else devices[0]
     module = _braces(
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
-        f'util.global private {DEVICE} = #hal.device.target<"{driver}", [#target]> : !hal.device',
-        *entries,
-        *([_executable(kernels)] if kernels else []),
+        f"util.global private {DEVICE} = {device}",
+        *map(_text, entries, entries.values(), attributes),
+        *(private if len(parts) > 1 else ()),
+        kernels,
     )
-    return f"#target = {executable_target(machine)}\n{module}\n"
+    return "".join(f"#{machine.driver} = {executable_target(machine)}\n" for machine in machines) + module + "\n"

@@ -9,8 +9,10 @@ from rudac.errors import CompileError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, UNSIGNED, DType
 from rudac.lower.arithmetic import compute
+from rudac.lower.hal import BUFFER
 from rudac.lower.mlir import Code, Register, names, select, type_name
 
+HANDLE = DType(BUFFER, "p", 64)
 _IN_F64 = ("exp", "exp2", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "fma")
 
 
@@ -67,17 +69,19 @@ def compute_floats(op: Op, operands: list[Register]) -> Register:
 
 
 def _to_word(x: Register) -> Register:
+    if x.dtype is HANDLE:
+        return x
     return _opaque((x.bitcast(UNSIGNED[x.dtype.bits]) if x.dtype.is_float else x).resize(I64))
 
 
 def _from_word(word: Register, dtype: DType) -> Register:
-    if dtype is BOOL:
-        return word.differs(0)
+    if dtype in (BOOL, HANDLE):
+        return word.differs(0) if dtype is BOOL else word
     return word.resize(UNSIGNED[dtype.bits]).bitcast(dtype)
 
 
 class HostCode(Code):
-    """Loops and branches carry only i64. IREE's jumps corrupt an f64, and values of mixed widths."""
+    """Loops and branches carry only i64 and buffers. IREE's jumps corrupt an f64, and values of mixed widths."""
 
     @contextmanager
     def _region(self, opening: str, results: Sequence[Register], yielded: Sequence[Register]) -> Iterator[None]:
@@ -89,12 +93,12 @@ class HostCode(Code):
     @contextmanager
     def repeat(self, state: list[Register]) -> Iterator[None]:
         dtypes, words = [x.dtype for x in state], [*map(_to_word, state)]
-        tested, params, results, types = *(self._like(words) for _ in range(3)), names(["i64"] * len(words))
+        tested, params, results, types = *(self._like(words) for _ in range(3)), names([word.type for word in words])
         bindings = names([f"{param} = {first}" for param, first in zip(tested, words, strict=True)])
         self.emit(f"scf.while ({bindings}) : ({types}) -> ({types}) {{", results)
         self.emit(f"scf.condition({tested[0].differs(0)}) {names(tested)} : {types}")
         with self._region("} do", [], words):
-            self.emit(f"^body({names([f'{param}: i64' for param in params])}):")
+            self.emit(f"^body({names([f'{param}: {param.type}' for param in params])}):")
             state[:] = map(_from_word, params, dtypes)
             yield
             words[:] = map(_to_word, state)

@@ -21,6 +21,14 @@ CPU_FEATURES = {
     "aarch64": ("ASIMD",),
 }
 _CPU_PLANES = {"x86-64-v4": 16, "x86-64-v3": 8, "aarch64": 4}
+#: Targets that code can be made for, but that `rd.load` does not open and that nothing has run on.
+COMPILE_ONLY = (
+    *(
+        Machine("hip", name, width, shared_bytes=65536)
+        for name, width in (("gfx90a", 64), ("gfx942", 64), ("gfx1100", 32))
+    ),
+    Machine("metal", "apple7", 32, shared_bytes=32768, buffer_bytes=1 << 31, lacks=("shaderFloat64",)),
+)
 _PLANES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -89,8 +97,8 @@ def device(name: str | Device | None = None, *, plane_dim: int | None = None, st
 def named_machine(target: Any) -> Machine:
     """What `rd.compile` means by a target. A driver's name alone is this machine's device."""
     named = [Machine("cpu", name, width) for name, width in _CPU_PLANES.items()]
-    named += [*map(vulkan_machine, _PLANES[2:]), *map(cuda_machine, CUDA_GENERATIONS)]
-    if found := [machine for machine in named if str(machine) == target]:
+    named += [*map(vulkan_machine, _PLANES[2:]), *map(cuda_machine, CUDA_GENERATIONS), *COMPILE_ONLY]
+    if found := [machine for machine in named if str(machine) == ("metal:apple7" if target == "metal" else target)]:
         return found[0]
     if isinstance(target, str) and re.fullmatch(r"cpu|(vulkan|cuda)(:\d+)?", target):
         return device(target).machine

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
 from rudac.ir.ops import view_of
-from rudac.lower.atomics import atomic
+from rudac.lower.atomics import atomic, through_pointer
 from rudac.lower.cpu.lanes import Lanes, every_lane, first_lane
 from rudac.lower.cpu.memory import Point, Ramp, Window, advance
 from rudac.lower.mlir import Register, likely, select
@@ -100,19 +100,9 @@ class Access:
         with code.loop(0, width, 1, olds) as lane:
 
             def perform() -> list[Register]:
-                primitive = partial(_primitive, advance(self.window.pointer, places.lane(lane), self.dtype))
+                primitive = partial(through_pointer, advance(self.window.pointer, places.lane(lane), self.dtype))
                 old = atomic(primitive, self.op.attrs["kind"], *(operand.lane(lane) for operand in operands))
                 return [olds[0].with_lane(lane, old)]
 
             olds[:] = code.branch(enabled.lane(lane), perform, lambda: olds)
         return olds[0]
-
-
-def _primitive(pointer: Register, kind: str, *operands: Register) -> Register:
-    code, value = pointer.code, operands[-1]
-    types = f"!llvm.ptr, {value.type}"
-    if kind == "cas":
-        pair = code.handle(f"llvm.cmpxchg {pointer}, {operands[0]}, {value} monotonic monotonic : {types}")
-        return code.value(f"llvm.extractvalue {pair}[0] : !llvm.struct<({value.type}, i1)>", value.dtype)
-    name = {"exchange": "xchg", "add": "add"}.get(kind, kind if value.dtype.min else f"u{kind}")
-    return code.value(f"llvm.atomicrmw {name} {pointer}, {value} monotonic : {types}", value.dtype)

@@ -1,18 +1,18 @@
 """What a unit kernel is on any GPU: one thread for each unit. Memory holds plain integers, whatever they stand for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, DType, accumulator
-from rudac.ir.ops import view_of
+from rudac.ir.ops import view_of, written_buffers
 from rudac.lower.arithmetic import from_bits, to_bits
 from rudac.lower.atomics import atomic
 from rudac.lower.dispatch import Interface
 from rudac.lower.emitter import Emitter
-from rudac.lower.mlir import Code, Register, type_name
+from rudac.lower.mlir import Code, Register, names, type_name
 
 #: Cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
 GRID_ROW = 65535
@@ -155,3 +155,29 @@ class GpuKernel(Emitter, ABC):
 
     @abstractmethod
     def emit_sync_plane(self, op: Op) -> None: ...
+
+
+class LlvmKernel(GpuKernel):
+    """A GPU whose code goes through LLVM. `constraints` has its inline assembly's letter for each type."""
+
+    constraints: dict[str, str]
+
+    def __init__(self, launch: Op, interface: Interface) -> None:
+        super().__init__(Code(), launch, interface)
+        if any(op.name in ("sync_cube", "sync_plane") for op in launch.regions[0].walk()):
+            # IREE marks buffers `noalias`, so LLVM may move an access across a barrier unless they escape.
+            for buffer in filter(written_buffers(launch).__contains__, interface.buffers):
+                self.assemble("", [self.address(self.memrefs[buffer])])
+
+    def address(self, memref: Memref) -> Register:
+        return self.code.from_index(f"memref.extract_aligned_pointer_as_index {memref.name} : {memref.type} -> index")
+
+    def assemble(self, assembly: str, operands: list[Register], results: Sequence[Register] = ()) -> None:
+        letters = [f"={self.constraints[x.type]}" for x in results] + [self.constraints[x.type] for x in operands]
+        inputs, outputs = (names([register.type for register in group]) for group in (operands, results))
+        constraints = ",".join([*letters, "~{memory}"])
+        text = f'llvm.inline_asm has_side_effects "{assembly}", "{constraints}" {names(operands)} : ({inputs}) -> ({outputs})'
+        self.code.emit(text, results)
+
+    def emit_sync_cube(self, op: Op) -> None:
+        self.code.emit("gpu.barrier")

@@ -43,8 +43,8 @@ def limit_memory(program: Program, machine: Machine) -> None:
         if (size := sum(op.attrs["size"] * op.result.dtype.itemsize for op in arrays)) > _MAX_LOCAL_BYTES:
             problem = f"a unit's local arrays take {size} bytes, and the limit is {_MAX_LOCAL_BYTES}"
             raise CompileError(problem, "use smaller arrays, or a tensor", arrays[-1].location)
-    message = f"a tensor from rd.empty can take at most {machine.buffer_bytes} bytes on this device"
-    for block in list(program.body.blocks()) if machine.driver == "vulkan" else ():
+    message = f"a new tensor can take at most {machine.buffer_bytes} bytes on this device"
+    for block in list(program.body.blocks()) if machine.driver in ("vulkan", "metal") else ():
         ops, block.ops = block.ops, []
         host = Builder(block)
         for op in ops:

@@ -1,0 +1,119 @@
+"""What a tensor offers in a program, beyond its views, and the builtins that make whole tensors."""
+
+from dataclasses import replace
+from typing import Any
+
+from rudac.dsl import calls, tensors, whole
+from rudac.dsl import typing_rules as rules
+from rudac.dsl.definitions import func
+from rudac.dsl.operators import apply, ceil_div, product
+from rudac.dsl.tensors import Memory, Tensor, allocate, require
+from rudac.dsl.tiles import Axis, as_axis
+from rudac.dsl.whole_shapes import Sizes, new_sizes, regrouped, same
+from rudac.errors import CompileError
+from rudac.ir.core import Type, Value, constant
+from rudac.ir.dtypes import BOOL, F32, DType, accumulator
+
+
+@calls.builtin
+def _dense_copy(x: Memory, sizes: Sizes) -> Memory:
+    return replace(whole.copy(x), sizes=sizes, strides=tensors.dense_strides(sizes))
+
+
+@func
+def _view_or_copy(x: Any, view: Any, is_right: bool) -> Any:
+    return view if is_right else _dense_copy(x, view.shape)
+
+
+def _converted(x: Memory, dtype: DType) -> Memory:
+    return x if x.buffer.dtype is dtype else whole.each(lambda value: rules.cast(value, dtype), [x])
+
+
+class Whole(Tensor[Any]):
+    def copy(self) -> Any:
+        return whole.copy(self._memory)
+
+    def astype(self, dtype: Any) -> Any:
+        wanted = rules.as_dtype(dtype)
+        return whole.each(lambda value: rules.cast(value, wanted), [self._memory])
+
+    def reshape(self, *shape: Any) -> Any:
+        sizes = new_sizes(self._memory, rules.as_tuple(*shape) if len(shape) == 1 else shape)
+        return calls.call(_view_or_copy, [self._memory, *regrouped(self._memory, sizes)])
+
+    def _axes(self, axis: Axis) -> list[int]:
+        axes = range(self.ndim) if axis is None else [as_axis(item, self.ndim) for item in rules.as_tuple(axis)]
+        if len(set(axes)) != len(axes):
+            raise CompileError(f"axis {axis} names an axis twice")
+        return sorted(axes, reverse=True)
+
+    def _reduce(self, kind: str, dtype: DType, axis: Axis, keepdims: Any) -> Memory:
+        """The result is still in the type of the arithmetic."""
+        x, axes = self._memory, self._axes(axis)
+        for number in axes:
+            x = whole.reduce_axis(kind, x, number, accumulator(dtype))
+        x = x if axes else self.astype(accumulator(dtype))
+        kept = tuple(None if number in axes else slice(None) for number in range(self.ndim))
+        return tensors.view_item(x, kept) if rules.comptime_int(keepdims, "keepdims") else x
+
+    def _extreme(self, kind: str, axis: Axis, keepdims: Any) -> Memory:
+        for number in self._axes(axis):
+            require(apply("gt", self.shape[number], 0), f"the {kind} of '{self._memory.name}' needs an element")
+        return _converted(self._reduce(kind, self.dtype, axis, keepdims), self.dtype)
+
+    def sum(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        dtype = whole.summed_as(self.dtype)
+        return _converted(self._reduce("add", dtype, axis, keepdims), dtype)
+
+    def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        dtype, count = self.dtype if self.dtype.is_float else F32, product(self.shape[at] for at in self._axes(axis))
+        total = self._reduce("add", whole.summed_as(self.dtype), axis, keepdims)
+        return whole.each(lambda value: rules.cast(apply("div", value, count), dtype), [total])
+
+    def max(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        return self._extreme("max", axis, keepdims)
+
+    def min(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        return self._extreme("min", axis, keepdims)
+
+    def any(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        return self._reduce("max", BOOL, axis, keepdims)
+
+    def all(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        return self._reduce("min", BOOL, axis, keepdims)
+
+
+def full(shape: Any, value: Any, dtype: Any) -> Memory:
+    own = value.buffer.dtype if isinstance(value, Memory) else rules.dtype_of(value)
+    out = tensors.empty("rd.full", shape, own if dtype is None else rules.as_dtype(dtype))
+    whole.assign(out, value)
+    return out
+
+
+def arange(start: Any, stop: Any, step: Any, dtype: DType) -> Memory:
+    first, last, stride = (rules.index(bound, "a bound of rd.arange") for bound in (start, stop, step))
+    require(apply("ne", stride, 0), "the step of rd.arange cannot be zero")
+    count = apply("max", ceil_div(apply("sub", last, first), stride), 0)
+    out = tensors.empty("rd.arange", count, dtype)
+    return whole.fill(out, lambda at: rules.cast(apply("add", first, apply("mul", at, stride)), dtype), [], "")
+
+
+def cumsum(x: Memory, axis: Any) -> Memory:
+    x = Whole(x).reshape(-1) if axis is None else x
+    return whole.running_sum(x, as_axis(axis or 0, len(x.sizes)))
+
+
+def concatenate(parts: tuple[Any, ...], axis: Any) -> Memory:
+    if not all(isinstance(part, Memory) and len(part.sizes) == len(parts[0].sizes) for part in parts):
+        raise CompileError("rd.concatenate needs tensors with the same number of axes")
+    sizes, starts = list(parts[0].sizes), [constant(0)]
+    axis = as_axis(axis, len(sizes))
+    for part in parts:
+        for other in set(range(len(sizes))) - {axis}:
+            require(same(part.sizes[other], sizes[other]), f"the parts of rd.concatenate must agree on axis {other}")
+        starts.append(apply("add", starts[-1], part.sizes[axis]))
+    sizes[axis] = starts.pop()
+    out = allocate(parts[0].name, tuple(sizes), rules.common_dtype(*(Value(Type(x.buffer.dtype)) for x in parts)))
+    for part, start in zip(parts, starts, strict=True):
+        whole.assign(replace(out, offset=apply("mul", start, out.strides[axis]), sizes=part.sizes), part)
+    return out
