@@ -13,10 +13,11 @@ import torch
 from benchmarks.attention import attention, real_layer
 from benchmarks.matmul import matmul
 from benchmarks.overheads import overheads
+from benchmarks.programs import programs
 from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
 
-GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, units, overheads)}
+GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, units, programs, overheads)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")

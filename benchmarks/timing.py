@@ -32,8 +32,8 @@ class Row:
         return f"| {self.case:<50} | {self.detail:<36} | {figure + self.unit:>7} | {verdict:<13} |"
 
 
-def _timed(call: Callable[[], object]) -> float:
-    time.sleep(_PAUSE)
+def _timed(call: Callable[[], object], pause: float) -> float:
+    time.sleep(pause)
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -46,6 +46,7 @@ def race(
     seconds: float,
     floor: float | None,
     flops: float = 0,
+    pause: float = _PAUSE,
 ) -> Row:
     """The figure is the median, over rounds, of the peer's time divided by ours. They take turns to go first."""
     ours(), peer()
@@ -53,7 +54,7 @@ def race(
     end = time.perf_counter() + seconds
     while len(rounds) < _MIN_ROUNDS or time.perf_counter() < end:
         order = -1 if len(rounds) % 2 else 1
-        rounds.append([_timed(call) for call in (ours, peer)[::order]][::order])
+        rounds.append([_timed(call, pause) for call in (ours, peer)[::order]][::order])
     mine, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
     detail = f"{flops / mine / 1e9:.0f} against {flops / theirs / 1e9:.0f} GFLOP/s"
     detail = detail if flops else f"{mine * 1e3:.2f} against {theirs * 1e3:.2f} ms"

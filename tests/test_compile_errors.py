@@ -105,14 +105,12 @@ KERNELS = [
 ]
 
 PROGRAMS = [
-    ("x[0]", "not available in a program"),
-    ("rd.zeros(3)", "not available in a program"),
+    ("n = 1 if x.sum() > 0 else 2", "no truth value"),
     ("rd.CUBE_POS", "not available in a program"),
     ("fill(x, cubes=1)", "'x' is read-only"),
     ("fill(out, cubes=1)", "holds i32, but must hold f32"),
     ("fill(rd.empty(1, f32))", "needs cubes="),
     ("fill(rd.empty(1, f32), cubes=1, units=0)", "must be positive"),
-    ("y = rd.empty(1, f32)\nif n: y = rd.empty(2, f32)\nreturn y", "allocated in a run-time branch"),
 ]
 
 
@@ -141,8 +139,6 @@ def test_is_refused_at_its_line(role, body, message, tmp_path):
     [
         ("launch", "return n", "returns a value"),
         ("program", "return n", "returns only tensors"),
-        ("program", "return x", "a parameter or a view"),
-        ("program", "return rd.empty(4, f32)[1:]", "a parameter or a view"),
     ],
 )
 def test_a_wrong_result_is_refused(role, body, message, tmp_path):

@@ -104,10 +104,10 @@ def test_an_array_on_another_device_is_refused(vulkan, tmp_path):
 @pytest.mark.parametrize("target", ["vulkan:plane128", "cuda:sm_80"])
 def test_a_named_target_compiles_anywhere_and_loads_only_where_it_fits(target, tmp_path):
     path, driver = saved(tmp_path, target), target.partition(":")[0]
-    with pytest.raises(rd.ArtifactError, match=rf'(?s)is for {target}.*device="{driver}"'):
+    with pytest.raises(rd.ArtifactError, match=rf'(?s)is for {target}.*target="cpu"'):
         rd.load(path, device="cpu")
     if driver == "vulkan" or "cuda" not in [device.name for device in rd.devices()]:
-        with pytest.raises((rd.ArtifactError, rd.DeviceError), match=r"hint: (install|compile it with target=)"):
+        with pytest.raises(rd.ArtifactError, match=r"hint: (install|compile it with target=)"):
             rd.load(path)
 
 

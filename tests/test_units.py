@@ -240,6 +240,28 @@ def test_planes_of_one_cube_may_diverge(unit_device):
 
 
 @rd.launch
+def first_plane_only(out: Mut[Array[int]]):
+    staged, total = rd.shared(rd.CUBE_DIM, int), 0
+    for i in range(rd.UNIT_POS, len(out) + 3, rd.CUBE_DIM):
+        total += i
+    staged[rd.UNIT_POS] = total
+    rd.sync_cube()
+    if rd.PLANE_POS == 0:
+        total = rd.plane_sum(staged[rd.UNIT_POS])
+    if rd.UNIT_POS < rd.PLANE_DIM:
+        total = rd.plane_sum(total)
+    out[rd.UNIT_POS] = total
+
+
+def test_a_plane_operation_in_one_plane_of_several(unit_device):
+    width, out, wanted = unit_device.plane_dim, np.zeros(128, int), np.arange(128)
+    first_plane_only(out, cubes=1, units=128, device=unit_device)
+    wanted[:3] += wanted[:3] + 128
+    wanted[:width] = wanted[:width].sum() * width
+    assert_array_equal(out, wanted)
+
+
+@rd.launch
 def prefix_sums(x: Mut[Tensor[rd.i32]], rounds: int):
     staged, me = rd.shared(rd.CUBE_DIM, rd.i32), rd.UNIT_POS
     value, history = x[rd.CUBE_POS, me], rd.local(2, rd.i32)

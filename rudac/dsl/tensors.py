@@ -79,7 +79,7 @@ def allocate(name: str, sizes: tuple[Value, ...], dtype: DType) -> Memory:
     for size in sizes:
         fits = apply("and", fits, apply("and", apply("le", 0, size), apply("le", size, room)))
         room = apply("floordiv", room, apply("max", size, 1))
-    require(fits, "the sizes of a new tensor must not be negative, and must come to at most 2**44 elements")
+    require(fits, f"the sizes of {name} must not be negative, and must come to at most 2**44 elements")
     return dense(name, builder().value("alloc", [product(sizes)], buffer_type(dtype)), sizes)
 
 

@@ -68,6 +68,8 @@ class _Host(Emitter):
     def emit_launch(self, op: Op) -> None:
         code, hal, interface = self.code, self.hal, Interface(op, self.machine)
         cubes = self.scalars[interface.cubes] = self.scalar(op.args[0])
+        if not interface.buffers:
+            return  # Nothing could show that it ran, and IREE has no dispatch without a buffer.
         with code.when(cubes > 0):
             words, buffers = interface.pack(self.scalar), [self.scalars[buffer].name for buffer in interface.buffers]
             constants, spilled = ([], words) if interface.spills else (words, [])

@@ -9,7 +9,7 @@ from rudac.ir.verify import verify
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.fuse import fuse
-from rudac.lower.passes.launches import flatten_grids, limit_memory, sink_scalars
+from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
 from rudac.lower.passes.layout import choose_layouts
 from rudac.lower.passes.loads import borrow_loads, delay_loads, prefetch_loads
 from rudac.lower.passes.speculate import speculate
@@ -22,7 +22,7 @@ from rudac.lower.targets import TARGETS
 def passes(machine: Machine) -> list[Callable[[Program], None]]:
     everywhere: list[Callable[[Program], None]] = [
         remove_dead_code,
-        partial(limit_memory, machine=machine),
+        partial(limit_tensors, machine=machine),
         refuse_divergence,
     ]
     everywhere += [prove_bounds, flatten_grids, sink_scalars, remove_dead_code]

@@ -11,7 +11,7 @@ from rudac.errors import DeviceError
 from rudac.ir.machine import Machine
 
 REMEDIES = {
-    "vulkan": "install a Vulkan 1.3 driver and its loader; without a GPU, conda-forge's mesa-lavapipe is one",
+    "vulkan": "install a Vulkan 1.3 driver and its loader; without a GPU, conda-forge's mesa-lavapipe 26 is one",
     "cuda": "install NVIDIA's driver, 525 or later, so that libcuda can be loaded",
 }
 #: The generations that code is made for. A newer card compiles the newest one's PTX itself.
@@ -101,6 +101,12 @@ def _cuda(driver: Any, infos: list[dict[str, Any]]) -> list[Machine]:
     return [machine(ordinal) for ordinal in range(len(infos))]
 
 
+def _cuts_loops_short(name: str) -> bool:
+    """The lavapipe of Mesa 22.3 silently ends a loop after 65,535 trips. That of 26 is known not to."""
+    version = re.search(r"llvmpipe.*Mesa (\d+)", name)
+    return version is not None and int(version[1]) < 26
+
+
 @cache
 def gpus(name: str) -> list[Gpu]:
     """The devices of a driver. If there is none, this raises `DeviceError`."""
@@ -108,7 +114,7 @@ def gpus(name: str) -> list[Gpu]:
 
     try:
         driver = process.current.driver(name)
-        infos = driver.query_available_devices()
+        infos = [info for info in driver.query_available_devices() if not _cuts_loops_short(info["name"])]
         machines = (_vulkan if name == "vulkan" else _cuda)(driver, infos)
     except (OSError, RuntimeError, ValueError, KeyError) as error:
         raise DeviceError(f"{name} is not available: {str(error).split('; ', 1)[-1]}", REMEDIES[name]) from None

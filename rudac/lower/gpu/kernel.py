@@ -176,8 +176,8 @@ class LlvmKernel(GpuKernel):
         letters = [f"={self.constraints[x.type]}" for x in results] + [self.constraints[x.type] for x in operands]
         inputs, outputs = (names([register.type for register in group]) for group in (operands, results))
         constraints = ",".join([*letters, "~{memory}"])
-        text = f'llvm.inline_asm has_side_effects "{assembly}", "{constraints}" {names(operands)} : ({inputs}) -> ({outputs})'
-        self.code.emit(text, results)
+        text = f'llvm.inline_asm has_side_effects "{assembly}", "{constraints}" {names(operands)}'
+        self.code.emit(f"{text} : ({inputs}) -> ({outputs})", results)
 
     def emit_sync_cube(self, op: Op) -> None:
         self.code.emit("gpu.barrier")

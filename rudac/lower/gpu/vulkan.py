@@ -54,4 +54,6 @@ class VulkanKernel(GpuKernel):
         self.code.emit(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, {_ALL_MEMORY}")
 
     def emit_sync_plane(self, op: Op) -> None:
-        self.code.emit(f"spirv.ControlBarrier <Subgroup>, <Subgroup>, {_ALL_MEMORY}")
+        """Narrow planes run in step, and need no wait. On lavapipe, one in a branch of some planes loses stores."""
+        barrier = "MemoryBarrier" if self.plane_dim < 32 else "ControlBarrier <Subgroup>,"
+        self.code.emit(f"spirv.{barrier} <Subgroup>, {_ALL_MEMORY}")

@@ -2,14 +2,11 @@
 
 from functools import partial, reduce
 
-from rudac.errors import CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
 from rudac.ir.dtypes import F32, F64, I64, U32
 from rudac.ir.machine import Machine
 from rudac.lower.passes.scalars import derivation
-
-_MAX_LOCAL_BYTES = 32 << 10
 
 
 def _flatten(body: Block, cubes: list[Value]) -> None:
@@ -36,13 +33,8 @@ def flatten_grids(program: Program) -> None:
             block.ops.append(op)
 
 
-def limit_memory(program: Program, machine: Machine) -> None:
-    """Refuse local arrays that no device has room for, and tensors that this one cannot address."""
-    for launch in program.launches():
-        arrays = [op for op in launch.regions[0].walk() if op.name == "local"]
-        if (size := sum(op.attrs["size"] * op.result.dtype.itemsize for op in arrays)) > _MAX_LOCAL_BYTES:
-            problem = f"a unit's local arrays take {size} bytes, and the limit is {_MAX_LOCAL_BYTES}"
-            raise CompileError(problem, "use smaller arrays, or a tensor", arrays[-1].location)
+def limit_tensors(program: Program, machine: Machine) -> None:
+    """Refuse new tensors that the device cannot address."""
     message = f"a new tensor can take at most {machine.buffer_bytes} bytes on this device"
     for block in list(program.body.blocks()) if machine.driver in ("vulkan", "metal") else ():
         ops, block.ops = block.ops, []
