@@ -1,0 +1,6 @@
+"""`python -m rudac`."""
+
+from rudac.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
