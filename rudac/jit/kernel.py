@@ -74,14 +74,19 @@ class Kernel(Decorated):
         for variant in self._variants.get(tuple(key), ()):
             if variant.fits(operands):
                 return variant.launcher(operands, cubes, elements)
+        variant = self._specialise(values, operands, device, units, elements)
+        self._variants.setdefault(tuple(key), []).insert(0, variant)
+        return variant.launcher(operands, cubes, elements)
+
+    def _specialise(
+        self, values: tuple[Any, ...], operands: list[Any], device: Any, units: Any, elements: Any
+    ) -> _Variant:
         homes = (operand[0].device for operand in operands if type(operand) is tuple and isinstance(operand[0], Layout))
         chosen = devices.device(next(filter(None, homes), None) if device is None else device)
         units = chosen.machine.default_units if units is None and elements is not None else units
         traced = self._trace(values, chosen.machine, units, ahead_of_time=False)
         pins = [(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]
-        variant = _Variant(traced.guards, pins, building.launcher(traced, chosen))
-        self._variants.setdefault(tuple(key), []).insert(0, variant)
-        return variant.launcher(operands, cubes, elements)
+        return _Variant(traced.guards, pins, building.launcher(traced, chosen))
 
     def __reduce__(self) -> str:
         return self._definition.function.__qualname__

@@ -3,7 +3,8 @@
 The layers above it copy the tensors that a loop changes, and drop writes that nothing reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from rudac.ir.dtypes import BOOL, I32, I64, DType
 from rudac.ir.machine import Machine
@@ -13,10 +14,16 @@ BUFFER, VIEW = "!hal.buffer", "!hal.buffer_view"
 DEVICE, EXECUTABLE = "@__device", "@__kernels"
 _INVALID_ARGUMENT = 3
 
+#: Commands go to the device in batches, since each wait costs more than a small kernel. A batch holds on to its
+#: tensors, so it also ends once so many bytes have been allocated.
+_BATCH_LAUNCHES, _BATCH_BYTES = 64, 1 << 20
+_COMMANDS = "!hal.command_buffer"
+
 
 class Hal:
     def __init__(self, code: Code, machine: Machine) -> None:
         self._code, self._is_gpu = code, machine.is_gpu
+        self._batch: dict[str, str] = {}
         self._device = f"{code.handle(f'util.global.load {DEVICE} : !hal.device')} : !hal.device"
         self._anywhere = f"affinity({code.integer(-1)})"
 
@@ -38,7 +45,9 @@ class Hal:
     def allocate(self, count: Register, dtype: DType) -> str:
         code = self._code
         # IREE cannot bind an empty buffer.
-        size = self._code.to_index(select(count > 0, count, 1) * dtype.itemsize)
+        size = code.to_index(length := select(count > 0, count, 1) * dtype.itemsize)
+        if self._batch:
+            self._hold(length)
         allocator = code.handle(f"hal.device.allocator<{self._device}> : !hal.allocator")
         memory = code.handle(f'hal.memory_type<"DeviceLocal{"" if self._is_gpu else "|HostVisible"}"> : i32')
         usage = code.handle(f'hal.buffer_usage<"Transfer|DispatchStorage{"" if self._is_gpu else "|Mapping"}"> : i32')
@@ -60,7 +69,7 @@ class Hal:
             place = f"{code.to_index(4 * position)} for {code.to_index(4)}"
             code.emit(f"util.buffer.store {word}, {source}[{place}] : i32 -> !util.buffer{{{length}}}")
         ends = f"source({source} : !util.buffer{{{length}}})[{code.to_index(0)}] target({buffer} : {BUFFER})"
-        self._run("update_buffer", f"{ends}[{code.to_index(0)}] length({length})")
+        self._record("update_buffer", f"{ends}[{code.to_index(0)}] length({length})")
         return buffer
 
     def wrap(self, buffer: str, shape: Sequence[Register], dtype: DType) -> str:
@@ -82,7 +91,7 @@ class Hal:
         return count
 
     def dispatch(self, kernel: str, workgroups: list[Register], words: list[Register], buffers: list[str]) -> None:
-        """Run a kernel, and wait for it."""
+        """Add a kernel to the batch."""
         code, device = self._code, self._device
         executable = code.handle(f"hal.executable.lookup device({device}) executable({EXECUTABLE}) : !hal.executable")
         target = f"target({executable} : !hal.executable)"
@@ -90,16 +99,50 @@ class Hal:
         grid = names([code.to_index(count) for count in workgroups] + [code.to_index(1)] * (3 - len(workgroups)))
         constants = f"constants([{names(words)}])" if words else ""
         bindings = f"bindings([{names([self._whole(buffer) for buffer in buffers])}])"
-        self._run("dispatch", f"{target}[{ordinal}] workgroups([{grid}]) {constants} {bindings}")
+        self._record("dispatch", f"{target}[{ordinal}] workgroups([{grid}]) {constants} {bindings}")
+        with code.when(self._hold(_BATCH_BYTES // _BATCH_LAUNCHES) >= _BATCH_BYTES):
+            self._submit()
+            self._begin()
 
-    def _run(self, command: str, operands: str) -> None:
-        code, device = self._code, self._device
-        commands = code.handle(
-            f'hal.command_buffer.create device({device}) mode("OneShot") categories("Transfer|Dispatch")'
-            f" {self._anywhere} : !hal.command_buffer"
+    def _record(self, command: str, operands: str) -> None:
+        commands = f"<{self._get(_COMMANDS)} : {_COMMANDS}>"
+        stages = 'source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")'
+        self._code.emit(f'hal.command_buffer.{command}{commands} {operands} flags("None")')
+        self._code.emit(f'hal.command_buffer.execution_barrier{commands} {stages} flags("None")')
+
+    def _get(self, type: str) -> Register:
+        text = f"util.list.get {self._batch[type]}[{self._code.to_index(0)}] : !util.list<{type}>"
+        return self._code.value(text, I64)
+
+    def _set(self, type: str, value: object) -> None:
+        self._code.emit(f"util.list.set {self._batch[type]}[{self._code.to_index(0)}], {value} : !util.list<{type}>")
+
+    def _hold(self, size: int | Register) -> Register:
+        self._set("i64", held := self._get("i64") + size)
+        return held
+
+    @contextmanager
+    def batching(self) -> Iterator[None]:
+        """The open batch, and the bytes that it holds, are in lists. IREE loses a global's stores in a branch."""
+        code = self._code
+        for type in (_COMMANDS, "i64"):
+            cell = self._batch[type] = code.handle(f"util.list.create : !util.list<{type}>")
+            code.emit(f"util.list.resize {cell}, {code.to_index(1)} : !util.list<{type}>")
+        self._begin()
+        yield
+        with code.when(self._get("i64") > 0):
+            self._submit()
+
+    def _begin(self) -> None:
+        kind = f'mode("OneShot") categories("Transfer|Dispatch") {self._anywhere}'
+        self._set(
+            _COMMANDS, self._code.handle(f"hal.command_buffer.create device({self._device}) {kind} : {_COMMANDS}")
         )
-        code.emit(f'hal.command_buffer.{command}<{commands} : !hal.command_buffer> {operands} flags("None")')
-        code.emit(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
+        self._set("i64", self._code.integer(0))
+
+    def _submit(self) -> None:
+        code, device, commands = self._code, self._device, self._get(_COMMANDS)
+        code.emit(f"hal.command_buffer.finalize<{commands} : {_COMMANDS}>")
         done = code.handle(f'hal.fence.create device({device}) flags("None") : !hal.fence')
         fences = f"wait({code.handle('util.null : !hal.fence')}) signal({done})"
         code.emit(f'hal.device.queue.execute<{device}> {self._anywhere} {fences} commands({commands}) flags("None")')

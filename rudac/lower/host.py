@@ -91,7 +91,8 @@ def _strided_entry(program: Program, machine: Machine, export: Export) -> Functi
     host = _Host(program, machine, export)
     for result in program.body.yields:
         host.take(view_of(result).buffer)
-    host.block(program.body)
+    with host.hal.batching():
+        host.block(program.body)
     return Function(host.parameters, host.code, [])
 
 

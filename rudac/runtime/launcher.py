@@ -112,6 +112,14 @@ class Launcher:
         result = result.numpy() if isinstance(result, DeviceArray) else result
         return to_torch(result) if is_torch(first) else result
 
+    def _returned(self, operands: Sequence[Any], results: list[Any]) -> Any:
+        results = [self._like(operands[self._tensors[0]][3] if self._tensors else None, result) for result in results]
+        return tuple(results) if self.signature.returns_tuple else results[0]
+
+    def _shapes(self, operands: Sequence[Any]) -> str | None:
+        shapes = ", ".join(f"{self.signature.parameters[at].name} {operands[at][0].shape}" for at in self._tensors)
+        return f"the shapes are {shapes}" if shapes else None
+
     def __call__(self, operands: Sequence[Any], cubes: Any = None, elements: Any = None) -> Any:
         """`operands` holds an `Operand` for each tensor and a Python object for each scalar."""
         signature, parameters = self.signature, self.signature.parameters
@@ -149,8 +157,7 @@ class Launcher:
         try:
             results = self._execute(values, size)
         except ArgumentError as error:
-            shapes = ", ".join(f"{parameters[at].name} {operands[at][0].shape}" for at in self._tensors)
-            error.remedy = f"the shapes are {shapes}" if shapes else None
+            error.remedy = self._shapes(operands)
             raise
         for parameter, original, copy in staged:
             if parameter.mutable:
@@ -159,6 +166,4 @@ class Launcher:
             if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
                 # Autograd notices that a saved tensor was changed only through this counter.
                 sys.modules["torch"].autograd.graph.increment_version(owner)
-        if results:
-            results = [self._like(operands[self._tensors[0]][3] if self._tensors else None, x) for x in results]
-        return tuple(results) if signature.returns_tuple else results[0] if results else None
+        return self._returned(operands, results) if results or signature.returns_tuple else None
