@@ -6,6 +6,7 @@ import math
 import types
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 import pytest
@@ -160,3 +161,15 @@ def test_comptime_arguments_compare_by_value(run):
 
     calls = [run(kernel, Options(sizes)) for sizes in [(1, 2), (1, 2), (1, 2.0), (1, 3)]]
     assert calls == [(3, True), (3, False), (3, True), (4, True)]
+
+
+def test_a_generic_scalar_keeps_its_numpy_type():
+    T = TypeVar("T")
+
+    @rd.launch
+    def widen(x: T, out: rd.Mut[rd.Array[rd.f64]]):
+        out[0] = x
+
+    for given, wanted in ((np.float64(0.1), 0.1), (0.1, float(np.float32(0.1)))):
+        widen(given, out := np.zeros(1), cubes=1, device="interpret")
+        assert out[0] == wanted

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rudac.dsl import binding, hints
-from rudac.dsl.comptime import admit
 from rudac.dsl.definitions import Definition
 from rudac.dsl.entry import Input, Record
 from rudac.dsl.guards import fingerprint
@@ -119,7 +118,8 @@ class Describer:
             return constant(0, dtype)
         scalar(value, dtypes.F64, name)
         if hasattr(value, "ndim"):
-            return admit(np.asarray(value)[()]) if isinstance(value, np.generic | np.ndarray) else value.item()
+            typed = dtypes.from_numpy(value.dtype) if isinstance(value, np.generic | np.ndarray) else None
+            return constant(0, typed) if typed else value.item()
         return value if isinstance(value, int) else float(value)
 
     def _argument(self, value: Any, hint: Hint, name: str) -> Any:
