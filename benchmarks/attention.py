@@ -1,6 +1,7 @@
 """`ops.attention` beside torch's `scaled_dot_product_attention`, in f32."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from pydoc_data.topics import topics
 from typing import Any
@@ -29,7 +30,7 @@ def _compare(case: str, qkv: Any, causal: bool, layout: str, seconds: float, flo
     assert error <= 3 * peer_error, f"{case}: the error against f64 is {error}, and torch's is {peer_error}"
     flops = (2 if causal else 4) * heads_first[0].numel() * heads_first[1].shape[2]
     row = race(case, ours, peer, seconds, floor, flops)
-    return Row(**{**vars(row), "detail": f"{row.detail}, error {error:.0e}"})
+    return replace(row, detail=f"{row.detail}, error {error:.0e}")
 
 
 def _sweep(layout: str, sizes: tuple[int, ...], lengths: tuple[int, ...], seconds: float, floor: Any) -> Iterator[Row]:

@@ -1,12 +1,14 @@
 """Programs on whole tensors, with run-time sizes, beside NumPy."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 import rudac as rd
 from benchmarks.timing import Row, race
+from examples.delta_rule import delta_rule, sample
 from rudac import Tensor, f32
 
 
@@ -34,3 +36,6 @@ def programs(seconds: float) -> Iterator[Row]:
     yield race("program: a @ b, 1024 cubed", *calls, seconds, 0.7, 2 * 1024**3, pause=0.15)
     np.testing.assert_allclose(softmax(a), numpy_softmax(a), rtol=1e-4)
     yield race("program: softmax, 1,024 rows of 1,024", partial(softmax, a), partial(numpy_softmax, a), seconds, None)
+    short, long = (partial(delta_rule, *sample(1, 4, tokens, 64, 64), 0.125) for tokens in (2048, 16384))
+    row = race("program: delta rule, 8 times the tokens", short, long, seconds, None)
+    yield replace(row, ceiling=10)

@@ -11,7 +11,7 @@ from rudac.ir.machine import Machine
 from rudac.lower.mlir import Code, Register, names, quoted, select, type_name
 
 BUFFER, VIEW = "!hal.buffer", "!hal.buffer_view"
-DEVICE, EXECUTABLE = "@__device", "@__kernels"
+DEVICE = "@__device"
 _INVALID_ARGUMENT = 3
 
 #: Commands go to the device in batches, since each wait costs more than a small kernel. A batch holds on to its
@@ -91,11 +91,11 @@ class Hal:
         return count
 
     def dispatch(self, kernel: str, workgroups: list[Register], words: list[Register], buffers: list[str]) -> None:
-        """Add a kernel to the batch."""
-        code, device = self._code, self._device
-        executable = code.handle(f"hal.executable.lookup device({device}) executable({EXECUTABLE}) : !hal.executable")
+        """Add a kernel to the batch. `kernel` is its export's full symbol."""
+        code, device, symbol = self._code, self._device, kernel.partition("::")[0]
+        executable = code.handle(f"hal.executable.lookup device({device}) executable({symbol}) : !hal.executable")
         target = f"target({executable} : !hal.executable)"
-        ordinal = code.handle(f"hal.executable.lookup.function {target} function({EXECUTABLE}::{kernel}) : i64")
+        ordinal = code.handle(f"hal.executable.lookup.function {target} function({kernel}) : i64")
         grid = names([code.to_index(count) for count in workgroups] + [code.to_index(1)] * (3 - len(workgroups)))
         constants = f"constants([{names(words)}])" if words else ""
         bindings = f"bindings([{names([self._whole(buffer) for buffer in buffers])}])"

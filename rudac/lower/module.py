@@ -11,7 +11,7 @@ from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.lower.backends import executable_target, kernel_function
 from rudac.lower.dispatch import Interface
-from rudac.lower.hal import DEVICE, EXECUTABLE
+from rudac.lower.hal import DEVICE
 from rudac.lower.host import Function, entry_points
 from rudac.lower.mlir import Code, Register, names, quoted
 
@@ -40,7 +40,10 @@ def _driver(machine: Machine) -> str:
 
 
 class _Kernels:
-    """IREE loads every executable, so all targets are variants of one, and export the same names."""
+    """IREE loads every executable, so each has a variant for every target, if only an empty one.
+
+    Each holds one kernel: in a SPIR-V module with several, their constants clash.
+    """
 
     def __init__(self) -> None:
         self._names: list[str] = []
@@ -54,30 +57,31 @@ class _Kernels:
         if len(kernels) > len(self._names):
             label = "".join(letter for letter in launch.attrs["name"] if letter.isascii() and letter.isalnum())
             self._names.append(f"kernel{len(self._names)}_{label}")
-        return f"@{machine.driver}::@{self._names[kernels.index(kernel)]}"
+        name = self._names[kernels.index(kernel)]
+        return f"@__{name}::@{machine.driver}::@{name}"
 
-    def _variant(self, machine: Machine) -> str:
-        exports, functions, kernels = [], [], self._variants[machine]
-        for at, name in enumerate(self._names):
-            layout, attribute, body = kernels[min(at, len(kernels) - 1)]
-            exports.append(f"hal.executable.export public @{name} ordinal({at}) layout({layout}) {_GRID}")
-            functions.append(
-                _braces(f"func.func @{name}() attributes {{{attribute}}}", body if at < len(kernels) else "", "return")
-            )
-        opening = f"hal.executable.variant public @{machine.driver} target(#{machine.driver})"
-        return _braces(opening, *exports, _braces("builtin.module", *functions))
+    def _variant(self, machine: Machine, at: int) -> str:
+        kernels, name = self._variants[machine], self._names[at]
+        layout, attribute, body = kernels[min(at, len(kernels) - 1)]
+        function = _braces(f"func.func @{name}() attributes {{{attribute}}}", body * (at < len(kernels)), "return")
+        return _braces(
+            f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
+            f"hal.executable.export public @{name} ordinal(0) layout({layout}) {_GRID}",
+            _braces("builtin.module", function),
+        )
 
     def __str__(self) -> str:
-        return (
-            _braces(f"hal.executable private {EXECUTABLE}", *map(self._variant, self._variants)) if self._names else ""
+        return "\n".join(
+            _braces(f"hal.executable private @__{name}", *(self._variant(machine, at) for machine in self._variants))
+            for at, name in enumerate(self._names)
         )
 
 
 def _text(name: str, function: Function, attributes: str | None = None) -> str:
-    """A function with attributes is public."""
+    """All are public, because IREE crashes on a private function that returns one value twice."""
     parameters = names([f"{value}: {type}" for value, type in function.parameters])
     values, types = (names([result[part] for result in function.results]) for part in (0, 1))
-    header = f"util.func {'public' if attributes else 'private'} @{quoted(name)}({parameters}) -> ({types})"
+    header = f"util.func public @{quoted(name)}({parameters}) -> ({types})"
     ending = f"util.return {values} : {types}" if values else "util.return"
     return _braces(f"{header} attributes {{{attributes or ''}}}", function.body, ending)
 
@@ -106,10 +110,10 @@ def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function
 
 
 def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
-    kernels, machines, private = _Kernels(), [part.machine for part in parts], []
+    kernels, machines, branches = _Kernels(), [part.machine for part in parts], []
     for program, machine in parts:
         entries = entry_points(program, signature, machine, partial(kernels.export, machine), dense)
-        private += [_text(f"{name}${machine.driver}", function) for name, function in entries.items()]
+        branches += [_text(f"{name}${machine.driver}", function) for name, function in entries.items()]
     if len(parts) > 1:
         entries = {name: _chooser(name, function, machines) for name, function in entries.items()}
     attributes = [
@@ -123,7 +127,7 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
         f"util.global private {DEVICE} = {device}",
         *map(_text, entries, entries.values(), attributes),
-        *(private if len(parts) > 1 else ()),
+        *(branches if len(parts) > 1 else ()),
         kernels,
     )
     return "".join(f"#{machine.driver} = {executable_target(machine)}\n" for machine in machines) + module + "\n"
