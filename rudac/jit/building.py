@@ -40,7 +40,8 @@ def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
     parts = [module.Part(traced.program, traced.machine) for traced in traces]
     mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
     ir = "\n".join(target["ir"] for target in targets)
-    return Artifact(description.seal(iree.compile_module(mlir)), ir, mlir, lambda: iree.assembly(mlir))
+    flags = iree.SEVERAL_TARGETS if len(traces) > 1 else ()
+    return Artifact(description.seal(iree.compile_module(mlir, *flags)), ir, mlir, lambda: iree.assembly(mlir, *flags))
 
 
 @cache

@@ -16,6 +16,8 @@ _FLAGS = (
     "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
 )
+#: Linking would leave each executable with one target, and IREE refuses to load a module unless all have the device's.
+SEVERAL_TARGETS = ("--iree-hal-link-executables=false",)
 
 
 def _tool() -> str:
@@ -38,11 +40,11 @@ def compile_module(mlir: str, *flags: str) -> bytes:
     return run.stdout
 
 
-def assembly(mlir: str) -> str:
+def assembly(mlir: str, *flags: str) -> str:
     """A CPU's assembly, PTX, AMD's assembly, Metal's source, or SPIR-V in MLIR's notation."""
     with tempfile.TemporaryDirectory() as folder:
         compile_module(
-            mlir, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
+            mlir, *flags, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
         )
         paths = (
             path
