@@ -33,7 +33,8 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ca
     if row_bytes > 4096:
         return Config(16 if row_bytes > 16384 else 48, 48, 24, key_size, value_size, wide, causal)
     # More queries read the keys less often, but waste more of the work along a causal diagonal.
-    return Config(144 if 1024 < row_bytes <= 2048 and not causal else 96, 96, 24, key_size, value_size, wide, causal)
+    queries = 96 if causal or not 512 < row_bytes <= 2048 else 192 if row_bytes <= 1024 else 144
+    return Config(queries, 96, 24, key_size, value_size, wide, causal)
 
 
 @rd.struct
