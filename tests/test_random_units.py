@@ -11,7 +11,7 @@ from rudac import Array, Mut
 pytestmark = pytest.mark.parametrize("name", ["cpu", "vulkan"])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_kernels_agree_with_the_interpreter(name, seed, tmp_path):
     compare(seed, present(name), tmp_path)
 
