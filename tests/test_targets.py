@@ -12,6 +12,7 @@ from test_units import atomics, row_sum
 
 import rudac as rd
 from rudac import Tensor, f32
+from rudac.lower import iree
 from rudac.runtime import description, devices
 
 SPECS = rd.Spec(("n", 64), f32), rd.Spec((64, 32), f32)
@@ -27,10 +28,24 @@ def layer(x: Tensor[f32], w: Tensor[f32]) -> Tensor[f32]:
     return out
 
 
+def assert_right(loaded):
+    for rows in (0, 1, 2, 36, 37):
+        assert_allclose(loaded(X[:rows], W), WANTED[:rows], rtol=1e-5)
+
+
+def test_the_host_code_of_two_targets_stays_apart():
+    """IREE's jumps corrupt values of mixed widths, and merging the two would make such jumps."""
+    mlir = rd.compile(layer, *SPECS, target=["cpu", "vulkan:plane8"]).mlir
+    host = iree.compile_module(mlir, *iree.SEVERAL_TARGETS, "--compile-to=vm").decode().partition("@__init")[0]
+    assert "vm.cond_br" in host
+    blocks = re.findall(r"\^bb\d+\((%\w+: .*)\):", host)
+    assert not [block for block in blocks if "i32" in block and "i64" in block]
+
+
 def test_one_file_picks_its_code_when_it_is_loaded(vulkan, tmp_path):
     rd.compile(layer, *SPECS, target=["cuda:sm_80", "vulkan", "cpu"]).save(path := tmp_path / "layer.vmfb")
     for device in (None, "vulkan", "cpu"):
-        assert_allclose(rd.load(path, device)(X, W), WANTED, rtol=1e-5)
+        assert_right(rd.load(path, device))
     assert_allclose(run_module(path, "layer", X, W)[0], WANTED, rtol=1e-5)
     assert "axis 0 of 'w' must have size 64" in run_module(path, "layer", X, W[1:])
 
@@ -58,4 +73,4 @@ def test_the_file_of_every_format_version_still_runs(version, device):
     assert re.search(rb'"rudac_format": %d,' % version, path.read_bytes())
     if "x86-64-v3" not in devices.runnable_targets() if device == "cpu" else present(device).plane_dim != 8:
         pytest.skip("the file has no code for this device")
-    assert_allclose(rd.load(path, device)(X, W), WANTED, rtol=1e-5)
+    assert_right(rd.load(path, device))

@@ -19,6 +19,8 @@ from rudac.lower.mlir import Code, Register, names, quoted
 _GRID = (
     "count(%device: !hal.device, %x: index) -> (index, index, index) { hal.return %x, %x, %x : index, index, index }"
 )
+#: Once two targets' functions are inlined, IREE merges their like blocks, and its jumps corrupt what they differ in.
+_APART = "inlining_policy = #util.inline.never"
 
 #: The layout, the attribute and the body of a kernel's function.
 Kernel = tuple[str, str, str]
@@ -83,7 +85,7 @@ def _text(name: str, function: Function, attributes: str | None = None) -> str:
     values, types = (names([result[part] for result in function.results]) for part in (0, 1))
     header = f"util.func public @{quoted(name)}({parameters}) -> ({types})"
     ending = f"util.return {values} : {types}" if values else "util.return"
-    return _braces(f"{header} attributes {{{attributes or ''}}}", function.body, ending)
+    return _braces(f"{header} attributes {{{names([_APART, *filter(None, [attributes])])}}}", function.body, ending)
 
 
 def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function:
