@@ -85,9 +85,9 @@ class _Conflicts:
                 self._hand_over(region.yields, op.results)
             live = {value for region in op.regions for value in self._block(region, live)}
         elif op.results and op.result.type.is_tile:
-            in_place = {
+            in_place = [
                 value for value, aligned in reads.items() if aligned or (op.name, value) == ("insert", op.args[0])
-            }
+            ]
             self.soft += [(value, op.result) for value in in_place]
             self._separate(op.result, reads.keys() - in_place)
         return live | reads.keys()
