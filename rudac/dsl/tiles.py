@@ -10,7 +10,7 @@ from rudac.dsl.context import builder
 from rudac.dsl.typing_rules import comptime_int, convert, describe, reshape
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value
-from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, U64, accumulator
+from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, accumulator
 
 E = TypeVar("E", covariant=True)
 Axis = int | tuple[int, ...] | None
@@ -27,6 +27,14 @@ def as_axis(axis: Any, rank: int) -> int:
     if not -rank <= number < rank:
         raise CompileError(f"axis {number} is out of range for {rank} axes")
     return number % rank
+
+
+def reduced_axes(axis: Any, rank: int) -> list[int]:
+    """The axes that a reduction's `axis` names, in order."""
+    axes = range(rank) if axis is None else [as_axis(item, rank) for item in rules.as_tuple(axis)]
+    if len(set(axes)) != len(axes):
+        raise CompileError(f"axis {axis} names an axis twice")
+    return sorted(axes)
 
 
 def permutation(axes: tuple[Any, ...], rank: int) -> tuple[int, ...]:
@@ -135,17 +143,14 @@ def concatenate(tiles: list[Value], axis: Any) -> Value:
 
 
 def _for_adding(tile: Value) -> Value:
-    """As in NumPy, sums of integers and booleans are 64 bits wide."""
-    return tile if tile.dtype.is_float else convert(tile, U64 if tile.dtype.kind == "u" else I64)
+    return convert(tile, rules.summed_as(tile.dtype))
 
 
 def _reduce(kind: str, tile: Value, axis: Any, keepdims: Any) -> Any:
     rank = len(tile.shape)
-    axes = list(range(rank)) if axis is None else [as_axis(item, rank) for item in rules.as_tuple(axis)]
-    if len(set(axes)) != len(axes):
-        raise CompileError(f"axis {axis} names an axis twice")
+    axes = reduced_axes(axis, rank)
     result = convert(tile, accumulator(tile.dtype))
-    for done, number in enumerate(sorted(axes)):
+    for done, number in enumerate(axes):
         result = builder().value("reduce", [result], _dropping(result, number - done), kind=kind, axis=number - done)
     result = convert(result, tile.dtype)
     if comptime_int(keepdims, "keepdims"):

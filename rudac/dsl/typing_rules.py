@@ -14,7 +14,7 @@ from rudac.dsl.context import builder, kernel_builder
 from rudac.errors import CompileError
 from rudac.ir import dtypes
 from rudac.ir.core import Type, Value, constant
-from rudac.ir.dtypes import BOOL, F32, F64, I64, DType
+from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 
 MAX_TILE_ELEMENTS = 1 << 22
 
@@ -116,6 +116,11 @@ def common_dtype(*values: Any) -> DType:
         if not is_literal(value) or result is BOOL or (dtype.is_float and not result.is_float):
             result = _wider(result, dtype)
     return result
+
+
+def summed_as(dtype: DType) -> DType:
+    """As in NumPy, sums of integers and booleans are 64 bits wide."""
+    return dtype if dtype.is_float else U64 if dtype.kind == "u" else I64
 
 
 def cast(value: Any, dtype: DType) -> Value:

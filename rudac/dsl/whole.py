@@ -15,7 +15,7 @@ from rudac.dsl.tensors import Memory, allocate, require
 from rudac.dsl.whole_shapes import Sizes, common_sizes, same, stretched
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Type, Value, constant
-from rudac.ir.dtypes import BOOL, I32, I64, U64, DType, accumulator
+from rudac.ir.dtypes import BOOL, I32, I64, DType, accumulator
 
 #: The elements of a row that one cube takes.
 _PIECE = 8192
@@ -102,11 +102,6 @@ def assign(target: Memory, value: Any) -> None:
         store(target, lambda element: element, [value])
 
 
-def summed_as(dtype: DType) -> DType:
-    """As in NumPy, sums of integers and booleans are 64 bits wide."""
-    return dtype if dtype.is_float else U64 if dtype.kind == "u" else I64
-
-
 def _before_last(x: Memory, axis: int) -> Memory:
     """The view with that axis as the last but one. If it was the last, a new axis of size 1 follows it."""
     x = tensors.view_item(x, (..., None)) if axis == len(x.sizes) - 1 else x
@@ -132,7 +127,7 @@ def reduce_axis(kind: str, x: Memory, axis: int, dtype: DType) -> Memory:
 
 
 def running_sum(x: Memory, axis: int) -> Memory:
-    out = allocate(x.name, x.sizes, summed_as(x.buffer.dtype))
+    out = allocate(x.name, x.sizes, rules.summed_as(x.buffer.dtype))
     target, zero = _before_last(out, axis), constant(0, accumulator(out.buffer.dtype))
     _along_rows(kernels.sum_rows_running, target, target.sizes[:-2], 1, _before_last(x, axis), zero)
     return out

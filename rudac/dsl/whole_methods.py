@@ -8,7 +8,7 @@ from rudac.dsl import typing_rules as rules
 from rudac.dsl.definitions import func
 from rudac.dsl.operators import apply, ceil_div, product
 from rudac.dsl.tensors import Memory, Tensor, allocate, require
-from rudac.dsl.tiles import Axis, as_axis
+from rudac.dsl.tiles import Axis, as_axis, reduced_axes
 from rudac.dsl.whole_shapes import Sizes, new_sizes, regrouped, same
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value, constant
@@ -42,10 +42,7 @@ class Whole(Tensor[Any]):
         return calls.call(_view_or_copy, [self._memory, *regrouped(self._memory, sizes)])
 
     def _axes(self, axis: Axis) -> list[int]:
-        axes = range(self.ndim) if axis is None else [as_axis(item, self.ndim) for item in rules.as_tuple(axis)]
-        if len(set(axes)) != len(axes):
-            raise CompileError(f"axis {axis} names an axis twice")
-        return sorted(axes, reverse=True)
+        return reduced_axes(axis, self.ndim)[::-1]
 
     def _reduce(self, kind: str, dtype: DType, axis: Axis, keepdims: Any) -> Memory:
         """The result is still in the type of the arithmetic."""
@@ -62,12 +59,12 @@ class Whole(Tensor[Any]):
         return _converted(self._reduce(kind, self.dtype, axis, keepdims), self.dtype)
 
     def sum(self, axis: Axis = None, keepdims: bool = False) -> Any:
-        dtype = whole.summed_as(self.dtype)
+        dtype = rules.summed_as(self.dtype)
         return _converted(self._reduce("add", dtype, axis, keepdims), dtype)
 
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
         dtype, count = self.dtype if self.dtype.is_float else F32, product(self.shape[at] for at in self._axes(axis))
-        total = self._reduce("add", whole.summed_as(self.dtype), axis, keepdims)
+        total = self._reduce("add", rules.summed_as(self.dtype), axis, keepdims)
         return whole.each(lambda value: rules.cast(apply("div", value, count), dtype), [total])
 
     def max(self, axis: Axis = None, keepdims: bool = False) -> Any:

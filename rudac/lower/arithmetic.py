@@ -11,13 +11,26 @@ from rudac.lower import maths
 from rudac.lower.mlir import Register, align, fma, select
 
 
-def to_bits(x: Register, dtype: DType) -> Register:
+def _to_bits(x: Register, dtype: DType) -> Register:
     """The 16 bits of a half that is held in `x`."""
     return x.resize(F16).bitcast(U16) if dtype is F16 else (x.bitcast(U32) >> 16).resize(U16)
 
 
-def from_bits(bits: Register, dtype: DType) -> Register:
+def _from_bits(bits: Register, dtype: DType) -> Register:
     return bits.bitcast(F16).resize(F32) if dtype is F16 else (bits.bitcast(U16).resize(U32) << 16).bitcast(F32)
+
+
+def encode(value: Register, dtype: DType, stored: DType) -> Register:
+    """A value of `dtype` as memory holds it, in a type of the same size."""
+    if dtype is BOOL:
+        return value.resize(stored)
+    return (value if value.dtype is dtype else _to_bits(value, dtype)).bitcast(stored)
+
+
+def decode(raw: Register, dtype: DType) -> Register:
+    if dtype is BOOL:
+        return raw.differs(0)
+    return raw.bitcast(dtype) if dtype is accumulator(dtype) else _from_bits(raw, dtype)
 
 
 def _rounded(x: Register, dtype: DType) -> Register:
@@ -49,11 +62,6 @@ def _cast(x: Register, dtype: DType) -> Register:
         x = x.resize(U32) if x.dtype is BOOL else x
         return x.convert(f"arith.{'s' if x.dtype.min else 'u'}itofp", accumulator(dtype))
     return _narrow_to_odd(x) if (x.dtype, dtype) == (F64, F16) else x.resize(accumulator(dtype))
-
-
-def _bitcast(x: Register, source: DType, dtype: DType) -> Register:
-    bits = x if x.dtype is source else to_bits(x, source)
-    return bits.bitcast(dtype) if dtype is accumulator(dtype) else from_bits(bits, dtype)
 
 
 def _extreme(beats: Callable[[Register, Register], Register], a: Register, b: Register) -> Register:
@@ -142,6 +150,6 @@ _EXACT = frozenset({"neg", "abs", "min", "max", "select", "floor", "ceil"})
 def compute(op: Op, operands: list[Register]) -> Register:
     dtype = op.result.dtype
     if op.name == "bitcast":
-        return _bitcast(operands[0], op.args[0].dtype, dtype)
+        return decode(encode(operands[0], op.args[0].dtype, UNSIGNED[dtype.bits]), dtype)
     result = _cast(operands[0], dtype) if op.name == "cast" else RULES[op.name](*align(*operands))
     return result if op.name in _EXACT else _rounded(result, dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rudac.ir.dtypes import BOOL, I64, U8, U16, DType, accumulator
-from rudac.lower.arithmetic import from_bits, to_bits
+from rudac.lower.arithmetic import decode, encode
 from rudac.lower.mlir import POINTER, Code, Register, names, type_name
 
 
@@ -64,14 +64,6 @@ def _stored_as(dtype: DType) -> DType:
     return U8 if dtype is BOOL else dtype if dtype is accumulator(dtype) else U16
 
 
-def _decode(raw: Register, dtype: DType) -> Register:
-    return raw.differs(0) if dtype is BOOL else raw if raw.dtype is dtype else from_bits(raw, dtype)
-
-
-def _encode(value: Register, dtype: DType) -> Register:
-    return value.resize(U8) if dtype is BOOL else value if value.dtype is dtype else to_bits(value, dtype)
-
-
 def advance(pointer: Register, offset: int | Register, dtype: DType) -> Register:
     """A vector of offsets gives a vector of pointers."""
     step = pointer.code.integer(offset)
@@ -103,6 +95,9 @@ class Window:
             offset += 0 if index == 0 else index * stride
         return advance(self.pointer, offset, self.dtype), adjacent
 
+    def _encode(self, value: Register) -> Register:
+        return encode(value, self.dtype, _stored_as(self.dtype))
+
     def _reach(self, point: Point) -> int:
         """How many adjacent elements an access takes. A whole vector is fastest, where there is room for one."""
         aligned = all(index.aligned for index in point.indices if isinstance(index, Ramp))
@@ -120,7 +115,7 @@ class Window:
         """A scalar if every lane has the same position. Lanes outside `mask` get `fill`, and touch no memory."""
         code, (pointer, adjacent) = self.pointer.code, self._address(point)
         if mask or pointer.lanes:
-            rest = _encode((fill or code.constant(0, accumulator(self.dtype))).spread(point.width), self.dtype)
+            rest = self._encode((fill or code.constant(0, accumulator(self.dtype))).spread(point.width))
             operands = [pointer, mask & point.mask(code) if mask else point.mask(code), rest]
             raw = self._access("intr.masked.load" if adjacent else "intr.masked.gather", operands, point.width)
         elif adjacent:
@@ -128,11 +123,11 @@ class Window:
             raw = raw.shuffle([min(lane, raw.lanes) for lane in range(point.width)])
         else:
             raw = self._access("load", [pointer], 0)
-        return _decode(raw, self.dtype)
+        return decode(raw, self.dtype)
 
     def write(self, point: Point, value: Register, mask: Register | None = None) -> None:
         code, (pointer, adjacent) = self.pointer.code, self._address(point)
-        raw = _encode(value.spread(point.width if adjacent or pointer.lanes else 0), self.dtype)
+        raw = self._encode(value.spread(point.width if adjacent or pointer.lanes else 0))
         if mask or pointer.lanes:
             operands = [raw, pointer, mask & point.mask(code) if mask else point.mask(code)]
             self._access("intr.masked.store" if adjacent else "intr.masked.scatter", operands)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, DType, accumulator
 from rudac.ir.ops import view_of, written_buffers
-from rudac.lower.arithmetic import from_bits, to_bits
+from rudac.lower.arithmetic import decode, encode
 from rudac.lower.atomics import atomic
 from rudac.lower.dispatch import Interface
 from rudac.lower.emitter import Emitter
@@ -30,18 +30,6 @@ class Memref(NamedTuple):
 
 def _bits_of(dtype: DType) -> DType:
     return UNSIGNED[8 * dtype.itemsize]
-
-
-def _encode(value: Register, dtype: DType) -> Register:
-    if dtype is BOOL:
-        return value.resize(_bits_of(dtype))
-    return value.bitcast(_bits_of(dtype)) if value.dtype is dtype else to_bits(value, dtype)
-
-
-def _decode(bits: Register, dtype: DType) -> Register:
-    if dtype is BOOL:
-        return bits.differs(0)
-    return bits.bitcast(dtype) if dtype is accumulator(dtype) else from_bits(bits, dtype)
 
 
 class GpuKernel(Emitter, ABC):
@@ -116,12 +104,12 @@ class GpuKernel(Emitter, ABC):
 
     def emit_read(self, op: Op) -> None:
         memref, place, inside = self._element(op)
-        self._guarded(op, inside, lambda: _decode(self._load(memref, place), op.result.dtype))
+        self._guarded(op, inside, lambda: decode(self._load(memref, place), op.result.dtype))
 
     def emit_write(self, op: Op) -> None:
         memref, place, inside = self._element(op)
         with self.code.when(inside):
-            self._store(memref, place, _encode(self.scalar(op.args[-1]), op.args[-1].dtype))
+            self._store(memref, place, encode(self.scalar(op.args[-1]), op.args[-1].dtype, memref.bits))
 
     def emit_atomic(self, op: Op) -> None:
         memref, place, inside = self._element(op)
