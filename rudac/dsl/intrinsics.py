@@ -8,7 +8,7 @@ from rudac.dsl import objects, operators, specialise, tensors, tiles
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.calls import builtin
 from rudac.dsl.comptime import Position, run, to_python
-from rudac.dsl.context import active, builder, in_program, kernel_builder, program_builder
+from rudac.dsl.context import active, builder, current, in_program, kernel_builder, program_builder
 from rudac.dsl.operators import apply
 from rudac.dsl.tensors import Tensor
 from rudac.errors import CompileError
@@ -39,6 +39,10 @@ CUBE_COUNT_Y = position("CUBE_COUNT_Y", lambda: cube_axis("cube_count", 1))
 CUBE_COUNT_Z = position("CUBE_COUNT_Z", lambda: cube_axis("cube_count", 2))
 
 # Compile time
+
+ON_GPU = position("ON_GPU", lambda: current().machine.is_gpu)
+MATRIX_UNITS = position("MATRIX_UNITS", lambda: current().machine.has_matrix_units)
+SHARED_BYTES = position("SHARED_BYTES", lambda: current().machine.shared_bytes)
 
 
 @builtin

@@ -58,6 +58,11 @@ class Machine:
         return self.driver not in ("cpu", "interpret")
 
     @property
+    def has_matrix_units(self) -> bool:
+        """Whether it has the instructions of `rudac.ir.matrices`."""
+        return self.driver == "cuda" and int(self.architecture.removeprefix("sm_")) >= 80
+
+    @property
     def default_units(self) -> int:
         """The cube that `elements=` launches."""
         return min(self.max_units, 1024 if self.driver == "cpu" else 256)
