@@ -69,6 +69,12 @@ class Builder:
         finally:
             self.block, self._known = outer
 
+    def nested(self, block: Block) -> "Builder":
+        """A builder for a region. This one can go on appending meanwhile, in front of the region's op."""
+        inner = Builder(block)
+        inner.location, inner._known = self.location, self._known.new_child()
+        return inner
+
     def emit(
         self,
         name: str,

@@ -151,13 +151,14 @@ class _Run:
         self.cubes = tuple(map(int, cubes))
         if self.rehearsal:
             return []
+        if "units" not in op.attrs or op.attrs.get("tiled"):
+            for buffer in written_buffers(op) & self.values.keys():
+                self.unwritten.pop(id(self.values[buffer]), None)
         if "units" in op.attrs:
             launch = UnitLaunch(op, self.cubes, self.values, self.unwritten, self.strict)
             for number in range(math.prod(self.cubes)):
                 launch.run_cube(number)
             return []
-        for buffer in written_buffers(op):
-            self.unwritten.pop(id(self.values[buffer]), None)
         for number in range(math.prod(self.cubes)):
             self.number = number
             self.cube = tuple(cube_position(self.number, self.cubes, axis) for axis in range(3))

@@ -38,6 +38,7 @@ REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"}
 
 #: Ops that must run even if nothing uses a result of theirs.
 EFFECTS = frozenset({"write", "store", "atomic", "sync_cube", "sync_plane", "print", "prefetch", "trim", "require"})
+EFFECTS |= {"copy_async", "copy_commit", "copy_wait"}
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
 MAX_CUBES = 2**31 - 1

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rudac.errors import KernelFault
-from rudac.ir import arithmetic
+from rudac.ir import arithmetic, matrices
 from rudac.ir.core import Block, Op, Value
+from rudac.ir.dtypes import by_name
 from rudac.ir.ops import ELEMENTWISE, cube_position, view_of, written_buffers
 from rudac.ir.races import RaceDetector
 
@@ -30,13 +31,17 @@ class UnitLaunch:
     ) -> None:
         self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
         self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
-        self.watched = written_buffers(launch) if strict else set()
+        self.watched = written_buffers(launch)
         self.races = RaceDetector(-(-len(self.units) // self.plane_dim), self.plane_dim)
         self.shared: dict[Op, Any] = {}
         self.cube = 0
+        #: A kernel that was made from tiles works on padding too, and clips its accesses unless they are `safe`.
+        self.is_tiled = launch.attrs.get("tiled", False)
+        #: The copies in flight, in the groups that were committed and then the open one.
+        self.copies: list[list[tuple[Op, Any, Any, Any, Any]]] = []
 
     def run_cube(self, number: int) -> None:
-        self.cube, self.shared = number, {}
+        self.cube, self.shared, self.copies = number, {}, [[]]
         self.races.start_cube(number)
         self.block(self.launch.regions[0], [], self.units >= 0)
 
@@ -49,12 +54,12 @@ class UnitLaunch:
         for op in block.ops[:-1]:
             args = [self.get(arg) for arg in op.args]
             if op.name in ELEMENTWISE:
-                if op.name in ("floordiv", "mod") and op.result.dtype.is_integer:
+                if op.name in ("floordiv", "mod") and op.result.dtype.is_integer and not self.is_tiled:
                     self.check(op, active & (args[1] == 0), lambda unit: "integer division by zero")
                 results = arithmetic.evaluate(op.name, args, op.result.dtype)
             else:
                 results = getattr(self, f"run_{op.name}")(op, active, *args)
-            self.values.update(zip(op.results, results if op.regions else [results], strict=False))
+            self.values.update(zip(op.results, results if op.regions or op.results[1:] else [results], strict=False))
         return [self.get(value) for value in block.yields]
 
     def fault(self, op: Op, unit: int, problem: str, remedy: str | None = None) -> KernelFault:
@@ -135,7 +140,8 @@ class UnitLaunch:
     def _reach(self, op: Op, active: Any, view: Any, indices: Sequence[Any]) -> _Access:
         (buffer, valid, places, *layout), source = view, view_of(op.args[0]).buffer
         sizes, inside = layout[: len(indices)], valid
-        self.check(op, active & ~valid, lambda unit: "access through a view whose index is out of range")
+        checked = active & (not self.is_tiled or op.attrs.get("safe", False))
+        self.check(op, checked & ~valid, lambda unit: "access through a view whose index is out of range")
         for index, size, stride in zip(indices, sizes, layout[len(indices) :], strict=True):
             inside, places = inside & (index >= 0) & (index < size), places + index * stride
 
@@ -144,13 +150,13 @@ class UnitLaunch:
 
         self.check(
             op,
-            active & ~inside,
+            checked & ~inside,
             lambda unit: f"index {position(unit)} is out of range for shape {tuple(int(size[unit]) for size in sizes)}",
         )
         is_local = source.op is not None and source.op.name == "local"
         units = self.units[active & inside]
         places = places[units] + (units * (len(buffer) // len(self.units)) if is_local else 0)
-        if source in self.watched and not is_local:
+        if self.strict and (source in self.watched or (source.op and source.op.name == "shared")) and not is_local:
             if race := self.races.access(source, len(buffer), op.name, places, units):
                 other = f"unit {race.other}" + f" of cube number {race.cube}" * (race.cube != self.cube)
                 problem = f"a race: it {_VERBS[op.name]} index {position(race.unit)}, which {other} {_VERBS[race.kind]}"
@@ -180,3 +186,49 @@ class UnitLaunch:
             if kind != "cas" or olds[unit].tobytes() == operands[rank][unit].tobytes():
                 buffer[place] = arithmetic.RULES[kind](olds[unit], new) if kind in ELEMENTWISE else new
         return olds
+
+    # Matrix units
+
+    def run_pack(self, op: Op, active: Any, low: Any, high: Any) -> Any:
+        return matrices.pack(low, high, by_name(op.attrs["dtype"]))
+
+    def _require_planes(self, op: Op, active: Any) -> None:
+        planes = active.reshape(-1, self.plane_dim)
+        self.check(op, (planes.any(axis=1, keepdims=True) & ~planes).ravel(), lambda unit: f"a divergent {op.name}")
+
+    def run_mma(self, op: Op, active: Any, *operands: Any) -> Any:
+        self._require_planes(op, active)
+        return matrices.mma(operands, by_name(op.attrs["dtype"]))
+
+    def _words(self, op: Op, name: str, active: Any, view: Any, index: Any) -> list[_Access]:
+        """The four words of a wide access to shared memory."""
+        self.check(op, active & ((view[2] + index) % 4 != 0), lambda unit: f"word {index[unit]} is not aligned")
+        narrow = Op(name, op.args[:2], [], {"safe": True}, location=op.location)
+        return [self._reach(narrow, active, view, [index + at]) for at in range(4)]
+
+    def run_ldmatrix(self, op: Op, active: Any, view: Any, index: Any) -> Any:
+        self._require_planes(op, active)
+        rows = np.zeros((len(self.units), 4), np.uint32)
+        for at, access in enumerate(self._words(op, "read", active, view, index)):
+            rows[access.units, at] = access.buffer[access.places]
+        return matrices.ldmatrix(rows, op.attrs["transposed"])
+
+    def run_copy_async(self, op: Op, active: Any, view: Any, index: Any, source: Any) -> None:
+        """It may land at any time up to its wait, so until then its words count as written, and hold nothing."""
+        (buffer, valid, place), words = source, np.zeros((len(self.units), 4), np.uint32)
+        count, reads = matrices.COPY_BYTES // buffer.itemsize, active & valid
+        wrong = (place % count != 0) | (place < 0) | (place + count > len(buffer))
+        self.check(op, reads & wrong, lambda unit: f"a copy from element {place[unit]} is out of range or not aligned")
+        words[reads] = buffer[place[reads, None] + np.arange(count)].view(np.uint32)
+        for access in self._words(op, "write", active, view, index):
+            self.unwritten[id(access.buffer)][access.places] = True
+        self.copies[-1].append((op, active, view, index, words))
+
+    def run_copy_commit(self, op: Op, active: Any) -> None:
+        self.copies.append([])
+
+    def run_copy_wait(self, op: Op, active: Any, *views: Any) -> None:
+        while len(self.copies) > 1 + op.attrs["pending"]:
+            for copy, *operands, words in self.copies.pop(0):
+                for at, access in enumerate(self._words(copy, "write", *operands)):
+                    access.buffer[access.places] = words[access.units, at]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rudac.errors import CompileError
 from rudac.ir.core import FLAG, INDEX, Block, Op, Program, Type, Value, buffer_type, view_type
-from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, accumulator
+from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, U32, accumulator
 from rudac.ir.ops import ELEMENTWISE, carried
 
 #: A rule takes an op's operands, and the op, and says whether they are well typed.
@@ -164,6 +164,22 @@ def _array(args: list[Value], op: Op) -> bool:
     return not args and _are(op.results, buffer_type(op.result.dtype)) and op.attrs["size"] > 0
 
 
+_WORD, _WORDS, _SUM = Type(U32), view_type(U32, 1), Type(F32)
+
+
+def _of_halves(operands: list[Type], results: list[Type]) -> Rule:
+    return lambda args, op: _are(args, *operands) and _are(op.results, *results) and op.attrs["dtype"] in ("f16", "bf16")
+
+
+_MATRICES: dict[str, Rule] = {
+    "pack": _of_halves([_SUM] * 2, [_WORD]),
+    "mma": _of_halves([_WORD] * 6 + [_SUM] * 4, [_SUM] * 4),
+    "ldmatrix": lambda args, op: _are([*args, *op.results], _WORDS, INDEX, *[_WORD] * 4) and "transposed" in op.attrs,
+    "copy_async": lambda args, op: not op.results and _are(args, _WORDS, INDEX, view_type(args[2].dtype, 0)),
+    "copy_commit": lambda args, op: not args and not op.results,
+    "copy_wait": lambda args, op: not op.results and _are(args, *[_WORDS] * len(args)) and op.attrs["pending"] >= 0,
+}
+
 _same_shape = _from_tile(lambda source, shape, op: source == shape != ())
 
 _ANYWHERE: dict[str, Rule] = {
@@ -195,6 +211,7 @@ RULES: dict[str, dict[str, Rule]] = {
         "unit_pos": lambda args, op: not args and _are(op.results, INDEX),
         "shuffle": lambda args, op: _are([*op.results, *args], Type(args[0].dtype), Type(args[0].dtype), INDEX),
         "atomic": _access,
+        **_MATRICES,
     },
     "kernel": {
         **_IN_KERNELS,

@@ -64,7 +64,7 @@ def _seen(layout: Layout, hint: Hint) -> Layout:
     """The layout that the code is compiled for. What one stride cannot flatten arrives as a dense copy."""
     if not hint.flat:
         return layout
-    return layout.flat or Layout(layout.dtype, layout.stored, (layout.count,), (layout.dtype.itemsize,))
+    return layout.flat or Layout(layout.dtype, layout.stored, (layout.count,), (layout.dtype.itemsize,), layout.device)
 
 
 def flatten(value: Any, hint: Hint, name: str, key: list[Any], operands: list[Any]) -> None:

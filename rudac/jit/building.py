@@ -12,8 +12,9 @@ import numpy as np
 
 from rudac.dsl.entry import Traced
 from rudac.errors import CompileError, DeviceError
+from rudac.ir.core import Program
 from rudac.ir.interpreter import interpret
-from rudac.ir.machine import demands
+from rudac.ir.machine import Demands, demands
 from rudac.ir.printer import to_text
 from rudac.runtime import cache as disk
 from rudac.runtime import description, operands
@@ -22,20 +23,27 @@ from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Executor, Launcher
 
 
+def _transform(traced: Traced) -> Demands:
+    """Run the passes, and refuse what the machine cannot run."""
+    from rudac.lower import pipeline
+
+    pipeline.transform(traced.program, traced.machine)
+    if shortfall := traced.machine.shortfall(needs := demands(traced.program)):
+        raise DeviceError(f"'{traced.program.name}' needs {shortfall[0]}", shortfall[1])
+    return needs
+
+
 def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
     """Compile a trace for each target. The passes use their programs up. With `dense`, IREE's tools can call it too."""
     # A process that finds everything in the cache never loads the back end.
-    from rudac.lower import iree, module, pipeline
+    from rudac.lower import iree, module
 
     signature, targets = replace(traces[0].signature, units=None), []
     for traced in traces:
         program, machine, ir = traced.program, traced.machine, to_text(traced.program)
         if replace(traced.signature, units=None) != signature:
             raise CompileError(f"'{program.name}' has different results on {traces[0].machine} and {machine}")
-        pipeline.transform(program, machine)
-        if shortfall := machine.shortfall(needs := demands(program)):
-            raise DeviceError(f"'{program.name}' needs {shortfall[0]}", shortfall[1])
-        targets.append(description.describe_target(machine, needs, traced.signature.units, ir))
+        targets.append(description.describe_target(machine, _transform(traced), traced.signature.units, ir))
     refusals = sorted({op.attrs["message"] for x in traces for op in x.program.body.walk() if op.name == "require"})
     parts = [module.Part(traced.program, traced.machine) for traced in traces]
     mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
@@ -52,7 +60,7 @@ def _compiler_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _interpreter(traced: Traced, strict: bool) -> Executor:
+def interpreter(program: Program, strict: bool) -> Executor:
     def execute(values: list[Any], size: int) -> list[Any]:
         arguments: list[Any] = []
         for value in values:
@@ -62,14 +70,16 @@ def _interpreter(traced: Traced, strict: bool) -> Executor:
                 arguments += [np.frombuffer(span, layout.dtype.numpy), *map(np.int64, layout.numbers)]
             else:
                 arguments.append(np.float64(value) if isinstance(value, float) else np.int64(value))
-        return interpret(traced.program, arguments, strict)
+        return interpret(program, arguments, strict)
 
     return execute
 
 
 def launcher(traced: Traced, device: Device) -> Launcher:
     if device.name == "interpret":
-        return Launcher(traced.signature, _interpreter(traced, device.strict), device)
+        if device.target:
+            _transform(traced)
+        return Launcher(traced.signature, interpreter(traced.program, device.strict), device)
     target = astuple(traced.machine)
     parts = [
         to_text(traced.program),

@@ -1,6 +1,5 @@
 """What differs between kinds of device, as a module sees it: IREE's names for the target, and a kernel's function."""
 
-from rudac.errors import DeviceError
 from rudac.ir.core import Op
 from rudac.ir.machine import Machine
 from rudac.lower.cpu.tile_kernel import emit_tile_kernel
@@ -41,14 +40,8 @@ def kernel_function(launch: Op, interface: Interface, machine: Machine) -> tuple
     if not machine.is_gpu:
         target = TARGETS[machine.architecture]
         body = emit_unit_kernel(launch, interface) if units else emit_tile_kernel(launch, interface, target)
-    elif units:
+    else:
         # Without `subgroup_size`, a driver may pick another width, and sums over a plane are silently wrong.
         shape = f" workgroup_size = [{units}, 1, 1] subgroup_size = {machine.plane_dim}"
-        body = _GPUS[machine.driver][2](launch, interface).emit()
-    else:
-        raise DeviceError(
-            f"'{launch.attrs['name']}' is a tile kernel, and those do not run on {machine.driver}",
-            'use device="cpu", or write a unit kernel and launch it with units=',
-            launch.location,
-        )
+        body = _GPUS[machine.driver][2](launch, interface, machine).emit()
     return f"translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{shape}>", body

@@ -6,6 +6,7 @@ from functools import partial
 from rudac.ir.core import Program
 from rudac.ir.machine import Machine
 from rudac.ir.verify import verify
+from rudac.lower.distribute.kernel import distribute
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.fuse import fuse
@@ -27,7 +28,7 @@ def passes(machine: Machine) -> list[Callable[[Program], None]]:
     ]
     everywhere += [prove_bounds, flatten_grids, sink_scalars, remove_dead_code]
     if machine.is_gpu:
-        return [*everywhere, verify]
+        return [*everywhere, partial(distribute, machine=machine), verify]
     target = TARGETS[machine.architecture]
     return [
         *everywhere,

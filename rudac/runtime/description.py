@@ -111,7 +111,7 @@ def choose(fields: dict[str, Any], origin: str, device: str | Device | None) -> 
             f"install iree-base-runtime~={fields['iree']}.0, or compile it again",
         )
     given, failures = None if device is None else _open(device, origin), []
-    driver = given and given.name.partition(":")[0]
+    driver = given and given.driver
     for target in fields["targets"]:
         try:
             if driver in (None, target["target"].partition(":")[0]):

@@ -9,7 +9,7 @@ import numpy as np
 from rudac.ir.dtypes import DType
 from rudac.runtime import devices
 from rudac.runtime.devices import Device
-from rudac.runtime.operands import Layout, Operand, as_array, operand
+from rudac.runtime.operands import Layout, Operand, as_array, is_on_cuda, operand
 
 _serials = itertools.count(1)
 
@@ -27,7 +27,7 @@ class DeviceArray:
         self.device, self.dtype, self.shape, self._storage = device, dtype.numpy, shape, storage
         steps = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         self._layout = Layout(dtype, dtype.numpy, shape, steps, device)
-        self._address = Resident(next(_serials) << 64) if device.machine.is_gpu else storage.ctypes.data
+        self._address = Resident(next(_serials) << 64) if device.is_gpu else storage.ctypes.data
         if isinstance(self._address, Resident):
             self._address.buffer = storage
 
@@ -37,7 +37,7 @@ class DeviceArray:
 
     def numpy(self) -> Any:
         """A copy on the host."""
-        if not self.device.machine.is_gpu:
+        if not self.device.is_gpu:
             return self._storage.copy()
         from rudac.runtime.transfers import download
 
@@ -53,10 +53,11 @@ class DeviceArray:
 def to_device(array: Any, device: str | Device) -> DeviceArray:
     """Copy an array to a device."""
     chosen = devices.device(device)
-    layout, address, _, owner = operand(array.numpy() if isinstance(array, DeviceArray) else array, "array")
+    on_host = array.numpy() if isinstance(array, DeviceArray) else array.cpu() if is_on_cuda(array) else array
+    layout, address, _, owner = operand(on_host, "array")
     dense = np.array(as_array(layout, address), layout.dtype.numpy, order="C")
     del owner
-    if not chosen.machine.is_gpu:
+    if not chosen.is_gpu:
         return DeviceArray(chosen, layout.dtype, layout.shape, dense)
     from rudac.runtime.transfers import upload
 

@@ -39,16 +39,30 @@ class Device:
     name: str
     strict: bool = True
     _interpreted_plane: int = field(default=32, repr=False)
+    #: The GPU whose code the interpreter runs, as the compiler's passes leave it.
+    target: str | None = None
+
+    @property
+    def driver(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def number(self) -> int:
+        return int(self.name.partition(":")[2] or 0)
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether its arrays are out of the host's reach."""
+        return self.driver in REMEDIES
 
     @property
     def gpu(self) -> Gpu:
-        driver, _, number = self.name.partition(":")
-        return gpus(driver)[int(number or 0)]
+        return gpus(self.driver)[self.number]
 
     @property
     def machine(self) -> Machine:
         if self.name == "interpret":
-            return Machine("interpret", "numpy", self._interpreted_plane)
+            return named_machine(self.target) if self.target else Machine("interpret", "numpy", self._interpreted_plane)
         return named_machine(f"cpu:{host_target()}") if self.name == "cpu" else self.gpu.machine
 
     @property
@@ -82,16 +96,23 @@ def _find(name: str) -> Device:
     raise DeviceError(f"there is no device {name!r}", f"{driver} has {len(gpus(driver))}, numbered from 0")
 
 
-def device(name: str | Device | None = None, *, plane_dim: int | None = None, strict: bool | None = None) -> Device:
-    """The device of that name: "cpu", which is the default, "vulkan", "cuda", "cuda:1", an IREE URI, or "interpret"."""
+def device(
+    name: str | Device | None = None, *, plane_dim: int | None = None, strict: bool | None = None, target: str | None = None
+) -> Device:
+    """The device of that name: "cpu", which is the default, "vulkan", "cuda", "cuda:1", an IREE URI, or "interpret".
+
+    With a GPU as its `target`, such as "cuda:sm_80", the interpreter runs what would be compiled for that GPU.
+    """
     found = name if isinstance(name, Device) else _find("cpu" if name is None else str(name))
-    if strict is None and plane_dim is None:
+    if strict is None and plane_dim is None and target is None:
         return found
     if found.name != "interpret":
-        raise DeviceError('plane_dim= and strict= apply only to the "interpret" device')
+        raise DeviceError('plane_dim=, strict= and target= apply only to the "interpret" device')
     if plane_dim not in (None, *_PLANES):
         raise DeviceError(f"plane_dim must be a power of two up to {_PLANES[-1]}, not {plane_dim!r}")
-    return Device(found.name, found.strict if strict is None else strict, int(plane_dim or found.plane_dim))
+    if (target := target or found.target) and (plane_dim or not named_machine(target).is_gpu):
+        raise DeviceError(f"the interpreter's target is a GPU, which sets plane_dim itself, not {target!r}")
+    return Device(found.name, found.strict if strict is None else strict, int(plane_dim or found.plane_dim), target)
 
 
 def named_machine(target: Any) -> Machine:

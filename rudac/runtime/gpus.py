@@ -14,8 +14,8 @@ REMEDIES = {
     "vulkan": "install a Vulkan 1.3 driver and its loader; without a GPU, conda-forge's mesa-lavapipe 26 is one",
     "cuda": "install NVIDIA's driver, 525 or later, so that libcuda can be loaded",
 }
-#: The generations that code is made for. A newer card compiles the newest one's PTX itself.
-CUDA_GENERATIONS = (70, 75, 80, 86, 89, 90)
+#: The generations that code is made for, and a cube's shared memory in KiB. A newer card compiles the newest one's PTX.
+CUDA_GENERATIONS = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 _LIBRARIES = {
     "win32": {"vulkan": "vulkan-1.dll", "cuda": "nvcuda.dll"},
@@ -42,24 +42,29 @@ def vulkan_machine(plane_dim: int, units: int = 1024, shared: int = 32768, span:
     return Machine("vulkan", f"plane{plane_dim}", plane_dim, min(units, 1024), shared, min(span, 1 << 31), lacks)
 
 
-def cuda_machine(generation: int, units: int = 1024, shared: int = 49152) -> Machine:
-    return Machine("cuda", f"sm_{generation}", 32, units, shared)
+def cuda_machine(generation: int, units: int = 1024, shared: int | None = None) -> Machine:
+    return Machine("cuda", f"sm_{generation}", 32, units, shared or CUDA_GENERATIONS[generation] << 10)
+
+
+@cache
+def library(driver: str) -> ctypes.CDLL:
+    return ctypes.CDLL(_LIBRARIES[driver])
 
 
 def _vulkan_properties() -> dict[str, tuple[bytes, list[int]]]:
     """For each device's name, its properties and its core features."""
-    library, instance = ctypes.CDLL(_LIBRARIES["vulkan"]), ctypes.c_void_p()
+    vulkan, instance = library("vulkan"), ctypes.c_void_p()
     found: dict[str, tuple[bytes, list[int]]] = {}
-    if library.vkCreateInstance(struct.pack("i60x", 1), None, ctypes.byref(instance)):
+    if vulkan.vkCreateInstance(struct.pack("i60x", 1), None, ctypes.byref(instance)):
         return found
     count, handles = ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
-    library.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
+    vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
     for handle in map(ctypes.c_void_p, handles[: count.value]):
         properties, features = ctypes.create_string_buffer(1024), (ctypes.c_uint32 * 55)()
-        library.vkGetPhysicalDeviceProperties(handle, properties)
-        library.vkGetPhysicalDeviceFeatures(handle, features)
+        vulkan.vkGetPhysicalDeviceProperties(handle, properties)
+        vulkan.vkGetPhysicalDeviceFeatures(handle, features)
         found[properties.raw[_NAME:].split(b"\0")[0].decode()] = properties.raw, list(features)
-    library.vkDestroyInstance(instance, None)
+    vulkan.vkDestroyInstance(instance, None)
     return found
 
 
@@ -83,18 +88,18 @@ def _vulkan(driver: Any, infos: list[dict[str, Any]]) -> list[Machine]:
 
 def _cuda(driver: Any, infos: list[dict[str, Any]]) -> list[Machine]:
     """IREE has started the driver, and lists devices in its order."""
-    library = ctypes.CDLL(_LIBRARIES["cuda"])
+    cuda = library("cuda")
 
     def machine(ordinal: int) -> Machine:
         device, values = ctypes.c_int(), {name: ctypes.c_int() for name in (_MAX_THREADS, _MAJOR, _MINOR, _MAX_SHARED)}
-        status = library.cuDeviceGet(ctypes.byref(device), ordinal)
-        if status or any(library.cuDeviceGetAttribute(ctypes.byref(to), name, device) for name, to in values.items()):
+        status = cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+        if status or any(cuda.cuDeviceGetAttribute(ctypes.byref(to), name, device) for name, to in values.items()):
             raise OSError(f"cannot read the properties of device {ordinal}")
         threads, major, minor, shared = (value.value for value in values.values())
         usable = [generation for generation in CUDA_GENERATIONS if generation <= 10 * major + minor]
         if not usable:
             raise OSError(
-                f"device {ordinal} is sm_{major}{minor}, and the oldest supported is sm_{CUDA_GENERATIONS[0]}"
+                f"device {ordinal} is sm_{major}{minor}, and the oldest supported is sm_{min(CUDA_GENERATIONS)}"
             )
         return cuda_machine(usable[-1], threads, shared)
 

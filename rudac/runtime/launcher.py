@@ -16,7 +16,7 @@ from rudac.runtime.devices import Device
 from rudac.runtime.operands import Layout, Operand, as_array, is_torch, operand, to_torch
 
 #: Takes a number or a (layout, address) pair for each parameter, then a kernel's cube counts, and a measure of the
-#: call's size. Returns NumPy arrays, or arrays on its GPU.
+#: call's size. Returns NumPy arrays, or arrays on its GPU: torch's if the first tensor is.
 Executor = Callable[[list[Any], int], list[Any]]
 
 
@@ -68,13 +68,15 @@ def _adapt(parameter: Parameter, given: Operand, seen: Layout | None, staged: li
         raise ArgumentError(f"'{name}' holds {layout.dtype}, but must hold {parameter.dtype}")
     if not parameter.flat and len(layout.shape) != len(parameter.shape):
         raise ArgumentError(f"'{name}' has shape {layout.shape}, but must have {len(parameter.shape)} axes")
-    if seen and seen.is_native and not address & layout.misalignment and (unit is None or layout.device):
-        return seen, address
-    original = as_array(layout, address)
-    if parameter.flat or unit is None:
-        copy = np.array(original, layout.dtype.numpy, order="C")
-    else:
-        copy = np.array(original.swapaxes(unit, -1), layout.dtype.numpy, order="C").swapaxes(unit, -1)
+    if seen and seen.is_native and not address & layout.misalignment:
+        if unit in (None, seen.unit_axis) or isinstance(given[3], DeviceArray):
+            return seen, address
+    original = given[3] if layout.device else as_array(layout, address)
+
+    def dense(array: Any) -> Any:
+        return array.contiguous() if layout.device else np.array(array, layout.dtype.numpy, order="C")
+
+    copy = dense(original) if parameter.flat or unit is None else dense(original.swapaxes(unit, -1)).swapaxes(unit, -1)
     staged.append((parameter, original, copy))
     return operand(copy.reshape(-1) if parameter.flat else copy, name)[:2]
 
@@ -90,7 +92,7 @@ class Launcher:
         self._expected = [(at, p, (p.dtype, len(p.shape or ()), p.unit_axis, None)) for at, p in enumerate(parameters)]
 
     def _refuse_foreign(self, parameter: Parameter, home: Device | None) -> None:
-        if home and home != self._device and home.machine.is_gpu:
+        if home and home != self._device and home.is_gpu:
             raise ArgumentError(
                 f"'{parameter.name}' is on {home.name}, but the launch is on {self._device.name}",
                 "move it with rd.to_device",
@@ -110,7 +112,7 @@ class Launcher:
         if isinstance(first, DeviceArray):
             return result if isinstance(result, DeviceArray) else to_device(result, self._device)
         result = result.numpy() if isinstance(result, DeviceArray) else result
-        return to_torch(result) if is_torch(first) else result
+        return to_torch(result) if is_torch(first) and not first.is_cuda else result
 
     def _returned(self, operands: Sequence[Any], results: list[Any]) -> Any:
         results = [self._like(operands[self._tensors[0]][3] if self._tensors else None, result) for result in results]

@@ -12,6 +12,7 @@ import numpy as np
 from rudac.errors import ArgumentError, DeviceError
 from rudac.ir import dtypes
 from rudac.ir.dtypes import BF16, DType
+from rudac.runtime import devices
 
 #: Every byte from address 1 on. Slicing this is several times as fast as making a ctypes array for each call.
 _ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
@@ -25,7 +26,7 @@ def memory(address: int, size: int) -> memoryview:
 class Layout:
     """All that follows from an array's dtype, shape and strides in bytes. Launches look it up and compute nothing.
 
-    `device` is where an array from `rd.to_device` lives.
+    `device` is where an array from `rd.to_device`, or a torch tensor on CUDA, lives.
     """
 
     def __init__(
@@ -83,16 +84,21 @@ def _numpy_layout(stored: np.dtype[Any], shape: tuple[int, ...], steps: tuple[in
 
 
 @lru_cache(maxsize=4096)
-def _torch_layout(stored: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout | None:
+def _torch_layout(stored: Any, shape: tuple[int, ...], strides: tuple[int, ...], gpu: int) -> Layout | None:
     name = str(stored).removeprefix("torch.")
     dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
     if dtype is None:
         return None
-    return Layout(dtype, dtype.numpy, tuple(shape), tuple(stride * dtype.itemsize for stride in strides))
+    home = devices.device(f"cuda:{gpu}") if gpu >= 0 else None
+    return Layout(dtype, dtype.numpy, tuple(shape), tuple(stride * dtype.itemsize for stride in strides), home)
 
 
 def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_on_cuda(value: Any) -> bool:
+    return is_torch(value) and value.is_cuda
 
 
 def _unsupported(name: str, dtype: Any) -> ArgumentError:
@@ -100,7 +106,7 @@ def _unsupported(name: str, dtype: Any) -> ArgumentError:
 
 
 def _from_torch(tensor: Any, name: str) -> Operand:
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise DeviceError(f"'{name}' is on the device '{tensor.device}', which has no back end", "move it with .cpu()")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ArgumentError(
@@ -109,9 +115,10 @@ def _from_torch(tensor: Any, name: str) -> Operand:
     writable = not tensor.is_neg()
     tensor = tensor if writable else tensor.resolve_neg()
     try:
-        layout, address = _torch_layout(tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
+        strides, address = tensor.stride(), tensor.data_ptr()
     except RuntimeError:
         raise ArgumentError(f"'{name}' must be a dense, strided tensor") from None
+    layout = _torch_layout(tensor.dtype, tensor.shape, strides, tensor.get_device())
     if layout is None:
         raise _unsupported(name, tensor.dtype)
     if not address and layout.count:

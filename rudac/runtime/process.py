@@ -26,12 +26,12 @@ class Process:
 
     def __init__(self) -> None:
         self.instance = _keep_forever(rt.VmInstance())
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._drivers: dict[str, Any] = {}
         self._devices: dict[str | Device, Any] = {}
 
     def driver(self, name: str) -> Any:
-        with self._lock:
+        with self.lock:
             if name not in self._drivers:
                 rt.parse_flags(
                     f"--task_topology_group_count={thread_count()}", f"--task_worker_local_memory={MAX_SCRATCH_BYTES}"
@@ -41,7 +41,7 @@ class Process:
 
     def device(self, which: str | Device) -> Any:
         """One of IREE's CPU drivers by name, or a GPU."""
-        with self._lock:
+        with self.lock:
             if which not in self._devices:
                 self._devices[which] = _keep_forever(self._open(which))
             return self._devices[which]

@@ -1,19 +1,24 @@
 """Buffers on a GPU, and copies to and from them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from rudac.errors import DeviceError
-from rudac.runtime import process
+from rudac.runtime import cuda, process
 from rudac.runtime.devices import Device
 from rudac.runtime.process import rt
 
 _ON_DEVICE, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _ON_HOST = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
 _STAGING = int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING_SCOPED)
+
+
+def entered(device: Device) -> AbstractContextManager[None]:
+    """What every use of a GPU goes inside."""
+    return cuda.entered(device) if device.driver == "cuda" else nullcontext()
 
 
 @contextmanager
@@ -24,15 +29,16 @@ def _opened(device: Device, size: int) -> Iterator[Any]:
             "split it, or pass a dense copy of a strided view",
         )
     try:
-        yield process.current.device(device)
+        with entered(device):
+            yield process.current.device(device)
     except (RuntimeError, ValueError, MemoryError) as error:
         raise DeviceError(f"{device.name} cannot move or hold {size} bytes: {str(error).splitlines()[0]}") from None
 
 
 def allocate(device: Device, size: int) -> Any:
-    """Vulkan has no empty buffers."""
+    """A kernel reads a buffer's first element in place of one that is out of range, so no buffer is empty."""
     with _opened(device, size) as opened:
-        return opened.allocator.allocate_buffer(_ON_DEVICE, _USAGE, max(size, 4))
+        return opened.allocator.allocate_buffer(_ON_DEVICE, _USAGE, max(size, 8))
 
 
 def upload(device: Device, data: Any) -> Any:

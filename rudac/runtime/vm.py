@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 import threading
 from collections.abc import Iterator
 from itertools import islice
@@ -13,7 +14,7 @@ import numpy as np
 from rudac.errors import ArgumentError, DeviceError
 from rudac.ir.dtypes import DType
 from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
-from rudac.runtime import process, transfers
+from rudac.runtime import cuda, process, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
 from rudac.runtime.devices import Device
 from rudac.runtime.operands import as_array, memory
@@ -121,27 +122,54 @@ class CpuModule(_Module):
 class GpuModule(_Module):
     """An array on the host is copied to the device for the call, and back if it is `Mut`."""
 
+    def _borrow(self, address: int, size: int) -> tuple[Any, int]:
+        """A buffer over torch's memory, and how many bytes before the address it starts."""
+        early = address % cuda.ALIGNMENT
+        if not size:
+            return transfers.allocate(self._device, 0), 0
+        return cuda.borrow(self._device, address - early, size + early), early
+
+    def _result(self, dtype: DType, shape: tuple[int, ...], length: int, in_torch: bool) -> tuple[Any, Any]:
+        """A new array, and its buffer."""
+        if not in_torch:
+            buffer = transfers.allocate(self._device, length)
+            return DeviceArray(self._device, dtype, shape, buffer), buffer
+        torch = sys.modules["torch"]
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.numpy_name), device=self._device.number)
+        return tensor, self._borrow(tensor.data_ptr(), length)[0]
+
     def __call__(self, values: list[Any], size: int) -> list[Any]:
-        device, arguments, changed, results = self._device, rt.VmVariantList(32), [], []
+        with transfers.entered(self._device):
+            return self._run(values)
+
+    def _run(self, values: list[Any]) -> list[Any]:
+        device, arguments, changed, results, in_torch = self._device, rt.VmVariantList(32), [], [], []
         context, parameters = self._context(device), self._signature.parameters
         for at, value in enumerate(values):
             if type(value) is not tuple:
                 (arguments.push_float if type(value) is float else arguments.push_int)(value)
                 continue
-            layout, address = value
-            if isinstance(address, Resident):
+            (layout, address), early = value, 0
+            in_torch.append(not isinstance(address, Resident) and layout.device == device)
+            if in_torch[-1]:
+                buffer, early = self._borrow(address + layout.low, layout.span)
+            elif isinstance(address, Resident):
                 buffer = address.buffer
             else:
                 buffer = transfers.upload(device, memory(address + layout.low, layout.span))
                 changed += [(layout, address, buffer)] if parameters[at].mutable and layout.count else []
             arguments.push_ref(buffer)
-            for number in layout.numbers:
+            for number in layout.numbers[0] + early // layout.dtype.itemsize, *layout.numbers[1:]:
                 arguments.push_int(number)
         with context.lock:
             try:
-                for dtype, shape, length in self._results(context, arguments):
-                    arguments.push_ref(buffer := transfers.allocate(device, length))
-                    results.append(DeviceArray(device, dtype, shape, buffer))
+                for described in self._results(context, arguments):
+                    result, buffer = self._result(*described, any(in_torch[:1]))
+                    arguments.push_ref(buffer)
+                    results.append(result)
+                if any(in_torch):
+                    # IREE has a stream of its own, and the call returns once that is idle.
+                    sys.modules["torch"].cuda.current_stream(device.number).synchronize()
                 context.invoke(context.run, arguments, context.no_results)
             except _FAILURES as error:
                 raise self._explain(error) from None

@@ -1,9 +1,14 @@
 """What is CUDA's own in a unit kernel."""
 
-from rudac.ir.core import Op
-from rudac.ir.dtypes import I32
+from rudac.ir.core import Op, Value
+from rudac.ir.dtypes import BF16, F32, I32, U32, DType
+from rudac.ir.matrices import COPY_BYTES
+from rudac.ir.ops import view_of
 from rudac.lower.gpu.kernel import LlvmKernel, Memref
-from rudac.lower.mlir import Register, names
+from rudac.lower.mlir import Register, names, select
+
+_GLOBAL, _SHARED = (DType(f"!llvm.ptr<{space}>", "p", 64) for space in (1, 3))
+_PAIR_OF_F16 = "vector<2xf16>"
 
 
 class CudaKernel(LlvmKernel):
@@ -28,3 +33,70 @@ class CudaKernel(LlvmKernel):
 
     def emit_sync_plane(self, op: Op) -> None:
         self.code.emit(f"nvvm.bar.warp.sync {self.code.constant(-1, I32)} : i32")
+
+    def op(self, op: Op) -> None:
+        """One instruction does what takes several in portable arithmetic."""
+        is_f32, is_recent = all(arg.dtype is F32 for arg in op.args), self.machine.has_matrix_units
+        if is_f32 and op.name == "exp2":
+            self.scalars[op.result] = self._instruction("ex2.approx.ftz.f32 $0, $1;", F32, op)
+        elif is_f32 and is_recent and op.name in ("min", "max"):
+            self.scalars[op.result] = self._instruction(f"{op.name}.NaN.f32 $0, $1, $2;", F32, op)
+        elif is_f32 and is_recent and op.name == "cast" and op.result.dtype is BF16:
+            self.scalars[op.result] = self._instruction("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", U32, op).bitcast(F32)
+        else:
+            super().op(op)
+
+    def _instruction(self, ptx: str, dtype: DType, op: Op) -> Register:
+        self.assemble(ptx, [*map(self.scalar, op.args)], [result := self.code.fresh(dtype)], is_pure=True)
+        return result
+
+    # Matrix units. These are intrinsics and not assembly, so that LLVM keeps the units of a plane together at them.
+
+    def _intrinsic(self, name: str, operands: list[Register], results: list[Value], dtype: DType = U32) -> None:
+        whole = f"!llvm.struct<({names([self.code.constant(0, dtype).type] * len(results))})>" if results else "()"
+        text = f'llvm.call_intrinsic "llvm.nvvm.{name}"({names(operands)}) : ({names([x.type for x in operands])}) -> {whole}'
+        if not results:
+            self.code.emit(text)
+            return
+        returned = self.code.handle(text)
+        for at, result in enumerate(results):
+            self.scalars[result] = self.code.value(f"llvm.extractvalue {returned}[{at}] : {whole}", dtype)
+
+    def _pointer(self, buffer: Value, place: Register) -> Register:
+        memref = self.memrefs[buffer]
+        base = self.address(memref).convert("llvm.inttoptr", space := _SHARED if memref.space == "shared" else _GLOBAL)
+        types = f"({base.type}, i64) -> {base.type}, i{memref.bits.bits}"
+        return self.code.value(f"llvm.getelementptr inbounds {base}[{place}] : {types}", space)
+
+    def _word(self, op: Op) -> Register:
+        view = view_of(op.args[0])
+        return self._pointer(view.buffer, self.scalar(op.args[1]) + self.number(view.offset))
+
+    def emit_pack(self, op: Op) -> None:
+        self.scalars[op.result] = self._instruction(f"cvt.rn.{op.attrs['dtype']}x2.f32 $0, $2, $1;", U32, op)
+
+    def emit_mma(self, op: Op) -> None:
+        operands, is_f16 = [*map(self.scalar, op.args)], op.attrs["dtype"] == "f16"
+        if is_f16:
+            operands[:6] = [word.convert("llvm.bitcast", DType(_PAIR_OF_F16, "p", 32)) for word in operands[:6]]
+        self._intrinsic(f"mma.m16n8k16.row.col.{'f32.f32' if is_f16 else 'bf16'}", operands, op.results, F32)
+
+    def emit_ldmatrix(self, op: Op) -> None:
+        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * op.attrs['transposed']}.b16"
+        self._intrinsic(name, [self._word(op)], op.results)
+
+    def emit_copy_async(self, op: Op) -> None:
+        """What it does not read, it fills with zeros."""
+        source, name = view_of(op.args[2]), f"cp.async.cg.shared.global.{COPY_BYTES}"
+        valid, place = self.scalar(source.valid), self.scalar(source.offset)
+        if source.valid.const:
+            self._intrinsic(name, [self._word(op), self._pointer(source.buffer, place)], [])
+        else:
+            size = select(valid, self.code.constant(COPY_BYTES, I32), 0)
+            self._intrinsic(f"{name}.s", [self._word(op), self._pointer(source.buffer, select(valid, place, 0)), size], [])
+
+    def emit_copy_commit(self, op: Op) -> None:
+        self._intrinsic("cp.async.commit.group", [], [])
+
+    def emit_copy_wait(self, op: Op) -> None:
+        self._intrinsic("cp.async.wait.group", [self.code.constant(op.attrs["pending"], I32)], [])

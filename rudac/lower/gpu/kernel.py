@@ -1,18 +1,19 @@
 """What a unit kernel is on any GPU: one thread for each unit. Memory holds plain integers, whatever they stand for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Op
-from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, DType, accumulator
+from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, DType
+from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of, written_buffers
 from rudac.lower.arithmetic import decode, encode
 from rudac.lower.atomics import atomic
 from rudac.lower.dispatch import Interface
 from rudac.lower.emitter import Emitter
-from rudac.lower.mlir import Code, Register, names, type_name
+from rudac.lower.mlir import Code, Register, names, select, type_name
 
 #: Cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
 GRID_ROW = 65535
@@ -35,9 +36,9 @@ def _bits_of(dtype: DType) -> DType:
 class GpuKernel(Emitter, ABC):
     local_space = ""
 
-    def __init__(self, code: Code, launch: Op, interface: Interface) -> None:
+    def __init__(self, code: Code, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(code)
-        self.launch, self.interface, self.plane_dim = launch, interface, launch.attrs["plane_dim"]
+        self.launch, self.interface, self.machine, self.plane_dim = launch, interface, machine, launch.attrs["plane_dim"]
         self.memrefs = {buffer: self._binding(at, buffer.dtype) for at, buffer in enumerate(interface.buffers)}
         control = self._binding(len(interface.buffers), U32) if interface.spills else None
         self.scalars.update(interface.unpack(code, lambda at: self._load(control, at)))
@@ -98,13 +99,12 @@ class GpuKernel(Emitter, ABC):
         inside = self.code.constant(True, BOOL) if safe else reduce(Register.__and__, tests, self.scalar(view.valid))
         return self.memrefs[view.buffer], sum(terms, self.scalar(view.offset)), inside
 
-    def _guarded(self, op: Op, inside: Register, access: Callable[[], Register]) -> None:
-        zero = self.code.constant(0, accumulator(op.result.dtype))
-        self.receive(op.results, self.code.branch(inside, lambda: [access()], lambda: [zero]))
-
     def emit_read(self, op: Op) -> None:
+        """A branch would make each load wait for the one before, so one that is out of range reads element 0."""
         memref, place, inside = self._element(op)
-        self._guarded(op, inside, lambda: decode(self._load(memref, place), op.result.dtype))
+        is_safe = op.attrs.get("safe")
+        bits = self._load(memref, place) if is_safe else select(inside, self._load(memref, select(inside, place, 0)), 0)
+        self.scalars[op.result] = decode(bits, op.result.dtype)
 
     def emit_write(self, op: Op) -> None:
         memref, place, inside = self._element(op)
@@ -114,7 +114,9 @@ class GpuKernel(Emitter, ABC):
     def emit_atomic(self, op: Op) -> None:
         memref, place, inside = self._element(op)
         operands = [self.scalar(arg) for arg in op.args[1 + len(op.args[0].shape) :]]
-        self._guarded(op, inside, lambda: self.update(memref, place, op.attrs["kind"], operands))
+        zero = self.code.constant(0, op.result.dtype)
+        arms = lambda: [self.update(memref, place, op.attrs["kind"], operands)], lambda: [zero]
+        self.receive(op.results, self.code.branch(inside, *arms))
 
     def update(self, memref: Memref, place: Register, kind: str, operands: list[Register]) -> Register:
         return atomic(partial(self.primitive, memref, place), kind, *operands)
@@ -150,8 +152,8 @@ class LlvmKernel(GpuKernel):
 
     constraints: dict[str, str]
 
-    def __init__(self, launch: Op, interface: Interface) -> None:
-        super().__init__(Code(), launch, interface)
+    def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
+        super().__init__(Code(), launch, interface, machine)
         if any(op.name in ("sync_cube", "sync_plane") for op in launch.regions[0].walk()):
             # IREE marks buffers `noalias`, so LLVM may move an access across a barrier unless they escape.
             for buffer in filter(written_buffers(launch).__contains__, interface.buffers):
@@ -160,11 +162,11 @@ class LlvmKernel(GpuKernel):
     def address(self, memref: Memref) -> Register:
         return self.code.from_index(f"memref.extract_aligned_pointer_as_index {memref.name} : {memref.type} -> index")
 
-    def assemble(self, assembly: str, operands: list[Register], results: Sequence[Register] = ()) -> None:
+    def assemble(self, assembly: str, operands: list[Register], results: Sequence[Register] = (), is_pure: bool = False) -> None:
         letters = [f"={self.constraints[x.type]}" for x in results] + [self.constraints[x.type] for x in operands]
         inputs, outputs = (names([register.type for register in group]) for group in (operands, results))
-        constraints = ",".join([*letters, "~{memory}"])
-        text = f'llvm.inline_asm has_side_effects "{assembly}", "{constraints}" {names(operands)}'
+        constraints = ",".join(letters if is_pure else [*letters, "~{memory}"])
+        text = f'llvm.inline_asm {"has_side_effects" * (not is_pure)} "{assembly}", "{constraints}" {names(operands)}'
         self.code.emit(f"{text} : ({inputs}) -> ({outputs})", results)
 
     def emit_sync_cube(self, op: Op) -> None:

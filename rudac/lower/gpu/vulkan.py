@@ -3,6 +3,7 @@
 from rudac.errors import DeviceError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import U32, DType
+from rudac.ir.machine import Machine
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.kernel import GpuKernel, Memref
 from rudac.lower.mlir import Code, Register, names
@@ -26,8 +27,8 @@ class _ExactCode(Code):
 class VulkanKernel(GpuKernel):
     local_space = ", #spirv.storage_class<Function>"
 
-    def __init__(self, launch: Op, interface: Interface) -> None:
-        super().__init__(_ExactCode(), launch, interface)
+    def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
+        super().__init__(_ExactCode(), launch, interface, machine)
 
     def emit_atomic(self, op: Op) -> None:
         if op.result.dtype.bits == 64:

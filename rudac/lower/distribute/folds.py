@@ -1,0 +1,64 @@
+"""Reductions and running sums."""
+
+from functools import partial, reduce
+
+from rudac.ir.core import Op, Type, Value, constant
+from rudac.lower.distribute.layouts import Axis
+from rudac.lower.distribute.shared import to_words
+from rudac.lower.distribute.tiles import Tiles
+from rudac.lower.distribute.writer import Index, Indices
+
+
+def fold(tiles: Tiles, op: Op) -> None:
+    """Within a unit, then across a plane by shuffles, then across planes through shared memory."""
+    writer, (tile,), at, kind, dtype = tiles.writer, op.args, op.attrs["axis"], op.attrs["kind"], op.result.dtype
+    layout, size, combine = tiles.layouts.held(tile), tile.shape[at], partial(writer.apply, kind)
+    axis, rest = layout[at] or Axis(1, ()), layout[:at] + layout[at + 1 :]
+    neutral = constant({"add": -0.0, "min": dtype.max, "max": dtype.min}[kind], dtype)
+    width = tiles.machine.plane_dim
+    lane, planes = writer.apply("and", writer.unit.value, width - 1), tuple(b for b in axis.bits if 1 << b >= width)
+
+    def shuffled(value: Value, source: Value) -> Value:
+        return writer.builder.value("shuffle", [value, source], value.type)
+
+    def in_plane(indices: Indices) -> Value:
+        line = (writer.first(axis) + slot for slot in axis.slots(size))
+        elements = ((index.below(size), tiles.element(tile, (*indices[:at], index, *indices[at:]))) for index in line)
+        total = reduce(combine, (writer.apply("select", *pair, neutral) for pair in elements))
+        for bit in axis.bits[: len(axis.bits) - len(planes)]:
+            total = combine(total, shuffled(total, writer.apply("xor", lane, 1 << bit)))
+        # Lanes may differ in the sign of a zero, and a scalar can decide a branch that has a barrier in it.
+        return total if indices or not dtype.is_float else shuffled(total, constant(0))
+
+    slots = writer.slots(rest, op.result.shape)
+    totals = [*map(in_plane, slots)]
+    if planes:
+        parts = Value(Type(dtype, (*op.result.shape, count := 1 << len(planes))))
+        tiles.keep(parts, (*rest, Axis(1, planes)), totals)
+        lines = ([tiles.element(parts, (*indices, writer.index(at))) for at in range(count)] for indices in slots)
+        totals = [reduce(combine, line) for line in lines]
+    if op.result.shape:
+        tiles.keep(op.result, rest, totals)
+    else:
+        tiles.scalars[op.result] = totals[0]
+
+
+def scan(tiles: Tiles, op: Op) -> None:
+    """In place in shared memory, a line to a unit."""
+    writer, (tile,), at = tiles.writer, op.args, op.attrs["axis"]
+    tiles.fill(shared := tiles.allocate(tile, packed=False), tile)
+    size, lines, phase = tile.shape[at], (*tile.shape[:at], 1, *tile.shape[at + 1 :]), next(tiles.phases)
+
+    def line(start: Indices) -> None:
+        def along(index: Index) -> Indices:
+            return *start[:at], index, *start[at + 1 :]
+
+        total = [shared.read(along(writer.index(0)))]
+        with writer.loop(constant(1), size, 1, total) as step:
+            indices = along(writer.index(step, size - 1))
+            total[0] = writer.apply("add", total[0], shared.read(indices))
+            shared.write(indices, to_words(writer, tiles.machine, total[0]), phase=phase)
+
+    with writer.sweep(lines, shared.inner, batch=1) as ((start, guard),):
+        writer.branch(guard, partial(line, start))
+    writer.known[op.result, False] = shared

@@ -1,0 +1,122 @@
+"""The pass itself: control flow, scalars and stores. Every unit computes every scalar, so they all branch alike."""
+
+from functools import partial
+
+from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
+from rudac.ir.machine import Machine
+from rudac.ir.ops import view_of, written_buffers
+from rudac.lower.distribute import barriers, folds, products
+from rudac.lower.distribute.copies import Copies
+from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
+from rudac.lower.distribute.tiles import Tiles
+from rudac.lower.distribute.writer import Writer
+from rudac.lower.passes.dead_code import remove_dead_code
+
+
+class _Kernel:
+    """`comfort` is 2 to load ahead, 1 only to stage the operands of products, and 0 to use the least shared memory."""
+
+    def __init__(self, launch: Op, machine: Machine, comfort: int) -> None:
+        (body,), self.written, self.comfort = launch.regions, written_buffers(launch), comfort
+        self.writer = Writer(choose_cube(body, machine))
+        self.tiles = Tiles(self.writer, Layouts(body, self.writer.cube), machine)
+        self.copies = Copies(self.tiles, self.written, self.op)
+        self.block(body)
+        self.writer.builder.emit("yield", [])
+
+    def block(self, block: Block) -> None:
+        for op in block.ops[:-1]:
+            self.op(op)
+
+    def op(self, op: Op) -> None:
+        tiles, writer = self.tiles, self.writer
+        writer.builder.location = op.location
+        tiles.depths.update(dict.fromkeys(op.results, len(writer.scopes)))
+        if op.name in ("for", "if", "store", "write"):
+            getattr(self, f"lower_{op.name}")(op)
+        elif op.name == "dot":
+            products.multiply(tiles, self.copies, op, stages=self.comfort > 0)
+        elif op.name in ("reduce", "cumsum"):
+            (folds.fold if op.name == "reduce" else folds.scan)(tiles, op)
+        elif op.name in ("load", "gather") and view_of(op.args[0]).buffer in self.written:
+            # It cannot wait to be wanted: a store may come first.
+            tiles.keep(op.result, layout := tiles.layouts.held(op.result), tiles.elements(op.result, layout))
+        elif op.name == "extract" and not op.result.shape:
+            tiles.scalars[op.result] = tiles.extracted(op)
+        elif not op.result.type.is_tile:
+            writer.builder.block.ops.append(op.clone(tiles.scalars))
+
+    def lower_write(self, op: Op) -> None:
+        copy, writer = op.clone(self.tiles.scalars), self.writer
+        writer.branch(writer.apply("eq", writer.unit.value, 0), lambda: writer.builder.block.ops.append(copy))
+
+    def lower_store(self, op: Op) -> None:
+        tiles, writer, (view, *_, tile, mask), phase = self.tiles, self.writer, op.args, next(self.tiles.phases)
+
+        def write(operands: list[Value]) -> None:
+            writer.builder.emit("write", [tiles.scalar(view), *operands], phase=phase)
+
+        inner = view_of(view).unit_axis
+        with tiles.places(tile, tile.shape, contiguous_axis(tile) if inner is None else inner, 1) as places:
+            steps = []
+            for indices, guard in places:
+                operands = [*tiles.position(op, indices), tiles.element(tile, indices)]
+                steps.append((writer.all(guard, tiles.element(mask, indices)), partial(write, operands)))
+            writer.guarded(steps)
+
+    def hand_over(self, values: list[Value], receivers: list[Value]) -> list[Value]:
+        """What crosses into or out of a region: a tile goes as each unit's elements."""
+        tiles, pairs = self.tiles, zip(values, receivers, strict=True)
+        return [element for value, to in pairs for element in tiles.elements(value, tiles.layouts.held(to))]
+
+    def receive(self, receivers: list[Value], values: list[Value]) -> None:
+        tiles, rest = self.tiles, iter(values)
+        for receiver in receivers:
+            if receiver.type.is_tile:
+                layout = tiles.layouts.held(receiver)
+                tiles.keep(receiver, layout, [next(rest) for _ in self.writer.slots(layout, receiver.shape)])
+            else:
+                tiles.scalars[receiver] = next(rest)
+
+    def lower_if(self, op: Op) -> None:
+        writer, arms = self.writer, [Block(), Block()]
+        for region, arm in zip(op.regions, arms, strict=True):
+            with writer.region(arm, is_once=True):
+                self.block(region)
+                writer.builder.emit("yield", self.hand_over(region.yields, op.results))
+        types = [value.type for value in arms[0].yields]
+        self.receive(op.results, writer.builder.emit("if", [self.tiles.scalar(op.args[0])], types, arms, uniform=True).results)
+
+    def lower_for(self, op: Op) -> None:
+        """With a ring, the loop also carries the number of the copy that its trip reads."""
+        writer, scalar, (region,) = self.writer, self.tiles.scalar, op.regions
+        ring = self.copies.open_ring(op) if self.comfort > 1 else None
+        first = [*self.hand_over(op.args[3:], op.results), *[constant(0)] * bool(ring)]
+        types: list[Type] = [value.type for value in first]
+        with writer.region(body := Block([*map(Value, [INDEX, *types])])):
+            self.receive(region.params, body.params)
+            turned = [self.copies.turn_ring(ring, body.params[0], body.params[-1])] if ring else []
+            self.block(region)
+            state = self.hand_over(region.yields[1:], op.results)
+            writer.builder.emit("yield", [scalar(region.yields[0]), *state, *turned])
+        loop = writer.builder.emit("for", [*map(scalar, op.args[:3]), *first], types, [body], uniform=True)
+        self.receive(op.results, loop.results)
+        if ring:
+            self.copies.wait(ring)
+
+
+def distribute(program: Program, machine: Machine) -> None:
+    for launch in program.launches():
+        if "units" in launch.attrs:
+            continue
+        products.fold_sums(launch.regions[0])
+        for comfort in (2, 1, 0)[not machine.has_matrix_units :]:
+            writer = _Kernel(launch, machine, comfort).writer
+            body = writer.builder.block
+            remove_dead_code(Program(program.name, body))
+            barriers.pack(body)
+            if 4 * body.ops[0].attrs.get("size", 0) <= machine.shared_bytes:
+                break
+        barriers.insert_barriers(body)
+        launch.regions = [body]
+        launch.attrs |= {"units": writer.cube.units, "plane_dim": machine.plane_dim, "tiled": True}
