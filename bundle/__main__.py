@@ -55,7 +55,9 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     build, run = commands.add_parser("build"), commands.add_parser("run")
     build.add_argument("folder", type=Path)
-    build.add_argument("--target", action="append", help="one for each driver; cuda:sm_80 and vulkan:plane32 by default")
+    build.add_argument(
+        "--target", action="append", help="one for each driver; cuda:sm_80 and vulkan:plane32 by default"
+    )
     for command in build, run:
         command.add_argument("--only", choices=("check", "time"), help="take one of the two steps")
     options, arguments = parser.parse_known_args()

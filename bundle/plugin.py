@@ -12,6 +12,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     def is_wanted(item: pytest.Item) -> bool:
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        return any(isinstance(value, str) and value in store.MACHINES for value in given.values())
+        # A "driver" is for IREE's own tools, which would bypass the stand-in.
+        return any(name != "driver" and isinstance(x, str) and x in store.MACHINES for name, x in given.items())
 
     items[:] = filter(is_wanted, items)

@@ -21,7 +21,11 @@ def private_cache(tmp_path_factory):
     os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=["interpret", "cpu"])
+#: Compiling for a GPU takes long, so most tests do it only for a bundle.
+GPUS = ["vulkan", "cuda"] if "RUDAC_BUNDLE" in os.environ else []
+
+
+@pytest.fixture(params=["interpret", "cpu", *GPUS])
 def device(request):
     """A conformance test runs once on each device."""
     return request.param
@@ -39,8 +43,9 @@ def unavailable(what, reason):
 
 
 def present(name):
+    """A target such as "cuda:sm_80" stands for the interpreter running that GPU's code."""
     try:
-        return rd.device(name)
+        return rd.device("interpret", target=name) if ":" in name else rd.device(name)
     except rd.DeviceError as error:
         unavailable(name, error.message)
 

@@ -1,6 +1,7 @@
 """Writes random tile kernels. Their values are small whole numbers, so every type computes them exactly.
 
-`python tests/random_tiles.py FIRST LAST` compares those seeds with the interpreter.
+`python tests/random_tiles.py FIRST LAST [DEVICE]` compares those seeds with the interpreter. A target such as
+`cuda:sm_80` stands for the interpreter running that GPU's code.
 """
 
 import importlib.util
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 import rudac as rd
@@ -116,9 +118,32 @@ class Writer:
         mask = self.random.choice(("None", "None", f"{self.tile(self.tiles[name], 0)} > 3", "n > 0"))
         self.line(f"{view}.store({offsets}, {name}, {mask})")
 
+    def accumulate(self):
+        """A loop of products whose loads follow its index, which a GPU starts ahead of time if they are aligned."""
+        choose, name, index = self.random.choice, f"t{self.count}", f"i{self.count}"
+        rows, depth, columns = (choose((8, 16, 16, 24, 32, *self.sizes[:1])) for _ in range(3))
+
+        def operand(size):
+            view = choose(("x[1]", "x[n]", "x[:, 2]", "y[1]", "x[2, :, 1:]", "x[3, :37, :35]"))
+            forms = f"(0, {index}), ({size}, {depth}))", f"({index}, {choose((0, 8, 16))}), ({depth}, {size})).T"
+            return f"{view}.load({choose(forms)}"
+
+        self.line(
+            f"{name} = rd.zeros(({rows}, {columns}), (x.load((0, 0, 0), (1, 1, 1))[0] @ rd.zeros(1, x.dtype)).dtype)"
+        )
+        self.line(f"for {index} in range({choose((0, 0, -8, 3))}, n * {choose((0, 5, 16))}, {choose((8, depth))}):")
+        self.line(f"    {name} += {operand(rows)} @ ({operand(columns)}).T")
+        if self.random.random() < 0.2:
+            self.line(f"    if {name}.max() > 900:")
+            self.line("        break")
+        self.line(f"{name} = ({name} % 16).astype(x.dtype)")
+        self.tiles[name] = rows, columns
+
     def statement(self, depth):
         self.count += 1
-        kinds = ["define", "update", "update", "swap", "insert", "store"] + ["loop", "loop", "branch"] * (depth > 0)
+        kinds = ["define", "update", "update", "swap", "insert", "store", "accumulate"] + ["loop", "loop", "branch"] * (
+            depth > 0
+        )
         kind = self.random.choice(kinds) if len(self.tiles) > 1 else "define"
         name, shape = self.random.choice([*self.tiles.items()] or [("", ())])
         if kind == "define":
@@ -135,6 +160,8 @@ class Writer:
             rest = shape[:axis] + shape[axis + 1 :]
             self.line(f"{name} = {name} + 0")
             self.line(f"{name}[{':, ' * axis}{self.index()}] = {self.tile(rest, 1) if rest else f'{name}.max()'}")
+        elif kind == "accumulate":
+            self.accumulate()
         elif kind == "store":
             self.store(name)
         elif kind == "loop":
@@ -160,27 +187,30 @@ class Writer:
         return "\n".join([*header, *self.lines, ""])
 
 
-def compare(seed, folder):
+def compare(seed, folder, device="cpu"):
     """Vector widths and blocks take turns, whatever this machine's own are: the code is right at any width."""
     path = Path(folder, f"random_{seed}.py")
     path.write_text(Writer(seed).source())
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    dtype = (np.float32, np.int32, np.float32, np.float64, np.uint8, np.float32, np.int64)[seed % 7]
+    half = ml_dtypes.bfloat16 if seed % 2 else np.float16
+    dtype = (np.float32, np.int32, half, np.float64, np.uint8, np.float32, np.int64, half, half)[seed % 9]
     x, y, out = np.random.default_rng(seed).integers(0, 16, (3, EXTENT, EXTENT, EXTENT)).astype(dtype)
     y, results = (y.T, y[::-1, :, ::2])[seed % 2], []
-    lanes, rows, columns = SHAPES_OF_TARGETS[seed % 3]
+    lanes, rows, columns = SHAPES_OF_TARGETS[seed // 2 % 3]
     reshaped = replace(TARGETS[host_target()], lanes=lanes, rows=rows, columns=columns)
     with mock.patch.dict(TARGETS, {host_target(): reshaped}):
-        for device in (rd.device("interpret", strict=False), "cpu"):
+        for place in (rd.device("interpret", strict=False), device):
             results.append((out.copy(), np.zeros((7, EXTENT, EXTENT, EXTENT), dtype)))
-            module.kernel(x, y, *results[-1], 3, cubes=1, device=device)
+            module.kernel(x, y, *results[-1], 3, cubes=1, device=place)
     for wanted, found in zip(*results, strict=True):
         np.testing.assert_array_equal(found, wanted, err_msg=path.read_text())
 
 
 if __name__ == "__main__":
+    name = sys.argv[3] if sys.argv[3:] else "cpu"
+    device = rd.device("interpret", target=name) if ":" in name else name
     with tempfile.TemporaryDirectory() as scratch:
         for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
             print(number, flush=True)
-            compare(number, scratch)
+            compare(number, scratch, device)

@@ -81,16 +81,6 @@ def test_an_array_over_the_buffer_limit_is_refused(weaken):
     assert (y == 1).all()
 
 
-@rd.launch
-def double_tile(x: Mut[Tensor[f32]]):
-    x.store((0,), x.load((0,), (8,)) * 2)
-
-
-def test_a_tile_kernel_is_refused(vulkan):
-    with pytest.raises(rd.DeviceError, match="tile kernel"):
-        double_tile(pair()[0], cubes=1, device=vulkan)
-
-
 def test_an_array_on_another_device_is_refused(vulkan, tmp_path):
     (x, y), kernel = pair(), rd.launch(axpy)
     there = rd.to_device(x, vulkan)

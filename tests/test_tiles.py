@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from conftest import present
 from numpy.testing import assert_array_equal
 
 import rudac as rd
@@ -12,6 +13,11 @@ from rudac import Array, Comptime, Mut, Tensor, f32, f64, i32
 
 #: Small integers, so that every sum is exact in whatever order a device adds.
 X = np.random.default_rng(0).integers(-9, 10, (3, 5)).astype(np.float32)
+
+
+@pytest.fixture(params=["interpret", "cpu", "vulkan", "cuda", "cuda:sm_80", "vulkan:plane64"])
+def device(request):
+    return present(request.param)
 
 
 @rd.launch

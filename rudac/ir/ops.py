@@ -38,7 +38,7 @@ REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"}
 
 #: Ops that must run even if nothing uses a result of theirs.
 EFFECTS = frozenset({"write", "store", "atomic", "sync_cube", "sync_plane", "print", "prefetch", "trim", "require"})
-EFFECTS |= {"copy_async", "copy_commit", "copy_wait"}
+EFFECTS |= {"copy_async", "copy_commit", "copy_wait", "copy_out"}
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
 MAX_CUBES = 2**31 - 1
@@ -66,7 +66,7 @@ def view_of(value: Value) -> View:
 
 
 def written_buffers(launch: Op) -> set[Value]:
-    writes = (op for op in launch.regions[0].walk() if op.name in ("write", "store", "atomic"))
+    writes = (op for op in launch.regions[0].walk() if op.name in ("write", "store", "atomic", "copy_out"))
     return {view_of(op.args[0]).buffer for op in writes}
 
 

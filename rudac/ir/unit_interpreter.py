@@ -114,6 +114,7 @@ class UnitLaunch:
         self.races.sync_planes(planes[:, 0])
 
     def run_shuffle(self, op: Op, active: Any, value: Any, lane: Any) -> Any:
+        lane = self.units % self.plane_dim ^ lane if op.attrs.get("xor") else lane
         outside = active & ((lane < 0) | (lane >= self.plane_dim))
         self.check(op, outside, lambda unit: f"lane {lane[unit]} is out of range for a plane of {self.plane_dim}")
         return value[self.units - self.units % self.plane_dim + lane % self.plane_dim]
@@ -203,23 +204,37 @@ class UnitLaunch:
     def _words(self, op: Op, name: str, active: Any, view: Any, index: Any) -> list[_Access]:
         """The four words of a wide access to shared memory."""
         self.check(op, active & ((view[2] + index) % 4 != 0), lambda unit: f"word {index[unit]} is not aligned")
-        narrow = Op(name, op.args[:2], [], {"safe": True}, location=op.location)
+        narrow = Op(name, op.args[op.name == "copy_out" :], [], {"safe": True}, location=op.location)
         return [self._reach(narrow, active, view, [index + at]) for at in range(4)]
 
-    def run_ldmatrix(self, op: Op, active: Any, view: Any, index: Any) -> Any:
-        self._require_planes(op, active)
+    def _rows(self, op: Op, active: Any, view: Any, index: Any) -> Any:
         rows = np.zeros((len(self.units), 4), np.uint32)
         for at, access in enumerate(self._words(op, "read", active, view, index)):
             rows[access.units, at] = access.buffer[access.places]
-        return matrices.ldmatrix(rows, op.attrs["transposed"])
+        return rows
+
+    def _span(self, op: Op, active: Any, buffer: Any, place: Any) -> Any:
+        """The elements of a tensor that a copy moves, counted from its first."""
+        count = matrices.COPY_BYTES // buffer.itemsize
+        wrong = (place % count != 0) | (place < 0) | (place + count > len(buffer))
+        self.check(op, active & wrong, lambda unit: f"a copy at element {place[unit]} is out of range or not aligned")
+        return np.arange(count)
+
+    def run_ldmatrix(self, op: Op, active: Any, view: Any, index: Any) -> Any:
+        self._require_planes(op, active)
+        return matrices.ldmatrix(self._rows(op, active, view, index), op.attrs["transposed"])
+
+    def run_copy_out(self, op: Op, active: Any, target: Any, view: Any, index: Any) -> None:
+        (buffer, valid, place), write = target, Op("write", op.args, [], location=op.location)
+        elements = self._rows(op, active, view, index).view(buffer.dtype)
+        for at in self._span(op, active & valid, buffer, place):
+            self.run_write(write, active, (buffer, valid, place + at), elements[:, at])
 
     def run_copy_async(self, op: Op, active: Any, view: Any, index: Any, source: Any) -> None:
         """It may land at any time up to its wait, so until then its words count as written, and hold nothing."""
         (buffer, valid, place), words = source, np.zeros((len(self.units), 4), np.uint32)
-        count, reads = matrices.COPY_BYTES // buffer.itemsize, active & valid
-        wrong = (place % count != 0) | (place < 0) | (place + count > len(buffer))
-        self.check(op, reads & wrong, lambda unit: f"a copy from element {place[unit]} is out of range or not aligned")
-        words[reads] = buffer[place[reads, None] + np.arange(count)].view(np.uint32)
+        reads = active & valid
+        words[reads] = buffer[place[reads, None] + self._span(op, reads, buffer, place)].view(np.uint32)
         for access in self._words(op, "write", active, view, index):
             self.unwritten[id(access.buffer)][access.places] = True
         self.copies[-1].append((op, active, view, index, words))

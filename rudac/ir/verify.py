@@ -168,7 +168,9 @@ _WORD, _WORDS, _SUM = Type(U32), view_type(U32, 1), Type(F32)
 
 
 def _of_halves(operands: list[Type], results: list[Type]) -> Rule:
-    return lambda args, op: _are(args, *operands) and _are(op.results, *results) and op.attrs["dtype"] in ("f16", "bf16")
+    return lambda args, op: (
+        _are(args, *operands) and _are(op.results, *results) and op.attrs["dtype"] in ("f16", "bf16")
+    )
 
 
 _MATRICES: dict[str, Rule] = {
@@ -176,6 +178,7 @@ _MATRICES: dict[str, Rule] = {
     "mma": _of_halves([_WORD] * 6 + [_SUM] * 4, [_SUM] * 4),
     "ldmatrix": lambda args, op: _are([*args, *op.results], _WORDS, INDEX, *[_WORD] * 4) and "transposed" in op.attrs,
     "copy_async": lambda args, op: not op.results and _are(args, _WORDS, INDEX, view_type(args[2].dtype, 0)),
+    "copy_out": lambda args, op: not op.results and _are(args, view_type(args[0].dtype, 0), _WORDS, INDEX),
     "copy_commit": lambda args, op: not args and not op.results,
     "copy_wait": lambda args, op: not op.results and _are(args, *[_WORDS] * len(args)) and op.attrs["pending"] >= 0,
 }

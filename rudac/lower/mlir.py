@@ -206,20 +206,27 @@ class Code:
         return number if isinstance(number, Register) else self.constant(number, I64)
 
     @contextmanager
-    def _region(self, opening: str, results: Sequence[Register], yielded: Sequence[Register]) -> Iterator[None]:
+    def _region(
+        self, opening: str, results: Sequence[Register], yielded: Sequence[Register], attributes: str = ""
+    ) -> Iterator[None]:
         self.emit(f"{opening} {{", results)
         self._indent += "  "
         yield
         self.emit(f"scf.yield {names(yielded)} : {_types(yielded)}" if yielded else "scf.yield")
         self._indent = self._indent[:-2]
-        self.emit("}")
+        self.emit(f"}} {attributes}".rstrip())
 
     def _like(self, registers: Sequence[Register]) -> list[Register]:
         return [self.fresh(register.dtype, register.lanes) for register in registers]
 
     @contextmanager
     def loop(
-        self, start: int | Register, stop: int | Register, step: int = 1, state: list[Register] | None = None
+        self,
+        start: int | Register,
+        stop: int | Register,
+        step: int = 1,
+        state: list[Register] | None = None,
+        attributes: str = "",
     ) -> Iterator[Register]:
         state = [] if state is None else state
         index, params, results = self.fresh(I64), self._like(state), self._like(state)
@@ -227,7 +234,7 @@ class Code:
         carried = f" iter_args({bindings}) -> ({_types(state)})" if state else ""
         bounds = f"{self.integer(start)} to {self.integer(stop)} step {self.integer(step)}"
         state[:] = params
-        with self._region(f"scf.for {index} = {bounds}{carried} : i64", results, state):
+        with self._region(f"scf.for {index} = {bounds}{carried} : i64", results, state, attributes):
             yield index
         state[:] = results
 

@@ -97,7 +97,11 @@ def _find(name: str) -> Device:
 
 
 def device(
-    name: str | Device | None = None, *, plane_dim: int | None = None, strict: bool | None = None, target: str | None = None
+    name: str | Device | None = None,
+    *,
+    plane_dim: int | None = None,
+    strict: bool | None = None,
+    target: str | None = None,
 ) -> Device:
     """The device of that name: "cpu", which is the default, "vulkan", "cuda", "cuda:1", an IREE URI, or "interpret".
 

@@ -7,7 +7,8 @@ from rudac.ir.core import Block, Op, Value, buffer_type, constant
 from rudac.ir.dtypes import U32
 from rudac.ir.ops import view_of
 
-_READS, _WRITES = ("read", "ldmatrix"), ("write", "copy_async", "copy_wait")
+#: Each writes its first operand, and reads any other view. A wait completes the writes to all of its views.
+_WRITES = ("write", "copy_async", "copy_out")
 
 
 def _lifetimes(body: Block) -> dict[Value, range]:
@@ -62,11 +63,12 @@ class _Access(NamedTuple):
 
 def _accesses(op: Op) -> Iterator[tuple[Op, _Access]]:
     for inner in Block([], [op]).walk():
-        if inner.name in (*_READS, *_WRITES):
-            for view in map(view_of, inner.args if inner.name == "copy_wait" else inner.args[:1]):
+        for at, arg in enumerate(inner.args):
+            if arg.type.memory == "view":
+                view, writes = view_of(arg), inner.name == "copy_wait" or (inner.name in _WRITES and at == 0)
                 is_shared = view.buffer.op is not None and view.buffer.op.name == "shared"
                 words = range(view.offset.const, view.offset.const + view.sizes[0].const) if is_shared else range(1)
-                yield inner, _Access(view.buffer, words, inner.name in _WRITES, inner.attrs.get("phase"))
+                yield inner, _Access(view.buffer, words, writes, inner.attrs.get("phase"))
 
 
 def _order(block: Block, pending: set[_Access]) -> set[_Access]:

@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Op, Value, constant, view_type
-from rudac.ir.dtypes import BF16, F16, F32, U64
+from rudac.ir.dtypes import BF16, BOOL, F16, F32, U64
 from rudac.ir.matrices import COPY_BYTES
 from rudac.ir.ops import view_of
 from rudac.lower.distribute.layouts import contiguous_axis
@@ -36,13 +36,56 @@ class Ring(NamedTuple):
     depth: int
 
 
+class _Window:
+    """The part of a tensor that a load or a store covers, in runs of as many elements as one copy moves."""
+
+    def __init__(self, tiles: Tiles, op: Op, shared: Shared, shape: tuple[int, ...]) -> None:
+        self._tiles, self._op, self._shared, self._shape = tiles, op, shared, shape
+        self._view, self._offsets = view_of(tiles.scalar(op.args[0])), [*map(tiles.scalar, op.args[1 : 1 + len(shape)])]
+        self.run = COPY_BYTES // shared.dtype.itemsize
+
+    def _is_aligned(self, *others: Value) -> Value:
+        apply, view, inner = self._tiles.writer.apply, self._view, self._shared.inner
+        numbers = view.offset, *view.strides[:inner], *view.strides[inner + 1 :], self._offsets[inner], *others
+        return apply(
+            "and", view.valid, apply("eq", apply("and", reduce(partial(apply, "or"), numbers), self.run - 1), 0)
+        )
+
+    def is_clear(self) -> Value:
+        """Whether every run is aligned, and inside the tensor."""
+        writer = self._tiles.writer
+        room = [writer.apply("sub", size, count - 1) for size, count in zip(self._view.sizes, self._shape, strict=True)]
+        is_bare = constant(self._shared.extents == self._shape, BOOL)
+        return writer.all(is_bare, self._is_aligned(), self._tiles.inside(self._offsets, room))
+
+    def can_clip(self) -> Value:
+        """Whether every run is aligned, and either all inside or all outside."""
+        return self._is_aligned(self._view.sizes[self._shared.inner])
+
+    def has(self, indices: Indices) -> Value:
+        inside = self._tiles.inside(self._tiles.position(self._op, indices), self._view.sizes)
+        return self._tiles.writer.all(inside, *map(Index.below, indices, self._shape))
+
+    def at(self, indices: Indices, valid: Value) -> Value:
+        """A view of the run's first element. A unit's runs differ by terms that are the same in all units."""
+        writer, view, place = self._tiles.writer, self._view, self._view.offset
+        firsts = [
+            writer.apply("add", offset, index.base or 0) for offset, index in zip(self._offsets, indices, strict=True)
+        ]
+        for stride, count in zip(view.strides * 2, [*firsts, *(index.offset for index in indices)], strict=True):
+            place = writer.apply("add", place, writer.apply("mul", stride, count))
+        return writer.builder.value("view", [view.buffer, valid, place], view_type(view.buffer.dtype, 0))
+
+
 class Copies:
     def __init__(self, tiles: Tiles, written: set[Value], lower: Callable[[Op], None]) -> None:
         self._tiles, self._writer, self._written, self._lower = tiles, tiles.writer, written, lower
 
     def _can_copy(self, tile: Value) -> bool:
         op = tile.op
-        if not (self._tiles.machine.has_matrix_units and op and op.name == "load" and (is_half(tile) or tile.dtype is F32)):
+        if not (
+            self._tiles.machine.has_matrix_units and op and op.name == "load" and (is_half(tile) or tile.dtype is F32)
+        ):
             return False
         view, inner = view_of(op.args[0]), contiguous_axis(tile)
         is_steady = view.buffer not in self._written and op.args[-1].key == constant(0, tile.dtype).key
@@ -62,39 +105,41 @@ class Copies:
     def _start(self, shared: Shared, tile: Value) -> None:
         """Only a tile that is aligned can be copied, and only one that is clear of the edges needs no checks."""
         assert tile.op
-        writer, apply, inner, run = self._writer, self._writer.apply, shared.inner, COPY_BYTES // tile.dtype.itemsize
-        load, view = tile.op, view_of(self._tiles.scalar(tile.op.args[0]))
-        offsets = [*map(self._tiles.scalar, load.args[1:-1])]
-
-        def divisible(*numbers: Value) -> Value:
-            return apply("eq", apply("and", reduce(partial(apply, "or"), numbers), run - 1), 0)
+        writer, window = self._writer, _Window(self._tiles, tile.op, shared, tile.shape)
 
         def copy(indices: Indices, present: Value) -> None:
-            # Apart from the unit's first place, the terms are the same in every unit and every trip.
-            place = view.offset
-            for index, offset, stride in zip(indices, offsets, view.strides, strict=True):
-                place = apply("add", place, apply("mul", apply("add", offset, index.base or 0), stride))
-            for index, stride in zip(indices, view.strides, strict=True):
-                place = apply("add", place, apply("mul", stride, index.offset))
-            source = writer.builder.value("view", [view.buffer, present, place], view_type(tile.dtype, 0))
-            writer.builder.emit("copy_async", [shared.view, shared.word(indices)[0].value, source], deferred=True)
+            operands = [shared.view, shared.word(indices)[0].value, window.at(indices, present)]
+            writer.builder.emit("copy_async", operands, deferred=True)
 
         def whole() -> None:
-            with writer.sweep(tile.shape, inner, run, batch=16) as places:
+            with writer.sweep(tile.shape, shared.inner, window.run, batch=16) as places:
                 writer.guarded([(guard, partial(copy, indices, TRUE)) for indices, guard in places])
 
         def clipped() -> None:
-            with writer.sweep(shared.extents, inner, run, batch=1) as ((indices, guard),):
-                inside = self._tiles.inside(self._tiles.position(load, indices), view.sizes)
-                writer.branch(guard, lambda: copy(indices, writer.all(inside, *map(Index.below, indices, tile.shape))))
+            with writer.sweep(shared.extents, shared.inner, window.run, batch=1) as ((indices, guard),):
+                writer.branch(guard, lambda: copy(indices, window.has(indices)))
 
-        others = [stride for at, stride in enumerate(view.strides) if at != inner]
-        aligned = writer.all(view.valid, divisible(view.offset, offsets[inner], *others))
-        room = [apply("sub", size, count - 1) for size, count in zip(view.sizes, tile.shape, strict=True)]
-        is_clear = self._tiles.inside(offsets, room) if shared.extents == tile.shape else apply("not", TRUE)
         scattered = partial(self._tiles.fill, shared, tile, batch=1, deferred=True)
-        can_clip = writer.all(aligned, divisible(view.sizes[inner]))
-        writer.branch(writer.all(aligned, is_clear), whole, partial(writer.branch, can_clip, clipped, scattered))
+        writer.branch(window.is_clear(), whole, partial(writer.branch, window.can_clip(), clipped, scattered))
+
+    def store(self, op: Op, scattered: Callable[[], None], phase: int) -> bool:
+        """The matrix units leave a row in pieces of 4 bytes, so it goes through shared memory. False if it cannot."""
+        tiles, writer, (view, *_, tile, mask) = self._tiles, self._writer, op.args
+        is_plain = is_half(tile) and mask.const and tiles.layouts[tile][-1] == writer.cube.columns
+        is_whole = view_of(view).unit_axis == len(tile.shape) - 1 == 1 and tile.shape[1] * 2 % COPY_BYTES == 0
+        if not (tiles.machine.has_matrix_units and is_plain and is_whole and writer.cube.columns.run == 2):
+            return False
+        window = _Window(tiles, op, shared := tiles.share(tile, packed=True), tile.shape)
+
+        def copies() -> None:
+            with writer.sweep(tile.shape, 1, window.run, batch=2) as places:
+                for indices, _ in places:
+                    word = shared.word(tuple(map(Index.clamped, indices, tile.shape)))[0]
+                    operands = [window.at(indices, window.has(indices)), shared.view, word.value]
+                    writer.builder.emit("copy_out", operands, phase=phase)
+
+        writer.branch(window.can_clip(), copies, scattered)
+        return True
 
     # Loops
 
@@ -118,7 +163,11 @@ class Copies:
         return ring
 
     def _fetch(self, ring: Ring, index: Value, ahead: int, copy: Index) -> None:
-        apply, stop, distance = self._writer.apply, self._tiles.scalar(ring.loop.args[1]), ahead * ring.loop.args[2].const
+        apply, stop, distance = (
+            self._writer.apply,
+            self._tiles.scalar(ring.loop.args[1]),
+            ahead * ring.loop.args[2].const,
+        )
 
         def start() -> None:
             copies = {ring.loop.regions[0].params[0]: apply("add", index, distance)}

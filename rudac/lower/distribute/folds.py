@@ -15,20 +15,19 @@ def fold(tiles: Tiles, op: Op) -> None:
     layout, size, combine = tiles.layouts.held(tile), tile.shape[at], partial(writer.apply, kind)
     axis, rest = layout[at] or Axis(1, ()), layout[:at] + layout[at + 1 :]
     neutral = constant({"add": -0.0, "min": dtype.max, "max": dtype.min}[kind], dtype)
-    width = tiles.machine.plane_dim
-    lane, planes = writer.apply("and", writer.unit.value, width - 1), tuple(b for b in axis.bits if 1 << b >= width)
+    planes = tuple(bit for bit in axis.bits if 1 << bit >= tiles.machine.plane_dim)
 
-    def shuffled(value: Value, source: Value) -> Value:
-        return writer.builder.value("shuffle", [value, source], value.type)
+    def shuffled(value: Value, lane: int, xor: bool) -> Value:
+        return writer.builder.value("shuffle", [value, constant(lane)], value.type, xor=xor)
 
     def in_plane(indices: Indices) -> Value:
         line = (writer.first(axis) + slot for slot in axis.slots(size))
         elements = ((index.below(size), tiles.element(tile, (*indices[:at], index, *indices[at:]))) for index in line)
         total = reduce(combine, (writer.apply("select", *pair, neutral) for pair in elements))
         for bit in axis.bits[: len(axis.bits) - len(planes)]:
-            total = combine(total, shuffled(total, writer.apply("xor", lane, 1 << bit)))
+            total = combine(total, shuffled(total, 1 << bit, xor=True))
         # Lanes may differ in the sign of a zero, and a scalar can decide a branch that has a barrier in it.
-        return total if indices or not dtype.is_float else shuffled(total, constant(0))
+        return total if indices or not dtype.is_float else shuffled(total, 0, xor=False)
 
     slots = writer.slots(rest, op.result.shape)
     totals = [*map(in_plane, slots)]

@@ -1,5 +1,6 @@
 """The pass itself: control flow, scalars and stores. Every unit computes every scalar, so they all branch alike."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 
 from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
@@ -9,7 +10,7 @@ from rudac.lower.distribute import barriers, folds, products
 from rudac.lower.distribute.copies import Copies
 from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
 from rudac.lower.distribute.tiles import Tiles
-from rudac.lower.distribute.writer import Writer
+from rudac.lower.distribute.writer import Place, Writer
 from rudac.lower.passes.dead_code import remove_dead_code
 
 
@@ -56,13 +57,19 @@ class _Kernel:
         def write(operands: list[Value]) -> None:
             writer.builder.emit("write", [tiles.scalar(view), *operands], phase=phase)
 
-        inner = view_of(view).unit_axis
-        with tiles.places(tile, tile.shape, contiguous_axis(tile) if inner is None else inner, 1) as places:
-            steps = []
-            for indices, guard in places:
-                operands = [*tiles.position(op, indices), tiles.element(tile, indices)]
-                steps.append((writer.all(guard, tiles.element(mask, indices)), partial(write, operands)))
-            writer.guarded(steps)
+        def scatter(sharing: AbstractContextManager[list[Place]]) -> None:
+            with sharing as places:
+                steps = []
+                for indices, guard in places:
+                    operands = [*tiles.position(op, indices), tiles.element(tile, indices)]
+                    steps.append((writer.all(guard, tiles.element(mask, indices)), partial(write, operands)))
+                writer.guarded(steps)
+
+        inner = contiguous_axis(tile) if view_of(view).unit_axis is None else view_of(view).unit_axis or 0
+        if not (
+            self.comfort and self.copies.store(op, lambda: scatter(writer.sweep(tile.shape, inner, batch=1)), phase)
+        ):
+            scatter(tiles.places(tile, tile.shape, inner, 1))
 
     def hand_over(self, values: list[Value], receivers: list[Value]) -> list[Value]:
         """What crosses into or out of a region: a tile goes as each unit's elements."""
@@ -85,7 +92,9 @@ class _Kernel:
                 self.block(region)
                 writer.builder.emit("yield", self.hand_over(region.yields, op.results))
         types = [value.type for value in arms[0].yields]
-        self.receive(op.results, writer.builder.emit("if", [self.tiles.scalar(op.args[0])], types, arms, uniform=True).results)
+        self.receive(
+            op.results, writer.builder.emit("if", [self.tiles.scalar(op.args[0])], types, arms, uniform=True).results
+        )
 
     def lower_for(self, op: Op) -> None:
         """With a ring, the loop also carries the number of the copy that its trip reads."""

@@ -66,7 +66,9 @@ def _in_units(tiles: Tiles, dot: Op, sums: list[Value]) -> None:
     steps(writer.index(looped), depth - looped)
 
 
-def _fragments(tiles: Tiles, copies: Copies, tile: Value, is_left: bool, axis: Axis, block: int, at: int) -> list[Value]:
+def _fragments(
+    tiles: Tiles, copies: Copies, tile: Value, is_left: bool, axis: Axis, block: int, at: int
+) -> list[Value]:
     """Four 8 by 8 matrices: this plane's two blocks of 8 rows or columns from `block` on, at 16 of the depth."""
     writer, (source, swapped) = tiles.writer, untransposed(tile)
     if is_left and any(layout := tiles.layouts[tile]) and layout[0] in (None, axis) and layout[1] in (None, DEPTH):

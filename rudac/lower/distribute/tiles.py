@@ -26,7 +26,8 @@ class Registers(NamedTuple):
 
     def holds(self, indices: Indices) -> bool:
         return all(
-            not axis or ((index.axis == axis or not (index.base or axis.bits)) and index.offset % axis.period < axis.run)
+            not axis
+            or ((index.axis == axis or not (index.base or axis.bits)) and index.offset % axis.period < axis.run)
             for axis, index in zip(self.layout, indices, strict=True)
         )
 
@@ -165,7 +166,9 @@ class Tiles:
     # Shared memory
 
     @contextmanager
-    def places(self, tile: Value, shape: tuple[int, ...], inner: int, run: int, batch: int = 8) -> Iterator[list[Place]]:
+    def places(
+        self, tile: Value, shape: tuple[int, ...], inner: int, run: int, batch: int = 8
+    ) -> Iterator[list[Place]]:
         """Share out a tile's elements, in runs along `inner`. They stay in their units if they can."""
         layout = self._layout(tile)
         layout = complete(layout, shape, self.writer.cube, inner, run) if any(layout) else layout

@@ -127,7 +127,9 @@ class Writer:
         return Index(self, 0, value, 0, high, multiple) if number is None else Index(self, number)  # type: ignore[arg-type]
 
     def clamp(self, value: Value, size: int) -> Index:
-        return self.index(self.apply("min", self.apply("max", value, 0), size - 1), size - 1) if size > 1 else Index(self)
+        return (
+            self.index(self.apply("min", self.apply("max", value, 0), size - 1), size - 1) if size > 1 else Index(self)
+        )
 
     def field(self, bits: Sequence[int]) -> Index:
         """The number that these bits of the unit's position make."""
@@ -184,7 +186,7 @@ class Writer:
         if trips == 1:
             yield [place(self.unit + at) for at in range(0, step, units)]
             return
-        with self.loop(self.unit.value, count, step) as number:
+        with self.loop(self.builder.value("unit_pos", [], INDEX, pinned=True), count, step) as number:
             first = self.index(number, min((trips - 1) * step + units, count) - 1)
             yield [place(first + at) for at in range(0, step, units)]
 
@@ -214,7 +216,8 @@ class Writer:
             yield body.params[0]
             self.builder.emit("yield", [TRUE, *state])
         bounds = start, constant(stop), constant(step)
-        state[:] = self.builder.emit("for", [*bounds, *first], [value.type for value in first], [body]).results
+        types = [value.type for value in first]
+        state[:] = self.builder.emit("for", [*bounds, *first], types, [body], rolled=True).results
 
     def branch(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> None:
         if condition.const is not None:

@@ -1,7 +1,7 @@
 """What is CUDA's own in a unit kernel."""
 
 from rudac.ir.core import Op, Value
-from rudac.ir.dtypes import BF16, F32, I32, U32, DType
+from rudac.ir.dtypes import BF16, F32, I32, I64, U32, DType
 from rudac.ir.matrices import COPY_BYTES
 from rudac.ir.ops import view_of
 from rudac.lower.gpu.kernel import LlvmKernel, Memref
@@ -33,6 +33,13 @@ class CudaKernel(LlvmKernel):
 
     def emit_sync_plane(self, op: Op) -> None:
         self.code.emit(f"nvvm.bar.warp.sync {self.code.constant(-1, I32)} : i32")
+
+    def emit_unit_pos(self, op: Op) -> None:
+        """Nothing that follows from a `pinned` one leaves its place, to take up registers all through an outer loop."""
+        if not op.attrs.get("pinned"):
+            return super().emit_unit_pos(op)
+        self.assemble("mov.u32 $0, %tid.x;", [], [unit := self.code.fresh(U32)])
+        self.scalars[op.result] = (unit & self.launch.attrs["units"] - 1).resize(I64)
 
     def op(self, op: Op) -> None:
         """One instruction does what takes several in portable arithmetic."""
@@ -68,9 +75,8 @@ class CudaKernel(LlvmKernel):
         types = f"({base.type}, i64) -> {base.type}, i{memref.bits.bits}"
         return self.code.value(f"llvm.getelementptr inbounds {base}[{place}] : {types}", space)
 
-    def _word(self, op: Op) -> Register:
-        view = view_of(op.args[0])
-        return self._pointer(view.buffer, self.scalar(op.args[1]) + self.number(view.offset))
+    def _word(self, view: Value, index: Value) -> Register:
+        return self._pointer(view_of(view).buffer, self.scalar(index) + self.number(view_of(view).offset))
 
     def emit_pack(self, op: Op) -> None:
         self.scalars[op.result] = self._instruction(f"cvt.rn.{op.attrs['dtype']}x2.f32 $0, $2, $1;", U32, op)
@@ -83,17 +89,26 @@ class CudaKernel(LlvmKernel):
 
     def emit_ldmatrix(self, op: Op) -> None:
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * op.attrs['transposed']}.b16"
-        self._intrinsic(name, [self._word(op)], op.results)
+        self._intrinsic(name, [self._word(*op.args[:2])], op.results)
 
     def emit_copy_async(self, op: Op) -> None:
         """What it does not read, it fills with zeros."""
         source, name = view_of(op.args[2]), f"cp.async.cg.shared.global.{COPY_BYTES}"
         valid, place = self.scalar(source.valid), self.scalar(source.offset)
         if source.valid.const:
-            self._intrinsic(name, [self._word(op), self._pointer(source.buffer, place)], [])
+            self._intrinsic(name, [self._word(*op.args[:2]), self._pointer(source.buffer, place)], [])
         else:
             size = select(valid, self.code.constant(COPY_BYTES, I32), 0)
-            self._intrinsic(f"{name}.s", [self._word(op), self._pointer(source.buffer, select(valid, place, 0)), size], [])
+            self._intrinsic(
+                f"{name}.s", [self._word(*op.args[:2]), self._pointer(source.buffer, select(valid, place, 0)), size], []
+            )
+
+    def emit_copy_out(self, op: Op) -> None:
+        target = view_of(op.args[0])
+        with self.code.when(self.scalar(target.valid)):
+            source, to = self._word(*op.args[1:]), self._pointer(target.buffer, self.scalar(target.offset))
+            words = self.code.value(f"llvm.load {source} : {source.type} -> vector<4xi32>", U32, 4)
+            self.code.emit(f"llvm.store {words}, {to} : {words.type}, {to.type}")
 
     def emit_copy_commit(self, op: Op) -> None:
         self._intrinsic("cp.async.commit.group", [], [])

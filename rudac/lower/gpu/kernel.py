@@ -34,11 +34,16 @@ def _bits_of(dtype: DType) -> DType:
 
 
 class GpuKernel(Emitter, ABC):
-    local_space = ""
+    local_space = keep_rolled = ""
 
     def __init__(self, code: Code, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(code)
-        self.launch, self.interface, self.machine, self.plane_dim = launch, interface, machine, launch.attrs["plane_dim"]
+        self.launch, self.interface, self.machine, self.plane_dim = (
+            launch,
+            interface,
+            machine,
+            launch.attrs["plane_dim"],
+        )
         self.memrefs = {buffer: self._binding(at, buffer.dtype) for at, buffer in enumerate(interface.buffers)}
         control = self._binding(len(interface.buffers), U32) if interface.spills else None
         self.scalars.update(interface.unpack(code, lambda at: self._load(control, at)))
@@ -73,6 +78,15 @@ class GpuKernel(Emitter, ABC):
         with self.code.when(self.cube < self.scalars[self.interface.cubes]):
             self.block(self.launch.regions[0])
         return str(self.code)
+
+    def emit_for(self, op: Op) -> None:
+        """A `rolled` loop has small bounds and no early exit. Unrolling it would only take registers."""
+        if not op.attrs.get("rolled"):
+            return super().emit_for(op)
+        start, stop, _, *state = map(self.scalar, op.args)
+        with self.code.loop(start, stop, op.args[2].const, state, self.keep_rolled) as index:
+            state[:] = self.trip(op, [index, *state])[1:]
+        self.receive(op.results, state)
 
     def emit_cube_pos(self, op: Op) -> None:
         self.scalars[op.result] = self.cube
@@ -125,11 +139,12 @@ class GpuKernel(Emitter, ABC):
         """It moves 32 bits at a time."""
         code, value, lane = self.code, self.scalar(op.args[0]), self.scalar(op.args[1]).resize(U32) & self.plane_dim - 1
         bits = value.bitcast(UNSIGNED[value.dtype.bits]) if value.dtype.is_float else value
+        mode = "xor" if op.attrs.get("xor") else "idx"
 
         def moved(word: Register) -> Register:
             results = [code.fresh(U32), code.fresh(BOOL)]
             code.emit(
-                f"gpu.shuffle idx {word.resize(U32)}, {lane}, {code.constant(self.plane_dim, U32)} : i32", results
+                f"gpu.shuffle {mode} {word.resize(U32)}, {lane}, {code.constant(self.plane_dim, U32)} : i32", results
             )
             return results[0]
 
@@ -151,6 +166,7 @@ class LlvmKernel(GpuKernel):
     """A GPU whose code goes through LLVM. `constraints` has its inline assembly's letter for each type."""
 
     constraints: dict[str, str]
+    keep_rolled = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
 
     def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(Code(), launch, interface, machine)
@@ -162,7 +178,9 @@ class LlvmKernel(GpuKernel):
     def address(self, memref: Memref) -> Register:
         return self.code.from_index(f"memref.extract_aligned_pointer_as_index {memref.name} : {memref.type} -> index")
 
-    def assemble(self, assembly: str, operands: list[Register], results: Sequence[Register] = (), is_pure: bool = False) -> None:
+    def assemble(
+        self, assembly: str, operands: list[Register], results: Sequence[Register] = (), is_pure: bool = False
+    ) -> None:
         letters = [f"={self.constraints[x.type]}" for x in results] + [self.constraints[x.type] for x in operands]
         inputs, outputs = (names([register.type for register in group]) for group in (operands, results))
         constraints = ",".join(letters if is_pure else [*letters, "~{memory}"])
