@@ -7,7 +7,7 @@ from typing import Any
 from rudac.dsl import merging
 from rudac.dsl.context import Cell, current
 from rudac.dsl.merging import DEAD, Cells, Join, Unusable
-from rudac.dsl.typing_rules import convert, is_literal, is_number, known
+from rudac.dsl.typing_rules import convert, is_literal, is_number, is_tile, known
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Block, Value
 from rudac.ir.dtypes import BOOL
@@ -77,7 +77,9 @@ def loop(
     that are certain to be set when the loop ends.
     """
     trace, join = current(), Join()
-    before, templates = trace.cells, dict[Cell, Any]()
+    # Each round traces the body again, with the loops in it. So tiles that are assigned to are carried from the start.
+    before = trace.cells
+    templates: Cells = {cell: merging.slot(before[cell]) for cell in assigned if is_tile(before.get(cell))}
     while True:
         types = [type for template in templates.values() for type in merging.slots(template)]
         block = Block([Value(type) for type in (INDEX, *types)])

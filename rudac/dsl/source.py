@@ -41,5 +41,7 @@ class Source:
         text = self._lines[node.lineno - 1].rstrip()
         # The parser counts columns in UTF-8 bytes.
         end = node.end_col_offset if node.end_lineno == node.lineno else None
-        start, stop = (len(text.encode()[:column].decode()) for column in (node.col_offset, end))
+        start, stop = node.col_offset, min(end or len(text), len(text))
+        if not text.isascii():
+            start, stop = (len(text.encode()[:column].decode()) for column in (node.col_offset, end))
         return Location(self._code.co_filename, node.lineno, self._code.co_name, text, start, stop, caller)
