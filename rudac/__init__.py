@@ -52,6 +52,7 @@ from rudac.dsl.intrinsics import (
 from rudac.dsl.library import isfinite, isnan, philox, rsqrt, sigmoid
 from rudac.dsl.tensors import Array, Tensor
 from rudac.dsl.tiles import Tile
+from rudac.dsl.transforms import differentiate, elementwise
 from rudac.dsl.units import (
     ABSOLUTE_POS,
     ABSOLUTE_POS_X,
@@ -136,7 +137,7 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "comptime", "static", "static_assert", "unroll", "require", "empty",
     "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
     "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",
-    "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox",
+    "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox", "elementwise", "differentiate",
     "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
 ]
 # fmt: on

@@ -19,7 +19,8 @@ def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x)), without overflow."""
     typed = where(True, x * 1.0, 0.0)
     wide = cast(typed, F32) if typed.dtype in (F16, BF16) else typed
-    small = exp(-abs(wide))
+    # With `abs`, the derivative at zero would come out as zero.
+    small = exp(where(wide >= 0, -wide, wide))
     return cast(where(wide >= 0, 1.0, small) / (1 + small), typed.dtype)
 
 

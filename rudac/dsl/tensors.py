@@ -206,6 +206,27 @@ def flatten(memory: Memory) -> Memory:
     return replace(memory, sizes=(count,), strides=(constant(1),))
 
 
+def _as_one_axis(memory: Memory, indices: list[Value]) -> tuple[Memory, Value]:
+    """A view whose first axis walks all the memory that the indexed axes span, and the indices along it."""
+    low, span, place, inside = constant(0), constant(1), constant(0), True
+    for index, size, stride in zip(indices, memory.sizes, memory.strides, strict=False):
+        reach = apply("mul", apply("sub", size, 1), stride)
+        low, span = apply("add", low, apply("min", reach, 0)), apply("add", span, apply("abs", reach))
+        place = apply("add", place, apply("mul", index, stride))
+        inside = apply("and", inside, apply("and", apply("le", 0, index), apply("lt", index, size)))
+    count = len(indices)
+    sizes = select(apply("eq", product(memory.sizes[:count]), 0), 0, span), *memory.sizes[count:]
+    strides = constant(1), *memory.strides[count:]
+    flat = replace(memory, offset=apply("add", memory.offset, low), sizes=sizes, strides=strides)
+    return flat, select(inside, apply("sub", place, low), -1)
+
+
+def gather(memory: Memory, indices: list[Value], fill: Value) -> Value:
+    memory, rows = _as_one_axis(memory, indices) if len(indices) > 1 else (memory, indices[0])
+    type = rules.tile_type(memory.buffer.dtype, rows.shape + static(memory.sizes[1:]))
+    return builder().value("gather", [memory.view(), rows, fill], type)
+
+
 class Tensor(Generic[E]):
     """An argument's memory, with the argument's rank. Indexing gives an element or a view, and never copies."""
 
@@ -263,15 +284,17 @@ class Tensor(Generic[E]):
         flags = rules.broadcast(flags, value.shape) if flags.shape else flags
         builder().emit("store", [self._memory.writable_view(), *self._offsets(offsets, value.shape), value, flags])
 
-    def gather(self, rows: Tile[int], fill: Any = 0) -> Tile[E]:
-        """The tile `x[rows]`; a row outside this view reads as `fill`. Specialises on the sizes of a row."""
-        indices = as_tile(rows, "gather")
-        if not indices.dtype.is_integer or not self.shape:
-            raise CompileError("gather needs a tile of integers, and a tensor with at least one axis")
-        type = rules.tile_type(self.dtype, indices.shape + static(self.shape[1:]))
-        tile: Any = builder().value(
-            "gather", [self._memory.view(), rules.convert(indices, I64), self._fill(fill)], type
-        )
+    def gather(self, rows: Any, fill: Any = 0) -> Tile[E]:
+        """The tile `x[rows]`; a row outside this view reads as `fill`. Specialises on the sizes of a row.
+
+        `rows` is a tile of indices, or a tuple of them, one for each leading axis, which broadcast together.
+        """
+        indices = rules.as_tuple(rows)
+        if not any(map(rules.is_tile, indices)):
+            as_tile(rows, "gather")
+        if len(indices) > self.ndim or not all(rules.dtype_of(index).is_integer for index in indices):
+            raise CompileError("gather needs a tile of integers, and a tensor with at least one axis for each tile")
+        tile: Any = gather(self._memory, [rules.convert(index, I64) for index in indices], self._fill(fill))
         return tile
 
     def _offsets(self, offsets: Any, shape: tuple[int, ...]) -> list[Value]:
