@@ -1,7 +1,10 @@
-"""`ops.attention` beside torch's `scaled_dot_product_attention`, in f32."""
+"""The attention ops beside torch's `scaled_dot_product_attention`."""
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,35 +18,125 @@ from benchmarks.timing import Row, race
 MODEL, LAYER, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 15, 2000
 HEADS, TARGET = 8, 1.1
 
+#: Prints by how many KiB a process's peak memory exceeds what it held before and the results, for the two passes.
+_MEMORY_PROBE = """if True:
+    import re, sys, numpy as np
+    from rudac.ops import attention, attention_backward
 
-def _compare(case: str, qkv: Any, causal: bool, layout: str, seconds: float, floor: float | None) -> Row:
-    heads_first = [x if layout == "bhsd" else x.transpose(1, 2) for x in qkv]
+    def memory(field):
+        return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-    def ours() -> Any:
-        return rd.ops.attention(*qkv, causal=causal, layout=layout)
+    def extra(op, *arguments):
+        open("/proc/self/clear_refs", "w").write("5")
+        before, results = memory("VmRSS"), op(*arguments, causal=True, return_lse=True)
+        return results, max(memory("VmHWM") - before - sum(x.nbytes for x in results) // 1024, 0)
 
-    def peer(inputs: Any = heads_first) -> Any:
-        return scaled_dot_product_attention(*inputs, is_causal=causal, enable_gqa=qkv[0].shape != qkv[1].shape)
+    for length in 1024, int(sys.argv[1]):
+        x = np.ones((1, length, 2, 64), np.float32)
+        saved, forward = extra(attention, x, x, x)
+        backward = extra(attention_backward, x, x, x, x, *saved)[1]
+    print(forward, backward)
+"""
 
-    exact, found = peer([x.double() for x in heads_first]), ours() if layout == "bhsd" else ours().transpose(1, 2)
-    error, peer_error = ((result - exact).abs().max().item() for result in (found, peer()))
-    assert error <= 3 * peer_error, f"{case}: the error against f64 is {error}, and torch's is {peer_error}"
-    flops = (2 if causal else 4) * heads_first[0].numel() * heads_first[1].shape[2]
-    row = race(case, ours, peer, seconds, floor, flops)
+
+def _checked(row: Row, found: Any, peers: Any, exact: Any) -> Row:
+    error, peer_error = (max((a - b).abs().max().item() for a, b in zip(x, exact, strict=True)) for x in (found, peers))
+    assert error <= 3 * peer_error, f"{row.case}: the error against f64 is {error}, and torch's is {peer_error}"
     return replace(row, detail=f"{row.detail}, error {error:.0e}")
 
 
-def _sweep(layout: str, sizes: tuple[int, ...], lengths: tuple[int, ...], seconds: float, floor: Any) -> Iterator[Row]:
+def _compare(case: str, qkv: Any, seconds: float, floor: float | None, visible: Any = None, **options: Any) -> Row:
+    """If torch needs the mask `visible`, or there is one query, the detail is times and not rates."""
+    turn = partial(torch.transpose, dim0=1, dim1=2 if options.setdefault("layout", "bhsd") == "bshd" else 1)
+    heads_first, causal = [*map(turn, qkv)], visible is None and options.get("causal", False)
+    ours = partial(rd.ops.attention, *qkv, **options)
+
+    def peer(inputs: Any = heads_first) -> Any:
+        grouped = inputs[0].shape[1] != inputs[1].shape[1]
+        mask = visible if visible is None or visible.dtype == torch.bool else visible.to(inputs[0].dtype)
+        return scaled_dot_product_attention(*inputs, mask, is_causal=causal, enable_gqa=grouped)
+
+    flops = (2 if causal else 4) * heads_first[0].numel() * heads_first[1].shape[2]
+    row = race(case, ours, peer, seconds, floor, flops if visible is None and heads_first[0].shape[2] > 1 else 0)
+    return _checked(row, [turn(ours())], [peer()], [peer([x.double() for x in heads_first])])
+
+
+def _sweep(layout: str, sizes: Any, lengths: Any, seconds: float, floor: Any, dtype: Any = None) -> Iterator[Row]:
     for size, length, causal in product(sizes, lengths, (False, True)):
-        qkv = torch.randn(3, 1, HEADS, length, size) if layout == "bhsd" else torch.randn(3, 1, length, HEADS, size)
-        case = f"attention, {layout}, size {size}, {length} tokens{', causal' * causal}"
-        yield _compare(case, qkv.unbind(), causal, layout, seconds, floor)
+        qkv = torch.randn((3, 1, HEADS, length, size) if layout == "bhsd" else (3, 1, length, HEADS, size), dtype=dtype)
+        case = f"attention, {'bf16' if dtype else layout}, size {size}, {length} tokens{', causal' * causal}"
+        yield _compare(case, qkv.unbind(), seconds, floor, causal=causal, layout=layout)
 
 
 def attention(seconds: float) -> Iterator[Row]:
     yield from _sweep("bhsd", (64, 128, 256), (1031, 2053, 4099), seconds, TARGET)
     yield from _sweep("bshd", (64, 128, 256), (2053,), seconds, TARGET)
     yield from _sweep("bhsd", (128,), (37, 301), seconds, None)
+
+
+def attention_bf16(seconds: float) -> Iterator[Row]:
+    floor = None if torch.cpu._is_amx_tile_supported() else 1
+    yield from _sweep("bhsd", (64, 128, 256), (2053,), seconds, floor, torch.bfloat16)
+
+
+def _compare_backward(size: int, length: int, causal: bool, seconds: float) -> Row:
+    grad, *qkv = torch.randn(4, 1, HEADS, length, size)
+    options = {"layout": "bhsd", "causal": causal, "return_lse": True}
+    ours = partial(rd.ops.attention_backward, grad, *qkv, *rd.ops.attention(*qkv, **options), **options)
+
+    def differentiated(dtype: Any) -> Any:
+        leaves = [x.to(dtype).clone().requires_grad_() for x in qkv]
+        out = scaled_dot_product_attention(*leaves, is_causal=causal)
+        return partial(torch.autograd.grad, out, leaves, grad.to(dtype), retain_graph=True)
+
+    case, peer = f"backward, size {size}, {length} tokens{', causal' * causal}", differentiated(torch.float32)
+    row = race(case, ours, peer, seconds, TARGET, (5 if causal else 10) * grad.numel() * length)
+    return _checked(row, ours(), peer(), differentiated(torch.float64)())
+
+
+def attention_backward(seconds: float) -> Iterator[Row]:
+    for size, length in (*product((64, 128, 256), (1031, 2053)), (128, 4099)):
+        for causal in False, True:
+            yield _compare_backward(size, length, causal, seconds)
+
+
+def decode(seconds: float) -> Iterator[Row]:
+    """One query against the filled part of a longer cache."""
+    cases = [(16, 2, 256, keys, 3) for keys in (4096, 8192, 16384)] + [(32, 8, 128, 4096, None), (8, 8, 64, 4096, None)]
+    for (heads, shared, size, keys, floor), dtype in product(cases, (torch.float32, torch.bfloat16)):
+        q, cache = torch.randn(1, heads, 1, size, dtype=dtype), torch.randn(2, 1, shared, keys + 500, size, dtype=dtype)
+        case = f"decode, {heads} on {shared}, size {size}, {keys} keys{', bf16' * (dtype == torch.bfloat16)}"
+        yield _compare(case, [q, *cache[..., :keys, :]], seconds, floor if dtype == torch.float32 else None)
+
+
+def attention_masks(seconds: float) -> Iterator[Row]:
+    """torch is given the equivalent boolean mask."""
+    at = torch.arange(4096)
+    distance, cuts = at[:, None] - at, torch.randperm(4095)[:15].sort().values
+    even, uneven = at // 256, torch.bucketize(at, cuts)
+    cases = {
+        "window of 256": ((distance >= 0) & (distance < 256), {"causal": True, "window": (255, 0)}),
+        "16 equal documents": (even[:, None] == even, {"q_documents": even[None], "k_documents": even[None]}),
+        "16 random documents, causal": (
+            (uneven[:, None] == uneven) & (distance >= 0),
+            {"causal": True, "q_documents": uneven[None], "k_documents": uneven[None]},
+        ),
+    }
+    for size, (name, (visible, options)) in product((64, 128), cases.items()):
+        yield _compare(f"{name}, size {size}", torch.randn(3, 1, HEADS, 4096, size), seconds, 6, visible, **options)
+    qkv, visible = torch.randn(3, 1, HEADS, 2048, 64), torch.rand(2048, 2048) < 0.5
+    yield _compare("random mask, size 64, 2048 tokens", qkv, seconds, None, visible, mask=visible)
+    bias = torch.randn(2048, 2048)
+    yield _compare("bias, size 64, 2048 tokens", qkv, seconds, None, bias, bias=bias)
+
+
+def attention_memory(seconds: float) -> Iterator[Row]:
+    """Two heads of size 64. One head's scores would take 16,000 bytes for each token at 4k, and 160,000 at 40k."""
+    for length in (4096, 40960) if sys.platform == "linux" else ():
+        extras = map(int, subprocess.check_output([sys.executable, "-c", _MEMORY_PROBE, str(length)]).split())
+        for name, extra in zip(("forward", "backward"), extras, strict=True):
+            detail = f"{extra} KiB beyond inputs and outputs"
+            yield Row(f"memory per token, {name}, {length} tokens", detail, extra * 1024 / length, " B", ceiling=512)
 
 
 def real_layer(seconds: float) -> Iterator[Row]:
@@ -65,5 +158,5 @@ def real_layer(seconds: float) -> Iterator[Row]:
     with torch.no_grad():
         model(tokens[:, :TOKENS])
     yield _compare(
-        f"attention, SmolLM2-135M layer {LAYER}, {TOKENS} tokens", captured[LAYER], True, "bhsd", seconds, TARGET
+        f"attention, SmolLM2-135M layer {LAYER}, {TOKENS} tokens", captured[LAYER], seconds, TARGET, causal=True
     )

@@ -1,0 +1,74 @@
+"""Every size that is chosen for speed. The kernels are right for any."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import rudac as rd
+from rudac import Comptime, bf16, f16, f32, f64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block is `queries` by `keys`.
+
+    With `edge_keys`, blocks that are partly hidden get that width and a loop of their own. Without, one loop takes both
+    kinds, which is half the code.
+    """
+
+    queries: int
+    keys: int
+    edge_keys: int | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """Sums are kept in `wide`, and both sides of a product are of type `operand`.
+
+    `by_keys` is for the kernel that finds dk and dv. It finds dq too if it `is_fused`, and otherwise a second
+    kernel does, which recomputes the weights and is tiled as `by_queries`.
+
+    Work is split until there are about `cubes`, but a decoding cube takes at least `least_keys`. The search for
+    documents and positions reads `scan` tokens at a time.
+    """
+
+    key_size: int
+    value_size: int
+    wide: Any
+    operand: Any
+    forward: Tiling
+    decode: Tiling
+    by_keys: Tiling
+    by_queries: Tiling
+    is_fused: bool
+    cubes: int
+    least_keys: int
+    scan: int
+
+
+@rd.func
+def wide_type(dtype: Any) -> Any:
+    return f64 if dtype == f64 else f32
+
+
+@rd.func
+def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, banded: Comptime[bool]) -> Config:
+    """`banded` says that a diagonal or documents cut through the blocks."""
+    wide = wide_type(dtype)
+    operand = dtype if dtype in (f16, bf16) and rd.MATRIX_UNITS else wide
+    row_bytes = (key_size + value_size) * (8 if operand == f64 else 4 if operand == f32 else 2)
+    if rd.ON_GPU:
+        rows = rd.SHARED_BYTES // row_bytes
+        side = 64 if rows >= 192 else 32 if rows >= 64 else 16
+        square = Tiling(side, side)
+        forward, decode = Tiling(side, side, side), Tiling(16, side)
+        return Config(key_size, value_size, wide, operand, forward, decode, square, square, False, 512, 256, 1024)
+
+    # Multiples of 48 fill the register blocks of every CPU. Blocks fit a 512 KiB cache if they can.
+    if row_bytes > 4096:
+        side = 16 if row_bytes > 16384 else 48
+        forward, decode, by_keys = Tiling(side, 48, 24), Tiling(16, 48), Tiling(side, side)
+    else:
+        # More queries read the keys less often, but waste more of the work along a diagonal.
+        queries = 96 if banded or not 512 < row_bytes <= 2048 else 192 if row_bytes <= 1024 else 144
+        forward, decode, by_keys = Tiling(queries, 96, 24), Tiling(16, 48), Tiling(96, 96)
+    return Config(key_size, value_size, wide, operand, forward, decode, by_keys, by_keys, True, 32, 256, 512)
