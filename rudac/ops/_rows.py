@@ -1,0 +1,45 @@
+"""What the ops that work along the last axis share."""
+
+from typing import Any
+
+import rudac as rd
+from rudac import Comptime, f32, f64
+
+
+@rd.func
+def widest(*tensors: Any) -> Any:
+    """The type of the arithmetic on these."""
+    return f64 if f64 in [x.dtype for x in tensors] else f32
+
+
+@rd.func
+def product(sizes: Any) -> int:
+    total = 1
+    for size in sizes:
+        total *= size
+    return total
+
+
+@rd.func
+def as_rows(x: Any) -> Any:
+    """`x` with two axes. It is a view if one stride walks all the leading axes, as in any new tensor."""
+    return x.reshape(product(x.shape[:-1]), x.shape[-1])
+
+
+@rd.func
+def require_like(x: Any, name: Comptime[str], other: Any, other_name: Comptime[str]) -> None:
+    rd.require(x.ndim == other.ndim and x.shape == other.shape, f"'{name}' must have the shape of '{other_name}'")
+
+
+@rd.func
+def sigmoid_and_slope(z: Any) -> tuple[Any, Any]:
+    """The slope is not s (1 - s), which loses all its digits as s nears 1."""
+    small = rd.exp(-abs(z))
+    large = 1 / (1 + small)
+    return rd.where(z >= 0, large, small * large), small * large * large
+
+
+@rd.func
+def silu_and_slope(z: Any) -> tuple[Any, Any]:
+    sigmoid, slope = sigmoid_and_slope(z)
+    return z * sigmoid, sigmoid + z * slope
