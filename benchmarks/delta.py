@@ -1,0 +1,163 @@
+"""The gated delta rule and its neighbours, beside the plain torch of transformers' Qwen3.5, in f32."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from benchmarks.timing import Row, race
+from rudac import ops
+
+KEY_HEADS, VALUE_HEADS, SIZE = 16, 32, 128
+
+
+def _qwen(name: str) -> Any:
+    """The plain torch version, whatever faster packages are installed."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    found = getattr(modeling_qwen3_5, name)
+    return found if isinstance(found, type) else inspect.unwrap(found)
+
+
+def _tokens(length: int, dtype: Any = torch.float32) -> list[Any]:
+    q, k = torch.randn(2, 1, length, KEY_HEADS, SIZE, dtype=dtype)
+    v, rows = torch.randn(1, length, VALUE_HEADS, SIZE, dtype=dtype), (1, length, VALUE_HEADS)
+    return [q, k, v, -0.1 * torch.rand(rows), torch.rand(rows, dtype=dtype)]
+
+
+def _compare(case: str, ours: Any, peer: Any, seconds: float, floor: float | None = None, **options: Any) -> Row:
+    """Each contender returns its results in a tuple, and they have to agree."""
+    for found, wanted in zip(ours(), peer(), strict=False):
+        tolerance = 1e-4 if wanted.dtype == torch.float32 else 3e-2
+        assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), f"{case}: the results differ"
+    return race(case, ours, peer, seconds, floor, **options)
+
+
+def _with_gradients(function: Any, inputs: list[Any], grad: Any) -> tuple[Any, ...]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    return torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def _chunked(*inputs: Any) -> Any:
+    return _qwen("torch_chunk_gated_delta_rule")(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+
+def _forward(length: int, dtype: Any, seconds: float, floor: float | None) -> Row:
+    inputs, case = _tokens(length, dtype), f"delta rule, {length} tokens{', bf16' * (dtype == torch.bfloat16)}"
+    return _compare(
+        case, lambda: ops.chunk_gated_delta_rule(*inputs, normalize_qk=True), lambda: _chunked(*inputs), seconds, floor
+    )
+
+
+def _training(length: int, seconds: float) -> Row:
+    inputs, grad = _tokens(length), torch.randn(1, length, VALUE_HEADS, SIZE)
+
+    def ours() -> Any:
+        ops.chunk_gated_delta_rule(*inputs, normalize_qk=True)
+        return ops.gated_delta_rule_backward(grad, *inputs, normalize_qk=True)
+
+    def peer() -> Any:
+        return _with_gradients(lambda *leaves: _chunked(*leaves)[0], inputs, grad)
+
+    return _compare(f"delta rule, forward and backward, {length} tokens", ours, peer, seconds, 5)
+
+
+def _decode(seconds: float) -> Iterator[Row]:
+    inputs, state = _tokens(1), torch.randn(1, VALUE_HEADS, SIZE, SIZE)
+    recurrent, cache = _qwen("torch_recurrent_gated_delta_rule"), state.clone()
+
+    def peer() -> Any:
+        return recurrent(*inputs, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+    contenders = {
+        "": lambda: ops.gated_delta_rule(*inputs, initial_state=state, normalize_qk=True),
+        ", in place": lambda: [ops.gated_delta_rule_update(*inputs, cache, normalize_qk=True)],
+    }
+    for name, ours in contenders.items():
+        yield _compare(f"delta rule, one decode step{name}", ours, peer, seconds, 3)
+
+
+def _growth(seconds: float) -> Row:
+    """Both sides read and write the same memory, so that neither fits a cache that the other does not."""
+    inputs = _tokens(20480)
+    parts = list(zip(*(x.split(2048, dim=1) for x in inputs), strict=True))
+    row = race(
+        "delta rule, ten of 2048 tokens against one of 20480",
+        lambda: [ops.chunk_gated_delta_rule(*part, normalize_qk=True) for part in parts],
+        lambda: ops.chunk_gated_delta_rule(*inputs, normalize_qk=True),
+        seconds,
+        None,
+    )
+    return replace(row, ceiling=1.2)
+
+
+def delta(seconds: float) -> Iterator[Row]:
+    for length in 2048, 8192:
+        yield _forward(length, torch.float32, seconds, 5)
+    yield _forward(2048, torch.bfloat16, seconds, None)
+    yield _forward(100, torch.float32, seconds, None)
+    yield from _decode(seconds)
+    yield _growth(seconds)
+
+
+def delta_training(seconds: float) -> Iterator[Row]:
+    for length in 2048, 8192:
+        yield _training(length, seconds)
+
+
+def gates(seconds: float) -> Iterator[Row]:
+    for shape in (1 << 25,), (8192, VALUE_HEADS, SIZE):
+        x, gate, out = torch.randn(3, *shape)
+        yield race(
+            f"sigmoid gate against torch.add, {' x '.join(map(str, shape))}",
+            lambda x=x, gate=gate, out=out: ops.sigmoid_gate(x, gate, out=out),
+            lambda x=x, gate=gate, out=out: torch.add(x, gate, out=out),
+            seconds,
+            0.8,
+        )
+    x, gate, grad = torch.randn(3, 2048, VALUE_HEADS, SIZE)
+    norm, weight = _qwen("Qwen3_5RMSNormGated")(SIZE), torch.randn(SIZE)
+    yield from _layer(
+        "softplus gate",
+        ops.softplus_gate,
+        ops.softplus_gate_backward,
+        lambda x, z: x * functional.softplus(z)[..., None],
+        [x, gate[..., 0].clone()],
+        grad,
+        seconds,
+    )
+    yield from _layer(
+        "gated norm",
+        ops.gated_rms_norm,
+        ops.gated_rms_norm_backward,
+        lambda x, z, weight: torch.func.functional_call(norm, {"weight": weight}, (x, z)),
+        [x, gate, weight],
+        grad,
+        seconds,
+    )
+    channels, convolve = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, _qwen("causal_conv1d_fn")
+    x, grad = torch.randn(2, 1, 2048, channels)
+    yield from _layer(
+        "convolution",
+        lambda *inputs: ops.causal_conv1d(*inputs, activation="silu")[0],
+        lambda *inputs: ops.causal_conv1d_backward(*inputs, activation="silu"),
+        lambda x, weight: convolve(x.mT, weight, activation="silu").mT,
+        [x, torch.randn(channels, 4)],
+        grad,
+        seconds,
+    )
+
+
+def _layer(
+    name: str, forward: Any, backward: Any, peer: Any, inputs: list[Any], grad: Any, seconds: float
+) -> Iterator[Row]:
+    def both() -> Any:
+        forward(*inputs)
+        return backward(grad, *inputs)
+
+    yield _compare(f"{name}, 2048 tokens", lambda: [forward(*inputs)], lambda: [peer(*inputs)], seconds)
+    case = f"{name}, forward and backward, 2048 tokens"
+    yield _compare(case, both, lambda: _with_gradients(peer, inputs, grad), seconds)
