@@ -10,14 +10,41 @@ from pathlib import Path
 import numba
 import torch
 
-from benchmarks.attention import attention, real_layer
+from benchmarks.attention import (
+    attention,
+    attention_backward,
+    attention_bf16,
+    attention_masks,
+    attention_memory,
+    decode,
+    real_layer,
+)
+from benchmarks.delta import delta, delta_training, gates
 from benchmarks.matmul import matmul
 from benchmarks.overheads import overheads
 from benchmarks.programs import programs
 from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
 
-GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, units, programs, overheads)}
+GROUPS = {
+    group.__name__: group
+    for group in (
+        attention,
+        attention_bf16,
+        attention_backward,
+        decode,
+        attention_masks,
+        attention_memory,
+        real_layer,
+        delta,
+        delta_training,
+        gates,
+        matmul,
+        units,
+        programs,
+        overheads,
+    )
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")

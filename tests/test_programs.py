@@ -143,3 +143,19 @@ def test_a_struct_carries_host_values_into_a_kernel(device):
         return out
 
     assert triangles(5, device=device).tolist() == [0, 1, 3, 6, 10]
+
+
+def test_a_wrapper_sees_only_calls_from_python():
+    def reversing(run, x, **options):
+        return run(x[::-1], **options)
+
+    @rd.program(wrapper=reversing)
+    def doubled(x: Tensor[f32]) -> Tensor[f32]:
+        return 2 * x
+
+    @rd.program
+    def caller(x: Tensor[f32]) -> Tensor[f32]:
+        return doubled(x)
+
+    assert doubled(np.float32([1, 2]), device="interpret").tolist() == [4, 2]
+    assert caller(np.float32([1, 2]), device="interpret").tolist() == [2, 4]

@@ -92,6 +92,17 @@ class Kernel(Decorated):
         return self._definition.function.__qualname__
 
 
+class _Wrapped(Kernel):
+    """A program whose calls from Python go through Python of its own."""
+
+    def __init__(self, function: Any, wrapper: Callable[..., Any]) -> None:
+        super().__init__(function, "program")
+        self._call = partial(wrapper, super().__call__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
 @overload
 def launch(function: Callable[..., None], *, checked: bool = True) -> Callable[..., None]: ...
 @overload
@@ -104,9 +115,19 @@ def launch(function: Any = None, *, checked: bool = True) -> Any:
     return partial(launch, checked=checked) if function is None else Kernel(function, "launch", checked)
 
 
-def program(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a program: checks, allocations and launches, compiled into one module."""
-    return Kernel(function, "program")
+@overload
+def program(function: Callable[..., Any], *, wrapper: Callable[..., Any] | None = None) -> Callable[..., Any]: ...
+@overload
+def program(*, wrapper: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+def program(function: Any = None, *, wrapper: Callable[..., Any] | None = None) -> Any:
+    """Make a program: checks, allocations and launches, compiled into one module.
+
+    With a `wrapper`, a call from Python becomes `wrapper(run, *args, **kwargs)`, where `run` is the program itself.
+    It is for what only Python can see, such as an argument's elements. Other programs and artifacts skip it.
+    """
+    if function is None:
+        return partial(program, wrapper=wrapper)
+    return Kernel(function, "program") if wrapper is None else _Wrapped(function, wrapper)
 
 
 def compile(
