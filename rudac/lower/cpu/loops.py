@@ -8,31 +8,42 @@ from rudac.lower.mlir import Code, Register, select
 
 Number = int | Register
 Strips = Iterator[tuple[Number, int]]
+State = list[Register] | None
+
+_ROLLED = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
 
 
-def _run(code: Code, start: int, trips: int, step: int, needed: Number, state: list[Register] | None = None) -> Strips:
+def _run(
+    code: Code, start: int, trips: int, step: int, needed: Number, state: State = None, rolled: bool = False
+) -> Strips:
     stop = start + trips * step
     if isinstance(needed, Register) or trips > 1:
         limit = select(needed < stop, needed, stop) if isinstance(needed, Register) else min(needed, stop)
-        with code.loop(start, limit, step, state) as index:
+        with code.loop(start, limit, step, state, _ROLLED * rolled) as index:
             yield index if trips > 1 else start, step
     elif start < needed:
         yield start, step
 
 
-def strips(code: Code, size: int, step: int, needed: Number, state: list[Register] | None = None) -> Strips:
+def strips(code: Code, size: int, step: int, needed: Number, state: State = None, rolled: bool = False) -> Strips:
     """The start and length of each strip of an axis: a loop over the whole ones, and then the remainder.
 
-    Strips that start at `needed` or later are skipped.
+    Strips that start at `needed` or later are skipped. LLVM does not unroll a loop that is `rolled`.
     """
     if size >= step:
-        yield from _run(code, 0, size // step, step, needed, state)
+        yield from _run(code, 0, size // step, step, needed, state, rolled)
     if size % step:
         yield from _run(code, size - size % step, 1, size % step, needed, state)
 
 
 def even_strips(
-    code: Code, size: int, longest: int, needed: Number, first_apart: bool = False, last_apart: bool = False
+    code: Code,
+    size: int,
+    longest: int,
+    needed: Number,
+    state: State,
+    first_apart: bool = False,
+    last_apart: bool = False,
 ) -> Strips:
     """Like `strips`, but lengths differ by one at most, so that no strip is too short to fill the pipeline.
 
@@ -41,7 +52,9 @@ def even_strips(
     count = -(-size // longest)
     length, longer = divmod(size, count)
     for first, last in pairwise(sorted({0, int(first_apart), longer, count - last_apart, count})):
-        yield from _run(code, first * length + min(first, longer), last - first, length + (first < longer), needed)
+        yield from _run(
+            code, first * length + min(first, longer), last - first, length + (first < longer), needed, state
+        )
 
 
 def rows(code: Code, shape: tuple[int, ...], needed: Sequence[Number], *skipped: int | None) -> Iterator[list[Index]]:

@@ -31,6 +31,13 @@ class _Access:
         pairs = zip(point.indices, self.sizes, strict=True)
         return reduce(Register.__and__, (point.register(self.code, at).indexes(size) for at, size in pairs), self.valid)
 
+    def nearby(self, point: Point) -> Point:
+        """Moved back where it is wholly past an end. A masked access to a page that is not mapped is very slow."""
+        starts = [self.code.integer(at.start if isinstance(at, Ramp) else at) for at in point.indices]
+        starts = [select(start < size, start, 0) for start, size in zip(starts, self.sizes, strict=True)]
+        pairs = zip(point.indices, starts, strict=True)
+        return point.at(*(Ramp(start, aligned=False) if isinstance(at, Ramp) else start for at, start in pairs))
+
     def holds(self, shape: tuple[int, ...]) -> Register:
         """Whether a tile at the offsets is wholly inside."""
         axes = zip(self.offsets, shape, self.sizes, strict=True)
@@ -68,7 +75,8 @@ def load(tiles: Tiles, op: Op) -> None:
     def edge() -> None:
         for point in tiles.points(tile):
             source = access.shifted(point)
-            slot.write(point, access.window.read(source, access.contains(source), tiles.scalar(op.args[-1])))
+            fill = tiles.scalar(op.args[-1])
+            slot.write(point, access.window.read(access.nearby(source), access.contains(source), fill))
 
     tiles.code.branch(inside, interior, edge)
     if op.attrs.get("borrow"):

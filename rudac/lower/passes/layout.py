@@ -42,6 +42,8 @@ def _wanted(op: Op, position: int, lanes: int | None, width: int) -> int | None:
     operand = op.args[position]
     if op.name == "store":
         return _memory_axis(op, operand, width)
+    if op.name == "dot" and op.attrs.get("thin"):
+        return 1 - position
     if op.name == "dot":
         return lanes if position == lanes and operand.shape[lanes] > 1 else None
     if op.name not in ("transpose", "broadcast", "reshape", "slice") or lanes is None:
@@ -86,6 +88,18 @@ def _use(op: Op, position: int, width: int, lanes: int, result_lanes: int | None
     return _transposing(op.args[position], _wanted(op, position, result_lanes, width), lanes, width)
 
 
+def _thinning(op: Op, position: int, lanes: int, result_lanes: int, width: int) -> float:
+    """The cost of adding up across lanes instead, where a product's operand has vectors along the depth."""
+    is_possible = position == result_lanes != lanes and min(op.args[position].shape) >= width
+    return math.prod(op.result.shape) if is_possible and op.result.dtype.itemsize == 4 else math.inf
+
+
+def _multiplying(op: Op, position: int, share: float, width: int, lanes: int, result_lanes: int) -> float:
+    """An operand that is made outside a loop is transposed there, for a `share` of the cost."""
+    transposing = share * _use(op, position, width, lanes, result_lanes)
+    return min(transposing, _thinning(op, position, lanes, result_lanes, width))
+
+
 def _tiles(values: list[Value]) -> list[Value]:
     return [value for value in values if value.type.is_tile]
 
@@ -109,7 +123,13 @@ def _terms(
             yield _tiles([op.args[0], part]), weight, partial(_dropping, op, op.args[0], width)
         elif op.name not in ELEMENTWISE:
             for position, arg in enumerate(op.args):
-                if arg.type.is_tile:
+                if op.name == "dot":
+                    yield (
+                        [arg, *results],
+                        weight,
+                        partial(_multiplying, op, position, min(1, weights[arg] / weight), width),
+                    )
+                elif arg.type.is_tile:
                     yield [arg, *results], min(weight, weights[arg]), partial(_use, op, position, width)
 
 
@@ -137,6 +157,11 @@ def _choose(body: Block, width: int) -> None:
     chosen = cheapest(options, costs)
     for tile in _tiles(list(weights)):
         tile.type = replace(tile.type, lanes=chosen[groups[tile]])
+    for op in [op for op in body.walk() if op.name == "dot"]:
+        side = chosen[groups[op.result]]
+        lanes, share = chosen[groups[op.args[side]]], min(1, weights[op.args[side]] / weights[op.result])
+        if _multiplying(op, side, share, width, lanes, side) == _thinning(op, side, lanes, side, width):
+            op.attrs["thin"] = True
 
 
 def _insert_relayouts(block: Block, scopes: list[tuple[Block, bool]], homes: dict[Value, int], width: int) -> None:

@@ -1,10 +1,15 @@
 """Passes that decide when and how a loaded tile leaves its tensor."""
 
+from collections.abc import Iterator
+
 from rudac.ir.core import INDEX, Block, Op, Program, Value
 from rudac.ir.ops import view_of, written_buffers
 from rudac.lower.passes.nests import product_in, stored_reads
 from rudac.lower.passes.scalars import derivation
 from rudac.lower.targets import Target
+
+#: A panel pays for itself if more blocks of a product than this read it.
+_PANEL_BLOCKS = 3
 
 
 def _is_steady_load(op: Op, written: set[Value]) -> bool:
@@ -43,6 +48,7 @@ def borrow_loads(program: Program, target: Target) -> None:
     for launch in program.launches():
         (body,), written, copied = launch.regions, written_buffers(launch), set[Value]()
         products = [(op, op.result.type.lanes or 0) for op in body.walk() if op.name == "dot"]
+        products = [(dot, lanes) for dot, lanes in products if not dot.attrs.get("thin")]
         for dot, lanes in products:
             copied.update(_leaves(dot.args[1 - lanes]) if dot.args[1 - lanes].type.lanes != lanes else ())
         copied.update(arg for op in body.walk() if op.name in ("for", "yield", "insert") for arg in op.args)
@@ -51,7 +57,7 @@ def borrow_loads(program: Program, target: Target) -> None:
                 if view_of(op.args[0]).unit_axis == op.result.type.lanes:
                     op.attrs["borrow"] = True
         for dot, lanes in products:
-            if is_borrowed(dot.args[lanes]) and dot.result.shape[1 - lanes] > target.rows:
+            if is_borrowed(dot.args[lanes]) and dot.result.shape[1 - lanes] > _PANEL_BLOCKS * target.rows:
                 dot.attrs["panel"] = True
 
 
@@ -59,7 +65,8 @@ def _prefetch(load: Op, loop: Op, trips_ahead: int) -> list[Op]:
     """Nothing, unless the load's place follows from the loop's index and from what is known outside the loop."""
     (body,), operands = loop.regions, load.args[:-1]
     (ops, sources), index = derivation(operands), body.params[0]
-    inner = {*body.params, *(result for op in body.ops for result in op.results)}
+    inner = {*body.params, *(result for op in body.walk() for result in op.results)}
+    inner.update(param for block in body.blocks() for param in block.params)
     if sources & inner != {index} or view_of(operands[0]).unit_axis is None:
         return []
     step = [Op("add", [index, loop.args[2]], [INDEX])] * trips_ahead
@@ -68,13 +75,23 @@ def _prefetch(load: Op, loop: Op, trips_ahead: int) -> list[Op]:
     return [*ahead, Op("prefetch", [copies.get(value, value) for value in operands], [], {"shape": load.result.shape})]
 
 
+def _once_a_trip(block: Block) -> Iterator[tuple[Block, Op]]:
+    """The ops of a loop's body and of the branches in it, each with its block."""
+    for op in block.ops:
+        yield block, op
+        for region in op.regions if op.name == "if" else ():
+            yield from _once_a_trip(region)
+
+
 def _prefetch_in(loop: Op, body: Block) -> None:
-    products: dict[int, list[Op]] = {at: [] for at, op in enumerate(body.ops) if op.name == "keep" and product_in(op)}
-    for at, op in enumerate(body.ops):
+    ops = list(_once_a_trip(body))
+    products = [at for at, (_, op) in enumerate(ops) if op.name == "keep" and product_in(op)]
+    for at, (_, op) in enumerate(ops):
         if op.name == "load" and products:
             earlier = [position for position in products if position < at]
-            products[max(earlier or products)] += _prefetch(op, loop, 0 if earlier else 1)
-    body.ops = [new for at, op in enumerate(body.ops) for new in (*products.get(at, ()), op)]
+            block, product = ops[max(earlier or products)]
+            place = block.ops.index(product)
+            block.ops[place:place] = _prefetch(op, loop, 0 if earlier else 1)
 
 
 def prefetch_loads(program: Program) -> None:
