@@ -69,6 +69,7 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ba
         forward, decode, by_keys = Tiling(side, 48, 24), Tiling(16, 48), Tiling(side, side)
     else:
         # More queries read the keys less often, but waste more of the work along a diagonal.
-        queries = 96 if banded or not 512 < row_bytes <= 2048 else 192 if row_bytes <= 1024 else 144
-        forward, decode, by_keys = Tiling(queries, 96, 24), Tiling(16, 48), Tiling(96, 96)
+        queries = 96 if not 512 < row_bytes <= 2048 else 192 if row_bytes <= 1024 else 144
+        forward = Tiling(64, 96, 32) if banded else Tiling(queries, 96, 24)
+        decode, by_keys = Tiling(16, 48), Tiling(96, 96)
     return Config(key_size, value_size, wide, operand, forward, decode, by_keys, by_keys, True, 32, 256, 512)

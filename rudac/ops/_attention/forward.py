@@ -31,7 +31,6 @@ class Softmax:
     def attend(self, block: Block, q: Tile[Any], k: Tensor[Any], v: Tensor[Any], is_whole: bool) -> None:
         config = block.problem.config
         keys = block.keys.rows(k, config.key_size).astype(config.operand)
-        values = block.keys.rows(v, config.value_size).astype(config.operand)
         scores = block.scores(q, keys)[0]
         if not is_whole:
             scores = rd.where(block.visible(), scores, -math.inf)
@@ -41,6 +40,7 @@ class Softmax:
         self.peak, self.total = peak, self.total * decay + weights.sum(axis=1)
         if block.problem.dropout is not None:
             weights *= block.dropout()
+        values = block.keys.rows(v, config.value_size).astype(config.operand)
         self.values = block.add_product(self.values * decay[:, None], weights, values, is_whole)
 
     def sweep(self, problem: Problem, qkv: Any, queries: Any, reach: Reach, tiling: Comptime[Tiling]) -> None:
