@@ -20,9 +20,11 @@ from benchmarks.attention import (
     real_layer,
 )
 from benchmarks.delta import delta, delta_training, gates
+from benchmarks.gpu import gpu
 from benchmarks.matmul import matmul
 from benchmarks.overheads import overheads
 from benchmarks.programs import programs
+from benchmarks.timing import report
 from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
 
@@ -43,6 +45,7 @@ GROUPS = {
         units,
         programs,
         overheads,
+        gpu,
     )
 }
 
@@ -58,11 +61,5 @@ numba.set_num_threads(thread_count())
 torch.manual_seed(0)
 named = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) if os.path.exists("/proc/cpuinfo") else None
 machine = named[1] if named else platform.machine()
-print(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}\n")
-print("| case | detail | figure | target |\n|---|---|---|---|")
-missed = False
-for name in options.groups or GROUPS:
-    for row in GROUPS[name](options.seconds):
-        print(row, flush=True)
-        missed |= row.missed
-sys.exit(missed)
+rows = (row for name in options.groups or GROUPS for row in GROUPS[name](options.seconds))
+sys.exit(report(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}", rows))

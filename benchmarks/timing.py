@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 #: Thread pools spin for a while after a call. This pause keeps one contender's from slowing the next.
@@ -32,6 +32,16 @@ class Row:
         return f"| {self.case:<50} | {self.detail:<36} | {figure + self.unit:>7} | {verdict:<13} |"
 
 
+def report(machine: str, rows: Iterable[Row]) -> bool:
+    """Print a table, and return whether a target was missed."""
+    print(f"{machine}\n\n| case | detail | figure | target |\n|---|---|---|---|")
+    missed = False
+    for row in rows:
+        print(row, flush=True)
+        missed |= row.missed
+    return missed
+
+
 def _timed(call: Callable[[], object], pause: float) -> float:
     time.sleep(pause)
     start = time.perf_counter()
@@ -56,6 +66,7 @@ def race(
         order = -1 if len(rounds) % 2 else 1
         rounds.append([_timed(call, pause) for call in (ours, peer)[::order]][::order])
     mine, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-    detail = f"{flops / mine / 1e9:.0f} against {flops / theirs / 1e9:.0f} GFLOP/s"
+    prefix, factor = ("T", 1e12) if flops / theirs > 1e13 else ("G", 1e9)
+    detail = f"{flops / mine / factor:.0f} against {flops / theirs / factor:.0f} {prefix}FLOP/s"
     detail = detail if flops else f"{mine * 1e3:.2f} against {theirs * 1e3:.2f} ms"
     return Row(case, detail, statistics.median(b / a for a, b in rounds), "x", floor)

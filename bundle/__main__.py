@@ -25,6 +25,7 @@ def _copy(source: Path, folder: Path) -> None:
 
 def _fill(folder: Path, targets: list[str]) -> None:
     """Artifacts that are there already stay, so a second build compiles only what has changed."""
+    shutil.rmtree(folder / "cache", ignore_errors=True)
     for name in "artifacts", "site":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name in _SOURCES:

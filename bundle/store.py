@@ -36,7 +36,7 @@ def install() -> None:
         return [gpu._replace(machine=MACHINES[driver]) for gpu in found]
 
     iree.compile_module, devices.gpus = stored, targeted
-    os.environ["RUDAC_CACHE_DIR"] = os.devnull
+    os.environ["RUDAC_CACHE_DIR"] = str(ROOT / "cache")
     os.environ["RUDAC_CPU"] = MACHINES["cpu"].architecture if "cpu" in MACHINES else devices.runnable_targets()[-1]
     if IS_BUILDING:
         stand_in.install()

@@ -1,5 +1,6 @@
 """Loads that go straight to shared memory, 16 bytes at a time and without waiting, and a loop's loads ahead of it."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
@@ -25,6 +26,10 @@ def untransposed(tile: Value) -> tuple[Value, bool]:
     while tile.op and tile.op.name == "transpose":
         tile, swapped = tile.op.args[0], not swapped
     return tile, swapped
+
+
+def _bytes(tile: Value) -> int:
+    return math.prod(tile.shape) * tile.dtype.itemsize
 
 
 class Ring(NamedTuple):
@@ -144,15 +149,19 @@ class Copies:
     # Loops
 
     def open_ring(self, loop: Op) -> Ring | None:
-        """Start the loads of a loop's first trips: those of operands whose place follows from the index alone."""
+        """Start the loads of a loop's first trips, if their place follows from the index alone.
+
+        They are the operands of its products, and whatever else is small beside those.
+        """
         (body,), tiles = loop.regions, self._tiles
         operands = {untransposed(arg)[0] for op in body.walk() if op.name == "dot" for arg in op.args[:2]}
         inner = {*body.params, *(result for op in body.ops for result in op.results)}
-        loads = [op for op in body.ops if op.results and op.result in operands and self._can_copy(op.result)]
+        loads = [op for op in body.ops if op.results and self._can_copy(op.result)]
         loads = [op for op in loads if derivation(op.args)[1] & inner == {body.params[0]}]
-        if not loads:
+        most = sum(_bytes(op.result) for op in loads if op.result in operands) // 2
+        loads = [op for op in loads if op.result in operands or _bytes(op.result) <= most]
+        if not (size := sum(_bytes(op.result) for op in loads)):
             return None
-        size = sum(op.result.shape[0] * op.result.shape[1] * op.result.dtype.itemsize for op in loads)
         # Deeper rings hide more latency, but two cubes should still fit a multiprocessor.
         depth = max(2, min(4, tiles.machine.shared_bytes // 3 // size))
         ops = [op for op in derivation([arg for load in loads for arg in load.args])[0] if op.result in inner]
