@@ -154,7 +154,10 @@ class Copies:
         They are the operands of its products, and whatever else is small beside those.
         """
         (body,), tiles = loop.regions, self._tiles
-        operands = {untransposed(arg)[0] for op in body.walk() if op.name == "dot" for arg in op.args[:2]}
+        # What an inner loop multiplies is loaded seldom enough as it is.
+        nested = {op for inner in body.walk() if inner.name == "for" for op in inner.regions[0].walk()}
+        dots = (op for op in body.walk() if op.name == "dot" and op not in nested)
+        operands = {untransposed(arg)[0] for dot in dots for arg in dot.args[:2]}
         inner = {*body.params, *(result for op in body.ops for result in op.results)}
         loads = [op for op in body.ops if op.results and self._can_copy(op.result)]
         loads = [op for op in loads if derivation(op.args)[1] & inner == {body.params[0]}]

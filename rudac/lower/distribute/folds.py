@@ -1,10 +1,10 @@
-"""Reductions and running sums."""
+"""Ops that work across units along an axis: reductions, running sums, and taking one line of a tile."""
 
 from functools import partial, reduce
 
 from rudac.ir.core import Op, Type, Value, constant
 from rudac.lower.distribute.layouts import Axis
-from rudac.lower.distribute.shared import to_words
+from rudac.lower.distribute.shared import Shared, to_words
 from rudac.lower.distribute.tiles import Tiles
 from rudac.lower.distribute.writer import Index, Indices
 
@@ -61,3 +61,29 @@ def scan(tiles: Tiles, op: Op) -> None:
     with writer.sweep(lines, shared.inner, batch=1) as ((start, guard),):
         writer.branch(guard, partial(line, start))
     writer.known[op.result, False] = shared
+
+
+def pick(tiles: Tiles, op: Op) -> None:
+    """An `extract` from registers. The units that hold the line put it in shared memory, and the rest stays."""
+    writer, tile, at, wanted = tiles.writer, op.args[0], op.attrs["axis"], tiles.scalar(op.args[1])
+    layout, size, shape = tiles.layouts.held(tile), tile.shape[at], op.result.shape or (1,)
+    axis, rest = layout[at] or Axis(1, ()), layout[:at] + layout[at + 1 :]
+    position = writer.clamp(wanted, size)
+    rounds, within = divmod(position, axis.period)
+    holder, neighbour = divmod(within, axis.run)
+    slot, is_holder = (rounds * axis.period + neighbour).value, writer.apply("eq", writer.field(axis.bits).value, holder.value)
+    shared = Shared.allocate(writer, tiles.machine, Type(tile.dtype, shape), len(shape) - 1)
+    steps, phase = [], next(tiles.phases)
+    for indices, guard in writer.owned(rest, op.result.shape, ignored=axis.bits):
+        found = constant(0, tile.dtype)
+        for offset in axis.slots(size):
+            if (is_slot := writer.apply("eq", slot, offset)).const is not False:
+                element = tiles.element(tile, (*indices[:at], writer.first(axis) + offset, *indices[at:]))
+                found = writer.apply("select", is_slot, element, found)
+        words = to_words(writer, tiles.machine, tiles.or_zero(op, found))
+        steps.append((writer.all(guard, is_holder), partial(shared.write, indices or (Index(writer),), words, phase=phase)))
+    writer.guarded(steps)
+    if op.result.shape:
+        writer.known[op.result, False] = shared
+    else:
+        tiles.scalars[op.result] = shared.read((Index(writer),))

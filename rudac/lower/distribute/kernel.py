@@ -42,6 +42,8 @@ class _Kernel:
         elif op.name in ("load", "gather") and view_of(op.args[0]).buffer in self.written:
             # It cannot wait to be wanted: a store may come first.
             tiles.keep(op.result, layout := tiles.layouts.held(op.result), tiles.elements(op.result, layout))
+        elif op.name == "extract" and tiles.layouts[op.args[0]][op.attrs["axis"]]:
+            folds.pick(tiles, op)
         elif op.name == "extract" and not op.result.shape:
             tiles.scalars[op.result] = tiles.extracted(op)
         elif not op.result.type.is_tile:

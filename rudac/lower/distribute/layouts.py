@@ -168,6 +168,8 @@ class Layouts:
             return tuple(held for at, held in enumerate(self._settled(op.args[0])) if at != axis)
         if op.name == "gather":
             return (*self[op.args[1]], *free)[: len(free)]
+        if op.name == "extract" and self[op.args[0]][axis]:
+            return free
         if op.name in REINDEXING and (axes := axis_map(op)):
             return tuple(None if at is None else self[op.args[0]][at] for at in axes)
         return free

@@ -103,15 +103,15 @@ class Tiles:
         if op.name == "concat":
             return (yield from self._concat(op, indices))
         element = yield op.args[0], self._source(op, indices)
-        return self._or_zero(op, element) if op.name == "extract" else element
+        return self.or_zero(op, element) if op.name == "extract" else element
 
-    def _or_zero(self, extract: Op, element: Value) -> Value:
+    def or_zero(self, extract: Op, element: Value) -> Value:
         size = constant(extract.args[0].shape[extract.attrs["axis"]])
         return self.writer.apply("select", self.inside([self.scalar(extract.args[1])], [size]), element, 0)
 
     def extracted(self, op: Op) -> Value:
         """The scalar that an `extract` takes from a tile of one axis."""
-        return self._or_zero(op, self.element(op.args[0], self._source(op, ())))
+        return self.or_zero(op, self.element(op.args[0], self._source(op, ())))
 
     def _source(self, op: Op, indices: Indices) -> Indices:
         """Where a reindexing op takes an element from."""

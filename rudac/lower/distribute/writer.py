@@ -158,9 +158,10 @@ class Writer:
             )
         return list(itertools.product(*axes))
 
-    def owned(self, layout: Layout, shape: Sequence[int], paired: int | None = None) -> list[Place]:
-        """Each element goes to one of the units that hold it."""
-        spare = sum(1 << bit for bit in self.cube.bits) - sum(1 << bit for axis in layout if axis for bit in axis.bits)
+    def owned(self, layout: Layout, shape: Sequence[int], paired: int | None = None, ignored: Sequence[int] = ()) -> list[Place]:
+        """Each element goes to one of the units that hold it, or to one for each setting of the `ignored` bits."""
+        used = {*ignored, *(bit for axis in layout if axis for bit in axis.bits)}
+        spare = sum(1 << bit for bit in self.cube.bits if bit not in used)
         is_owner = self.apply("eq", self.apply("and", self.unit.value, spare), 0)
         return [
             Place(indices, self.all(is_owner, *map(Index.below, indices, shape)))
@@ -183,10 +184,11 @@ class Writer:
             indices[inner] *= run
             return Place(tuple(indices), guard)
 
+        unit = self.builder.value("unit_pos", [], INDEX, pinned=True)
         if trips == 1:
-            yield [place(self.unit + at) for at in range(0, step, units)]
+            yield [place(self.index(unit, units - 1) + at) for at in range(0, step, units)]
             return
-        with self.loop(self.builder.value("unit_pos", [], INDEX, pinned=True), count, step) as number:
+        with self.loop(unit, count, step) as number:
             first = self.index(number, min((trips - 1) * step + units, count) - 1)
             yield [place(first + at) for at in range(0, step, units)]
 
