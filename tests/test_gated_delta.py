@@ -111,7 +111,7 @@ def test_the_plan_of_a_gpu(dtype, offsets, monkeypatch):
     """Chunks are solved ahead, value features are split among cubes, and products take the storage type."""
 
     def like_a_gpu(kernel, key_size, value_size, operand, normalize, chunk):
-        return Config(key_size, 4, 8, rd.f32, operand, normalize, ahead=True, brief=0)
+        return Config(key_size, 4, 8, rd.f32, operand, normalize, ahead=True, brief=0, cubes=1)
 
     monkeypatch.setattr(delta_inputs, "configure", like_a_gpu)
     tensors = sample(2 if offsets is None else 1, 21, 1, 2, 6, 7, dtype, None if offsets is None else 3)

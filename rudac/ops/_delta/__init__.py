@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, f64
-from rudac.ops._delta.backward import add_shares, scan_back
+from rudac.ops._delta.backward import differentiate
 from rudac.ops._delta.forward import scan, solve_ahead
 from rudac.ops._delta.inputs import checked, tokens_first
 from rudac.ops._delta.recurrent import recur
@@ -124,18 +124,8 @@ def gated_delta_rule_backward(
     inputs.check_state(initial_state, "initial_state")
     inputs.check_state(grad_state, "grad_state")
     config = inputs.configure("backward", normalize_qk, chunk_size)
-    (batch, tokens, key_heads, key_size), grid = inputs.k.shape, inputs.grid(config)
     results = [rd.empty(x.shape, x.dtype) for x in (q, k, v, g, beta)]
-    dq, dk, dv, dg, dbeta = [tokens_first(x, layout) for x in results]
-    dstate, shares = rd.empty(inputs.state_shape(), config.wide), grid[0] * grid[1]
-
-    squares, factors = solve_ahead(inputs, config)
-    history = rd.empty((inputs.sequences.slots(config.chunk), *dstate.shape[1:]), config.operand)
-    scan(inputs, squares, factors, initial_state, None, None, history, config, cubes=grid)
-    rows = rd.empty((2, batch, shares, tokens, key_size), config.wide).transpose(0, 1, 3, 2, 4)
-    gates = rd.empty((2, batch, shares, tokens), config.wide).mT
-    scan_back(
-        inputs, tokens_first(grad, layout), grad_state, squares, history, dv, dstate, rows, gates, config, cubes=grid
-    )
-    add_shares(inputs, rows, gates, dq, dk, dg, dbeta, config, cubes=(key_heads, rd.cdiv(tokens, config.chunk), batch))
+    dstate = rd.empty(inputs.state_shape(), config.wide)
+    gradients = [tokens_first(x, layout) for x in results]
+    differentiate(inputs, initial_state, tokens_first(grad, layout), grad_state, gradients, dstate, config)
     return (*results, dstate)

@@ -10,7 +10,7 @@ import rudac as rd
 from rudac import Comptime, Mut, Tensor, Tile
 from rudac.ops._delta.chunk import Chunk, invert, lags, load_rows
 from rudac.ops._delta.config import Config
-from rudac.ops._delta.forward import load_values
+from rudac.ops._delta.forward import load_values, scan, solve_ahead
 from rudac.ops._delta.inputs import Inputs, inverse_lengths, load_state, store_state
 
 
@@ -136,3 +136,36 @@ def add_shares(
     add_rows(inputs.k, row_shares[1], dk, 1.0, config)
     add_gates(gate_shares[0], dg, config)
     add_gates(gate_shares[1], dbeta, config)
+
+
+@rd.func
+def differentiate(
+    inputs: Inputs, initial: Any, grad: Any, grad_state: Any, gradients: Any, dstate: Any, config: Comptime[Config]
+) -> None:
+    """Fill `gradients`, which are those of q, k, v, g and beta, and `dstate`.
+
+    The heads take turns with the temporary tensors, as many at a time as keep the device busy. On a CPU, touching new
+    memory for all of them would take a third of the time.
+    """
+    (batch, tokens, key_heads, key_size), (blocks, heads, sequences) = inputs.k.shape, inputs.grid(config)
+    group = heads // max(key_heads, 1)
+    together = max(min(rd.cdiv(config.cubes, max(blocks * group * sequences, 1)), key_heads), 1)
+    history = rd.empty((inputs.sequences.slots(config.chunk), together * group, *dstate.shape[2:]), config.operand)
+    all_rows = rd.empty((2, batch, together * group * blocks, tokens, key_size), config.wide).transpose(0, 1, 3, 2, 4)
+    all_gates = rd.empty((2, batch, together * group * blocks, tokens), config.wide).mT
+    for turn in range(rd.cdiv(key_heads, together)):
+        first, stop = turn * together, (turn + 1) * together
+        q, k, dq, dk = [x[:, :, first:stop] for x in (inputs.q, inputs.k, *gradients[:2])]
+        by_value_head = inputs.v, inputs.g, inputs.beta, grad, *gradients[2:]
+        v, g, beta, d_out, dv, dg, dbeta = [x[:, :, first * group : stop * group] for x in by_value_head]
+        states = initial, grad_state, dstate
+        start, d_end, d_start = [None if x is None else x[:, first * group : stop * group] for x in states]
+        rows, gates = [x[:, :, :, : v.shape[2] * blocks] for x in (all_rows, all_gates)]
+        part = Inputs(q, k, v, g, beta, inputs.scale, inputs.sequences)
+
+        squares, factors = solve_ahead(part, config)
+        scan(part, squares, factors, start, None, None, history, config, cubes=part.grid(config))
+        scan_back(part, d_out, d_end, squares, history, dv, d_start, rows, gates, config, cubes=part.grid(config))
+        add_shares(
+            part, rows, gates, dq, dk, dg, dbeta, config, cubes=(k.shape[2], rd.cdiv(tokens, config.chunk), batch)
+        )

@@ -1,5 +1,6 @@
 """The sizes and types that the delta rule's kernels are specialised on."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,9 @@ from rudac import Comptime, bf16, f16, f32, f64
 
 MAX_KEY_SIZE = 4096
 
+#: It decides how much work goes into one launch, and never a result.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 
 @dataclass(frozen=True)
 class Config:
@@ -15,6 +19,7 @@ class Config:
 
     Sums are `wide`, and both sides of a big product are `operand`. With `ahead`, a launch of its own solves all the
     chunks at once, and the scan only reads the solutions. Up to `brief` tokens, the recurrence is faster than a chunk.
+    So many `cubes` keep the device busy.
     """
 
     key_size: int
@@ -25,6 +30,7 @@ class Config:
     normalize: bool
     ahead: bool
     brief: int
+    cubes: int
 
 
 def _power_below(limit: int) -> int:
@@ -69,7 +75,8 @@ def configure(
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
     key_bytes = key_size * (2 if matrix_units else 8 if wide == f64 else 4)
     if rd.ON_GPU:
-        values, length = _gpu_sizes(key_bytes, value_size, chunk, kernel, matrix_units, rd.SHARED_BYTES)
-    else:
-        values, length = _cpu_sizes(key_bytes, value_size, chunk, kernel)
-    return Config(key_size, values, length, wide, dtype if matrix_units else wide, normalize, bool(rd.ON_GPU), 4)
+        sizes = _gpu_sizes(key_bytes, value_size, chunk, kernel, matrix_units, rd.SHARED_BYTES)
+        return Config(key_size, *sizes, wide, dtype if matrix_units else wide, normalize, True, 4, 4096)
+    return Config(
+        key_size, *_cpu_sizes(key_bytes, value_size, chunk, kernel), wide, wide, normalize, False, 4, 2 * CORES
+    )
