@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, Tile
-from rudac.ops._rows import require_like, silu_and_slope, widest
+from rudac.ops._rows import require_like, silu_and_slope, times_sigmoid, widest
 from rudac.ops._sequences import Sequences, checking_offsets, sequences_of
 
 F = TypeVar("F", bound=rd.Float)
@@ -69,7 +69,7 @@ class Filter:
 @rd.func
 def convolve_block(conv: Filter, out: Any, sequence: int, start: int, state: Any) -> None:
     total = conv.convolve(conv.windows(sequence, start, conv.config.tokens, state))
-    conv.store(conv.sequences.rows(out, sequence), start, total * rd.sigmoid(total) if conv.config.silu else total)
+    conv.store(conv.sequences.rows(out, sequence), start, times_sigmoid(total, total) if conv.config.silu else total)
 
 
 @rd.launch

@@ -6,6 +6,9 @@ import rudac as rd
 from rudac import Comptime, Mut, Tensor
 from rudac.ops._rows import product
 
+#: The elements that a unit works on at once.
+TOGETHER = 4
+
 
 @rd.func
 def unravel(row: int, sizes: Any) -> Any:
@@ -15,8 +18,17 @@ def unravel(row: int, sizes: Any) -> Any:
     return (row, *place) if sizes else ()
 
 
+@rd.func
+def apply_at(rule: Any, outputs: Any, inputs: Any, places: Any) -> None:
+    """All the reads come before the first write, so that they and the arithmetic of several places overlap."""
+    operands = [[x[at] for x in inputs] for at in places]
+    for at, results in zip(places, [rule(*values) for values in operands], strict=True):
+        for out, result in zip(outputs, results, strict=True):
+            out[at] = result
+
+
 @rd.launch(checked=False)
-def apply_to_pieces(
+def apply_to_blocks(
     rule: Comptime[Any],
     out: Mut[Tensor[Any]],
     other: Mut[Tensor[Any]] | None,
@@ -24,30 +36,30 @@ def apply_to_pieces(
     b: Tensor[Any] | None,
     c: Tensor[Any] | None,
     arity: Comptime[int],
-    run: int,
-    length: Comptime[int],
+    rows: int,
+    columns: int,
 ) -> None:
-    """Rows are cut into pieces of `length`. A cube takes a `run` of pieces, and each of its planes one at a time."""
-    width = out.shape[-1]
-    pieces = rd.cdiv(width, length)
-    stop = min((rd.CUBE_POS + 1) * run, product(out.shape[:-1]) * pieces)
-    for piece in range(rd.CUBE_POS * run + rd.PLANE_POS, stop, rd.CUBE_DIM // rd.PLANE_DIM):
-        place, start = unravel(piece // pieces, out.shape[:-1]), piece % pieces * length
-        for at in range(start + rd.UNIT_POS_PLANE, min(start + length, width), rd.PLANE_DIM):
-            results = rule(*[(out if x is None else x)[(*place, at)] for x in (a, b, c)[:arity]])
-            out[(*place, at)] = results[0]
-            if other is not None:
-                other[(*place, at)] = results[1]
+    """A cube is one plane, and takes a block of the last two axes."""
+    place, left, top = unravel(rd.CUBE_POS_Z, out.shape[:-2]), rd.CUBE_POS_X * columns, rd.CUBE_POS_Y * rows
+    right, bottom = min(left + columns, out.shape[-1]), min(top + rows, out.shape[-2])
+    rest = right - (right - left) % (TOGETHER * rd.PLANE_DIM)
+    for row in range(top, bottom):
+        outputs = [x[place][row] for x in (out, other) if x is not None]
+        inputs = [(out if x is None else x)[place][row] for x in (a, b, c)[:arity]]
+        for start in range(left, rest, TOGETHER * rd.PLANE_DIM):
+            places = [start + step * rd.PLANE_DIM + rd.UNIT_POS for step in rd.unroll(TOGETHER)]
+            apply_at(rule, outputs, inputs, places)
+        for at in range(rest + rd.UNIT_POS, right, rd.PLANE_DIM):
+            apply_at(rule, outputs, inputs, [at])
 
 
 @rd.func
 def apply(rule: Any, outputs: Any, inputs: Any) -> None:
     """Up to two outputs from up to three inputs. An input of None stands for the first output, which is read first."""
-    if outputs[0].ndim == 0:
-        outputs, inputs = [[None if x is None else x[None] for x in group] for group in (outputs, inputs)]
-    planes, length = (8, 512) if rd.ON_GPU else (1, 8192)
-    shape = outputs[0].shape
-    run = planes * (length // min(max(shape[-1], rd.PLANE_DIM), length))
-    cubes = rd.cdiv(product(shape[:-1]) * rd.cdiv(shape[-1], length), run)
-    tensors = (*outputs, None)[:2] + (*inputs, None, None)[:3]
-    apply_to_pieces(rule, *tensors, len(inputs), run, length, cubes=cubes, units=planes * rd.PLANE_DIM)
+    spare = (None,) * max(2 - outputs[0].ndim, 0)
+    tensors = [None if x is None else x[(*spare, ...)] for x in (*outputs, None)[:2] + (*inputs, None, None)[:3]]
+    *outer, height, width = tensors[0].shape
+    columns = 1024 if rd.ON_GPU else 16384
+    rows = columns // min(max(width, rd.PLANE_DIM), columns)
+    cubes = rd.cdiv(width, columns), rd.cdiv(height, rows), product(outer)
+    apply_to_blocks(rule, *tensors, len(inputs), rows, columns, cubes=cubes, units=rd.PLANE_DIM)

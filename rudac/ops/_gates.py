@@ -8,7 +8,7 @@ import numpy as np
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, bf16, f32
 from rudac.ops._elementwise import apply
-from rudac.ops._rows import as_rows, require_like, sigmoid_and_slope, widest
+from rudac.ops._rows import as_rows, require_like, sigmoid_and_slope, times_sigmoid, widest
 
 F = TypeVar("F", bound=rd.Float)
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def split_q_gate_backward(dq: Tensor[T], dgate: Tensor[T], group_dim: int | None
 @rd.func
 def gated(x: Any, gate: Any) -> Any:
     wide = widest(x, gate)
-    return (rd.cast(x, wide) * rd.sigmoid(rd.cast(gate, wide)),)
+    return (times_sigmoid(rd.cast(x, wide), rd.cast(gate, wide)),)
 
 
 @rd.func

@@ -4,7 +4,7 @@ from typing import Any
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, Tile, f64
-from rudac.ops._rows import as_rows, require_like, silu_and_slope, widest
+from rudac.ops._rows import as_rows, require_like, silu_and_slope, times_sigmoid, widest
 
 MAX_FEATURES = 1 << 16
 
@@ -28,7 +28,7 @@ def normalise(
 ) -> None:
     place, wide = (rd.CUBE_POS * shape[0], 0), widest(x, gate, weight)
     rows, z = x.load(place, shape).astype(wide), gate.load(place, shape).astype(wide)
-    out.store(place, rows * inverse_rms(rows, eps) * weight.load(0, shape[1]).astype(wide) * (z * rd.sigmoid(z)))
+    out.store(place, rows * inverse_rms(rows, eps) * weight.load(0, shape[1]).astype(wide) * times_sigmoid(z, z))
 
 
 @rd.launch

@@ -32,6 +32,12 @@ def require_like(x: Any, name: Comptime[str], other: Any, other_name: Comptime[s
 
 
 @rd.func
+def times_sigmoid(x: Any, z: Any) -> Any:
+    """It takes a quarter fewer operations than `rd.sigmoid`. An exponential that overflows rightly gives 0."""
+    return x / (1 + rd.exp(-z))
+
+
+@rd.func
 def sigmoid_and_slope(z: Any) -> tuple[Any, Any]:
     """The slope is not s (1 - s), which loses all its digits as s nears 1."""
     small = rd.exp(-abs(z))
