@@ -10,14 +10,44 @@ from pathlib import Path
 import numba
 import torch
 
-from benchmarks.attention import attention, real_layer
+from benchmarks.attention import (
+    attention,
+    attention_backward,
+    attention_bf16,
+    attention_masks,
+    attention_memory,
+    decode,
+    real_layer,
+)
+from benchmarks.delta import delta, delta_training, gates
+from benchmarks.gpu import gpu
 from benchmarks.matmul import matmul
 from benchmarks.overheads import overheads
 from benchmarks.programs import programs
+from benchmarks.timing import report
 from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
 
-GROUPS = {group.__name__: group for group in (attention, real_layer, matmul, units, programs, overheads)}
+GROUPS = {
+    group.__name__: group
+    for group in (
+        attention,
+        attention_bf16,
+        attention_backward,
+        decode,
+        attention_masks,
+        attention_memory,
+        real_layer,
+        delta,
+        delta_training,
+        gates,
+        matmul,
+        units,
+        programs,
+        overheads,
+        gpu,
+    )
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")
@@ -31,11 +61,5 @@ numba.set_num_threads(thread_count())
 torch.manual_seed(0)
 named = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) if os.path.exists("/proc/cpuinfo") else None
 machine = named[1] if named else platform.machine()
-print(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}\n")
-print("| case | detail | figure | target |\n|---|---|---|---|")
-missed = False
-for name in options.groups or GROUPS:
-    for row in GROUPS[name](options.seconds):
-        print(row, flush=True)
-        missed |= row.missed
-sys.exit(missed)
+rows = (row for name in options.groups or GROUPS for row in GROUPS[name](options.seconds))
+sys.exit(report(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}", rows))

@@ -25,6 +25,7 @@ def _copy(source: Path, folder: Path) -> None:
 
 def _fill(folder: Path, targets: list[str]) -> None:
     """Artifacts that are there already stay, so a second build compiles only what has changed."""
+    shutil.rmtree(folder / "cache", ignore_errors=True)
     for name in "artifacts", "site":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name in _SOURCES:
@@ -55,7 +56,9 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     build, run = commands.add_parser("build"), commands.add_parser("run")
     build.add_argument("folder", type=Path)
-    build.add_argument("--target", action="append", help="one for each driver; cuda:sm_80 and vulkan:plane32 by default")
+    build.add_argument(
+        "--target", action="append", help="one for each driver; cuda:sm_80 and vulkan:plane32 by default"
+    )
     for command in build, run:
         command.add_argument("--only", choices=("check", "time"), help="take one of the two steps")
     options, arguments = parser.parse_known_args()
