@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -18,14 +19,13 @@ from rudac.runtime import cuda, process, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
 from rudac.runtime.devices import Device
 from rudac.runtime.operands import as_array, memory
+from rudac.runtime.placement import Placement
 from rudac.runtime.process import rt
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
 _FAILURES = ValueError, RuntimeError, IndexError, MemoryError
 
-#: Waking the workers and being woken by them costs about this many seconds, so shorter work stays on the caller.
-_HANDOVER = 40e-6
 _ALIGNMENT = 64
 _NOTHING = bytearray(_ALIGNMENT)
 
@@ -84,12 +84,14 @@ def _room(size: int) -> Any:
 
 
 class CpuModule(_Module):
-    #: Calls up to this size are too brief to gain from the workers. Each call's time corrects the guess.
-    _brief_size = 1 << 14
+    @cached_property
+    def _placements(self) -> dict[int, Placement]:
+        return {}
 
     def __call__(self, values: list[Any], size: int) -> list[Any]:
-        on_caller = size <= self._brief_size
-        context, arguments = self._context("local-sync" if on_caller else "local-task"), rt.VmVariantList(32)
+        if (placement := self._placements.get(size.bit_length())) is None:
+            placement = self._placements[size.bit_length()] = Placement(size)
+        context, arguments = self._context("local-sync" if placement.on_caller else "local-task"), rt.VmVariantList(32)
         push_int, results = arguments.push_int, []
         for value in values:
             if type(value) is tuple:
@@ -111,11 +113,7 @@ class CpuModule(_Module):
                 context.invoke(context.run, arguments, context.no_results)
             except _FAILURES as error:
                 raise self._explain(error) from None
-            elapsed = perf_counter() - start
-        if on_caller and elapsed > 3 * _HANDOVER:
-            self._brief_size = size // 2
-        elif not on_caller and elapsed < 2 * _HANDOVER:
-            self._brief_size = size
+            placement.record(perf_counter() - start, size)
         return results
 
 
