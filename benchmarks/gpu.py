@@ -49,7 +49,9 @@ class Bench:
         error = (found.float() - wanted.float()).norm() / wanted.float().norm()
         assert error < 0.02, f"{case} differs from its peer by {error:.3g}"
         floor = floor if self.device == "cuda" else None
-        yield race(f"{self.device}: {case}", ours, lambda: (peer(), torch.cuda.synchronize()), self.seconds, floor, flops, 0)
+        yield race(
+            f"{self.device}: {case}", ours, lambda: (peer(), torch.cuda.synchronize()), self.seconds, floor, flops, 0
+        )
 
 
 def _flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> torch.Tensor:
@@ -77,7 +79,9 @@ def attention(bench: Bench) -> Iterator[Row]:
         if is_headline and bench.device == "cuda" and not bench.rehearsal and importlib.util.find_spec("triton"):
             from benchmarks import triton_peers
 
-            yield from bench.race(f"{name}, against Triton", ours, partial(triton_peers.attention, q, k, v, causal), flops)
+            yield from bench.race(
+                f"{name}, against Triton", ours, partial(triton_peers.attention, q, k, v, causal), flops
+            )
 
 
 def attention_backward(bench: Bench) -> Iterator[Row]:
@@ -138,7 +142,9 @@ def delta(bench: Bench) -> Iterator[Row]:
 
 def gates(bench: Bench) -> Iterator[Row]:
     x, gate = (bench.random(bench.size(65536), 4096) for _ in range(2))
-    yield from bench.race("sigmoid gate, 256M elements", bench.call(ops.sigmoid_gate, x, gate), lambda: x * gate.sigmoid())
+    yield from bench.race(
+        "sigmoid gate, 256M elements", bench.call(ops.sigmoid_gate, x, gate), lambda: x * gate.sigmoid()
+    )
 
 
 GROUPS = attention, attention_backward, decode, matmul, delta, gates

@@ -206,15 +206,13 @@ class Code:
         return number if isinstance(number, Register) else self.constant(number, I64)
 
     @contextmanager
-    def _region(
-        self, opening: str, results: Sequence[Register], yielded: Sequence[Register], attributes: str = ""
-    ) -> Iterator[None]:
+    def _region(self, opening: str, results: Sequence[Register], yielded: Sequence[Register]) -> Iterator[None]:
         self.emit(f"{opening} {{", results)
         self._indent += "  "
         yield
         self.emit(f"scf.yield {names(yielded)} : {_types(yielded)}" if yielded else "scf.yield")
         self._indent = self._indent[:-2]
-        self.emit(f"}} {attributes}".rstrip())
+        self.emit("}")
 
     def _like(self, registers: Sequence[Register]) -> list[Register]:
         return [self.fresh(register.dtype, register.lanes) for register in registers]
@@ -234,8 +232,9 @@ class Code:
         carried = f" iter_args({bindings}) -> ({_types(state)})" if state else ""
         bounds = f"{self.integer(start)} to {self.integer(stop)} step {self.integer(step)}"
         state[:] = params
-        with self._region(f"scf.for {index} = {bounds}{carried} : i64", results, state, attributes):
+        with self._region(f"scf.for {index} = {bounds}{carried} : i64", results, state):
             yield index
+        self._lines[-1] += attributes
         state[:] = results
 
     @contextmanager

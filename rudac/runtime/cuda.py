@@ -48,6 +48,8 @@ def entered(device: Device) -> Iterator[None]:
 def borrow(device: Device, address: int, size: int) -> Any:
     """A buffer that stands for memory on the device, and does not own it. It is a DLPack tensor of bytes."""
     with process.current.lock:
-        _description[:] = address, _DL_CUDA, _DL_UINT8 << 32 | 1, ctypes.addressof(_description) + 64, 0, 0, 0, 0, size
+        # DLManagedTensor's eight words, and then its shape.
+        shape = ctypes.addressof(_description) + 64
+        _description[:] = [address, _DL_CUDA, _DL_UINT8 << 32 | 1, shape, 0, 0, 0, 0, size]
         capsule = _new_capsule(_description, _CAPSULE_NAME, None)
         return process.current.device(device).from_dlpack_capsule(capsule).get_buffer()

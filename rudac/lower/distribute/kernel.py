@@ -1,8 +1,10 @@
 """The pass itself: control flow, scalars and stores. Every unit computes every scalar, so they all branch alike."""
 
+import math
 from contextlib import AbstractContextManager
 from functools import partial
 
+from rudac.errors import DeviceError
 from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
 from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of, written_buffers
@@ -12,6 +14,9 @@ from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
 from rudac.lower.distribute.tiles import Tiles
 from rudac.lower.distribute.writer import Place, Writer
 from rudac.lower.passes.dead_code import remove_dead_code
+
+#: The most elements of a tile for each unit. Each is code of its own, and beyond 255 they spill from its registers.
+_MAX_SHARE = 1024
 
 
 class _Kernel:
@@ -33,6 +38,14 @@ class _Kernel:
         tiles, writer = self.tiles, self.writer
         writer.builder.location = op.location
         tiles.depths.update(dict.fromkeys(op.results, len(writer.scopes)))
+        for shape in (
+            result.shape for result in op.results if math.prod(result.shape) > _MAX_SHARE * writer.cube.units
+        ):
+            raise DeviceError(
+                f"a tile of shape {shape} is too large for the registers of {writer.cube.units} units",
+                "use smaller tiles on a GPU: rd.ON_GPU tells a kernel where it runs",
+                op.location,
+            )
         if op.name in ("for", "if", "store", "write"):
             getattr(self, f"lower_{op.name}")(op)
         elif op.name == "dot":

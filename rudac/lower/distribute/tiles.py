@@ -127,9 +127,8 @@ class Tiles:
             spans = zip(indices, op.attrs["starts"], op.attrs["steps"], strict=True)
             source = [(index if step == 1 else index * step) + start for index, start, step in spans]
         else:
-            for index, at in zip(indices, axes, strict=True):
-                if at is not None:
-                    source[at] = index
+            moved = dict(zip(axes, indices, strict=True))
+            source = [moved.get(at, zero) for at, zero in enumerate(source)]
         if op.name == "extract":
             source[op.attrs["axis"]] = self.writer.clamp(self.scalar(op.args[1]), shape[op.attrs["axis"]])
         return tuple(source)

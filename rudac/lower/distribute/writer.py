@@ -9,15 +9,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from rudac.errors import DeviceError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Value, constant
 from rudac.ir.dtypes import BOOL, I64, U32, DType
 from rudac.lower.distribute.layouts import Axis, Cube, Layout
 
 TRUE = constant(True, BOOL)
-#: Each element that a unit holds is code of its own. Beyond 255 they no longer fit its registers.
-_MAX_SLOTS = 1024
 
 
 @dataclass(frozen=True)
@@ -150,15 +147,11 @@ class Writer:
             for at, (axis, size) in enumerate(zip(layout, shape, strict=True))
             for first in [self.first(axis) if axis else Index(self)]
         ]
-        if math.prod(map(len, axes)) > _MAX_SLOTS:
-            raise DeviceError(
-                f"a tile of shape {tuple(shape)} is too large for the registers of {self.cube.units} units",
-                "use smaller tiles on a GPU: rd.ON_GPU tells a kernel where it runs",
-                self.builder.location,
-            )
         return list(itertools.product(*axes))
 
-    def owned(self, layout: Layout, shape: Sequence[int], paired: int | None = None, ignored: Sequence[int] = ()) -> list[Place]:
+    def owned(
+        self, layout: Layout, shape: Sequence[int], paired: int | None = None, ignored: Sequence[int] = ()
+    ) -> list[Place]:
         """Each element goes to one of the units that hold it, or to one for each setting of the `ignored` bits."""
         used = {*ignored, *(bit for axis in layout if axis for bit in axis.bits)}
         spare = sum(1 << bit for bit in self.cube.bits if bit not in used)

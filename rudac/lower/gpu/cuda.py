@@ -61,7 +61,8 @@ class CudaKernel(LlvmKernel):
 
     def _intrinsic(self, name: str, operands: list[Register], results: list[Value], dtype: DType = U32) -> None:
         whole = f"!llvm.struct<({names([self.code.constant(0, dtype).type] * len(results))})>" if results else "()"
-        text = f'llvm.call_intrinsic "llvm.nvvm.{name}"({names(operands)}) : ({names([x.type for x in operands])}) -> {whole}'
+        types = names([operand.type for operand in operands])
+        text = f'llvm.call_intrinsic "llvm.nvvm.{name}"({names(operands)}) : ({types}) -> {whole}'
         if not results:
             self.code.emit(text)
             return
