@@ -42,6 +42,7 @@ def _work(folder: Path, options: argparse.Namespace, arguments: list[str]) -> in
     paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")]), *[str(folder / "site")] * options.bare]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "RUDAC_BUNDLE": options.command}
     environment["RUDAC_TEST_REQUIRE"] = ",".join(drivers)
+    environment["RUDAC_TEST_GPUS"] = ",".join(driver for driver in drivers if driver != "cpu")
     steps = {"check": ["pytest", "-p", "bundle.plugin", "-q", *arguments], "time": ["bundle.timing"]}
     statuses = [
         subprocess.run([sys.executable, "-m", *command], cwd=folder, env=environment).returncode

@@ -21,14 +21,19 @@ def private_cache(tmp_path_factory):
     os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-#: Compiling for a GPU takes long, so most tests do it only for a bundle.
-GPUS = ["vulkan", "cuda"] if "RUDAC_BUNDLE" in os.environ else []
+#: Compiling for a GPU takes long, so most tests do it only if they are asked to.
+GPUS = [name for name in os.environ.get("RUDAC_TEST_GPUS", "").split(",") if name]
 
 
 @pytest.fixture(params=["interpret", "cpu", *GPUS])
 def device(request):
     """A conformance test runs once on each device."""
-    return request.param
+    return present(request.param) if ":" in request.param else request.param
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def op_device(request):
+    return present(request.param) if ":" in request.param else request.param
 
 
 @pytest.fixture(params=devices.runnable_targets())
