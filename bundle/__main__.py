@@ -25,6 +25,7 @@ def _copy(source: Path, folder: Path) -> None:
 
 def _fill(folder: Path, targets: list[str]) -> None:
     """Artifacts that are there already stay, so a second build compiles only what has changed."""
+    shutil.rmtree(folder / "cache", ignore_errors=True)
     for name in "artifacts", "site":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name in _SOURCES:
@@ -41,6 +42,7 @@ def _work(folder: Path, options: argparse.Namespace, arguments: list[str]) -> in
     paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")]), *[str(folder / "site")] * options.bare]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "RUDAC_BUNDLE": options.command}
     environment["RUDAC_TEST_REQUIRE"] = ",".join(drivers)
+    environment["RUDAC_TEST_GPUS"] = ",".join(driver for driver in drivers if driver != "cpu")
     steps = {"check": ["pytest", "-p", "bundle.plugin", "-q", *arguments], "time": ["bundle.timing"]}
     statuses = [
         subprocess.run([sys.executable, "-m", *command], cwd=folder, env=environment).returncode
