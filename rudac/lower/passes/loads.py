@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rudac.ir.core import INDEX, Block, Op, Program, Value
-from rudac.ir.ops import view_of, written_buffers
-from rudac.lower.passes.nests import product_in, stored_reads
+from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
+from rudac.lower.passes.nests import expression, is_inline, product_in, stored_reads
 from rudac.lower.passes.scalars import derivation
 from rudac.lower.targets import Target
 
@@ -39,6 +39,35 @@ def is_borrowed(tile: Value) -> bool:
     return any(leaf.op and leaf.op.attrs.get("borrow") for leaf in _leaves(tile))
 
 
+def _place(access: Op, count: int) -> list[object]:
+    assert access.args[0].op
+    return [value.key for value in (*access.args[0].op.args, *access.args[1 : 1 + count])]
+
+
+def _overwrites_in_step(store: Op, load: Op) -> bool:
+    """Whether the store reads each element of the load's tile only to write that same element."""
+    tile, rank = load.result, len(load.result.shape)
+    if store.name != "store" or store.args[-2].shape != tile.shape or _place(store, rank) != _place(load, rank):
+        return False
+    moved = (
+        value for value in expression(store) if value.op and is_inline(value.op) and value.op.name not in ELEMENTWISE
+    )
+    return not any(tile in _leaves(value) for value in moved)
+
+
+def _is_used_before_it_changes(load: Op, block: Block) -> bool:
+    """Whether a load from memory that the kernel writes has served by the next write, as in an update in place."""
+    buffer, changed = view_of(load.args[0]).buffer, False
+    for op in block.ops[block.ops.index(load) + 1 :]:
+        nested = [op, *(inner for region in op.regions for inner in region.walk())]
+        reads = any(load.result in stored_reads(inner) for inner in nested if not is_inline(inner))
+        writes = any(inner.name in ("store", "write") and view_of(inner.args[0]).buffer is buffer for inner in nested)
+        if reads and (changed or (writes and not _overwrites_in_step(op, load))):
+            return False
+        changed |= writes
+    return True
+
+
 def borrow_loads(program: Program, target: Target) -> None:
     """Mark the loads whose tile is read where it lies, without a copy, when it is clear of the tensor's edges.
 
@@ -52,8 +81,8 @@ def borrow_loads(program: Program, target: Target) -> None:
         for dot, lanes in products:
             copied.update(_leaves(dot.args[1 - lanes]) if dot.args[1 - lanes].type.lanes != lanes else ())
         copied.update(arg for op in body.walk() if op.name in ("for", "yield", "insert") for arg in op.args)
-        for op in body.walk():
-            if _is_steady_load(op, written) and op.result not in copied:
+        for block, op in [(home, op) for home in body.blocks() for op in home.ops if op.name == "load"]:
+            if op.result not in copied and (_is_steady_load(op, written) or _is_used_before_it_changes(op, block)):
                 if view_of(op.args[0]).unit_axis == op.result.type.lanes:
                     op.attrs["borrow"] = True
         for dot, lanes in products:
