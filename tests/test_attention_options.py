@@ -102,6 +102,18 @@ def test_positions_at_the_ends_of_their_range(run):
     assert firsts(out) == pytest.approx([1, 1.5, 2.5, 3.5])
 
 
+def test_unsigned_documents_are_never_padding():
+    v, labels = tokens(1, 3, 5), dict.fromkeys(("q_documents", "k_documents"), np.uint64([[2**63, 2**63, 0]]))
+    assert firsts(ops.attention(0 * v, v, v, **labels, device="interpret")) == [2, 2, 5]
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 2, SIZE), (1, 0, 2, SIZE), (1, 3, 0, SIZE)])
+def test_no_queries(run, shape):
+    q, k = normal(shape, (shape[0], 5, 2, SIZE))
+    *_, dq, dk, dv = run(q, k, k)
+    assert (dq.shape, dk.shape) == (q.shape, k.shape) and not np.any([dk, dv])
+
+
 def test_odd_sizes():
     q, k = np.zeros((1, 20, 6, 72), np.float32), np.ones((1, 9, 2, 72), np.float32)
     v = np.broadcast_to(np.float32([[10], [20]]), (1, 9, 2, 40))
@@ -246,14 +258,27 @@ def test_decoding_from_a_slice_of_a_cache(op_device, queries):
         assert_allclose(found, wanted, rtol=1e-6, atol=1e-6)
 
 
-def test_exported_backward_checks_its_arguments(tmp_path):
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
     x, lse = rd.Spec((1, "n", 1, SIZE), rd.f32), rd.Spec((1, 1, "m"), rd.f32)
-    rd.compile(ops.attention_backward, *[x] * 5, lse, causal=True).save(tmp_path / "backward.vmfb")
-    loaded, arrays = rd.load(tmp_path / "backward.vmfb"), normal(*[(1, 130, 1, SIZE)] * 4)
+    path = tmp_path_factory.mktemp("attention") / "backward.vmfb"
+    rd.compile(ops.attention_backward, *[x] * 5, lse, causal=True).save(path)
+    return rd.load(path)
+
+
+def test_both_passes_round_huge_scores_alike(exported):
+    grad, q, k, v = normal(*[(1, 130, 1, SIZE)] * 4)
+    arrays = grad, q * 1e5, k * 1e5, v
+    saved = ops.attention(*arrays[1:], causal=True, align="bottom_right", return_lse=True)
+    assert_allclose(exported(*arrays, *saved)[2], plain(*arrays, float, causal=True)[4], atol=1e-5)
+
+
+def test_exported_backward_checks_its_arguments(exported):
+    arrays = normal(*[(1, 130, 1, SIZE)] * 4)
     out, lse, *wanted = (x.astype(np.float32) for x in plain(*arrays, float, causal=True))
-    assert_allclose(loaded(*arrays, out, lse), wanted, atol=1e-5)
+    assert_allclose(exported(*arrays, out, lse), wanted, atol=1e-5)
     with pytest.raises(rd.ArgumentError, match="'lse'"):
-        loaded(*arrays, out, lse[..., 1:])
+        exported(*arrays, out, lse[..., 1:])
 
 
 def zeros(*shape, dtype=np.float32):

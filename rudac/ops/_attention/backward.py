@@ -26,10 +26,10 @@ class Saved:
     v: Tensor[Any]
     sums: Tensor[Any]
 
-    def of_queries(self, run: Run, config: Comptime[Any]) -> tuple[Any, ...]:
-        q, grad = run.rows(self.q, config.key_size), run.rows(self.grad, config.value_size)
+    def of_queries(self, run: Run, problem: Problem) -> tuple[Any, ...]:
+        q, grad = problem.read_queries(run, self.q), run.rows(self.grad, problem.config.value_size)
         lse, delta = [self.sums[at, run.batch, run.head].load(run.first, run.count) for at in (0, 1)]
-        return q.astype(config.operand), grad.astype(config.operand), lse, delta
+        return q, grad.astype(problem.config.operand), lse, delta
 
     def of_keys(self, run: Run, config: Comptime[Any]) -> tuple[Any, ...]:
         k, v = run.rows(self.k, config.key_size), run.rows(self.v, config.value_size)
@@ -41,7 +41,9 @@ def _gradients(block: Block, of_queries: Any, of_keys: Any, is_whole: bool) -> t
     """The weights after dropout, the gradient of the bias, and that of the scaled products."""
     (q, grad, lse, delta), (k, v) = of_queries, of_keys
     scores, cap_slope, mod_slope = block.scores(q, k, slopes=True)
-    weights, pulls = exp(scores - block.by_query(lse)), block.products(grad, v)
+    excess = scores - block.by_query(lse)
+    # A huge score may round otherwise than it did in the forward pass, but no weight is above 1.
+    weights, pulls = exp(rd.where(excess > 0, 0.0, excess)), block.products(grad, v)
     dropped, multiplier = weights, block.dropout()
     if multiplier is not None:
         dropped, pulls = weights * multiplier, pulls * multiplier
@@ -118,14 +120,14 @@ def by_keys(
                     reach.touches(problem.queries, queries), is_full and reach.covers(queries)
                 )
                 if is_touched:
-                    of_queries = saved.of_queries(queries, config)
+                    of_queries = saved.of_queries(queries, problem)
                     dropped, _, by_product = _gradients(block, of_queries, of_keys, is_whole)
                     own_dv = block.add_product(own_dv, dropped, of_queries[1], is_whole)
                     own_dk = block.add_product(own_dk, by_product, of_queries[0], is_whole)
                     if dq is not None:
                         before = queries.rows(dq, config.key_size)
                         _write(dq, queries, block.add_product(before, by_product, scaled, is_whole, True), False)
-        _write(dk, keys, own_dk * problem.scale, adds)
+        _write(dk, keys, problem.scaled(own_dk), adds)
         _write(dv, keys, own_dv, adds)
 
 
@@ -136,7 +138,7 @@ def by_queries(problem: Problem, saved: Saved, dq: Mut[Tensor[Any]], adds: bool)
     queries = Run(batch, head, (rd.CUBE_COUNT_X - 1 - rd.CUBE_POS_X) * tiling.queries, tiling.queries)
     reach, of_queries = (
         find_reach(problem.queries, queries, problem.keys, config.scan),
-        saved.of_queries(queries, config),
+        saved.of_queries(queries, problem),
     )
     own = rd.zeros((tiling.queries, config.key_size), config.wide)
     for first in range(reach.begin, reach.end, tiling.keys):
@@ -169,7 +171,7 @@ def by_bias(problem: Problem, saved: Saved, dbias: Mut[Tensor[Any]]) -> None:
                     if reach.begin < first + tiling.keys and first < reach.end:
                         queries = Run(batch, head, start, tiling.queries)
                         keys = Run(batch, head // problem.group, first, tiling.keys)
-                        rows = saved.of_queries(queries, config), saved.of_keys(keys, config)
+                        rows = saved.of_queries(queries, problem), saved.of_keys(keys, config)
                         own += _gradients(Block(problem, queries, keys), *rows, False)[1]
     if dbias.shape[2] == 1:
         own = rd.full(own.shape, own.sum(axis=0))

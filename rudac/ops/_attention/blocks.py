@@ -6,7 +6,7 @@ from typing import Any
 import rudac as rd
 from rudac import Comptime, Tensor, Tile, i64, u32, u64
 from rudac.ops._attention.problem import Problem
-from rudac.ops._attention.reach import Run, earliest, latest, positions
+from rudac.ops._attention.reach import Run, earliest, is_padding, latest, positions
 
 
 @rd.func
@@ -88,7 +88,7 @@ class Block:
         seen &= self.by_key(self.keys.indices() < keys.share.count)
         if queries.documents is not None and keys.documents is not None:
             document = self.queries.labels(queries.documents)
-            seen &= self.by_query(document >= 0)
+            seen &= self.by_query(~is_padding(queries, document))
             seen &= self.by_query(document) == self.by_key(self.keys.labels(keys.documents))
         own, other = positions(queries, self.queries), self.by_key(positions(keys, self.keys))
         if queries.before is not None:
@@ -105,7 +105,7 @@ class Block:
     def scores(self, q: Tile[Any], k: Tile[Any], slopes: Comptime[bool] = False) -> tuple[Tile[Any], Any, Any]:
         """The scores. With `slopes`, also the derivatives of the softcap and of `score_mod`, where there are those."""
         problem, wide = self.problem, self.problem.config.wide
-        scores, cap_slope, mod_slope = self.products(q, k) * problem.scale, None, None
+        scores, cap_slope, mod_slope = problem.scaled(self.products(q, k)), None, None
         if problem.softcap is not None:
             squashed = rd.tanh(scores * (1 / problem.softcap))
             scores, cap_slope = squashed * problem.softcap, 1 - squashed * squashed

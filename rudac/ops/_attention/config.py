@@ -24,6 +24,9 @@ class Tiling:
 class Config:
     """Sums are kept in `wide`, and both sides of a product are of type `operand`.
 
+    With `scales_queries`, the scale comes before the product. That is less work, and leaves no multiplication that a
+    compiler could fuse with what follows, so both passes round even huge scores alike.
+
     `by_keys` is for the kernel that finds dk and dv. It finds dq too if it `is_fused`, and otherwise a second
     kernel does, which recomputes the weights and is tiled as `by_queries`.
 
@@ -35,6 +38,7 @@ class Config:
     value_size: int
     wide: Any
     operand: Any
+    scales_queries: bool
     forward: Tiling
     decode: Tiling
     by_keys: Tiling
@@ -61,7 +65,9 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ba
         side = 64 if rows >= 192 else 32 if rows >= 64 else 16
         square = Tiling(side, side)
         forward, decode = Tiling(side, side, side), Tiling(16, side)
-        return Config(key_size, value_size, wide, operand, forward, decode, square, square, False, 512, 256, 1024)
+        return Config(
+            key_size, value_size, wide, operand, False, forward, decode, square, square, False, 512, 256, 1024
+        )
 
     # Multiples of 48 fill the register blocks of every CPU. Blocks fit a 512 KiB cache if they can.
     if row_bytes > 4096:
@@ -72,4 +78,4 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ba
         queries = 96 if not 512 < row_bytes <= 2048 else 192 if row_bytes <= 1024 else 144
         forward = Tiling(64, 96, 32) if banded else Tiling(queries, 96, 24)
         decode, by_keys = Tiling(16, 48), Tiling(96, 96)
-    return Config(key_size, value_size, wide, operand, forward, decode, by_keys, by_keys, True, 32, 256, 512)
+    return Config(key_size, value_size, wide, operand, True, forward, decode, by_keys, by_keys, True, 32, 256, 512)

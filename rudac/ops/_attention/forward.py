@@ -45,8 +45,7 @@ class Softmax:
 
     def sweep(self, problem: Problem, qkv: Any, queries: Any, reach: Reach, tiling: Comptime[Tiling]) -> None:
         """Attend to all the keys in reach."""
-        (q, k, v), config = qkv, problem.config
-        q = queries.rows(q, config.key_size).astype(config.operand)
+        q, k, v = problem.read_queries(queries, qkv[0]), qkv[1], qkv[2]
         batch, head = queries.batch, queries.head // problem.group
         has_two_loops = tiling.edge_keys is not None and problem.mask is None
         step, low, skipped = tiling.keys, 0, 0

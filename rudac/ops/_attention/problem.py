@@ -3,7 +3,7 @@
 from typing import Any
 
 import rudac as rd
-from rudac import Comptime, Tensor, f32, f64, u64
+from rudac import Comptime, Tensor, Tile, f32, f64, u64
 from rudac.ops._attention.config import Config, configure
 
 Window = tuple[int | None, int | None] | None
@@ -59,6 +59,14 @@ class Problem:
     softcap: Any
     score_mod: Comptime[Any]
     dropout: Dropout | None
+
+    def read_queries(self, run: Any, q: Tensor[Any]) -> Tile[Any]:
+        rows = run.rows(q, self.config.key_size).astype(self.config.operand)
+        return rows * self.scale if self.config.scales_queries else rows
+
+    def scaled(self, product: Tile[Any]) -> Tile[Any]:
+        """For a product with what `read_queries` gave."""
+        return product if self.config.scales_queries else product * self.scale
 
 
 @rd.func
@@ -167,7 +175,7 @@ def describe(
     return Problem(
         config,
         heads,
-        max(q.shape[1] // max(k.shape[1], 1), 1),
+        q.shape[1] // max(k.shape[1], 1),
         Tokens(queries, *q_labels, queries.start + diagonal, left, right),
         Tokens(keys, *k_labels, keys.start, right, left),
         per_pair(mask, "mask", shape),

@@ -3,7 +3,7 @@
 from typing import Any
 
 import rudac as rd
-from rudac import Comptime, Tensor, Tile, i32, i64
+from rudac import Comptime, Tensor, Tile, i32, i64, u64
 from rudac.ops._attention.problem import MAX_TOKENS, Tokens
 
 _LOWEST, _HIGHEST = -(1 << 63), (1 << 63) - 1
@@ -31,6 +31,12 @@ class Run:
     def rows(self, x: Tensor[Any], width: Comptime[int]) -> Tile[Any]:
         """From x[batch, head, token, feature]."""
         return x[self.batch, self.head].load((self.first, 0), (self.count, width))
+
+
+@rd.func
+def is_padding(tokens: Tokens, document: Tile[int]) -> Tile[bool]:
+    """A u64 is never negative, though it may be as an i64."""
+    return (document < 0) & (tokens.documents is None or tokens.documents.dtype != u64)
 
 
 @rd.func
@@ -76,7 +82,7 @@ class Extent:
 def _extent(tokens: Tokens, run: Run) -> Extent:
     present = run.indices() < tokens.share.count
     document = rd.zeros(run.count, i64) if tokens.documents is None else run.labels(tokens.documents)
-    live = present & (document >= 0)
+    live = present & ~is_padding(tokens, document)
     documents, places = [
         (rd.where(live, labels, _HIGHEST).min(), rd.where(live, labels, _LOWEST).max())
         for labels in (document, positions(tokens, run))
