@@ -185,7 +185,7 @@ def _stripes(problem: Problem, q: Any, k: Any) -> int:
     """Each stripe is one more cube for each head of keys, but also one more visit to each block of keys."""
     config, heads = problem.config, max(k.shape[0] * k.shape[1], 1)
     queries, keys = rd.cdiv(q.shape[2], config.by_keys.queries), rd.cdiv(k.shape[2], config.by_keys.keys)
-    worthwhile = max(queries * problem.group // 8, rd.cdiv(4, heads))
+    worthwhile = max(queries * problem.group // 12, rd.cdiv(4, heads))
     return max(min(rd.cdiv(config.cubes, heads), worthwhile, queries, keys), 1)
 
 

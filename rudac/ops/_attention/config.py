@@ -69,7 +69,7 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ba
             key_size, value_size, wide, operand, False, forward, decode, square, square, False, 512, 256, 1024
         )
 
-    # Multiples of 48 fill the register blocks of every CPU. Blocks fit a 512 KiB cache if they can.
+    # Multiples of 48 fill the register blocks of every CPU, and 64 wastes less at an edge. Blocks fit a 512 KiB cache.
     if row_bytes > 4096:
         side = 16 if row_bytes > 16384 else 48
         forward, decode, by_keys = Tiling(side, 48, 24), Tiling(16, 48), Tiling(side, side)
@@ -77,5 +77,5 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ba
         # More queries read the keys less often, but waste more of the work along a diagonal.
         queries = 96 if not 512 < row_bytes <= 2048 else 192 if row_bytes <= 1024 else 144
         forward = Tiling(64, 96, 32) if banded else Tiling(queries, 96, 24)
-        decode, by_keys = Tiling(16, 48), Tiling(96, 96)
-    return Config(key_size, value_size, wide, operand, True, forward, decode, by_keys, by_keys, True, 32, 256, 512)
+        decode, by_keys = Tiling(16, 48), Tiling(64, 64)
+    return Config(key_size, value_size, wide, operand, True, forward, decode, by_keys, by_keys, True, 32, 512, 512)
