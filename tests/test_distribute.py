@@ -11,7 +11,7 @@ from examples.matmul import matmul
 from rudac import Mut, Tensor
 from rudac.ir import matrices
 from rudac.ir.unit_interpreter import UnitLaunch
-from rudac.lower.distribute import barriers
+from rudac.lower.distribute import barriers, overflow
 
 BF16 = ml_dtypes.bfloat16
 
@@ -110,17 +110,24 @@ def test_a_cube_sees_its_own_stores(name):
 
 
 @rd.launch
-def row_sums(x: Tensor, out: Mut[Tensor], size: rd.Comptime[int], running: rd.Comptime[bool]):
-    tile = x.load((0, 0), (size, size))
-    out.store(0, rd.cumsum(tile, 1)[:, -1] if running else tile.sum(axis=1))
+def running_sums(x: Mut[Tensor], size: rd.Comptime[int]):
+    x[rd.CUBE_POS].store((0, 0), rd.cumsum(x[rd.CUBE_POS].load((0, 0), (size, size)), 1))
 
 
-@pytest.mark.parametrize(("size", "running", "problem"), [(1024, False, "registers"), (128, True, "shared memory")])
-def test_a_tile_that_does_not_fit_is_refused(size, running, problem):
-    out = np.ones(2, np.float32)
-    with pytest.raises(rd.DeviceError, match=rf"(?s){problem}.*smaller tiles"):
-        row_sums(np.ones((2, 2), np.float32), out, size, running, cubes=1, device=present("vulkan:plane32"))
-    assert (out == 1).all()
+def test_a_tile_too_large_for_the_registers_is_refused():
+    x = np.ones((1, 2, 2), np.float32)
+    with pytest.raises(rd.DeviceError, match=r"(?s)registers.*smaller tiles"):
+        running_sums(x, 1024, cubes=1, device=present("vulkan:plane32"))
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("name", ["vulkan:plane32", "vulkan"])
+def test_tiles_too_large_for_shared_memory_go_in_a_tensor(name, monkeypatch):
+    monkeypatch.setattr(overflow, "_MOST_CUBES", 2)
+    x = whole_numbers(5, 100, 112, dtype=np.float32)
+    wanted = x.cumsum(axis=2)
+    running_sums(x, 112, cubes=5, device=present(name))
+    assert_array_equal(x, wanted)
 
 
 @rd.launch

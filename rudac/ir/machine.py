@@ -75,7 +75,7 @@ class Machine:
             return f"{wanted.units} units in a cube, and this device has {self.max_units}", "launch smaller cubes"
         if wanted.shared_bytes > self.shared_bytes:
             problem = f"{wanted.shared_bytes} bytes of shared memory, and this device has {self.shared_bytes}"
-            return problem, "use smaller shared arrays, or smaller tiles"
+            return problem, "use smaller shared arrays"
         if self.is_gpu and wanted.local_bytes > _GPU_LOCAL_BYTES:
             problem = f"{wanted.local_bytes} bytes of local memory, and a unit of a GPU has {_GPU_LOCAL_BYTES}"
             return problem, "use smaller local arrays, or a Mut argument with a row for each unit"

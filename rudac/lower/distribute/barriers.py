@@ -27,8 +27,8 @@ def _overlap(a: range, b: range) -> bool:
     return a.start < b.stop and b.start < a.stop
 
 
-def pack(body: Block) -> None:
-    """The largest tiles go first, each in the lowest gap that is free for all its life."""
+def pack(body: Block) -> int:
+    """The largest tiles go first, each in the lowest gap that is free for all its life. Returns the words needed."""
     lifetimes, places = _lifetimes(body), dict[Value, range]()
     sizes = {buffer: buffer.op.attrs["size"] for buffer in lifetimes if buffer.op}
     for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
@@ -37,14 +37,15 @@ def pack(body: Block) -> None:
         for other in sorted(taken, key=lambda other: other.start):
             place = range(other.stop, other.stop + len(place)) if _overlap(place, other) else place
         places[buffer] = place
-    if places:
-        arena = Op("shared", [], [buffer_type(U32)], {"size": max(place.stop for place in places.values())})
+    if words := max((place.stop for place in places.values()), default=0):
+        arena = Op("shared", [], [buffer_type(U32)], {"size": words})
         for block in list(body.blocks()):
             block.ops = [op for op in block.ops if op.name != "shared"]
         for op in body.walk():
             if op.name == "view" and op.args[0] in places:
                 op.args[0], op.args[2] = arena.result, constant(places[op.args[0]].start)
         body.ops.insert(0, arena)
+    return words
 
 
 class _Access(NamedTuple):

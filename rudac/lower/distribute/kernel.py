@@ -8,7 +8,7 @@ from rudac.errors import DeviceError
 from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
 from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of, written_buffers
-from rudac.lower.distribute import barriers, folds, products
+from rudac.lower.distribute import barriers, folds, overflow, products
 from rudac.lower.distribute.copies import Copies
 from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
 from rudac.lower.distribute.tiles import Tiles
@@ -129,18 +129,24 @@ class _Kernel:
             self.copies.wait(ring)
 
 
+def _lower(launch: Op, machine: Machine) -> bool:
+    """Returns whether its shared memory fits."""
+    products.fold_sums(launch.regions[0])
+    for comfort in (2, 1, 0) if machine.has_matrix_units else (1, 0):
+        writer = _Kernel(launch, machine, comfort).writer
+        remove_dead_code(Program(launch.attrs["name"], body := writer.builder.block))
+        if fits := 4 * barriers.pack(body) <= machine.shared_bytes:
+            break
+    barriers.insert_barriers(body)
+    launch.regions = [body]
+    launch.attrs |= {"units": writer.cube.units, "plane_dim": machine.plane_dim, "tiled": True}
+    return fits
+
+
 def distribute(program: Program, machine: Machine) -> None:
-    for launch in program.launches():
-        if "units" in launch.attrs:
-            continue
-        products.fold_sums(launch.regions[0])
-        for comfort in (2, 1, 0)[not machine.has_matrix_units :]:
-            writer = _Kernel(launch, machine, comfort).writer
-            body = writer.builder.block
-            remove_dead_code(Program(program.name, body))
-            barriers.pack(body)
-            if 4 * body.ops[0].attrs.get("size", 0) <= machine.shared_bytes:
-                break
-        barriers.insert_barriers(body)
-        launch.regions = [body]
-        launch.attrs |= {"units": writer.cube.units, "plane_dim": machine.plane_dim, "tiled": True}
+    for block in list(program.body.blocks()):
+        ops, block.ops = block.ops, []
+        for op in ops:
+            if op.name == "launch" and "units" not in op.attrs and not _lower(op, machine):
+                block.ops += overflow.move_to_tensor(op)
+            block.ops.append(op)
