@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+import rudac as rd
+from rudac.runtime import cache
+
 SCRIPT = """
 import os, sys
 import numpy as np
@@ -71,3 +74,18 @@ def test_a_damaged_entry_is_rebuilt(start, tmp_path):
 def test_a_cache_that_cannot_be_written_only_costs_time(start, tmp_path):
     # Permissions do not stop root, but nobody can make a directory inside a file.
     assert output(start(RUDAC_CACHE_DIR=str(tmp_path / "script.py" / "cache"))) == "22 compiled"
+
+
+def test_the_entries_used_last_stay_within_the_bound(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUDAC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("RUDAC_CACHE_MIB", "2.5")
+    names = [f"{cache.key_of(number)}.vmfb" for number in range(3)]
+    for age, name in enumerate(["mine.vmfb", f".{'0' * 16}.partial", *names[:2]]):
+        (tmp_path / name).write_bytes(bytes(1 << 20))
+        os.utime(tmp_path / name, (age, age))
+    cache.read(names[0])
+    cache.write(names[2], bytes(1 << 20))
+    assert {path.name for path in tmp_path.iterdir()} == {"mine.vmfb", names[0], names[2]}
+    monkeypatch.setenv("RUDAC_CACHE_MIB", "lots")
+    with pytest.raises(rd.DeviceError, match="RUDAC_CACHE_MIB"):
+        cache.write(names[1], b"")

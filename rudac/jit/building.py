@@ -1,7 +1,6 @@
 """From a trace to something that runs: through IREE and the disk cache, or in the interpreter."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from functools import cache
@@ -80,13 +79,6 @@ def launcher(traced: Traced, device: Device) -> Launcher:
         if device.target:
             _transform(traced)
         return Launcher(traced.signature, interpreter(traced.program, device.strict), device)
-    target = astuple(traced.machine)
-    parts = [
-        to_text(traced.program),
-        traced.signature.to_json(),
-        target,
-        description.iree_version(),
-        _compiler_digest(),
-    ]
-    key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
+    versions = description.iree_version(), _compiler_digest()
+    key = disk.key_of(to_text(traced.program), traced.signature.to_json(), astuple(traced.machine), versions)
     return disk.fetch(key, device, lambda: build([traced])._data)

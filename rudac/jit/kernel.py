@@ -35,6 +35,16 @@ class _Variant(NamedTuple):
         return self.guards.hold()
 
 
+def is_tensor(operand: Any) -> bool:
+    return type(operand) is tuple and bool(operand) and isinstance(operand[0], Layout)
+
+
+def device_for(operands: list[Any], named: Any) -> devices.Device:
+    """With no device named, a call runs where its arguments live."""
+    homes = (operand[0].device for operand in filter(is_tensor, operands))
+    return devices.device(next(filter(None, homes), None) if named is None else named)
+
+
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
@@ -65,7 +75,11 @@ class Kernel(Decorated):
     def __call__(
         self, *args: Any, cubes: Any = None, units: Any = None, elements: Any = None, device: Any = None, **kwargs: Any
     ) -> Any:
-        values = self._bind(args, kwargs)
+        launcher, operands = self._prepare(self._bind(args, kwargs), units, elements, device)
+        return launcher(operands, cubes, elements)
+
+    def _prepare(self, values: tuple[Any, ...], units: Any, elements: Any, device: Any) -> tuple[Launcher, list[Any]]:
+        """What runs the call, and its run-time arguments."""
         place = device if device is None or type(device) is str else devices.device(device)
         key: list[Hashable] = [place, elements is None if units is None else (fingerprint(units),)]
         operands: list[Any] = []
@@ -73,16 +87,15 @@ class Kernel(Decorated):
             flatten(values[at], hint, name, key, operands)
         for variant in self._variants.get(tuple(key), ()):
             if variant.fits(operands):
-                return variant.launcher(operands, cubes, elements)
+                return variant.launcher, operands
         variant = self._specialise(values, operands, device, units, elements)
         self._variants.setdefault(tuple(key), []).insert(0, variant)
-        return variant.launcher(operands, cubes, elements)
+        return variant.launcher, operands
 
     def _specialise(
         self, values: tuple[Any, ...], operands: list[Any], device: Any, units: Any, elements: Any
     ) -> _Variant:
-        homes = (operand[0].device for operand in operands if type(operand) is tuple and isinstance(operand[0], Layout))
-        chosen = devices.device(next(filter(None, homes), None) if device is None else device)
+        chosen = device_for(operands, device)
         units = chosen.machine.default_units if units is None and elements is not None else units
         traced = self._trace(values, chosen.machine, units, ahead_of_time=False)
         pins = [(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]

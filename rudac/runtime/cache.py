@@ -1,14 +1,25 @@
-"""The disk cache: one artifact for each key, shared safely between processes."""
+"""The disk cache: one file for each key, shared safely between processes, and bounded in size."""
 
 import contextlib
+import hashlib
+import json
 import os
+import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rudac.errors import ArtifactError
+from rudac.errors import ArtifactError, DeviceError
 from rudac.runtime.artifact import open_module, write_atomically
 from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Launcher
+
+_KEY_LENGTH = 40
+_DEFAULT_MIB = 1024
+#: The folder may hold the user's files too, and only these are ever removed.
+_ENTRY, _PARTIAL = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}\.(vmfb|json)"), re.compile(r"\.[0-9a-f]{16}\.partial")
+#: After so many seconds, a file that is still being written belongs to a process that has died.
+_ABANDONED = 3600
 
 
 def directory() -> Path:
@@ -16,13 +27,52 @@ def directory() -> Path:
     return Path(os.path.expanduser(os.environ.get("RUDAC_CACHE_DIR") or default))
 
 
-def fetch(key: str, device: Device, build: Callable[[], bytes]) -> Launcher:
-    """A damaged entry is rebuilt, and a cache that cannot be written only costs time."""
-    path = directory() / f"{key}.vmfb"
-    with contextlib.suppress(OSError, ArtifactError):
-        return open_module(path.read_bytes(), str(path), device)
-    data = build()
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:_KEY_LENGTH]
+
+
+def _bound() -> float:
+    setting = os.environ.get("RUDAC_CACHE_MIB") or str(_DEFAULT_MIB)
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", setting):
+        raise DeviceError(f"RUDAC_CACHE_MIB must be a number that is not negative, not {setting!r}")
+    return float(setting) * 2**20
+
+
+def _trim(room: float) -> None:
+    """Keep the entries that were used last. Another process may be removing the same ones."""
+    entries = []
+    for path in directory().iterdir():
+        with contextlib.suppress(OSError):
+            if _ENTRY.fullmatch(path.name):
+                entries.append(((status := path.stat()).st_mtime, status.st_size, path))
+            elif _PARTIAL.fullmatch(path.name) and path.stat().st_mtime < time.time() - _ABANDONED:
+                path.unlink()
+    for _, size, path in sorted(entries, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def read(name: str) -> bytes:
+    """Raises `OSError` if there is no such entry."""
+    data = (path := directory() / name).read_bytes()
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, data)
+        os.utime(path)
+    return data
+
+
+def write(name: str, data: bytes) -> None:
+    """A cache that cannot be written only costs time."""
+    bound = _bound()
+    with contextlib.suppress(OSError):
+        directory().mkdir(parents=True, exist_ok=True)
+        write_atomically(directory() / name, data)
+        _trim(bound)
+
+
+def fetch(key: str, device: Device, build: Callable[[], bytes]) -> Launcher:
+    """A damaged entry is rebuilt."""
+    with contextlib.suppress(OSError, ArtifactError):
+        return open_module(read(f"{key}.vmfb"), key, device)
+    write(f"{key}.vmfb", data := build())
     return open_module(data, "the compiled code", device)

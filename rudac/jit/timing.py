@@ -1,0 +1,63 @@
+"""`rd.benchmark`."""
+
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+from rudac.errors import ArgumentError
+
+_LEAST_CALLS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call, over so many `calls`. As a float, it is the median."""
+
+    median: float
+    best: float
+    worst: float
+    calls: int
+
+    def __float__(self) -> float:
+        return self.median
+
+    def __str__(self) -> str:
+        unit, factor = ("s", 1) if self.median >= 1 else ("ms", 1e3) if self.median >= 1e-3 else ("us", 1e6)
+        median, best, worst = (f"{seconds * factor:.1f}" for seconds in (self.median, self.best, self.worst))
+        return f"{median} {unit} (from {best} to {worst}, in {self.calls} calls)"
+
+
+def _settle() -> None:
+    """Our own launches return when they are done, but torch's on CUDA do not."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def benchmark(
+    function: Callable[[], object], seconds: float = 0.5, *, setup: Callable[[], object] | None = None
+) -> Timing:
+    """Time calls of a function for about `seconds`. A first call, which may compile, does not count.
+
+    `setup` runs before each call, and is not timed.
+    """
+    if not callable(function):
+        raise ArgumentError(f"rd.benchmark times a function, not {function!r}", "write rd.benchmark(lambda: f(x))")
+    if not (isinstance(seconds, int | float) and 0 <= seconds < float("inf")):
+        raise ArgumentError(f"'seconds' must be a finite number that is not negative, not {seconds!r}")
+
+    def timed() -> float:
+        if setup:
+            setup()
+        _settle()
+        start = perf_counter()
+        function()
+        _settle()
+        return perf_counter() - start
+
+    timed()
+    times, end = list[float](), perf_counter() + seconds
+    while len(times) < _LEAST_CALLS or perf_counter() < end:
+        times.append(timed())
+    return Timing(statistics.median(times), min(times), max(times), len(times))
