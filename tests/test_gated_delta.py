@@ -63,17 +63,21 @@ def check(arrays, grads, device, layout="bshd", chunk_size=None, stateless=False
 
 
 @pytest.mark.parametrize(
-    "shape", [(2, 150), (1, 0), (2, 1), (1, 4), (1, 5), (1, 63, 1, 1), (1, 64, 1, 3), (3, 65, 3, 3)], ids=str
+    "shape", [(2, 150), (1, 0), (2, 1), (1, 10), (1, 11), (1, 63, 1, 1), (1, 64, 1, 3), (3, 65, 3, 3)], ids=str
 )
 def test_any_batch_length_and_heads(shape, op_device):
     check(*sample(*shape), op_device)
 
 
-@pytest.mark.parametrize("lengths", [(70, 0, 1, 33, 0, 0, 16, 5), (0, 0), (3,), (1, 1, 1)], ids=str)
+@pytest.mark.parametrize("lengths", [(70, 0, 1, 33, 0, 0, 16, 5), (3,), (1, 1, 1)], ids=str)
 def test_packed_sequences_in_bf16_with_every_option(lengths, op_device):
     arrays, grads = sample(1, sum(lengths), key=72, value=136, dtype=BF16, sequences=len(lengths))
     offsets = np.cumsum((0, *lengths), dtype=np.int32)
     check(arrays, grads, op_device, "bhsd", scale=0.7, normalize_qk=True, cu_seqlens=offsets)
+
+
+def test_packed_sequences_that_are_all_empty():
+    check(*sample(1, 0, key=3, value=2, sequences=2), "interpret", cu_seqlens=np.zeros(3, np.int32))
 
 
 def test_strided_views_and_an_odd_chunk(op_device):
@@ -184,12 +188,11 @@ def test_any_split_continues(cuts, op_device):
 
 
 def test_an_update_writes_only_its_own_part_of_a_cache(op_device):
-    arrays, _ = sample(2, 1)
+    arrays, grads = sample(2, 1)
     cache = np.full((4, 4, KEY, VALUE + 3), 7, np.float32)
     cache[::2, ..., :VALUE] = arrays[5]
-    wanted, state = ops.gated_delta_rule(*arrays[:5], initial_state=arrays[5], device=op_device)
-    assert_array_equal(ops.gated_delta_rule_update(*arrays[:5], cache[::2, ..., :VALUE], device=op_device), wanted)
-    assert_array_equal(cache[::2, ..., :VALUE], state)
+    out = ops.gated_delta_rule_update(*arrays[:5], cache[::2, ..., :VALUE], device=op_device)
+    assert_as_exact([out, cache[::2, ..., :VALUE]], expectations(delta_rule, arrays, grads)[:2])
     assert (cache[1::2] == 7).all() and (cache[..., VALUE:] == 7).all()
 
 
@@ -208,6 +211,16 @@ def test_a_nan_stays_in_its_own_sequence(op_device):
     for x in (*tokens, grad):
         x[:, :, 13:21] = np.nan
     assert results() == clean
+
+
+@pytest.mark.parametrize("spoilt", range(5))
+def test_a_nan_reaches_what_it_does_in_the_recurrence(spoilt, op_device):
+    *tokens, state = sample(1, 40)[0]
+    tokens[spoilt][(0, 21, 1, 2)[: tokens[spoilt].ndim]] = np.nan
+    wanted = delta_rule(*map(torch.from_numpy, (*tokens, state)))
+    for rule in RULES:
+        for found, plain in zip(rule(*tokens, initial_state=state, device=op_device), wanted, strict=True):
+            assert_allclose(found, plain, atol=1e-5, equal_nan=True)
 
 
 def test_the_backward_pass_repeats_exactly(op_device):

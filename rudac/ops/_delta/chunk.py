@@ -34,7 +34,8 @@ def invert(lower: Tile[Any]) -> Tile[Any]:
     """
     inverse = (lags(lower.shape[0]) == 0).astype(lower.dtype)
     for token in range(lower.shape[0] - 1):
-        inverse -= lower[:, token, None] * inverse[token]
+        later = rd.arange(lower.shape[0], dtype=rd.i32)[:, None] > rd.i32(token)
+        inverse = rd.where(later, inverse - lower[:, token, None] * inverse[token], inverse)
     return inverse
 
 

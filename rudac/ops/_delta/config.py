@@ -75,8 +75,8 @@ def configure(
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
     key_bytes = key_size * (2 if matrix_units else 8 if wide == f64 else 4)
     if rd.ON_GPU:
-        sizes = _gpu_sizes(key_bytes, value_size, chunk, kernel, matrix_units, rd.SHARED_BYTES)
-        return Config(key_size, *sizes, wide, dtype if matrix_units else wide, normalize, True, 4, 4096)
-    return Config(
-        key_size, *_cpu_sizes(key_bytes, value_size, chunk, kernel), wide, wide, normalize, False, 4, 2 * CORES
-    )
+        values, length = _gpu_sizes(key_bytes, value_size, chunk, kernel, matrix_units, rd.SHARED_BYTES)
+        operand = dtype if matrix_units else wide
+        return Config(key_size, values, length, wide, operand, normalize, ahead=True, brief=4, cubes=4096)
+    values, length = _cpu_sizes(key_bytes, value_size, chunk, kernel)
+    return Config(key_size, values, length, wide, wide, normalize, ahead=False, brief=10, cubes=2 * CORES)

@@ -4,6 +4,7 @@ The state is held as [value, key], and a chunk's values as [value, token]. So wh
 side of each product, where a GPU keeps it in registers.
 """
 
+import math
 from typing import Any
 
 import rudac as rd
@@ -51,6 +52,13 @@ def load_values(x: Any, start: int, config: Comptime[Config]) -> Tile[Any]:
     return x.load((start, rd.CUBE_POS_X * config.values), (config.chunk, config.values)).T
 
 
+@rd.func
+def from_first_nan(block: Tile[Any]) -> Tile[bool]:
+    """In each row, the first token that is not finite and all those after it."""
+    tokens = rd.arange(block.shape[1], dtype=rd.i32)
+    return tokens >= rd.where(rd.isfinite(block), len(tokens), tokens).min(axis=1, keepdims=True)
+
+
 @rd.launch
 def scan(
     inputs: Inputs,
@@ -76,14 +84,17 @@ def scan(
 
         before = state.astype(operand)
         errors = load_values(head.v, start, config).astype(config.wide) - (before @ keys.T) * chunk.key_reads
-        corrections = (errors * chunk.beta).astype(operand) @ chunk.inverse.T
+        weighted = errors * chunk.beta
+        # The zeros above a diagonal would not hide a NaN from earlier tokens, so it goes around the products.
+        spoilt = from_first_nan(weighted)
+        corrections = rd.where(spoilt, 0.0, weighted).astype(operand) @ chunk.inverse.T
         if out is not None:
             outputs = (before @ queries.T) * chunk.query_reads
-            outputs += corrections.astype(operand) @ chunk.scores.T
-            inputs.rows(out, sequence, number).store((start, first), outputs.T)
+            outputs += rd.where(spoilt, 0.0, corrections).astype(operand) @ chunk.scores.T
+            inputs.rows(out, sequence, number).store((start, first), rd.where(spoilt, math.nan, outputs).T)
         if history is not None:
             history[slot, number].store((0, first), before.T)
         state *= chunk.decay
-        state += (corrections * chunk.key_writes).astype(operand) @ keys
+        state += rd.where(spoilt, math.nan, corrections * chunk.key_writes).astype(operand) @ keys
     if final is not None:
         store_state(final, state.T)
