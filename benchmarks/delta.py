@@ -1,8 +1,10 @@
 """The gated delta rule and its neighbours, beside the plain torch of transformers' Qwen3.5, in f32."""
 
-import inspect
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,14 +14,16 @@ from benchmarks.timing import Row, race
 from rudac import ops
 
 KEY_HEADS, VALUE_HEADS, SIZE = 16, 32, 128
+STEPS = 50
 
 
 def _qwen(name: str) -> Any:
-    """The plain torch version, whatever faster packages are installed."""
+    """On a CPU, transformers' functions fall back to plain torch, and say so."""
+    import transformers
     from transformers.models.qwen3_5 import modeling_qwen3_5
 
-    found = getattr(modeling_qwen3_5, name)
-    return found if isinstance(found, type) else inspect.unwrap(found)
+    transformers.logging.set_verbosity_error()
+    return getattr(modeling_qwen3_5, name)
 
 
 def _tokens(length: int, dtype: Any = torch.float32) -> list[Any]:
@@ -28,12 +32,16 @@ def _tokens(length: int, dtype: Any = torch.float32) -> list[Any]:
     return [q, k, v, -0.1 * torch.rand(rows), torch.rand(rows, dtype=dtype)]
 
 
-def _compare(case: str, ours: Any, peer: Any, seconds: float, floor: float | None = None, **options: Any) -> Row:
-    """Each contender returns its results in a tuple, and they have to agree."""
-    for found, wanted in zip(ours(), peer(), strict=False):
+def _check(case: str, results: Any, peers: Any) -> None:
+    for found, wanted in zip(results, peers, strict=False):
         tolerance = 1e-4 if wanted.dtype == torch.float32 else 3e-2
         assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), f"{case}: the results differ"
-    return race(case, ours, peer, seconds, floor, **options)
+
+
+def _compare(case: str, ours: Any, peer: Any, seconds: float, floor: float | None = None) -> Row:
+    """Each contender returns its results in a tuple, and they have to agree."""
+    _check(case, ours(), peer())
+    return race(case, ours, peer, seconds, floor)
 
 
 def _with_gradients(function: Any, inputs: list[Any], grad: Any) -> tuple[Any, ...]:
@@ -52,7 +60,8 @@ def _forward(length: int, dtype: Any, seconds: float, floor: float | None) -> Ro
     )
 
 
-def _training(length: int, seconds: float) -> Row:
+def _training(length: int) -> Row:
+    """The peer's backward pass is quadratic in the length, and takes most of a minute at 8k, so there it runs once."""
     inputs, grad = _tokens(length), torch.randn(1, length, VALUE_HEADS, SIZE)
 
     def ours() -> Any:
@@ -62,22 +71,38 @@ def _training(length: int, seconds: float) -> Row:
     def peer() -> Any:
         return _with_gradients(lambda *leaves: _chunked(*leaves)[0], inputs, grad)
 
-    return _compare(f"delta rule, forward and backward, {length} tokens", ours, peer, seconds, 5)
+    case, times = f"delta rule, forward and backward, {length} tokens", []
+    ours()
+    for _ in range(3 if length <= 2048 else 1):
+        start, found, middle, wanted, end = perf_counter(), ours(), perf_counter(), peer(), perf_counter()
+        _check(case, found, wanted)
+        times.append((middle - start, end - middle))
+    mine, theirs = (statistics.median(column) for column in zip(*times, strict=True))
+    return Row(case, f"{mine * 1e3:.0f} against {theirs * 1e3:.0f} ms", theirs / mine, "x", 5)
 
 
-def _decode(seconds: float) -> Iterator[Row]:
+def delta_decode(seconds: float) -> Iterator[Row]:
+    """Steps back to back, as launches are timed, and then each one alone after a pause, with cold caches."""
     inputs, state = _tokens(1), torch.randn(1, VALUE_HEADS, SIZE, SIZE)
     recurrent, cache = _qwen("torch_recurrent_gated_delta_rule"), state.clone()
 
     def peer() -> Any:
         return recurrent(*inputs, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
 
+    def repeated(step: Any) -> None:
+        for _ in range(STEPS):
+            step()
+
     contenders = {
         "": lambda: ops.gated_delta_rule(*inputs, initial_state=state, normalize_qk=True),
-        ", in place": lambda: [ops.gated_delta_rule_update(*inputs, cache, normalize_qk=True)],
+        " in place": lambda: [ops.gated_delta_rule_update(*inputs, cache, normalize_qk=True)],
     }
     for name, ours in contenders.items():
-        yield _compare(f"delta rule, one decode step{name}", ours, peer, seconds, 3)
+        _check(name, ours(), peer())
+        yield race(
+            f"delta rule, {STEPS} decode steps{name}", partial(repeated, ours), partial(repeated, peer), seconds, 3
+        )
+        yield race(f"delta rule, one cold decode step{name}", ours, peer, seconds, None)
 
 
 def _growth(seconds: float) -> Row:
@@ -99,13 +124,12 @@ def delta(seconds: float) -> Iterator[Row]:
         yield _forward(length, torch.float32, seconds, 5)
     yield _forward(2048, torch.bfloat16, seconds, None)
     yield _forward(100, torch.float32, seconds, None)
-    yield from _decode(seconds)
     yield _growth(seconds)
 
 
 def delta_training(seconds: float) -> Iterator[Row]:
     for length in 2048, 8192:
-        yield _training(length, seconds)
+        yield _training(length)
 
 
 def gates(seconds: float) -> Iterator[Row]:
