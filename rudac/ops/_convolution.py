@@ -53,14 +53,21 @@ class Filter:
         block = self.load(self.sequences.rows(self.x, sequence), start, count)
         return block if state is None else block + self.load(state[sequence], state.shape[1] + start, count)
 
-    def windows(self, sequence: int, start: int, count: Comptime[int], state: Any) -> Any:
-        """What each tap reads for some tokens."""
-        taps = self.config.taps
-        return [self.inputs(sequence, start + tap - (taps - 1), count, state) for tap in rd.unroll(taps)]
+    def taps(self) -> Any:
+        """Unrolled, a few taps are one pass over a block. Many would take long to compile."""
+        return rd.unroll(self.config.taps) if self.config.taps <= 8 else range(self.config.taps)
 
-    def convolve(self, windows: Any) -> Tile[Any]:
-        total: Any = sum([window * self.tap(tap) for tap, window in enumerate(windows)])
-        return total if self.bias is None else total + self.load(self.bias[None], 0, 1)
+    def window(self, tap: int, sequence: int, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
+        """What a tap reads for some tokens."""
+        return self.inputs(sequence, start + tap - (self.config.taps - 1), count, state)
+
+    def convolve(self, sequence: int, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
+        total: Any = rd.zeros((count, self.config.channels), self.config.wide)
+        if self.bias is not None:
+            total += self.load(self.bias[None], 0, 1)
+        for tap in self.taps():
+            total += self.window(tap, sequence, start, count, state) * self.tap(tap)
+        return total
 
     def grid(self, count: int) -> tuple[int, int]:
         return rd.cdiv(self.x.shape[2], self.config.channels), count
@@ -68,7 +75,7 @@ class Filter:
 
 @rd.func
 def convolve_block(conv: Filter, out: Any, sequence: int, start: int, state: Any) -> None:
-    total = conv.convolve(conv.windows(sequence, start, conv.config.tokens, state))
+    total = conv.convolve(sequence, start, conv.config.tokens, state)
     conv.store(conv.sequences.rows(out, sequence), start, times_sigmoid(total, total) if conv.config.silu else total)
 
 
@@ -100,7 +107,7 @@ def convolve_block_back(
     d_sums = conv.load(grads, start, reach)
     if conv.config.silu:
         tokens = start + rd.arange(reach)[:, None]
-        slopes = silu_and_slope(conv.convolve(conv.windows(sequence, start, reach, state)))[1]
+        slopes = silu_and_slope(conv.convolve(sequence, start, reach, state))[1]
         d_sums = rd.where((tokens >= 0) & (tokens < len(grads)), d_sums * slopes, 0.0)
     dx = sum([d_sums[taps - 1 - tap : reach - tap] * conv.tap(tap) for tap in rd.unroll(taps)])
     if grad_state is not None:
@@ -115,7 +122,8 @@ def write_block_back(
     count = conv.config.tokens
     d_inputs, d_sums = convolve_block_back(conv, grad, grad_state, sequence, start, count, state)
     conv.store(conv.sequences.rows(dx, sequence), start, d_inputs)
-    for tap, window in enumerate(conv.windows(sequence, start, count, state)):
+    for tap in conv.taps():
+        window = conv.window(tap, sequence, start, count, state)
         conv.store(shares[rd.CUBE_POS_Y], tap, (d_sums * window).sum(axis=0, keepdims=True))
     conv.store(shares[rd.CUBE_POS_Y], conv.config.taps, d_sums.sum(axis=0, keepdims=True))
 
