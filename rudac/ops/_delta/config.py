@@ -1,5 +1,6 @@
 """The sizes and types that the delta rule's kernels are specialised on."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import rudac as rd
 from rudac import Comptime, bf16, f16, f32, f64
 
-MAX_KEY_SIZE = 4096
+MAX_KEY_SIZE, MAX_CHUNK = 4096, 256
 
 #: It decides how much work goes into one launch, and never a result.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -33,24 +34,28 @@ class Config:
     cubes: int
 
 
-def _power_below(limit: int) -> int:
-    return 1 << max(limit, 1).bit_length() - 1
+@rd.func
+def _power_below(limit: Comptime[int]) -> int:
+    return 1 << int(math.log2(max(limit, 1)))
 
 
+@rd.func
 def _even_share(size: int, most: int) -> int:
     """The length of the fewest equal blocks, of whole vectors, that cover `size`."""
     return size if size <= most else min(most, -(-size // (16 * -(-size // most))) * 16)
 
 
+@rd.func
 def _cpu_sizes(key_bytes: int, value_size: int, chunk: int | None, kernel: str) -> tuple[int, int]:
     """Work within a chunk grows with its length, so the best is the shortest that fills the register blocks.
 
     The backward pass also stores a state for each chunk, which favours longer ones.
     """
     rows = _power_below((256 << 10) // key_bytes)
-    return _even_share(value_size, min(rows, 128)), min(chunk or (32 if kernel == "backward" else 16), rows, 256)
+    return _even_share(value_size, min(rows, 128)), min(chunk or (32 if kernel == "backward" else 16), rows)
 
 
+@rd.func
 def _gpu_sizes(
     key_bytes: int, value_size: int, chunk: int | None, kernel: str, matrix_units: bool, shared_bytes: int
 ) -> tuple[int, int]:
@@ -71,7 +76,7 @@ def configure(
     chunk: Comptime[int | None],
 ) -> Config:
     """`kernel` is "recurrent", "forward" or "backward". `chunk` is the most that the caller allows."""
-    wide = f64 if dtype == f64 else f32
+    wide, chunk = f64 if dtype == f64 else f32, chunk and min(chunk, MAX_CHUNK)
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
     key_bytes = key_size * (2 if matrix_units else 8 if wide == f64 else 4)
     if rd.ON_GPU:
