@@ -159,7 +159,8 @@ def checked(x: Any, weight: Any, bias: Any, activation: Any, state: Any, cu_seql
     rd.require(0 < taps <= MAX_TAPS, f"'weight' must have between 1 and {MAX_TAPS} taps")
     if bias is not None:
         rd.require(bias.ndim == 1 and len(bias) == x.shape[2], "'bias' must have 1 axis, as long as the last of 'x'")
-    tokens, channels = (16, 128 if taps <= 4 else 32) if rd.ON_GPU else (32, 256 if taps <= 8 else 32)
+    # A CPU skips the rows past the end of a batch, but not those past the end of a packed sequence.
+    tokens, channels = 16 if rd.ON_GPU else 128 if cu_seqlens is None else 32, 128 if taps <= 4 else 32
     config = Config(taps, tokens, channels, activation == "silu", widest(x, weight))
     return Filter(x, weight, bias, state, sequences_of(x, cu_seqlens), config)
 
