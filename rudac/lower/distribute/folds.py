@@ -20,17 +20,20 @@ def fold(tiles: Tiles, op: Op) -> None:
     def shuffled(value: Value, lane: int, xor: bool) -> Value:
         return writer.builder.value("shuffle", [value, constant(lane)], value.type, xor=xor)
 
-    def in_plane(indices: Indices) -> Value:
-        line = (writer.first(axis) + slot for slot in axis.slots(size))
-        elements = ((index.below(size), tiles.element(tile, (*indices[:at], index, *indices[at:]))) for index in line)
-        total = reduce(combine, (writer.apply("select", *pair, neutral) for pair in elements))
-        for bit in axis.bits[: len(axis.bits) - len(planes)]:
-            total = combine(total, shuffled(total, 1 << bit, xor=True))
-        # Lanes may differ in the sign of a zero, and a scalar can decide a branch that has a barrier in it.
-        return total if indices or not dtype.is_float else shuffled(total, 0, xor=False)
+    def term(indices: Indices, index: Index) -> Value:
+        element = tiles.element(tile, (*indices[:at], index, *indices[at:]))
+        return writer.apply("select", index.below(size), element, neutral)
 
-    slots = writer.slots(rest, op.result.shape)
-    totals = [*map(in_plane, slots)]
+    # The lines go along together: neighbouring rows share a group of registers, which is free once all are done with.
+    slots, (first, *others) = writer.slots(rest, op.result.shape), (writer.first(axis) + x for x in axis.slots(size))
+    totals = [term(indices, first) for indices in slots]
+    for index in others:
+        totals = [combine(total, term(indices, index)) for total, indices in zip(totals, slots, strict=True)]
+    for bit in axis.bits[: len(axis.bits) - len(planes)]:
+        totals = [combine(total, shuffled(total, 1 << bit, xor=True)) for total in totals]
+    if dtype.is_float and not op.result.shape:
+        # Lanes may differ in the sign of a zero, and a scalar can decide a branch that has a barrier in it.
+        totals = [shuffled(totals[0], 0, xor=False)]
     if planes:
         parts = Value(Type(dtype, (*op.result.shape, count := 1 << len(planes))))
         tiles.keep(parts, (*rest, Axis(1, planes)), totals)

@@ -7,7 +7,7 @@ from functools import partial
 from rudac.errors import DeviceError
 from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
 from rudac.ir.machine import Machine
-from rudac.ir.ops import view_of, written_buffers
+from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
 from rudac.lower.distribute import barriers, folds, overflow, products
 from rudac.lower.distribute.copies import Copies
 from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
@@ -27,8 +27,20 @@ class _Kernel:
         self.writer = Writer(choose_cube(body, machine))
         self.tiles = Tiles(self.writer, Layouts(body, self.writer.cube), machine)
         self.copies = Copies(self.tiles, self.written, self.op)
-        self.block(body)
+        for at, op in enumerate(body.ops[:-1]):
+            self.op(op)
+            if op.name == "for" and any(inner.name == "dot" for inner in op.regions[0].walk()):
+                self.recompute(body.ops[:at])
         self.writer.builder.emit("yield", [])
+
+    def recompute(self, ops: list[Op]) -> None:
+        """Work out positions and views again, so that they need no registers during the loop that has just ended."""
+        writer = self.writer
+        writer.unit = writer.pinned_unit()
+        for op in ops:
+            if op.name in (*ELEMENTWISE, "view", "cube_pos") and not op.result.type.is_tile:
+                writer.builder.block.ops.append(copy := op.clone(self.tiles.scalars))
+                copy.attrs |= {"pinned": True} if op.name == "cube_pos" else {}
 
     def block(self, block: Block) -> None:
         for op in block.ops[:-1]:

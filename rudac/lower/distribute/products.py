@@ -32,10 +32,10 @@ def multiply(tiles: Tiles, copies: Copies, dot: Op, stages: bool) -> None:
     writer = tiles.writer
     layout = writer.cube.rows, writer.cube.columns
     start = dot.args[2] if len(dot.args) > 2 else constant(0, dot.result.dtype)
-    sums = [tiles.element(start, indices) for indices in writer.slots(layout, dot.result.shape)]
     if uses_matrix_units(dot, tiles.machine) and stages:
-        sums = _on_matrix_units(tiles, copies, dot, sums)
+        sums = _on_matrix_units(tiles, copies, dot, start)
     else:
+        sums = [tiles.element(start, indices) for indices in writer.slots(layout, dot.result.shape)]
         for tile in dot.args[:2]:
             if stages or any(tiles.layouts[tile]):
                 copies.operand(untransposed(tile)[0])
@@ -86,12 +86,17 @@ def _fragments(
     return writer.builder.emit("ldmatrix", operands, [Type(U32)] * 4, transposed=shared.inner == outer_axis).results
 
 
-def _on_matrix_units(tiles: Tiles, copies: Copies, dot: Op, start: list[Value]) -> list[Value]:
+def _on_matrix_units(tiles: Tiles, copies: Copies, dot: Op, start: Value) -> list[Value]:
     """An `mma` takes any two of a unit's rows, and a run of two of its columns."""
     writer, (left, right), zero = tiles.writer, dot.args[:2], constant(0, F32)
     down, across = writer.cube.rows, writer.cube.columns
     height, width = len(down.slots(left.shape[0])), len(across.slots(right.shape[1]))
-    sums = {divmod(at, width): value for at, value in enumerate(start)}
+    places = {divmod(at, width): x for at, x in enumerate(writer.slots((down, across), dot.result.shape))}
+    sums: dict[tuple[int, int], Value] = {}
+
+    def so_far(slot: tuple[int, int]) -> Value:
+        return sums.get(slot) or (tiles.element(start, places[slot]) if slot in places else zero)
+
     for at in range(0, left.shape[1], 16):
         lefts = {row: _fragments(tiles, copies, left, True, down, row, at) for row in range(0, height, 2)}
         for column in range(0, width, 2):
@@ -99,7 +104,7 @@ def _on_matrix_units(tiles: Tiles, copies: Copies, dot: Op, start: list[Value]) 
                 rights = _fragments(tiles, copies, right, False, across, column // 2, at)
             for row, fragments in lefts.items():
                 slots = [(row + below, column + beside) for below in (0, 1) for beside in (0, 1)]
-                operands = [*fragments, *rights[column % 4 :][:2], *(sums.get(slot, zero) for slot in slots)]
+                operands = [*fragments, *rights[column % 4 :][:2], *map(so_far, slots)]
                 mma = writer.builder.emit("mma", operands, [Type(F32)] * 4, dtype=left.dtype.name)
                 sums.update(zip(slots, mma.results, strict=True))
-    return [sums[divmod(at, width)] for at in range(len(start))]
+    return [sums[slot] for slot in places]

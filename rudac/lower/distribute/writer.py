@@ -123,6 +123,10 @@ class Writer:
         number = value if isinstance(value, int) else value.const
         return Index(self, 0, value, 0, high, multiple) if number is None else Index(self, number)  # type: ignore[arg-type]
 
+    def pinned_unit(self) -> Index:
+        """The unit's position, such that nothing computed from it is moved to an earlier place."""
+        return self.index(self.builder.value("unit_pos", [], INDEX, pinned=True), self.cube.units - 1)
+
     def clamp(self, value: Value, size: int) -> Index:
         return (
             self.index(self.apply("min", self.apply("max", value, 0), size - 1), size - 1) if size > 1 else Index(self)
@@ -177,11 +181,11 @@ class Writer:
             indices[inner] *= run
             return Place(tuple(indices), guard)
 
-        unit = self.builder.value("unit_pos", [], INDEX, pinned=True)
+        unit = self.pinned_unit()
         if trips == 1:
-            yield [place(self.index(unit, units - 1) + at) for at in range(0, step, units)]
+            yield [place(unit + at) for at in range(0, step, units)]
             return
-        with self.loop(unit, count, step) as number:
+        with self.loop(unit.value, count, step) as number:
             first = self.index(number, min((trips - 1) * step + units, count) - 1)
             yield [place(first + at) for at in range(0, step, units)]
 

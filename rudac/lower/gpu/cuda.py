@@ -4,7 +4,7 @@ from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BF16, F32, I32, I64, U32, DType
 from rudac.ir.matrices import COPY_BYTES
 from rudac.ir.ops import view_of
-from rudac.lower.gpu.kernel import LlvmKernel, Memref
+from rudac.lower.gpu.kernel import GRID_ROW, LlvmKernel, Memref
 from rudac.lower.mlir import Register, names, select
 
 _GLOBAL, _SHARED = (DType(f"!llvm.ptr<{space}>", "p", 64) for space in (1, 3))
@@ -34,12 +34,20 @@ class CudaKernel(LlvmKernel):
     def emit_sync_plane(self, op: Op) -> None:
         self.code.emit(f"nvvm.bar.warp.sync {self.code.constant(-1, I32)} : i32")
 
+    def _pinned(self, name: str, most: int) -> Register:
+        """A position that LLVM cannot see through. It would compute what follows from it early, and keep that."""
+        self.assemble(f"mov.u32 $0, %{name};", [], [position := self.code.fresh(U32)])
+        return (position & most).resize(I64)
+
     def emit_unit_pos(self, op: Op) -> None:
-        """Nothing that follows from a `pinned` one leaves its place, to take up registers all through an outer loop."""
-        if not op.attrs.get("pinned"):
-            return super().emit_unit_pos(op)
-        self.assemble("mov.u32 $0, %tid.x;", [], [unit := self.code.fresh(U32)])
-        self.scalars[op.result] = (unit & self.launch.attrs["units"] - 1).resize(I64)
+        super().emit_unit_pos(op)
+        if op.attrs.get("pinned"):
+            self.scalars[op.result] = self._pinned("tid.x", self.launch.attrs["units"] - 1)
+
+    def emit_cube_pos(self, op: Op) -> None:
+        super().emit_cube_pos(op)
+        if op.attrs.get("pinned"):
+            self.scalars[op.result] = self._pinned("ctaid.y", 0xFFFF) * GRID_ROW + self._pinned("ctaid.x", 0xFFFF)
 
     def op(self, op: Op) -> None:
         """One instruction does what takes several in portable arithmetic."""
