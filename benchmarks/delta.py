@@ -106,7 +106,7 @@ def delta_decode(seconds: float) -> Iterator[Row]:
 
 
 def _growth(seconds: float) -> Row:
-    """Both sides read and write the same memory, so that neither fits a cache that the other does not."""
+    """Both sides move the same bytes, so that neither gains from a cache. Linear time gives 1."""
     inputs = _tokens(20480)
     parts = list(zip(*(x.split(2048, dim=1) for x in inputs), strict=True))
     row = race(

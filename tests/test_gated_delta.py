@@ -1,4 +1,7 @@
-"""The gated delta rule: recurrent, chunked and backward."""
+"""The gated delta rule: recurrent, chunked and backward.
+
+`python tests/test_gated_delta.py 0 50 [device]` checks larger random cases, each of which compiles.
+"""
 
 import inspect
 

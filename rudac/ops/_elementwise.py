@@ -58,7 +58,7 @@ def apply(rule: Any, outputs: Any, inputs: Any) -> None:
     """Up to two outputs from up to three inputs. An input of None stands for the first output, which is read first."""
     spare = (None,) * max(2 - outputs[0].ndim, 0)
     tensors = [None if x is None else x[(*spare, ...)] for x in (*outputs, None)[:2] + (*inputs, None, None)[:3]]
-    *outer, height, width = tensors[0].shape
+    *outer, height, width = outputs[0][(*spare, ...)].shape
     columns = 1024 if rd.ON_GPU else 16384
     rows = columns // min(max(width, rd.PLANE_DIM), columns)
     cubes = rd.cdiv(width, columns), rd.cdiv(height, rows), product(outer)
