@@ -19,7 +19,7 @@ from benchmarks.attention import (
     decode,
     real_layer,
 )
-from benchmarks.delta import delta, delta_training, gates
+from benchmarks.delta import delta, delta_decode, delta_training, gates
 from benchmarks.gpu import gpu
 from benchmarks.matmul import matmul
 from benchmarks.overheads import overheads
@@ -40,6 +40,7 @@ GROUPS = {
         real_layer,
         delta,
         delta_training,
+        delta_decode,
         gates,
         matmul,
         units,
