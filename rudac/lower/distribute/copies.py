@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
 
-from rudac.ir.core import Op, Value, constant, view_type
+from rudac.ir.core import Block, Op, Value, constant, view_type
 from rudac.ir.dtypes import BF16, BOOL, F16, F32, U64
 from rudac.ir.matrices import COPY_BYTES
 from rudac.ir.ops import view_of
@@ -23,13 +23,20 @@ def is_half(tile: Value) -> bool:
 def untransposed(tile: Value) -> tuple[Value, bool]:
     """The tile under any transposes, and whether they swap its axes."""
     swapped = False
-    while tile.op and tile.op.name == "transpose":
+    while tile.op and tile.op.name == "transpose" and len(tile.shape) == 2:
         tile, swapped = tile.op.args[0], not swapped
     return tile, swapped
 
 
 def _bytes(tile: Value) -> int:
     return math.prod(tile.shape) * tile.dtype.itemsize
+
+
+def reused_operands(body: Block) -> set[Value]:
+    """The loaded tiles that a product reads, and something else too. All can read the one copy in shared memory."""
+    uses = [(op.name, untransposed(arg)[0]) for op in body.walk() if op.name != "transpose" for arg in op.args[:2]]
+    operands = {tile for name, tile in uses if name == "dot" and tile.op and tile.op.name == "load"}
+    return operands & {tile for name, tile in uses if name != "dot"}
 
 
 class Ring(NamedTuple):

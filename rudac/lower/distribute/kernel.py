@@ -9,7 +9,7 @@ from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
 from rudac.ir.machine import Machine
 from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
 from rudac.lower.distribute import barriers, folds, overflow, products
-from rudac.lower.distribute.copies import Copies
+from rudac.lower.distribute.copies import Copies, reused_operands
 from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
 from rudac.lower.distribute.tiles import Tiles
 from rudac.lower.distribute.writer import Place, Writer
@@ -27,6 +27,7 @@ class _Kernel:
         self.writer = Writer(choose_cube(body, machine))
         self.tiles = Tiles(self.writer, Layouts(body, self.writer.cube), machine)
         self.copies = Copies(self.tiles, self.written, self.op)
+        self.reused = reused_operands(body) if comfort else set()
         for at, op in enumerate(body.ops[:-1]):
             self.op(op)
             if op.name == "for" and any(inner.name == "dot" for inner in op.regions[0].walk()):
@@ -67,6 +68,8 @@ class _Kernel:
         elif op.name in ("load", "gather") and view_of(op.args[0]).buffer in self.written:
             # It cannot wait to be wanted: a store may come first.
             tiles.keep(op.result, layout := tiles.layouts.held(op.result), tiles.elements(op.result, layout))
+        elif op.result in self.reused:
+            self.copies.operand(op.result)
         elif op.name == "extract" and tiles.layouts[op.args[0]][op.attrs["axis"]]:
             folds.pick(tiles, op)
         elif op.name == "extract" and not op.result.shape:

@@ -3,6 +3,7 @@
 A layout is a preference. A tile that is wanted in another one goes through shared memory, so no choice here is wrong.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,7 +64,7 @@ def _count_units(body: Block, machine: Machine, with_matrices: bool) -> int:
         return max((size(op.results) for op in products), default=0)
 
     held = max(size(op.results) + (passing(op) if op.name == "for" else 0) for op in body.walk())
-    units = 256 if held > 128 * (200 if with_matrices else 48) else min(128, 1 << max(held - 1, 0).bit_length())
+    units = 256 if held > 128 * (160 if with_matrices else 48) else min(128, 1 << max(held - 1, 0).bit_length())
     return max(machine.plane_dim, min(units, 1 << machine.max_units.bit_length() - 1))
 
 
@@ -110,10 +111,11 @@ def complete(layout: Layout, shape: tuple[int, ...], cube: Cube, first: int, run
     free = [at for at, axis in enumerate(layout) if not axis and (shape[at] > 1 or (at == first and run > 1))]
     if len(free) == 1 and cube.rows in layout and left == cube.columns.bits and cube.columns.run >= run:
         return tuple(cube.columns if at in free else axis for at, axis in enumerate(layout))
-    for at in sorted(free, key=lambda at: (at != first, -at)):
-        length = run if at == first else 1
-        count = (-(-shape[at] // length) - 1).bit_length()
-        axes[at], left = Axis(length, left[:count]), left[count:]
+    # At first an axis gets no more units than read memory together, so that a row's sum stays within a plane.
+    for most, at in itertools.product((5, len(left)), sorted(free, key=lambda at: (at != first, -at))):
+        length, bits = axes[at] or (run if at == first else 1, ())
+        count = min((-(-shape[at] // length) - 1).bit_length() - len(bits), most)
+        axes[at], left = Axis(length, bits + left[:count]), left[count:]
     return tuple(axes)
 
 
