@@ -94,6 +94,8 @@ from rudac.errors import ArgumentError, ArtifactError, CompileError, DeviceError
 from rudac.ir import dtypes as _dtypes
 from rudac.jit.arguments import Spec
 from rudac.jit.kernel import compile, launch, program
+from rudac.jit.timing import Timing, benchmark
+from rudac.jit.tuning import autotune
 from rudac.runtime.artifact import Artifact, load
 from rudac.runtime.device_arrays import DeviceArray, to_device
 from rudac.runtime.devices import device, devices
@@ -124,7 +126,7 @@ from rudac import ops
 # fmt: off
 __all__ = [  # noqa: RUF022 - grouped by subject
     "func", "struct", "launch", "program", "compile", "load", "Artifact", "Spec", "device", "devices", "ops",
-    "to_device", "DeviceArray",
+    "to_device", "DeviceArray", "autotune", "benchmark", "Timing",
     "Array", "Tensor", "Tile", "Comptime", "Mut", "Float", "Integer",
     "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64",
     "CUBE_POS", "CUBE_POS_X", "CUBE_POS_Y", "CUBE_POS_Z", "CUBE_COUNT", "CUBE_COUNT_X", "CUBE_COUNT_Y", "CUBE_COUNT_Z",

@@ -55,19 +55,30 @@ def wide_type(dtype: Any) -> Any:
 
 
 @rd.func
+def _gpu_tilings(row_bytes: Comptime[int], matrix_units: Comptime[bool]) -> tuple[Tiling, ...]:
+    """For the forward pass, decoding, `by_keys` and `by_queries`.
+
+    Shared memory has the block that a cube holds, and on CUDA two of those that it streams. Holding more tokens reads the
+    others less often, as far as the sums fit the registers.
+    """
+    rows = rd.SHARED_BYTES // row_bytes
+    if matrix_units and rows >= 96 and row_bytes <= 1024:
+        held, streamed = (128, 64) if rows >= 208 else (64, 32)
+        kept = 64 if rows >= 136 else 32
+        return Tiling(held, streamed, 32), Tiling(16, streamed), Tiling(32, kept), Tiling(kept, 32)
+    side = 64 if rows >= 288 else 32 if rows >= 64 else 16
+    return Tiling(side, side, min(side, 32)), Tiling(16, side), Tiling(side, side), Tiling(side, side)
+
+
+@rd.func
 def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, banded: Comptime[bool]) -> Config:
     """`banded` says that a diagonal or documents cut through the blocks."""
     wide = wide_type(dtype)
     operand = dtype if dtype in (f16, bf16) and rd.MATRIX_UNITS else wide
     row_bytes = (key_size + value_size) * (8 if operand == f64 else 4 if operand == f32 else 2)
     if rd.ON_GPU:
-        rows = rd.SHARED_BYTES // row_bytes
-        side = 64 if rows >= 192 else 32 if rows >= 64 else 16
-        square = Tiling(side, side)
-        forward, decode = Tiling(side, side, side), Tiling(16, side)
-        return Config(
-            key_size, value_size, wide, operand, False, forward, decode, square, square, False, 512, 256, 1024
-        )
+        tilings = _gpu_tilings(row_bytes, operand != wide)
+        return Config(key_size, value_size, wide, operand, False, *tilings, False, 512, 256, 1024)
 
     # Multiples of 48 fill the register blocks of every CPU, and 64 wastes less at an edge. Blocks fit a 512 KiB cache.
     if row_bytes > 4096:
