@@ -145,6 +145,20 @@ def in_blocks(cuts, grad, q, k, v, layout="bshd", device=None, **options):
     return [out.astype(q.dtype), lse, *(x.astype(q.dtype) for x in (dq, dk, dv, dbias)[: 3 + ("bias" in options)])]
 
 
+def poisoned(grad, q, k, v, **options):
+    """One call, with NaN in all that nothing sees."""
+    arrays = [x.copy() for x in (grad, q, k, v)]
+    turned = [x.swapaxes(1, 2) if options["layout"] == "bshd" else x for x in arrays]
+    (batch, heads, queries, _), (_, shared, keys, _) = turned[1].shape, turned[2].shape
+    seen = visible((batch, heads, queries, keys), **options)
+    turned[0][~seen.any(axis=3)] = turned[1][~seen.any(axis=3)] = math.nan
+    unseen = ~seen.reshape(batch, shared, heads // shared * queries, keys).any(axis=2)
+    turned[2][unseen], turned[3][unseen] = math.nan, math.inf
+    if "bias" in options and options["bias"].shape == seen.shape:
+        options["bias"] = np.where(seen, options["bias"], grad.dtype.type(math.nan))
+    return in_one_call(*arrays, **options)
+
+
 def check(arrays, options, device, run=in_one_call):
     """The error may be twice the plain algorithm's, and a few roundings of the largest value or term."""
     dtype = arrays[0].dtype
@@ -234,9 +248,9 @@ def draw(random, uses, dtype, sizes, layout, align, sides, placed, rank, rate):
 def check_seed(seed, device, shapes=2, streams=True, **fixed):
     random = np.random.default_rng(seed)
     kind = draw_kind(random) | fixed
-    for _ in range(shapes):
+    for trip in range(shapes):
         arrays, options = draw(random, **kind)
-        check(arrays, options, device)
+        check(arrays, options, device, poisoned if (seed + trip) % 2 else in_one_call)
         if streams:
             q, k = (x.swapaxes(1, 2) if kind["layout"] == "bshd" else x for x in arrays[1:3])
             heads = [span for span in spans(random, k.shape[1]) if span.start < span.stop]
