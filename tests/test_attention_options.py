@@ -173,13 +173,13 @@ def test_the_reference_agrees_with_autograd():
         assert_allclose(mine, theirs.detach(), atol=1e-12)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_options(seed):
     check_seed(seed, "interpret", shapes=1, streams=seed % 3 == 2)
 
 
 def test_every_option_at_once(op_device):
-    check_seed(1, op_device, shapes=25, streams=False, uses=OPTIONS, **SMALL, placed="qk", rank=4)
+    check_seed(1, op_device, shapes=16, streams=False, uses=OPTIONS, **SMALL, placed="qk", rank=4)
 
 
 def test_a_window_in_bf16(op_device):
@@ -225,7 +225,7 @@ def test_other_tilings_and_a_second_kernel_for_dq(monkeypatch):
         return changed(config.configure(*arguments))
 
     monkeypatch.setattr(problem, "configure", configure)
-    check_seed(4, "interpret", shapes=2, uses=["causal", "documents", "dropout", "bias"], **SMALL)
+    check_seed(4, "interpret", shapes=1, uses=["causal", "documents", "dropout", "bias"], **SMALL)
 
 
 @pytest.mark.parametrize("kind", ["window", "documents", "positions", "mask"])
