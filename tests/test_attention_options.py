@@ -19,11 +19,6 @@ SIZE, FAR = 16, 2**63 - 1
 SMALL = {"dtype": np.float32, "sizes": (SIZE, SIZE), "layout": "bshd", "align": "bottom_right", "sides": (True, True)}
 
 
-@pytest.fixture(params=["cpu"])
-def op_device(request):
-    return request.param
-
-
 @pytest.fixture(params=["as written", "compiled"])
 def run(request, op_device):
     """Both passes, with scale 1. For a device, the options take one form, so that one variant serves all cases."""

@@ -11,11 +11,6 @@ from rudac import ops
 BF16 = rd.bf16.numpy
 
 
-@pytest.fixture(params=["cpu"])
-def op_device(request):
-    return request.param
-
-
 def sample(batch, tokens, channels, taps=4, dtype=np.float32, sequences=None):
     """x, weight, bias and state, and gradients for the two results."""
     random, rows, state = np.random.default_rng(0), (batch, tokens, channels), (sequences or batch, taps - 1, channels)

@@ -20,11 +20,6 @@ KEY, VALUE = 24, 40
 RULES = ops.gated_delta_rule, ops.chunk_gated_delta_rule
 
 
-@pytest.fixture(params=["cpu"])
-def op_device(request):
-    return request.param
-
-
 def sample(batch, tokens, key_heads=2, heads=4, key=KEY, value=VALUE, dtype=np.float32, sequences=None, seed=0):
     """The six inputs, and gradients for the two results. Keys are about a unit long, which keeps the state bounded."""
     random, wide = np.random.default_rng(seed), np.float64 if dtype == np.float64 else np.float32

@@ -11,11 +11,6 @@ from rudac import ops
 BF16 = rd.bf16.numpy
 
 
-@pytest.fixture(params=["cpu"])
-def op_device(request):
-    return request.param
-
-
 def normal(*shapes, dtype=np.float32):
     random = np.random.default_rng(0)
     return [np.asarray(3 * random.standard_normal(shape)).astype(dtype) for shape in shapes]
