@@ -52,7 +52,8 @@ def tokens(*values):
 
 
 @pytest.mark.parametrize("options", [{}, LOW, {"causal": True, "align": "top_left", "scale": -0.7}])
-def test_lengths(options):
+def test_lengths(options, op_device):
+    options = options | {"device": op_device}
     lengths = 0, 1, 23, 96, 97, 301
     for queries in lengths:
         for keys in lengths:
@@ -75,8 +76,8 @@ def test_heads_before_tokens_and_causal_without_align():
 @pytest.mark.parametrize(
     ("size", "value_size", "options"), [(1, 1, LOW), (72, 40, LOW), (256, 256, {}), (4096, 4096, LOW)]
 )
-def test_head_sizes(size, value_size, options):
-    check(*inputs(150, 201, size, value_size, heads=(3, 1), batch=1), **options)
+def test_head_sizes(size, value_size, options, op_device):
+    check(*inputs(150, 201, size, value_size, heads=(3, 1), batch=1), **options, device=op_device)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])

@@ -58,8 +58,8 @@ def wide_type(dtype: Any) -> Any:
 def _gpu_tilings(row_bytes: Comptime[int], matrix_units: Comptime[bool]) -> tuple[Tiling, ...]:
     """For the forward pass, decoding, `by_keys` and `by_queries`.
 
-    Shared memory has the block that a cube holds, and on CUDA two of those that it streams. Holding more tokens reads the
-    others less often, as far as the sums fit the registers.
+    Shared memory has the block that a cube holds, and on CUDA two of those that it streams. Holding more tokens reads
+    the others less often, as far as the sums fit the registers.
     """
     rows = rd.SHARED_BYTES // row_bytes
     if matrix_units and rows >= 96 and row_bytes <= 1024:
