@@ -31,12 +31,15 @@ class Process:
         self._devices: dict[str | Device, Any] = {}
 
     def driver(self, name: str) -> Any:
+        """A name such as "local-task:4" gives the number of workers."""
         with self.lock:
             if name not in self._drivers:
+                kind, _, workers = name.partition(":")
                 rt.parse_flags(
-                    f"--task_topology_group_count={thread_count()}", f"--task_worker_local_memory={MAX_SCRATCH_BYTES}"
+                    f"--task_topology_group_count={workers or thread_count()}",
+                    f"--task_worker_local_memory={MAX_SCRATCH_BYTES}",
                 )
-                self._drivers[name] = _keep_forever(rt.create_hal_driver(name))
+                self._drivers[name] = _keep_forever(rt.create_hal_driver(kind))
             return self._drivers[name]
 
     def device(self, which: str | Device) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from rudac.errors import ArgumentError, DeviceError
 from rudac.ir.dtypes import DType
 from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
-from rudac.runtime import cuda, process, transfers
+from rudac.runtime import cuda, process, teams, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
 from rudac.runtime.devices import Device
 from rudac.runtime.operands import as_array, memory
@@ -91,7 +91,10 @@ class CpuModule(_Module):
     def __call__(self, values: list[Any], size: int) -> list[Any]:
         if (placement := self._placements.get(size.bit_length())) is None:
             placement = self._placements[size.bit_length()] = Placement(size)
-        context, arguments = self._context("local-sync" if placement.on_caller else "local-task"), rt.VmVariantList(32)
+        driver, torch_threads = "local-sync" if placement.on_caller else "local-task", teams.caller.threads
+        if torch_threads and not placement.on_caller:
+            driver = teams.driver_beside(torch_threads)
+        context, arguments = self._context(driver), rt.VmVariantList(32)
         push_int, results = arguments.push_int, []
         for value in values:
             if type(value) is tuple:
@@ -110,10 +113,14 @@ class CpuModule(_Module):
                     arguments.push_ref(context.wrap(room := _room(length), _MEMORY, _USAGE))
                     results.append(np.ndarray(shape, dtype.numpy, room))
                 start = perf_counter()
-                context.invoke(context.run, arguments, context.no_results)
+                if torch_threads and driver != "local-sync":
+                    teams.while_parked(context.invoke, context.run, arguments, context.no_results)
+                else:
+                    context.invoke(context.run, arguments, context.no_results)
             except _FAILURES as error:
                 raise self._explain(error) from None
-            placement.record(perf_counter() - start, size)
+            if placement.on_caller or driver != "local-sync":
+                placement.record(perf_counter() - start, size)
         return results
 
 
