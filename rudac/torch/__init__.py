@@ -1,0 +1,25 @@
+"""rudac's ops in PyTorch: with autograd, as drop-ins, inside transformers models, and across machines."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError("rudac.torch needs torch: pip install 'rudac[torch]'", name="torch") from _error
+
+from rudac.torch import ops
+from rudac.torch._fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from rudac.torch._flash import flash_attn_func, flash_attn_varlen_func
+from rudac.torch._ring import ring_attention
+from rudac.torch._sdpa import scaled_dot_product_attention
+from rudac.torch._transformers import accelerate, register_transformers
+
+__all__ = [
+    "accelerate",
+    "chunk_gated_delta_rule",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "fused_recurrent_gated_delta_rule",
+    "ops",
+    "register_transformers",
+    "ring_attention",
+    "scaled_dot_product_attention",
+]

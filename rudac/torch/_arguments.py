@@ -1,0 +1,99 @@
+"""Checks on arguments, and the forms in which the dispatcher can carry them."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rudac.errors import ArgumentError
+
+_WORD = 1 << 64
+#: A schema has no type for a function, so a `score_mod` travels as its key here.
+SCORE_MODS: dict[int, Any] = {}
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise ArgumentError(message)
+
+
+def require_tensors(axes: int | None = None, /, **tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise ArgumentError(f"'{name}' must be a torch tensor, not {type(x).__name__}")
+        if x.is_nested or x.layout != torch.strided:
+            raise ArgumentError(f"'{name}' must be a dense tensor, not a nested or sparse one")
+        if axes is not None and x.ndim != axes:
+            raise ArgumentError(f"'{name}' must have {axes} axes, but it has {x.ndim}")
+
+
+def optional_tensors(**tensors: Any) -> None:
+    require_tensors(**{name: x for name, x in tensors.items() if x is not None})
+
+
+def refuse(**arguments: Any) -> None:
+    """These are not supported, so each must have been left out."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise ArgumentError(f"rudac does not support '{name}'")
+
+
+def wide_type(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def autocast(*tensors: Tensor) -> list[Tensor]:
+    """What torch's own attention does to its inputs under `torch.autocast`."""
+    kind = tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(kind)
+    return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
+
+
+def integer(value: Any, name: str) -> int:
+    if isinstance(value, int | torch.SymInt):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"'{name}' must be an integer, not {value!r}") from None
+
+
+def sides(window: Any, name: str) -> list[int | None]:
+    require(isinstance(window, tuple | list) and len(window) == 2, f"'{name}' must be a pair, (left, right)")
+    return [None if side is None else integer(side, name) for side in window]
+
+
+def signed(word: Any, name: str) -> int:
+    """The dispatcher's integers are signed, so the upper half of the 64-bit range wraps."""
+    word = integer(word, name)
+    require(0 <= word < _WORD, f"'{name}' must be between 0 and 2**64 - 1")
+    return word - _WORD if word >= _WORD // 2 else word
+
+
+def unsigned(word: int) -> int:
+    return word % _WORD
+
+
+def dropout_seed(dropout: float, seed: int | None, device: torch.device) -> Tensor | None:
+    """It is a tensor, so that a compiled graph draws a new one in each call, and its backward pass finds the same."""
+    if seed is not None:
+        return torch.tensor(signed(seed, "seed"), dtype=torch.int64, device=device)
+    return torch.randint(_WORD // 2 - 1, (), dtype=torch.int64, device=device) if dropout else None
+
+
+def _enrol(score_mod: Any) -> None:
+    SCORE_MODS[id(score_mod)] = score_mod
+
+
+# What `torch.compiler.assume_constant_result` sets, without the seconds that it takes to import the compiler.
+_enrol._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def score_mod_key(score_mod: Any) -> int | None:
+    if score_mod is None:
+        return None
+    _enrol(score_mod)
+    return id(score_mod)

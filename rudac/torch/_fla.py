@@ -1,0 +1,123 @@
+"""The gated delta rule of flash-linear-attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rudac.errors import ArgumentError
+from rudac.torch import ops
+from rudac.torch._arguments import optional_tensors, refuse, require, require_tensors, wide_type
+
+
+def _decay(g: Any, in_kernel: bool, a_log: Any, dt_bias: Any) -> Any:
+    if not in_kernel:
+        require(a_log is None and dt_bias is None, "'A_log' and 'dt_bias' need use_gate_in_kernel=True")
+        return g
+    require_tensors(3, g=g)
+    require_tensors(A_log=a_log)
+    optional_tensors(dt_bias=dt_bias)
+    fits = all(x is None or x.shape == g.shape[2:] for x in (a_log, dt_bias))
+    require(fits, "'A_log' and 'dt_bias' must hold one number for each value head")
+    g = g.to(wide_type(g))
+    return -a_log.to(g.dtype).exp() * torch.nn.functional.softplus(g if dt_bias is None else g + dt_bias)
+
+
+def _rate(beta: Any, in_kernel: bool, allow_neg_eigval: bool) -> Any:
+    if not in_kernel:
+        require(not allow_neg_eigval, "'allow_neg_eigval' needs use_beta_sigmoid_in_kernel=True")
+        return beta
+    require_tensors(beta=beta)
+    return beta.to(wide_type(beta)).sigmoid() * (2 if allow_neg_eigval else 1)
+
+
+def _run(
+    op: Any, tensors: Any, state: Any, keeps_state: bool, v_first: bool, kwargs: dict[str, Any], **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """`kwargs` holds what is left of the caller's, among which the original would ignore what it does not know."""
+    refuse(head_first=kwargs.pop("head_first", None))
+    if "transpose_state_layout" in kwargs:
+        require(not v_first, "give 'state_v_first' or its old name 'transpose_state_layout', not both")
+        v_first = kwargs.pop("transpose_state_layout")
+    if kwargs:
+        raise ArgumentError(f"rudac does not support '{next(iter(kwargs))}'")
+    if state is not None:
+        require_tensors(4, initial_state=state, v=tensors[2])
+        state = state.to(wide_type(tensors[2])) if state.is_floating_point() else state
+        state = state.mT if v_first else state
+    out, final = op(*tensors, initial_state=state, **options)
+    return out, (final.mT.contiguous() if v_first else final) if keeps_state else None
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: Any = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`fla.ops.gated_delta_rule.chunk_gated_delta_rule`: `(out, final_state)`, on [batch, token, head, feature].
+
+    `kwargs` takes `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size`. `chunk_indices` and `cp_context` are
+    refused.
+    """
+    refuse(chunk_indices=chunk_indices, cp_context=cp_context)
+    if cu_seqlens_cpu is not None:
+        require_tensors(cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
+        agree = torch.compiler.is_compiling() or cu_seqlens_cpu.tolist() == cu_seqlens.tolist()  # type: ignore[union-attr]
+        require(agree, "'cu_seqlens_cpu' must be a copy of 'cu_seqlens'")
+    g = _decay(g, kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None))
+    tensors = q, k, v, g, _rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    options["chunk_size"] = kwargs.pop("chunk_size", None)
+    return _run(
+        ops.chunk_gated_delta_rule, tensors, initial_state, output_final_state, state_v_first, kwargs, **options
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`fla.ops.gated_delta_rule.fused_recurrent_gated_delta_rule`, which here has a gradient too.
+
+    Without `g` nothing decays, and without `beta` the rate is 1. `gk`, `gv` and a `beta` for each feature are refused.
+    """
+    refuse(gk=gk, gv=gv)
+    require_tensors(4, v=v)
+    g = _decay(g, use_gate_in_kernel, A_log, dt_bias)
+    g = v.new_zeros(v.shape[:3], dtype=wide_type(v)) if g is None else g
+    beta = _rate(v.new_ones(v.shape[:3]) if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    return _run(
+        ops.gated_delta_rule, (q, k, v, g, beta), initial_state, output_final_state, state_v_first, kwargs, **options
+    )

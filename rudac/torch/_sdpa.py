@@ -1,0 +1,106 @@
+"""torch's `scaled_dot_product_attention`."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rudac.torch import ops
+from rudac.torch._arguments import autocast, require, require_tensors
+
+
+def _with_axes(x: Tensor, count: int) -> Tensor:
+    return x if x.ndim == count else x[(None,) * (count - x.ndim)]
+
+
+def _broadcast(*sizes: int) -> int:
+    whole = next((size for size in sizes if size != 1), 1)
+    fits = all(size == 1 or size == whole for size in sizes)
+    require(fits, "the leading axes of 'query', 'key' and 'value' must broadcast, or for heads set enable_gqa=True")
+    return whole
+
+
+def _share_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> list[Tensor]:
+    """Give `k` and `v` one number of heads, which divides that of `q`."""
+    heads, counts = q.shape[-3], (k.shape[-3], v.shape[-3])
+    if grouped:
+        fits = all(count == heads or (count > 0 and heads % count == 0) for count in counts)
+        require(fits, "the heads of 'key' and of 'value' must divide the heads of 'query'")
+    else:
+        heads = _broadcast(heads, *counts)
+    shared = counts[0] if counts[0] == counts[1] else math.lcm(*counts)
+
+    def repeated(x: Tensor, count: int) -> Tensor:
+        if x.shape[-3] == count:
+            return x
+        return x.unsqueeze(-3).expand(*x.shape[:-2], count // x.shape[-3], -1, -1).flatten(-4, -3)
+
+    return [repeated(q, heads), repeated(k, shared), repeated(v, shared)]
+
+
+def _one_batch_axis(x: Tensor, batch: list[int]) -> Tensor:
+    """It is a view unless there are several leading axes that no one stride walks."""
+    x = x if list(x.shape[:-3]) == batch else x.expand(*batch, -1, -1, -1)
+    return x.flatten(0, -4)
+
+
+def broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list[Tensor], list[int]]:
+    """The three as [batch, head, token, feature], and the leading axes that the batch stands for."""
+    axes = max(q.ndim, k.ndim, v.ndim, 4)
+    qkv = _share_heads(*[_with_axes(x, axes) for x in (q, k, v)], grouped)  # type: ignore[call-arg]
+    batch = [_broadcast(*[x.shape[axis] for x in qkv]) for axis in range(axes - 3)]
+    return [_one_batch_axis(x, batch) for x in qkv], batch
+
+
+def _mask_options(mask: Any, q: Tensor, k: Tensor, batch: list[int], axes: int) -> dict[str, Any]:
+    # These are tensors in name only, and hold no elements.
+    biases = sys.modules.get("torch.nn.attention.bias")
+    if biases is not None and isinstance(mask, biases.CausalBias):
+        fits = (mask.seq_len_q, mask.seq_len_kv) == (q.shape[2], k.shape[2])
+        require(fits, "'attn_mask' was made for other lengths than those of 'query' and 'key'")
+        is_lower = mask.variant == biases.CausalVariant.LOWER_RIGHT
+        return {"causal": True, "align": "bottom_right" if is_lower else "top_left"}
+    require_tensors(attn_mask=mask)
+    require(mask.dtype == torch.bool or mask.is_floating_point(), "'attn_mask' must hold booleans or floats")
+    shape = (*batch, q.shape[1], q.shape[2], k.shape[2])
+    fits = all(size == 1 or size == whole for size, whole in zip(mask.shape[::-1], shape[::-1], strict=False))
+    require(fits and mask.ndim <= axes, "'attn_mask' must broadcast to the shape of the attention weights")
+    mask = _with_axes(mask, len(shape))
+    mask = mask.flatten(0, -4) if all(size == 1 for size in mask.shape[:-3]) else _one_batch_axis(mask, batch)
+    return {"mask" if mask.dtype == torch.bool else "bias": mask}
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, on tensors of [..., head, token, feature].
+
+    Leading axes broadcast. `is_causal` pairs the first query with the first key. A boolean `attn_mask` keeps where it
+    is True, and one of floats is added to the scores. A query that sees no key gives 0.
+    """
+    require_tensors(query=query, key=key, value=value)
+    least = 3 if enable_gqa else 2
+    require(min(query.ndim, key.ndim, value.ndim) >= least, f"'query', 'key' and 'value' need {least} axes or more")
+    axes = max(query.ndim, key.ndim, value.ndim)
+    (q, k, v), batch = broadcast(*autocast(query, key, value), enable_gqa)  # type: ignore[call-arg]
+    options: dict[str, Any] = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout": dropout_p}
+    if attn_mask is not None:
+        masking = _mask_options(attn_mask, q, k, batch, axes)
+        require(not (is_causal and "causal" in masking), "a causal bias and 'is_causal' cannot go together")
+        options.update(masking)
+    # As in torch, the result is laid out as the queries are, so that a model's transpose back copies nothing.
+    if q.stride(1) < q.stride(2):
+        out = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+    else:
+        out = ops.attention(q, k, v, layout="bhsd", **options)
+    return out if axes == 4 else out.view((*batch, *out.shape[1:])[-axes:])

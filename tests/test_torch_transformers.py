@@ -1,0 +1,208 @@
+"""transformers models with our ops, against the same models without."""
+
+import copy
+import pickle
+
+import pytest
+
+import rudac as rd
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import torch_references  # noqa: E402
+
+from rudac.torch import accelerate, register_transformers  # noqa: E402
+
+interpreted = torch_references.interpreted
+pytestmark = pytest.mark.usefixtures("interpreted")
+slow = pytest.mark.slow
+
+SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "initializer_range": 0.3}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+SMALL |= {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 3},
+    "gemma2": {"sliding_window": 3, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS,
+    "qwen3_next": HYBRID | EXPERTS,
+}
+NAMES = [name if name in ("mistral", "qwen3_5_text") else pytest.param(name, marks=slow) for name in MODELS]
+IDS = torch.tensor([[3, 9, 27, 31, 43, 29, 37], [0, 0, 0, 5, 25, 26, 30]])
+PADDED = {"input_ids": IDS, "attention_mask": (IDS > 0).long()}
+
+
+def build(name, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SMALL | MODELS[name])
+    return transformers.AutoModelForCausalLM.from_config(config, **{"attn_implementation": "eager"} | options).eval()
+
+
+def pair(name, **options):
+    ours = build(name, **options)
+    assert accelerate(ours)
+    return ours, build(name, **options)
+
+
+def assert_close(ours, theirs):
+    """Rounding errors pass through several layers, and scale with the largest element."""
+    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+
+
+def trained(model, **inputs):
+    """Padding's own logits are left out: they mean nothing, and differ between transformers' implementations too."""
+    logits = model.train()(**inputs).logits[inputs["input_ids"] > 0]
+    return logits, *torch.autograd.grad(logits.logsumexp(1).sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize("inputs", [PADDED, pytest.param({"input_ids": IDS[:1]}, marks=slow)], ids=["padded", "whole"])
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_and_gradients(name, inputs):
+    for ours, theirs in zip(*(trained(model, **inputs) for model in pair(name)), strict=True):
+        assert_close(ours, theirs)
+
+
+def assert_generates_alike(models, inputs, **options):
+    options |= {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    ours, theirs = (model.generate(**inputs, **options) for model in models)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_generation(name):
+    assert_generates_alike(pair(name), PADDED)
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize(
+    "options", [{"cache_implementation": "static"}, {"num_beams": 2}, {"prefill_chunk_size": 3}], ids=str
+)
+def test_other_ways_to_generate(name, options):
+    for inputs in (PADDED, {"input_ids": IDS[:1]}, {"input_ids": IDS[:1, :1]}):
+        assert_generates_alike(pair(name), inputs, **options)
+
+
+@slow
+def test_speculative_decoding_rolls_the_cache_back():
+    assert_generates_alike(pair("qwen3_5_text"), {"input_ids": IDS[:1].repeat(1, 2)}, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.parametrize("gradients", [False, pytest.param(True, marks=slow)])
+def test_continuing_from_a_cache(gradients):
+    (ours, theirs), cache, parts = pair("qwen3_5_text"), None, []
+    with torch.set_grad_enabled(gradients):
+        for ids in IDS[:1].split([2, 1, 3, 1], 1):
+            result = ours(ids, cache=cache, use_cache=True)
+            cache, parts = result.past_key_values, [*parts, result.logits]
+    assert_close(torch.cat(parts, 1), theirs(IDS[:1]).logits)
+    if gradients:
+        found = torch.autograd.grad(parts[-1].sum(), list(ours.parameters()))
+        expected = torch.autograd.grad(theirs(IDS[:1]).logits[:, -1].sum(), list(theirs.parameters()))
+        assert_close(*(torch.cat([x.ravel() for x in grads]) for grads in (found, expected)))
+
+
+@torch.no_grad()
+def test_packed_sequences_stay_apart():
+    (ours, theirs), offsets = pair("qwen3_5_text"), torch.tensor([0, 3, 7], dtype=torch.int32)
+    packing = {
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]),
+    }
+    expected = torch.cat([theirs(ids).logits for ids in IDS[:1].split([3, 4], 1)], 1)
+    assert_close(ours(IDS[:1], **packing).logits, expected)
+
+
+def test_only_that_model_changes():
+    other = build("qwen3_5_text")
+    model, before = type(other)(other.config).eval(), other(IDS).logits
+    names, layer = list(model.state_dict()), "model.layers.0.linear_attn"
+    assert accelerate(torch.nn.ModuleDict({"inner": model})) == {
+        "attention": ["inner.model.layers.1.self_attn"],
+        "delta_rule": [f"inner.{layer}"],
+        "convolution": [f"inner.{layer}.conv1d"],
+        "gated_norm": [f"inner.{layer}.norm"],
+    }
+    assert accelerate(model) == {} and list(model.state_dict()) == names
+    assert other.config._attn_implementation == "eager" and torch.equal(other(IDS).logits, before)
+
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.get_submodule(layer).forward.args[0] is twin.get_submodule(layer)
+    with torch.profiler.profile() as profile:
+        twin(IDS[:1])
+    used = {event.name.removeprefix("rudac::") for event in profile.events() if event.name.startswith("rudac::")}
+    assert used == {"attention", "chunk_gated_delta_rule", "causal_conv1d", "gated_rms_norm"}
+
+
+def test_loading_with_the_name():
+    register_transformers()
+    model = build("mistral", attn_implementation="rudac")
+    assert_close(model(**PADDED).logits, build("mistral", attn_implementation="sdpa")(**PADDED).logits)
+    with pytest.raises(rd.ArgumentError, match="output_attentions"):
+        model(IDS, output_attentions=True)
+
+
+@slow
+def test_a_model_with_attention_of_its_own_is_not_made_wrong():
+    config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
+    assert accelerate(transformers.BloomModel(config)) == {}
+    with pytest.raises(rd.ArgumentError, match="bloom"):
+        transformers.AutoModel.from_config(config, attn_implementation="rudac")(IDS)
+
+
+@slow
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_encoders_and_cross_attention(name):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "d_kv": 8}
+    theirs = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **sizes)).eval()
+    ours, more = copy.deepcopy(theirs), {"decoder_input_ids": IDS[:, :5]} if name == "t5" else {}
+    assert accelerate(ours)["attention"]
+    for inputs in (PADDED, {"input_ids": IDS}):
+        assert_close(*(model(**inputs, **more).last_hidden_state for model in (ours, theirs)))
+
+
+@slow
+def test_checkpointing_compiling_and_low_precision():
+    ours, theirs = pair("qwen3_5_text")
+    expected = trained(theirs, **PADDED)
+    compiled = trained(torch.compile(ours, fullgraph=True, backend="aot_eager"), **PADDED, use_cache=False)
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = [(trained(model, **PADDED)[0] - expected[0]).abs().max() for model in (ours, theirs)]
+    assert errors[0] <= 2 * errors[1]
+    ours.gradient_checkpointing_enable()
+    for found in (compiled, trained(ours, **PADDED, use_cache=False)):
+        for mine, wanted in zip(found, expected, strict=True):
+            assert_close(mine, wanted)
+    for model in (ours, theirs):
+        model.eval().bfloat16()
+    errors = [(model(IDS[:1]).logits - expected[0][:7]).abs().max() for model in (ours, theirs)]
+    assert errors[0] <= 2 * errors[1] and ours.generate(**PADDED, max_new_tokens=3).shape == (2, 10)
+
+
+@slow
+def test_a_real_model_generates_the_same_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation="sdpa", dtype=torch.float32
+        )
+    except OSError as error:
+        pytest.skip(f"the model is out of reach: {error}")
+    register_transformers()
+    ours = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="rudac", dtype=torch.float32)
+    prompts = [
+        "Hello",
+        "The capital of France is",
+        "Here is a short account of why the sky looks blue on a clear day:" * 3,
+    ]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    assert torch.equal(*(model.generate(**inputs, max_new_tokens=32, do_sample=False) for model in (ours, theirs)))
