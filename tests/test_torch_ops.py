@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
 import torch_references as plain  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_references import assert_matches, delta_inputs, qkv, random, results_and_gradients  # noqa: E402
@@ -157,6 +158,19 @@ def test_compiles_to_one_graph(name, backend):
     assert_matches(torch.compile(function, fullgraph=True, backend=backend), reference, inputs())
 
 
+@torch.no_grad()
+def test_modes_profilers_and_tracers_see_calls_that_need_no_gradient():
+    x = torch.ones(3, 8)
+    with Recorder() as recorder:
+        ops.sigmoid_gate(x, x)
+    with torch.profiler.profile() as profile:
+        ops.sigmoid_gate(x, x)
+    assert recorder.calls[0][0].name() == "rudac::sigmoid_gate" in [event.name for event in profile.events()]
+    assert "rudac.sigmoid_gate" in make_fx(lambda x: ops.sigmoid_gate(x, x), pre_dispatch=True)(x).code
+    assert ops.sigmoid_gate(x.to("meta"), x.to("meta")).is_meta
+    torch.testing.assert_close(ops.sigmoid_gate(x, x), x.sigmoid())
+
+
 def test_nothing_is_copied():
     packed, grad = random(2, 19, 3, 4, 8), torch.ones(2, 19, 4, 8)
     q, k, v = packed.unbind(2)
@@ -224,6 +238,12 @@ def test_a_second_derivative_is_refused():
     (dq,) = torch.autograd.grad(ops.attention(q, k, v).square().sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="attention_backward"):
         dq.sum().backward()
+
+
+def test_forward_mode_is_refused():
+    inputs = tuple(x.detach() for x in qkv())
+    with pytest.raises(rd.ArgumentError, match="forward-mode"):
+        torch.func.jvp(ops.attention, inputs, inputs)
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,12 @@ SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 SMALL |= {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 3},
     "gemma2": {"sliding_window": 3, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
-    "gpt_oss": {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "gpt_oss": {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 2},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS,
     "qwen3_next": HYBRID | EXPERTS,
@@ -170,6 +170,20 @@ def test_encoders_and_cross_attention(name):
 
 
 @slow
+def test_a_model_with_images():
+    text = SMALL | HYBRID | {"head_dim": 32, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 16}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision | {"patch_size": 2}, image_token_id=49)
+    theirs = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    ours = type(theirs)(config).eval()
+    ours.load_state_dict(theirs.state_dict())
+    assert len(accelerate(ours)["attention"]) == 2 and config.text_config._attn_implementation == "sdpa"
+    ids = torch.tensor([[3, 49, 49, 49, 49, 5]])
+    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    assert_generates_alike((ours, theirs), {"input_ids": ids, "mm_token_type_ids": (ids == 49).int(), **image})
+
+
+@slow
 def test_checkpointing_compiling_and_low_precision():
     ours, theirs = pair("qwen3_5_text")
     expected = trained(theirs, **PADDED)
@@ -177,7 +191,7 @@ def test_checkpointing_compiling_and_low_precision():
     with torch.autocast("cpu", torch.bfloat16):
         errors = [(trained(model, **PADDED)[0] - expected[0]).abs().max() for model in (ours, theirs)]
     assert errors[0] <= 2 * errors[1]
-    ours.gradient_checkpointing_enable()
+    ours.activation_checkpointing_enable()
     for found in (compiled, trained(ours, **PADDED, use_cache=False)):
         for mine, wanted in zip(found, expected, strict=True):
             assert_close(mine, wanted)

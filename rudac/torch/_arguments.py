@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rudac.errors import ArgumentError
 
@@ -24,12 +25,17 @@ def require_tensors(axes: int | None = None, /, **tensors: Any) -> None:
             raise ArgumentError(f"'{name}' must be a torch tensor, not {type(x).__name__}")
         if x.is_nested or x.layout != torch.strided:
             raise ArgumentError(f"'{name}' must be a dense tensor, not a nested or sparse one")
+        # A custom op would drop the tangent, and so give a derivative of 0.
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise ArgumentError(f"'{name}' has a tangent, but rudac does not support forward-mode differentiation")
         if axes is not None and x.ndim != axes:
             raise ArgumentError(f"'{name}' must have {axes} axes, but it has {x.ndim}")
 
 
 def optional_tensors(**tensors: Any) -> None:
-    require_tensors(**{name: x for name, x in tensors.items() if x is not None})
+    for name, x in tensors.items():
+        if x is not None:
+            require_tensors(**{name: x})
 
 
 def refuse(**arguments: Any) -> None:

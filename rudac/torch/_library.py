@@ -12,6 +12,27 @@ from rudac.runtime.teams import following_torch
 from rudac.torch._arguments import SCORE_MODS, require, unsigned, wide_type
 
 _RUDAC = torch.ops.rudac
+_KERNELS: dict[str, Callable[..., Any]] = {}
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+def _is_watched(values: tuple[Any, ...]) -> bool:
+    """Whether anything in torch might have a use for seeing a call."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
+        or torch.jit.is_tracing()
+        or any(type(x) not in _PLAIN or x.is_meta for x in values if x is not None and isinstance(x, Tensor))
+    )
+
+
+def invoke(name: str, *values: Any) -> Any:
+    """Call an op. The dispatcher takes as long as a step of decoding, so it is left out where it would do nothing."""
+    return getattr(_RUDAC, name).default(*values) if _is_watched(values) else _KERNELS[name](*values)
 
 
 def _define(name: str, parameters: str, results: int, fake: Callable[[Call], Any], run: Any = None) -> Any:
@@ -26,11 +47,16 @@ def _define(name: str, parameters: str, results: int, fake: Callable[[Call], Any
         return defaults | dict(zip(defaults, values, strict=False))
 
     def kernel(*values: Any) -> Any:
-        with torch.no_grad(), following_torch():
+        with following_torch():
             return run(**named(values))
 
+    def dispatched(*values: Any) -> Any:
+        with torch.no_grad():
+            return kernel(*values)
+
+    _KERNELS[name] = kernel
     mutated = [argument.name for argument in arguments if argument.alias_info]
-    op = torch.library.custom_op(f"rudac::{name}", kernel, mutates_args=mutated, schema=schema)
+    op = torch.library.custom_op(f"rudac::{name}", dispatched, mutates_args=mutated, schema=schema)
     op.register_fake(lambda *values: fake(Call(**named(values))))
     return op
 

@@ -48,6 +48,10 @@ def _one_batch_axis(x: Tensor, batch: list[int]) -> Tensor:
 
 def broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list[Tensor], list[int]]:
     """The three as [batch, head, token, feature], and the leading axes that the batch stands for."""
+    if q.ndim == k.ndim == v.ndim == 4:
+        (batch_size, heads, _, _), (key_batch, key_heads, _, _) = q.shape, k.shape
+        if batch_size == key_batch == v.shape[0] and key_heads == v.shape[1] and (grouped or heads == key_heads):
+            return [q, k, v], [batch_size]
     axes = max(q.ndim, k.ndim, v.ndim, 4)
     qkv = _share_heads(*[_with_axes(x, axes) for x in (q, k, v)], grouped)  # type: ignore[call-arg]
     batch = [_broadcast(*[x.shape[axis] for x in qkv]) for axis in range(axes - 3)]

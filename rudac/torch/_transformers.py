@@ -16,7 +16,7 @@ from rudac.torch._sdpa import broadcast
 
 NAME = "rudac"
 #: A model passes all its own keywords down to its attention, and most are for other layers. These would change it.
-_UNSUPPORTED = "output_attentions", "head_mask", "sinks", "indices", "block_indices", "block_table", "cache"
+_UNSUPPORTED = "output_attentions", "head_mask", "sinks", "indices", "block_indices", "block_table"
 
 
 def _documents(q: Tensor, k: Tensor, cu_seq_lens_q: Any, cu_seq_lens_k: Any) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """It takes [batch, head, token, feature], and gives [batch, token, head, feature]."""
-    refuse(**{name: kwargs.get(name) for name in _UNSUPPORTED})
+    refuse(**{name: kwargs[name] for name in _UNSUPPORTED if name in kwargs})
     (q, k, v), _ = broadcast(query, key, value, grouped=True)
     options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "bias": position_bias}
     if attention_mask is None:
@@ -140,7 +140,7 @@ def _switch_attention(model: torch.nn.Module) -> list[str]:
             if not any(config is part.config for part in parts):
                 config._attn_implementation_internal = implementation
     switched = [name for name, module in modules.items() if name not in before and is_switched(module)]
-    return [name for name in switched if "Attention" in type(modules[name]).__name__]
+    return [name for name in switched if "Attention" in type(modules[name]).__name__] or switched
 
 
 def accelerate(model: torch.nn.Module) -> dict[str, list[str]]:

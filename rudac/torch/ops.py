@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rudac.torch import _arguments, _library  # noqa: F401 - importing the library registers it
+from rudac.torch import _arguments, _library
 
 __all__ = [
     "attention",
@@ -54,10 +54,11 @@ def attention(
     _arguments.require_tensors(4, q=q, k=k, v=v)
     _arguments.optional_tensors(mask=mask, bias=bias, q_documents=q_documents, k_documents=k_documents)
     _arguments.optional_tensors(q_positions=q_positions, k_positions=k_positions)
-    out, lse = torch.ops.rudac.attention.default(
+    out, lse = _library.invoke(
+        "attention",
         *_arguments.autocast(q, k, v),
         *(mask, bias, q_documents, k_documents, q_positions, k_positions),
-        *(layout, scale, causal, align),
+        *(layout, scale, bool(causal), align),
         *_arguments.sides((None, None) if window is None else window, "window"),
         *(softcap, dropout, _arguments.dropout_seed(dropout, seed, q.device), _arguments.signed(offset, "offset")),
         _arguments.score_mod_key(score_mod),
@@ -87,7 +88,7 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """`(out, final_state)`, a token at a time. Gradients flow from both to all six inputs."""
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return torch.ops.rudac.gated_delta_rule.default(*tensors, layout, scale, normalize_qk)
+    return _library.invoke("gated_delta_rule", *tensors, layout, scale, bool(normalize_qk))
 
 
 def chunk_gated_delta_rule(
@@ -106,7 +107,7 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """The results of `gated_delta_rule`, from matrix products over chunks of tokens."""
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return torch.ops.rudac.chunk_gated_delta_rule.default(*tensors, layout, scale, normalize_qk, chunk_size)
+    return _library.invoke("chunk_gated_delta_rule", *tensors, layout, scale, bool(normalize_qk), chunk_size)
 
 
 def _refuse_gradients(name: str, *tensors: Tensor | None) -> None:
@@ -131,7 +132,7 @@ def gated_delta_rule_update(
     _arguments.require_tensors(state=state)
     tensors = _delta_tensors(q, k, v, g, beta, state=state, cu_seqlens=cu_seqlens)
     _refuse_gradients("gated_delta_rule", *tensors)
-    return torch.ops.rudac.gated_delta_rule_update.default(*tensors, layout, scale, normalize_qk)
+    return _library.invoke("gated_delta_rule_update", *tensors, layout, scale, bool(normalize_qk))
 
 
 def causal_conv1d(
@@ -146,7 +147,7 @@ def causal_conv1d(
     """`(out, final_state)` of a causal depthwise convolution of `x`, which is [batch, token, channel]."""
     _arguments.require_tensors(x=x, weight=weight)
     _arguments.optional_tensors(bias=bias, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return torch.ops.rudac.causal_conv1d.default(x, weight, bias, initial_state, cu_seqlens, activation)
+    return _library.invoke("causal_conv1d", x, weight, bias, initial_state, cu_seqlens, activation)
 
 
 def causal_conv1d_update(
@@ -162,28 +163,28 @@ def causal_conv1d_update(
     _arguments.require_tensors(x=x, state=state, weight=weight)
     _arguments.optional_tensors(bias=bias, cu_seqlens=cu_seqlens)
     _refuse_gradients("causal_conv1d", x, state, weight, bias)
-    return torch.ops.rudac.causal_conv1d_update.default(x, state, weight, bias, cu_seqlens, activation)
+    return _library.invoke("causal_conv1d_update", x, state, weight, bias, cu_seqlens, activation)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight * silu(gate), with the mean along the last axis."""
     _arguments.require_tensors(x=x, gate=gate, weight=weight)
-    return torch.ops.rudac.gated_rms_norm.default(x, gate, weight, eps)
+    return _library.invoke("gated_rms_norm", x, gate, weight, eps)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor, *, round_bf16: bool = False) -> Tensor:
     """x * sigmoid(gate). The gradient passes straight through the rounding of `round_bf16`."""
     _arguments.require_tensors(x=x, gate=gate)
-    return torch.ops.rudac.sigmoid_gate.default(x, gate, round_bf16)
+    return _library.invoke("sigmoid_gate", x, gate, bool(round_bf16))
 
 
 def softplus_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x * softplus(gate), with one gate for each head: `x` is [..., head, feature] and `gate` is [..., head]."""
     _arguments.require_tensors(x=x, gate=gate)
-    return torch.ops.rudac.softplus_gate.default(x, gate)
+    return _library.invoke("softplus_gate", x, gate)
 
 
 def split_q_gate(packed: Tensor, q_dim: int, group_dim: int | None = None) -> tuple[Tensor, Tensor]:
     """`(q, gate)` from rows that hold, for each group, `group_dim` queries and then that group's gates."""
     _arguments.require_tensors(packed=packed)
-    return torch.ops.rudac.split_q_gate.default(packed, q_dim, group_dim)
+    return _library.invoke("split_q_gate", packed, q_dim, group_dim)
