@@ -64,8 +64,15 @@ def trained(model, **inputs):
 @pytest.mark.parametrize("inputs", [PADDED, pytest.param({"input_ids": IDS[:1]}, marks=slow)], ids=["padded", "whole"])
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_and_gradients(name, inputs):
-    for ours, theirs in zip(*(trained(model, **inputs) for model in pair(name)), strict=True):
-        assert_close(ours, theirs)
+    """The model cannot run in f64, so its own error is how far its results move when its weights are rounded anew."""
+    models = pair(name)
+    results = [trained(model, **inputs) for model in models]
+    for _ in range(4):
+        for weight in (nudged := copy.deepcopy(models[1])).parameters():
+            weight.detach().mul_(1 + torch.finfo(weight.dtype).eps * torch.randn_like(weight))
+        results.append(trained(nudged, **inputs))
+    for ours, theirs, *others in zip(*results, strict=True):
+        assert (ours - theirs).abs().max() <= 4 * (torch.stack(others) - theirs).abs().max()
 
 
 def assert_generates_alike(models, inputs, **options):
