@@ -1,6 +1,8 @@
+import contextlib
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -11,7 +13,7 @@ from rudac.ir.parser import parse
 from rudac.ir.printer import to_text
 from rudac.jit import building
 from rudac.lower import iree
-from rudac.runtime import devices
+from rudac.runtime import devices, process, transfers
 from rudac.runtime.devices import Device
 
 
@@ -19,6 +21,40 @@ from rudac.runtime.devices import Device
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache."""
     os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def resting_vulkan():
+    """On lavapipe, two of IREE's threads spin for as long as the device is open, and slow every later test.
+
+    So between calls they get only idle time. Only root may give a thread its priority back.
+    """
+    if sys.platform != "linux" or os.geteuid():
+        yield
+        return
+    entered, open_device, threads = transfers.entered, process.Process._open, set()
+
+    def opening(self, which):
+        before, opened = {*os.listdir("/proc/self/task")}, open_device(self, which)
+        threads.update({*os.listdir("/proc/self/task")} - before if getattr(which, "driver", None) == "vulkan" else ())
+        return opened
+
+    def schedule(policy):
+        for thread in threads & {*os.listdir("/proc/self/task")} if threads else ():
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(int(thread), policy, os.sched_param(0))
+
+    @contextlib.contextmanager
+    def awake(device):
+        schedule(os.SCHED_OTHER)
+        try:
+            with entered(device):
+                yield
+        finally:
+            schedule(os.SCHED_IDLE)
+
+    with mock.patch.object(process.Process, "_open", opening), mock.patch.object(transfers, "entered", awake):
+        yield
 
 
 #: Compiling for a GPU takes long, so most tests do it only if they are asked to.
