@@ -22,6 +22,7 @@ from benchmarks.attention import (
 from benchmarks.delta import delta, delta_decode, delta_training, gates
 from benchmarks.gpu import gpu
 from benchmarks.matmul import matmul
+from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
 from benchmarks.overheads import overheads
 from benchmarks.programs import programs
 from benchmarks.timing import report
@@ -42,6 +43,12 @@ GROUPS = {
         delta_training,
         delta_decode,
         gates,
+        qwen_prefill,
+        qwen_decode,
+        qwen_training,
+        smol_prefill,
+        smol_decode,
+        alternating,
         matmul,
         units,
         programs,

@@ -77,8 +77,10 @@ def configure(key_size: Comptime[int], value_size: Comptime[int], dtype: Any, ba
     operand = dtype if dtype in (f16, bf16) and rd.MATRIX_UNITS else wide
     row_bytes = (key_size + value_size) * (8 if operand == f64 else 4 if operand == f32 else 2)
     if rd.ON_GPU:
-        tilings = _gpu_tilings(row_bytes, operand != wide)
-        return Config(key_size, value_size, wide, operand, False, *tilings, False, 512, 256, 1024)
+        forward, decode, by_keys, by_queries = _gpu_tilings(row_bytes, operand != wide)
+        return Config(
+            key_size, value_size, wide, operand, False, forward, decode, by_keys, by_queries, False, 512, 256, 1024
+        )
 
     # Multiples of 48 fill the register blocks of every CPU, and 64 wastes less at an edge. Blocks fit a 512 KiB cache.
     if row_bytes > 4096:
