@@ -12,7 +12,7 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, f32
-from rudac.runtime import devices
+from rudac.runtime import cuda, devices, process
 
 
 def axpy(a: f32, x: Array[rd.Float], y: Mut[Array[rd.Float]]):
@@ -130,3 +130,12 @@ def test_torch_in_gives_torch_out(vulkan):
     assert torch.equal(doubled(x, device=vulkan), 2 * x)
     rd.launch(axpy)(2.0, x.bfloat16(), y[::2], elements=6, device=vulkan)
     assert y.tolist() == [1, 1, 3, 1, 5, 1, 7, 1, 9, 1, 11, 1]
+
+
+def test_borrowed_memory_is_described_as_iree_expects(monkeypatch):
+    """The CPU's driver takes the same DLPack tensor as CUDA's."""
+    x, opened = np.arange(40, dtype=np.uint8), process.current.device("local-sync")
+    monkeypatch.setattr(process.current, "device", lambda which: opened)
+    buffer = cuda.borrow.__wrapped__(None, x.ctypes.data + 16, 20)
+    x[16] = 99
+    assert buffer.map().asarray([buffer.byte_length()], x.dtype).tolist() == [99, *range(17, 36)]

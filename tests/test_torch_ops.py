@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -284,23 +283,26 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def others_time():
-    return time.process_time() - time.thread_time()
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="only there are torch's threads parked")
 def test_torchs_threads_sleep_during_a_call_and_work_after_it(two_threads):
-    x, spent = torch.ones(1 << 20), []
+    """It takes a process of its own, where no other library's threads use any time."""
+    script = """if True:
+        import time, torch
+        from rudac.runtime import teams
 
-    def wait():
-        start = others_time()
-        time.sleep(0.02)
-        spent.append(others_time() - start)
+        def wait():
+            start = time.process_time() - time.thread_time()
+            time.sleep(0.02)
+            print(time.process_time() - time.thread_time() - start)
 
-    for _ in range(9):
-        assert (x + x).sum() == 2 << 20
-        teams.while_parked(wait)
-    assert sorted(spent)[4] < 0.001
+        torch.set_num_threads(2)
+        x = torch.ones(1 << 20)
+        for _ in range(9):
+            assert (x + x).sum() == 2 << 20
+            teams.while_parked(wait)
+    """
+    spent = subprocess.check_output([sys.executable, "-c", script], timeout=120).split()
+    assert sorted(map(float, spent))[4] < 0.001
     with pytest.raises(ZeroDivisionError):
         teams.while_parked(divmod, 1, 0)
     assert not teams._openmp(os.getpid()).omp_in_parallel()

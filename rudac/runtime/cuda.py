@@ -22,26 +22,36 @@ _CAPSULE_NAME = b"dltensor"
 _description = (ctypes.c_uint64 * 9)()
 
 
+def _check(status: int, device: Device) -> None:
+    if status:
+        raise DeviceError(
+            f"cannot use {device.name}: CUDA's error is {status}",
+            "a process cannot use CUDA if its parent did before a fork",
+        )
+
+
 @cache
 def _primary_context(device: Device) -> ctypes.c_void_p:
     library, handle, context = gpus.library("cuda"), ctypes.c_int(), ctypes.c_void_p()
-    if library.cuDeviceGet(ctypes.byref(handle), device.number) or library.cuDevicePrimaryCtxRetain(
-        ctypes.byref(context), handle
-    ):
-        raise DeviceError(f"cannot open {device.name}", "a process that forked after using CUDA cannot use it again")
+    _check(library.cuDeviceGet(ctypes.byref(handle), device.number), device)
+    _check(library.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle), device)
     return context
 
 
 @contextmanager
 def entered(device: Device) -> Iterator[None]:
-    """IREE makes a device current only in the thread that opens it, and torch's own choice has to survive."""
-    library = gpus.library("cuda")
-    if library.cuCtxPushCurrent_v2(_primary_context(device)):
-        raise DeviceError(f"cannot use {device.name}", "a process that forked after using CUDA cannot use it again")
+    """IREE makes a device current only in the thread that opens it, and torch's own choice has to survive.
+
+    A thread that had no context keeps this one, so that it can free buffers later.
+    """
+    library, before = gpus.library("cuda"), ctypes.c_void_p()
+    _check(library.cuCtxGetCurrent(ctypes.byref(before)), device)
+    _check(library.cuCtxSetCurrent(_primary_context(device)), device)
     try:
         yield
     finally:
-        library.cuCtxPopCurrent_v2(None)
+        if before:
+            library.cuCtxSetCurrent(before)
 
 
 @lru_cache(maxsize=1024)

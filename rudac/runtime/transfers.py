@@ -51,7 +51,9 @@ def upload(device: Device, data: Any) -> Any:
 def download(device: Device, buffer: Any) -> Any:
     """The buffer's bytes, through host memory that the device can write."""
     with _opened(device, size := buffer.byte_length()) as opened:
-        staging, done = opened.allocator.allocate_buffer(_ON_HOST, _STAGING, size), opened.create_semaphore(0)
+        # Otherwise CUDA gives write-combined memory, which is very slow to read.
+        kind = _ON_HOST | int(rt.MemoryType.HOST_CACHED) * (device.driver == "cuda")
+        staging, done = opened.allocator.allocate_buffer(kind, _STAGING, size), opened.create_semaphore(0)
         opened.queue_copy(buffer, staging, [(done, 0)], [(done, 1)])
         rt.HalFence.create_at(done, 1).wait()
         return staging.map().asarray([size], np.dtype(np.uint8))
