@@ -74,10 +74,8 @@ def pick(tiles: Tiles, op: Op) -> None:
     position = writer.clamp(wanted, size)
     rounds, within = divmod(position, axis.period)
     holder, neighbour = divmod(within, axis.run)
-    slot, is_holder = (
-        (rounds * axis.period + neighbour).value,
-        writer.apply("eq", writer.field(axis.bits).value, holder.value),
-    )
+    slot = (rounds * axis.period + neighbour).value
+    is_holder = writer.apply("eq", writer.field(axis.bits).value, holder.value)
     shared = Shared.allocate(writer, tiles.machine, Type(tile.dtype, shape), len(shape) - 1)
     steps, phase = [], next(tiles.phases)
     for indices, guard in writer.owned(rest, op.result.shape, ignored=axis.bits):
@@ -87,9 +85,8 @@ def pick(tiles: Tiles, op: Op) -> None:
                 element = tiles.element(tile, (*indices[:at], writer.first(axis) + offset, *indices[at:]))
                 found = writer.apply("select", is_slot, element, found)
         words = to_words(writer, tiles.machine, tiles.or_zero(op, found))
-        steps.append(
-            (writer.all(guard, is_holder), partial(shared.write, indices or (Index(writer),), words, phase=phase))
-        )
+        write = partial(shared.write, indices or (Index(writer),), words, phase=phase)
+        steps.append((writer.all(guard, is_holder), write))
     writer.guarded(steps)
     if op.result.shape:
         writer.known[op.result, False] = shared

@@ -51,9 +51,8 @@ class _Kernel:
         tiles, writer = self.tiles, self.writer
         writer.builder.location = op.location
         tiles.depths.update(dict.fromkeys(op.results, len(writer.scopes)))
-        for shape in (
-            result.shape for result in op.results if math.prod(result.shape) > _MAX_SHARE * writer.cube.units
-        ):
+        shape = max((result.shape for result in op.results), key=math.prod, default=())
+        if math.prod(shape) > _MAX_SHARE * writer.cube.units:
             raise DeviceError(
                 f"a tile of shape {shape} is too large for the registers of {writer.cube.units} units",
                 "use smaller tiles on a GPU: rd.ON_GPU tells a kernel where it runs",
@@ -96,9 +95,8 @@ class _Kernel:
                 writer.guarded(steps)
 
         inner = contiguous_axis(tile) if view_of(view).unit_axis is None else view_of(view).unit_axis or 0
-        if not (
-            self.comfort and self.copies.store(op, lambda: scatter(writer.sweep(tile.shape, inner, batch=1)), phase)
-        ):
+        misaligned = partial(scatter, writer.sweep(tile.shape, inner, batch=1))
+        if not (self.comfort and self.copies.store(op, misaligned, phase)):
             scatter(tiles.places(tile, tile.shape, inner, 1))
 
     def hand_over(self, values: list[Value], receivers: list[Value]) -> list[Value]:
@@ -121,10 +119,8 @@ class _Kernel:
             with writer.region(arm, is_once=True):
                 self.block(region)
                 writer.builder.emit("yield", self.hand_over(region.yields, op.results))
-        types = [value.type for value in arms[0].yields]
-        self.receive(
-            op.results, writer.builder.emit("if", [self.tiles.scalar(op.args[0])], types, arms, uniform=True).results
-        )
+        condition, types = self.tiles.scalar(op.args[0]), [value.type for value in arms[0].yields]
+        self.receive(op.results, writer.builder.emit("if", [condition], types, arms, uniform=True).results)
 
     def lower_for(self, op: Op) -> None:
         """With a ring, the loop also carries the number of the copy that its trip reads."""
