@@ -32,7 +32,7 @@ def install() -> None:
     def targeted(driver: str) -> list[devices.Gpu]:
         if driver not in MACHINES:
             raise rd.DeviceError(f"the bundle has no target for {driver}")
-        found = [devices.Gpu({"path": ""}, MACHINES[driver])] if IS_BUILDING else gpus(driver)[:1]
+        found = [devices.Gpu({"path": "", "name": "a stand-in"}, MACHINES[driver])] if IS_BUILDING else gpus(driver)[:1]
         return [gpu._replace(machine=MACHINES[driver]) for gpu in found]
 
     iree.compile_module, devices.gpus = stored, targeted

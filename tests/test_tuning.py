@@ -37,16 +37,15 @@ def tuned(configs=CONFIGS):
     return rd.autotune(configs, seconds=0)(rd.launch(bump))
 
 
-def test_the_first_call_adds_once_and_takes_the_fastest(races, op_device):
+def test_the_first_call_adds_once(races, op_device):
     kernel, room = tuned(), np.zeros(80, np.float32)
     kernel(room[::-2], 1.0, cubes=grid, device=op_device)
     assert room.tolist() == [0, 1] * 40
-    assert kernel.best(room[::-2], 1.0, cubes=grid, device=op_device) == CONFIGS[2]
     kernel(there := rd.to_device(room, op_device), 2.0, cubes=grid)
     assert there.numpy().tolist() == [2, 3] * 40
 
 
-def test_a_choice_serves_its_size_class_and_outlives_its_kernel(races):
+def test_the_fastest_serves_its_size_class_and_outlives_its_kernel(races):
     kernel = tuned()
     for length, total in (40, 3), (63, 3), (64, 6):
         kernel(np.zeros(length, np.float32), 1.0, cubes=grid)
