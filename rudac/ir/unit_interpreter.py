@@ -31,7 +31,8 @@ class UnitLaunch:
     ) -> None:
         self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
         self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
-        self.watched = written_buffers(launch)
+        shared = {op.result for op in launch.regions[0].walk() if op.name == "shared"}
+        self.watched = written_buffers(launch) | shared if strict else set()
         self.races = RaceDetector(-(-len(self.units) // self.plane_dim), self.plane_dim)
         self.shared: dict[Op, Any] = {}
         self.cube = 0
@@ -106,12 +107,16 @@ class UnitLaunch:
             raise self.fault(op, int(active.argmin()), problem, "move rd.sync_cube() out of the branch or loop")
         self.races.sync_cube()
 
-    def run_sync_plane(self, op: Op, active: Any) -> None:
+    def _left_behind(self, active: Any) -> Any:
+        """The units that are not active, although another of their plane is."""
         planes = active.reshape(-1, self.plane_dim)
-        if (missing := planes.any(axis=1, keepdims=True) & ~planes).any():
+        return (planes.any(axis=1, keepdims=True) & ~planes).ravel()
+
+    def run_sync_plane(self, op: Op, active: Any) -> None:
+        if (missing := self._left_behind(active)).any():
             problem = "a divergent plane operation: other units of the plane reach it, and this one does not"
             raise self.fault(op, int(missing.argmax()), problem, "let every unit take part, with a neutral value")
-        self.races.sync_planes(planes[:, 0])
+        self.races.sync_planes(active[:: self.plane_dim])
 
     def run_shuffle(self, op: Op, active: Any, value: Any, lane: Any) -> Any:
         lane = self.units % self.plane_dim ^ lane if op.attrs.get("xor") else lane
@@ -157,7 +162,7 @@ class UnitLaunch:
         is_local = source.op is not None and source.op.name == "local"
         units = self.units[active & inside]
         places = places[units] + (units * (len(buffer) // len(self.units)) if is_local else 0)
-        if self.strict and (source in self.watched or (source.op and source.op.name == "shared")) and not is_local:
+        if source in self.watched and not is_local:
             if race := self.races.access(source, len(buffer), op.name, places, units):
                 other = f"unit {race.other}" + f" of cube number {race.cube}" * (race.cube != self.cube)
                 problem = f"a race: it {_VERBS[op.name]} index {position(race.unit)}, which {other} {_VERBS[race.kind]}"
@@ -194,8 +199,7 @@ class UnitLaunch:
         return matrices.pack(low, high, by_name(op.attrs["dtype"]))
 
     def _require_planes(self, op: Op, active: Any) -> None:
-        planes = active.reshape(-1, self.plane_dim)
-        self.check(op, (planes.any(axis=1, keepdims=True) & ~planes).ravel(), lambda unit: f"a divergent {op.name}")
+        self.check(op, self._left_behind(active), lambda unit: f"a divergent {op.name}")
 
     def run_mma(self, op: Op, active: Any, *operands: Any) -> Any:
         self._require_planes(op, active)

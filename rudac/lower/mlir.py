@@ -10,6 +10,8 @@ import numpy as np
 from rudac.ir.dtypes import BOOL, I64, UNSIGNED, DType
 
 POINTER = DType("!llvm.ptr", "p", 64)
+#: The attributes of a loop that LLVM must not unroll.
+ROLLED = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
 
 
 def type_name(dtype: DType, lanes: int = 0) -> str:

@@ -1,9 +1,14 @@
-"""What the ops that work along the last axis share."""
+"""What several ops share: the type of their arithmetic, checks, and views along the last axis."""
 
 from typing import Any
 
 import rudac as rd
 from rudac import Comptime, f32, f64
+
+
+@rd.func
+def wide_type(dtype: Any) -> Any:
+    return f64 if dtype == f64 else f32
 
 
 @rd.func
@@ -24,6 +29,11 @@ def product(sizes: Any) -> int:
 def as_rows(x: Any) -> Any:
     """`x` with two axes. It is a view if one stride walks all the leading axes, as in any new tensor."""
     return x.reshape(product(x.shape[:-1]), x.shape[-1])
+
+
+@rd.func
+def check_layout(layout: Comptime[str]) -> None:
+    rd.require(layout in ("bshd", "bhsd"), f"'layout' must be 'bshd' or 'bhsd', not {layout!r}")
 
 
 @rd.func

@@ -4,13 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from rudac.lower.cpu.memory import Index, Point, Ramp
-from rudac.lower.mlir import Code, Register, select
+from rudac.lower.mlir import ROLLED, Code, Register, select
 
 Number = int | Register
 Strips = Iterator[tuple[Number, int]]
 State = list[Register] | None
-
-_ROLLED = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
 
 
 def _run(
@@ -19,7 +17,7 @@ def _run(
     stop = start + trips * step
     if isinstance(needed, Register) or trips > 1:
         limit = select(needed < stop, needed, stop) if isinstance(needed, Register) else min(needed, stop)
-        with code.loop(start, limit, step, state, _ROLLED * rolled) as index:
+        with code.loop(start, limit, step, state, ROLLED * rolled) as index:
             yield index if trips > 1 else start, step
     elif start < needed:
         yield start, step

@@ -6,18 +6,14 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Block, Op, Value, constant, view_type
-from rudac.ir.dtypes import BF16, BOOL, F16, F32, U64
+from rudac.ir.dtypes import BOOL, F32, U64
 from rudac.ir.matrices import COPY_BYTES
 from rudac.ir.ops import view_of
-from rudac.lower.distribute.layouts import contiguous_axis
+from rudac.lower.distribute.layouts import contiguous_axis, is_half
 from rudac.lower.distribute.shared import Shared
 from rudac.lower.distribute.tiles import Tiles
 from rudac.lower.distribute.writer import TRUE, Index, Indices
 from rudac.lower.passes.scalars import derivation
-
-
-def is_half(tile: Value) -> bool:
-    return tile.dtype in (F16, BF16)
 
 
 def untransposed(tile: Value) -> tuple[Value, bool]:

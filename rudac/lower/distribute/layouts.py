@@ -49,8 +49,12 @@ class Cube(NamedTuple):
         return range(self.units.bit_length() - 1)
 
 
+def is_half(tile: Value) -> bool:
+    return tile.dtype in (F16, BF16)
+
+
 def uses_matrix_units(dot: Op, machine: Machine) -> bool:
-    return machine.has_matrix_units and dot.args[0].dtype in (F16, BF16)
+    return machine.has_matrix_units and is_half(dot.args[0])
 
 
 def _count_units(body: Block, machine: Machine, with_matrices: bool) -> int:

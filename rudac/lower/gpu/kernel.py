@@ -13,7 +13,7 @@ from rudac.lower.arithmetic import decode, encode
 from rudac.lower.atomics import atomic
 from rudac.lower.dispatch import Interface
 from rudac.lower.emitter import Emitter
-from rudac.lower.mlir import Code, Register, names, select, type_name
+from rudac.lower.mlir import ROLLED, Code, Register, names, select, type_name
 
 #: Cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
 GRID_ROW = 65535
@@ -166,7 +166,7 @@ class LlvmKernel(GpuKernel):
     """A GPU whose code goes through LLVM. `constraints` has its inline assembly's letter for each type."""
 
     constraints: dict[str, str]
-    keep_rolled = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
+    keep_rolled = ROLLED
 
     def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(Code(), launch, interface, machine)

@@ -5,6 +5,7 @@ from typing import Any
 
 import rudac as rd
 from rudac import Comptime, bf16, f16, f32, f64
+from rudac.ops._rows import wide_type
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,6 @@ class Config:
     cubes: int
     least_keys: int
     scan: int
-
-
-@rd.func
-def wide_type(dtype: Any) -> Any:
-    return f64 if dtype == f64 else f32
 
 
 @rd.func

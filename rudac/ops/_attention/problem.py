@@ -5,6 +5,7 @@ from typing import Any
 import rudac as rd
 from rudac import Comptime, Tensor, Tile, f32, f64, u64
 from rudac.ops._attention.config import Config, configure
+from rudac.ops._rows import check_layout
 
 Window = tuple[int | None, int | None] | None
 
@@ -67,11 +68,6 @@ class Problem:
     def scaled(self, product: Tile[Any]) -> Tile[Any]:
         """For a product with what `read_queries` gave."""
         return product if self.config.scales_queries else product * self.scale
-
-
-@rd.func
-def check_layout(layout: Comptime[str]) -> None:
-    rd.require(layout in ("bshd", "bhsd"), f"'layout' must be 'bshd' or 'bhsd', not {layout!r}")
 
 
 @rd.func

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, bf16, f16, f32, f64, u64
 from rudac.ops._attention.backward import backward
-from rudac.ops._attention.config import wide_type
 from rudac.ops._attention.forward import attend_more, block_cubes, finish
 from rudac.ops._attention.problem import MAX_TOKENS, Share, Window, describe, heads_first, laid_out, per_pair
+from rudac.ops._rows import wide_type
 
 F = TypeVar("F", bound=rd.Float)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import rudac as rd
-from rudac import Comptime, bf16, f16, f32, f64
+from rudac import Comptime, bf16, f16, f64
+from rudac.ops._rows import wide_type
 
 MAX_KEY_SIZE, MAX_CHUNK = 4096, 256
 
@@ -76,7 +77,7 @@ def configure(
     chunk: Comptime[int | None],
 ) -> Config:
     """`kernel` is "recurrent", "forward" or "backward". `chunk` is the most that the caller allows."""
-    wide, chunk = f64 if dtype == f64 else f32, chunk and min(chunk, MAX_CHUNK)
+    wide, chunk = wide_type(dtype), chunk and min(chunk, MAX_CHUNK)
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
     key_bytes = key_size * (2 if matrix_units else 8 if wide == f64 else 4)
     if rd.ON_GPU:

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import rudac as rd
-from rudac import Comptime, Tensor, Tile, f32, f64
+from rudac import Comptime, Tensor, Tile
 from rudac.ops._delta.config import MAX_KEY_SIZE, Config, configure
+from rudac.ops._rows import check_layout, wide_type
 from rudac.ops._sequences import Sequences, sequences_of
 
 #: It goes under the root, so a key far shorter than 1e-3 is not stretched to unit length.
@@ -70,7 +71,7 @@ class Inputs:
 
     def check_state(self, state: Any, name: Comptime[str]) -> None:
         if state is not None:
-            wide = f64 if self.v.dtype == f64 else f32
+            wide = wide_type(self.v.dtype)
             rd.require(state.dtype == wide, f"'{name}' holds {state.dtype}, but must hold {wide}")
             fits = state.ndim == 4 and state.shape == self.state_shape()
             rd.require(fits, f"'{name}' must have the shape [sequences, value heads, key features, value features]")
@@ -97,7 +98,7 @@ def tokens_first(x: Any, layout: Comptime[str]) -> Any:
 
 @rd.func
 def checked(q: Any, k: Any, v: Any, g: Any, beta: Any, layout: Comptime[str], scale: Any, cu_seqlens: Any) -> Inputs:
-    rd.require(layout in ("bshd", "bhsd"), f"'layout' must be 'bshd' or 'bhsd', not {layout!r}")
+    check_layout(layout)
     for name, x in (("q", q), ("k", k), ("v", v)):
         rd.require(x.ndim == 4, f"'{name}' must have 4 axes, in the order '{layout}', but it has {x.ndim}")
     for name, x in (("g", g), ("beta", beta)):
@@ -110,6 +111,6 @@ def checked(q: Any, k: Any, v: Any, g: Any, beta: Any, layout: Comptime[str], sc
     rd.require(v.shape[:2] == q.shape[:2], "'v' must have the batch size and length of 'q'")
     divides = v.shape[2] % max(k.shape[2], 1) == 0 and (k.shape[2] > 0 or v.shape[2] == 0)
     rd.require(divides, "the heads of 'q' and 'k' must divide the heads of 'v'")
-    factor = rd.cast(1 / math.sqrt(key_size) if scale is None else scale, f64 if q.dtype == f64 else f32)
+    factor = rd.cast(1 / math.sqrt(key_size) if scale is None else scale, wide_type(q.dtype))
     rd.require(rd.isfinite(factor), "'scale' must be finite")
     return Inputs(q, k, v, g, beta, factor, sequences_of(q, cu_seqlens))
