@@ -133,8 +133,10 @@ def test_torch_in_gives_torch_out(vulkan):
 
 
 def test_borrowed_memory_is_described_as_iree_expects(monkeypatch):
-    """The CPU's driver takes the same DLPack tensor as CUDA's."""
-    x, opened = np.arange(40, dtype=np.uint8), process.current.device("local-sync")
+    """The CPU's driver takes the same DLPack tensor as CUDA's, but only at a multiple of 64 bytes."""
+    room, opened = np.empty(128, np.uint8), process.current.device("local-sync")
+    x = room[-(room.ctypes.data + 16) % 64 :][:40]
+    x[:] = np.arange(40)
     monkeypatch.setattr(process.current, "device", lambda which: opened)
     buffer = cuda.borrow.__wrapped__(None, x.ctypes.data + 16, 20)
     x[16] = 99
