@@ -2,9 +2,10 @@
 
 import importlib.util
 import shutil
-import subprocess
+import signal
 import tempfile
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from rudac.errors import CompileError
 
@@ -29,15 +30,31 @@ def _tool() -> str:
     raise CompileError("IREE's compiler is not installed", "install iree-base-compiler, or rd.load a saved artifact")
 
 
+def _failure(status: int, report: str) -> CompileError:
+    cause = next((number.name for number in signal.Signals if number == -status), f"status {status}")
+    remedy = (
+        "it may have run out of memory; unroll less, or use smaller tiles"
+        if cause == "SIGKILL"
+        else 'this is a bug in rudac or in IREE, so please report it; device="interpret" needs no compiler'
+    )
+    return CompileError(f"IREE's compiler failed with {cause}" + f":\n{report}" * bool(report), remedy)
+
+
 def compile_module(mlir: str, *flags: str) -> bytes:
     try:
-        run = subprocess.run([_tool(), "-", *_FLAGS, *flags], input=mlir.encode(), capture_output=True, check=False)
+        compiler = Popen([_tool(), "-", *_FLAGS, *flags], stdin=PIPE, stdout=PIPE, stderr=PIPE)
     except OSError as error:
         raise CompileError(f"cannot start IREE's compiler: {error}") from None
-    if run.returncode:
-        report = run.stderr.decode(errors="replace")[:2000]
-        raise CompileError(f"IREE's compiler failed with status {run.returncode}:\n{report}")
-    return run.stdout
+    with compiler:
+        try:
+            data, report = compiler.communicate(mlir.encode())
+        finally:
+            # After Ctrl-C, `subprocess.run` would leave a zombie.
+            compiler.kill()
+            compiler.wait()
+    if compiler.returncode:
+        raise _failure(compiler.returncode, report.decode(errors="replace")[:2000].rstrip())
+    return data
 
 
 def assembly(mlir: str, *flags: str) -> str:
