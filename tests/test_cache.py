@@ -65,7 +65,9 @@ def test_a_damaged_entry_is_rebuilt(start, tmp_path):
     output(start())
     (entry,) = (tmp_path / "cache").iterdir()
     intact = entry.read_bytes()
-    for damaged in b"", intact[:-100] + bytes([intact[-100] ^ 1]) + intact[-99:]:
+    output(start(FACTOR="3"))
+    (other,) = {*(tmp_path / "cache").iterdir()} - {entry}
+    for damaged in b"", intact[:-100] + bytes([intact[-100] ^ 1]) + intact[-99:], other.read_bytes():
         entry.write_bytes(damaged)
         assert output(start()) == "22 compiled"
         assert entry.read_bytes() == intact

@@ -71,8 +71,9 @@ def write(name: str, data: bytes) -> None:
 
 
 def fetch(key: str, device: Device, build: Callable[[], bytes]) -> Launcher:
-    """A damaged entry is rebuilt."""
+    """A damaged entry is rebuilt. Each ends with its key, since another kernel's file would pass the checksum."""
     with contextlib.suppress(OSError, ArtifactError):
-        return open_module(read(f"{key}.vmfb"), key, device)
-    write(f"{key}.vmfb", data := build())
+        if (entry := read(f"{key}.vmfb")).endswith(key.encode()):
+            return open_module(entry[: -len(key)], key, device)
+    write(f"{key}.vmfb", (data := build()) + key.encode())
     return open_module(data, "the compiled code", device)
