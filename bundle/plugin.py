@@ -12,7 +12,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     def is_wanted(item: pytest.Item) -> bool:
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        # A "driver" is for IREE's own tools, which would bypass the stand-in.
+        # Another process would bypass the stand-in, and so would IREE's own tools, which take a "driver".
+        if hasattr(getattr(item, "function", None), "is_isolated"):
+            return False
         return any(name != "driver" and isinstance(x, str) and x in store.MACHINES for name, x in given.items())
 
     items[:] = filter(is_wanted, items)

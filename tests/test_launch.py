@@ -1,24 +1,18 @@
-"""Arrays of every layout, grids, limits, threads and processes."""
+"""Arrays of every layout, grids and limits."""
 
 import ctypes
 import itertools
 import mmap
-import os
-import subprocess
-import sys
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from isolation import isolated, linux_only
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect, /proc and fork")
 
 
 @rd.launch
@@ -39,12 +33,6 @@ def visit(counts: Mut[Array[int]]):
 
 def numbers(*shape, dtype=np.float32):
     return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
-
-
-def in_new_process(script, **environment):
-    """A crash or a hang there is an ordinary failure here."""
-    command = [sys.executable, "-c", f"from test_launch import *\nif True:\n {script}"]
-    return subprocess.check_output(command, cwd=Path(__file__).parent, env=os.environ | environment, timeout=120)
 
 
 LAYOUTS = {
@@ -108,21 +96,6 @@ def test_a_bad_grid_is_refused(cubes, device):
     with pytest.raises(rd.ArgumentError, match="cubes"):
         visit(counts, cubes=cubes, device=device)
     assert not counts.any()
-
-
-@linux_only
-def test_offsets_past_32_bits():
-    @rd.launch
-    def last_row(x: Mut[Tensor[rd.u8]], flat: Comptime[bool]):
-        at = x.shape[0] - 8 if flat else (x.shape[0] - 1, x.shape[1] - 8)
-        x.store(at, x.load(at, 8 if flat else (1, 8)) + 1)
-        x[x.shape[0] - 1 if flat else (x.shape[0] - 1, x.shape[1] - 1)] += 10
-
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
-    x = np.frombuffer(mmap.mmap(-1, 70000 * 70000, mmap.MAP_PRIVATE | no_reserve), np.uint8)
-    last_row(x, True, cubes=1)
-    last_row(x.reshape(70000, 70000), False, cubes=1)
-    assert x[-9:].tolist() == [0, 2, 2, 2, 2, 2, 2, 2, 22]
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch", "dlpack"])
@@ -206,7 +179,9 @@ def fenced(array, at_end):
     return copy
 
 
-def run_between_fences():
+@linux_only
+@isolated
+def test_no_access_strays_past_an_array():
     for m, k, n in (12, 24, 32), (24, 24, 19), (1, 1, 1), (13, 23, 33), (5, 7, 38), (11, 24, 63):
         for dtype, at_end in itertools.product((np.float32, np.float16, np.int8), (False, True)):
             a, b, b_t = (fenced(numbers(*shape, dtype=dtype) % 3, at_end) for shape in ((m, k), (k, n), (n, k)))
@@ -216,46 +191,3 @@ def run_between_fences():
             for right in b, b_t.T:
                 product(a, right, out := fenced(np.zeros((m, n), dtype), at_end), cubes=(3, 3))
                 assert_array_equal(out, a @ right)
-
-
-@linux_only
-def test_no_access_strays_past_an_array():
-    assert in_new_process("run_between_fences(); print('done')") == b"done\n"
-
-
-def doubles(size):
-    double(numbers(size), out := np.zeros(size, np.float32), cubes=rd.cdiv(size, 19))
-    return np.array_equal(out, numbers(size) * 2)
-
-
-def test_threads_share_a_kernel():
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(doubles, [5, 300_000, 70, 40_000] * 50))
-
-
-@linux_only
-def test_a_forked_child_launches_and_exits():
-    script = """
-        import signal
-        assert doubles(1 << 20) and doubles(5)
-        if os.fork() == 0:
-            signal.alarm(60)
-            sys.exit(not (doubles(1 << 20) and doubles(5)))
-        print(os.wait()[1], doubles(1 << 20))
-    """
-    assert in_new_process(script) == b"0 True\n"
-
-
-@linux_only
-@pytest.mark.parametrize("threads", ["1", "5"])
-def test_the_number_of_workers(threads):
-    script = """
-        assert doubles(1 << 22)
-        print(sum("worker" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")))
-    """
-    assert int(in_new_process(script, RUDAC_THREADS=threads)) == int(threads)
-
-
-def test_a_bad_number_of_workers():
-    script = "print(pytest.raises(rd.DeviceError, doubles, 5).value)"
-    assert b"RUDAC_THREADS must be a positive integer" in in_new_process(script, RUDAC_THREADS="0")

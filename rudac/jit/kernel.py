@@ -1,7 +1,8 @@
 """`@rd.launch`, `@rd.program` and `rd.compile`."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import partial
+from threading import RLock
 from typing import Any, NamedTuple, overload
 
 from rudac.dsl import entry
@@ -12,7 +13,7 @@ from rudac.errors import ArgumentError, DeviceError
 from rudac.ir.machine import Machine
 from rudac.jit import building
 from rudac.jit.arguments import Describer, binder, flatten
-from rudac.runtime import devices
+from rudac.runtime import devices, sections
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.launcher import Launcher, scalar
 from rudac.runtime.operands import Layout
@@ -50,19 +51,22 @@ class Kernel(Decorated):
 
     def __init__(self, function: Any, role: str, checked: bool = True) -> None:
         super().__init__(function, role, checked)
-        self._variants: dict[Hashable, list[_Variant]] = {}
+        self._variants: dict[Hashable, tuple[_Variant, ...]] = {}
+        self._turns: dict[Hashable, RLock] = {}
+        self._hints: list[tuple[int, Hint, str]] = []
+        self._binder: Callable[..., tuple[Any, ...]] | None = None
 
-    @cached_property
-    def _binder(self) -> Callable[..., tuple[Any, ...]]:
-        return binder(self._definition)
-
-    @cached_property
-    def _hints(self) -> list[tuple[int, Hint, str]]:
-        return [(at, hint, name) for at, (name, hint) in enumerate(self._definition.hints.items())]
+    def _read_parameters(self) -> Callable[..., tuple[Any, ...]]:
+        """Not before the first call, since annotations may name what is defined later."""
+        with sections.compiling.entered():
+            self._hints = [(at, hint, name) for at, (name, hint) in enumerate(self._definition.hints.items())]
+            self._binder = binder(self._definition)
+        return self._binder
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        bind = self._binder or self._read_parameters()
         try:
-            return self._binder(*args, **kwargs)
+            return bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(str(error)) from None
 
@@ -85,12 +89,17 @@ class Kernel(Decorated):
         operands: list[Any] = []
         for at, hint, name in self._hints:
             flatten(values[at], hint, name, key, operands)
-        for variant in self._variants.get(tuple(key), ()):
+        for variant in self._variants.get(found := tuple(key), ()):
             if variant.fits(operands):
                 return variant.launcher, operands
-        variant = self._specialise(values, operands, device, units, elements)
-        self._variants.setdefault(tuple(key), []).insert(0, variant)
-        return variant.launcher, operands
+        with sections.compiling.entered(), self._turns.setdefault(found, RLock()):
+            # Another thread may have compiled it while this one waited for its turn.
+            known = self._variants.get(found, ())
+            fitting = next((variant for variant in known if variant.fits(operands)), None)
+            if fitting is None:
+                fitting = self._specialise(values, operands, device, units, elements)
+                self._variants[found] = fitting, *known
+        return fitting.launcher, operands
 
     def _specialise(
         self, values: tuple[Any, ...], operands: list[Any], device: Any, units: Any, elements: Any
@@ -160,6 +169,6 @@ def compile(
             "IREE picks by driver, so save one file for each",
         )
     values = function._bind(args, kwargs)
-    return building.build(
-        [function._trace(values, machine, units, ahead_of_time=True) for machine in machines], dense=True
-    )
+    with sections.compiling.entered():
+        traces = [function._trace(values, machine, units, ahead_of_time=True) for machine in machines]
+        return building.build(traces, dense=True)

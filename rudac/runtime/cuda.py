@@ -8,11 +8,12 @@ from typing import Any
 
 from rudac.errors import DeviceError
 from rudac.runtime import gpus, process
-from rudac.runtime.devices import Device
+from rudac.runtime.devices import SPAWN, Device
 
 #: Kernels take every buffer to start on a multiple of this, the size of their widest load.
 ALIGNMENT = 16
 
+_NOT_INITIALIZED = 3
 _DL_CUDA, _DL_UINT8 = 2, 0x00010801
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -25,8 +26,7 @@ _description = (ctypes.c_uint64 * 9)()
 def _check(status: int, device: Device) -> None:
     if status:
         raise DeviceError(
-            f"cannot use {device.name}: CUDA's error is {status}",
-            "a process cannot use CUDA if its parent did before a fork",
+            f"cannot use {device.name}: CUDA's error is {status}", SPAWN if status == _NOT_INITIALIZED else None
         )
 
 

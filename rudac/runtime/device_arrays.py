@@ -2,13 +2,15 @@
 
 import itertools
 import math
+import os
 from typing import Any
 
 import numpy as np
 
+from rudac.errors import DeviceError
 from rudac.ir.dtypes import DType
 from rudac.runtime import devices
-from rudac.runtime.devices import Device
+from rudac.runtime.devices import SPAWN, Device
 from rudac.runtime.operands import Layout, Operand, as_array, is_on_cuda, operand
 
 _serials = itertools.count(1)
@@ -17,7 +19,17 @@ _serials = itertools.count(1)
 class Resident(int):
     """Stands for the address of an array on a GPU, where no other array's is near. `buffer` is the real thing."""
 
-    buffer: Any
+    def __new__(cls, buffer: Any) -> "Resident":
+        return super().__new__(cls, next(_serials) << 64)
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self._owner = buffer, os.getpid()
+
+    @property
+    def buffer(self) -> Any:
+        if self._owner != os.getpid():
+            raise DeviceError("this array is on a GPU, and belongs to the process that this was forked from", SPAWN)
+        return self._buffer
 
 
 class DeviceArray:
@@ -27,9 +39,11 @@ class DeviceArray:
         self.device, self.dtype, self.shape, self._storage = device, dtype.numpy, shape, storage
         steps = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         self._layout = Layout(dtype, dtype.numpy, shape, steps, device)
-        self._address = Resident(next(_serials) << 64) if device.is_gpu else storage.ctypes.data
-        if isinstance(self._address, Resident):
-            self._address.buffer = storage
+        self._address = Resident(storage) if device.is_gpu else storage.ctypes.data
+        if device.is_gpu:
+            from rudac.runtime import process
+
+            process.current.holders.add(self)
 
     @property
     def __rudac_operand__(self) -> Operand:
@@ -41,7 +55,7 @@ class DeviceArray:
             return self._storage.copy()
         from rudac.runtime.transfers import download
 
-        return np.ndarray(self.shape, self.dtype, download(self.device, self._storage)).copy()
+        return np.ndarray(self.shape, self.dtype, download(self.device, self._address.buffer)).copy()
 
     def __len__(self) -> int:
         return len(np.broadcast_to(0, self.shape))

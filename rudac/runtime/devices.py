@@ -29,6 +29,7 @@ COMPILE_ONLY = (
     ),
     Machine("metal", "apple7", 32, shared_bytes=32768, buffer_bytes=1 << 31, lacks=("shaderFloat64",)),
 )
+SPAWN = "a GPU's state does not survive a fork: start the process with the 'spawn' method"
 _PLANES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 

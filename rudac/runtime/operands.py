@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +23,14 @@ def memory(address: int, size: int) -> memoryview:
     return _ADDRESS_SPACE[address - 1 : address - 1 + size]
 
 
+def _may_repeat(axes: list[tuple[int, int]], covered: int) -> bool:
+    for step, size in sorted((abs(step), size) for size, step in axes):
+        if step < covered:
+            return True
+        covered += (size - 1) * step
+    return False
+
+
 class Layout:
     """All that follows from an array's dtype, shape and strides in bytes. Launches look it up and compute nothing.
 
@@ -39,8 +47,8 @@ class Layout:
         self.steps = tuple(
             step if size > 1 and self.count else itemsize for size, step in zip(shape, steps, strict=True)
         )
-        self._long_axes = [axis for axis in zip(shape, self.steps, strict=True) if axis[0] > 1 and self.count]
-        reaches = [(size - 1) * step for size, step in self._long_axes]
+        axes = [axis for axis in zip(shape, self.steps, strict=True) if axis[0] > 1 and self.count]
+        reaches = [(size - 1) * step for size, step in axes]
         #: The span of bytes that holds the elements, from the address of the first.
         self.low = sum(reach for reach in reaches if reach < 0)
         self.span = sum(map(abs, reaches)) + itemsize if self.count else 0
@@ -53,24 +61,12 @@ class Layout:
         is_row_major = bool(shape) and (strides[-1] == 1 or not self.is_native)
         self.unit_axis = len(shape) - 1 if is_row_major else max(long_units, default=None)
         self.key = (dtype, len(shape), self.unit_axis, device)
-
-    @cached_property
-    def flat(self) -> "Layout | None":
-        """The same elements in C order as one axis, if one stride reaches them all."""
-        axes = self._long_axes
-        if any(outer != size * step for (_, outer), (size, step) in pairwise(axes)):
-            return None
-        return Layout(self.dtype, self.stored, (self.count,), (axes[-1][1] if axes else 0,), self.device)
-
-    @cached_property
-    def may_repeat(self) -> bool:
-        """Whether two indices might reach one element, as in a broadcast array."""
-        covered = self.dtype.itemsize
-        for size, step in sorted(self._long_axes, key=lambda axis: abs(axis[1])):
-            if abs(step) < covered:
-                return True
-            covered += (size - 1) * abs(step)
-        return False
+        #: Whether two indices might reach one element, as in a broadcast array.
+        self.may_repeat = _may_repeat(axes, itemsize)
+        #: The same elements in C order as one axis, if one stride reaches them all.
+        self.flat: Layout | None = self if len(shape) == 1 else None
+        if len(shape) != 1 and all(outer == size * step for (_, outer), (size, step) in pairwise(axes)):
+            self.flat = Layout(dtype, stored, (self.count,), (axes[-1][1] if axes else 0,), device)
 
 
 #: An array's layout, the address of its first element, whether it can be written, and the object that owns it.

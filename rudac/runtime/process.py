@@ -4,13 +4,14 @@ import ctypes
 import os
 import threading
 from typing import Any
+from weakref import WeakSet
 
 # The package `iree.runtime` wraps this extension, and imports ml_dtypes, which alone can take a second.
 from iree._runtime.libs import _runtime as rt
 
 from rudac.errors import DeviceError
 from rudac.ir.signature import MAX_SCRATCH_BYTES
-from rudac.runtime.devices import Device, thread_count
+from rudac.runtime.devices import SPAWN, Device, thread_count
 
 __all__ = ["current", "rt"]
 
@@ -24,8 +25,10 @@ def _keep_forever(value: Any) -> Any:
 class Process:
     """A forked child starts again, because it has none of the workers."""
 
-    def __init__(self) -> None:
-        self.instance = _keep_forever(rt.VmInstance())
+    def __init__(self, is_forked: bool = False) -> None:
+        self.instance, self._is_forked = _keep_forever(rt.VmInstance()), is_forked
+        #: What holds memory or code on a device. A child must not free any, for a GPU's is not copied by a fork.
+        self.holders: WeakSet[Any] = WeakSet()
         self.lock = threading.RLock()
         self._drivers: dict[str, Any] = {}
         self._devices: dict[str | Device, Any] = {}
@@ -53,14 +56,20 @@ class Process:
         if isinstance(which, str):
             return self.driver(which).create_default_device()
         try:
-            return self.driver(which.machine.driver).create_device(which.gpu.info)
+            opened = self.driver(which.machine.driver).create_device(which.gpu.info)
         except (RuntimeError, ValueError) as error:
-            raise DeviceError(f"cannot open {which.name}: {str(error).splitlines()[0]}") from None
+            remedy = SPAWN if self._is_forked else None
+            raise DeviceError(f"cannot open {which.name}: {str(error).splitlines()[0]}", remedy) from None
+        if self._is_forked and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+            # Mesa's exit handler would wait for the parent's threads. This ends the child just before it.
+            libc.on_exit(libc._exit, None)
+        return opened
 
 
 def _restart() -> None:
     global current
-    current = Process()
+    _keep_forever([*current.holders])
+    current = Process(is_forked=True)
 
 
 rt.disable_leak_checker()

@@ -1,13 +1,13 @@
 """Buffers on a GPU, and copies to and from them."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from rudac.errors import DeviceError
-from rudac.runtime import cuda, process
+from rudac.runtime import cuda, process, sections
 from rudac.runtime.devices import Device
 from rudac.runtime.process import rt
 
@@ -16,9 +16,11 @@ _ON_HOST = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
 _STAGING = int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING_SCOPED)
 
 
-def entered(device: Device) -> AbstractContextManager[None]:
+@contextmanager
+def entered(device: Device) -> Iterator[None]:
     """What every use of a GPU goes inside."""
-    return cuda.entered(device) if device.driver == "cuda" else nullcontext()
+    with sections.running.entered(), cuda.entered(device) if device.driver == "cuda" else nullcontext():
+        yield
 
 
 @contextmanager

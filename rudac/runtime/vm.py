@@ -5,7 +5,6 @@ import math
 import sys
 import threading
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from rudac.errors import ArgumentError, DeviceError
 from rudac.ir.dtypes import DType
 from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
-from rudac.runtime import cuda, process, teams, transfers
+from rudac.runtime import cuda, process, sections, teams, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
 from rudac.runtime.devices import Device
 from rudac.runtime.operands import as_array, memory
@@ -44,6 +43,7 @@ class _Context:
         self.sizes, self.run = (module.lookup_function(name + suffix) for suffix in (SIZES_SUFFIX, STRIDED_SUFFIX))
         self.wrap = device.allocator.import_host_allocation
         self.lock, self.no_results = threading.Lock(), rt.VmVariantList(0)
+        self.process.holders.add(self)
 
 
 class _Module:
@@ -57,7 +57,8 @@ class _Module:
     def _context(self, which: str | Device) -> _Context:
         context = self._contexts.get(which)
         if context is None or context.process is not process.current:
-            context = self._contexts[which] = _Context(self._data, self._signature.name, which)
+            with sections.running.entered():
+                context = self._contexts[which] = _Context(self._data, self._signature.name, which)
         return context
 
     def _results(self, context: _Context, arguments: Any) -> Iterator[tuple[DType, tuple[int, ...], int]]:
@@ -84,9 +85,9 @@ def _room(size: int) -> Any:
 
 
 class CpuModule(_Module):
-    @cached_property
-    def _placements(self) -> dict[int, Placement]:
-        return {}
+    def __init__(self, data: bytes, signature: Signature, refusals: list[str], device: Device) -> None:
+        super().__init__(data, signature, refusals, device)
+        self._placements: dict[int, Placement] = {}
 
     def __call__(self, values: list[Any], size: int) -> list[Any]:
         if (placement := self._placements.get(size.bit_length())) is None:
@@ -107,7 +108,7 @@ class CpuModule(_Module):
                 arguments.push_float(value)
             else:
                 push_int(value)
-        with context.lock:
+        with sections.running.entered(), context.lock:
             try:
                 for dtype, shape, length in self._results(context, arguments) if self._signature.results else ():
                     arguments.push_ref(context.wrap(room := _room(length), _MEMORY, _USAGE))
