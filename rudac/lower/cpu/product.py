@@ -32,7 +32,7 @@ def _hidden(row: Register) -> Register:
 def _zeros(tiles: Tiles, dtype: DType, count: int) -> list[Register]:
     """On AVX-512, LLVM may share its zero with an instruction that reaches only 16 registers, and the sums too."""
     zero = tiles.code.constant(0, dtype, tiles.width)
-    if tiles.width == 16 and dtype.itemsize == 4:
+    if tiles.target.cpu == "x86-64-v4" and tiles.width == 16 and dtype.itemsize == 4:
         zero = tiles.code.value(f'llvm.inline_asm "vxorps $0, $0, $0", "=v" : () -> {zero.type}', dtype, tiles.width)
     return [zero] * count
 
