@@ -9,8 +9,20 @@ from rudac.errors import CompileError, Location
 
 
 @lru_cache(maxsize=16)
-def _parse(text: str) -> ast.Module:
-    return ast.parse(text)
+def _functions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
+    """A file's functions, by name and first line. Most of a file is expressions, and they hold no def."""
+    try:
+        pending: list[ast.AST] = [ast.parse(text)]
+    except SyntaxError:
+        return {}
+    found = {}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            found[node.name, (node.decorator_list[0] if node.decorator_list else node).lineno] = node
+        for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+            pending += getattr(node, field, ())
+    return found
 
 
 class Source:
@@ -24,14 +36,8 @@ class Source:
     @cached_property
     def tree(self) -> ast.FunctionDef:
         code = self._code
-        try:
-            nodes = list(ast.walk(_parse("".join(self._lines))))
-        except SyntaxError:
-            nodes = []
-        for node in nodes:
-            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                if (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno:
-                    return node
+        if node := _functions("".join(self._lines)).get((code.co_name, code.co_firstlineno)):
+            return node
         raise CompileError(
             f"cannot find the source of '{code.co_name}' in {code.co_filename}",
             "define it with a plain def in a .py file or an IPython cell; lambda, exec and python -c leave no source",
