@@ -1,6 +1,7 @@
 """Text to IR, through `grammar.lark`."""
 
 import json
+import re
 from functools import cache
 from typing import Any
 
@@ -17,24 +18,44 @@ def _grammar() -> Lark:
     return Lark.open("grammar.lark", rel_to=__file__, parser="lalr")
 
 
-def _type(tree: Tree[Any]) -> Type:
-    dtype, *details = tree.children
-    if tree.data == "tile":
-        shape, lanes = details
-        return Type(
-            by_name(str(dtype)), tuple(map(int, str(shape).split("x"))), lanes=int(str(lanes)) if lanes else None
-        )
-    if tree.data == "view":
-        return view_type(by_name(str(dtype)), int(str(details[0])))
-    return buffer_type(by_name(str(dtype))) if tree.data == "buffer" else Type(by_name(str(dtype)))
+def _invalid(token: Token, problem: str) -> CompileError:
+    return CompileError(f"invalid IR text: line {token.line}: {problem}")
 
 
-def _constant(name: str, literal: str) -> Value:
+def _integer(token: Token, allowed: range, what: str) -> int:
+    if not re.fullmatch(r"-?\d{1,20}", token) or int(token) not in allowed:
+        raise _invalid(token, f"{token[:40]} does not fit {what}")
+    return int(token)
+
+
+def _json(token: Token) -> Any:
+    try:
+        value = json.loads(token)
+    except ValueError:
+        raise _invalid(token, f"cannot read {token[:40]} as a string, a number or a list") from None
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _type(tree: Any) -> Type:
+    name, *details = tree.children
     dtype = by_name(name)
-    number = {"true": 1, "false": 0}[literal] if dtype is BOOL else float(literal) if dtype.is_float else int(literal)
-    if not dtype.is_float and not dtype.min <= number <= dtype.max:
-        raise ValueError(f"{literal} does not fit {dtype}")
-    return constant(number, dtype)
+    if tree.data == "tile":
+        text, lanes = details
+        shape = tuple(_integer(text.update(value=size), range(1 << 63), "a tile's size") for size in text.split("x"))
+        return Type(dtype, shape, lanes=lanes and _integer(lanes, range(len(shape)), "the tile's axes"))
+    if tree.data == "view":
+        return view_type(dtype, _integer(details[0], range(1 << 16), "a view's rank"))
+    return buffer_type(dtype) if tree.data == "buffer" else Type(dtype)
+
+
+def _constant(tree: Any) -> Value:
+    name, literal = tree.children
+    dtype = by_name(name)
+    if dtype.is_integer:
+        return constant(_integer(literal, range(dtype.min, dtype.max + 1), name), dtype)
+    if (literal in ("true", "false")) != (dtype is BOOL):
+        raise _invalid(literal, f"{literal[:40]} does not fit {dtype}")
+    return constant(literal == "true" if dtype is BOOL else float(literal), dtype)
 
 
 class _Reader:
@@ -43,14 +64,14 @@ class _Reader:
 
     def define(self, name: Token, value: Value) -> Value:
         if self.values.setdefault(str(name), value) is not value:
-            raise ValueError(f"line {name.line}: {name} is defined twice")
+            raise _invalid(name, f"{name} is defined twice")
         return value
 
     def operand(self, node: Any) -> Value:
         if isinstance(node, Tree):
-            return _constant(*map(str, node.children))
+            return _constant(node)
         if node not in self.values:
-            raise ValueError(f"line {node.line}: {node} is not defined")
+            raise _invalid(node, f"{node} is not defined")
         return self.values[node]
 
     def block(self, tree: Any) -> Block:
@@ -60,16 +81,18 @@ class _Reader:
 
     def op(self, tree: Any) -> Op:
         results, name, operands, attributes, types, *regions = tree.children
-        attrs = {str(node.children[0]): json.loads(node.children[1]) for node in attributes.children}
+        attrs = {str(node.children[0]): _json(node.children[1]) for node in attributes.children}
+        if len(attrs) != len(attributes.children):
+            raise _invalid(name, "an attribute is given twice")
         op = Op(
             str(name),
             [self.operand(node) for node in operands.children],
             [_type(node) for node in types.children],
-            {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()},
+            attrs,
             [self.block(region) for region in regions],
         )
         if len(results.children) != len(op.results):
-            raise ValueError(f"line {name.line}: each result needs one type")
+            raise _invalid(name, "each result needs one type")
         for token, result in zip(results.children, op.results, strict=True):
             self.define(token, result)
         return op
@@ -78,9 +101,11 @@ class _Reader:
 def parse(text: str) -> Program:
     """Read and verify a program."""
     try:
-        name, body = _grammar().parse(text).children
-        program = Program(json.loads(str(name)), _Reader().block(body))
-    except (LarkError, KeyError, ValueError) as error:
+        tree: Any = _grammar().parse(text)
+        name, body = tree.children
+        verify(program := Program(_json(name), _Reader().block(body)))
+    except LarkError as error:
         raise CompileError(f"invalid IR text: {error}") from None
-    verify(program)
+    except RecursionError:
+        raise CompileError("invalid IR text: its regions nest too deeply") from None
     return program
