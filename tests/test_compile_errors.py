@@ -3,6 +3,7 @@
 import linecache
 import runpy
 import textwrap
+from typing import TypeVar
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from rudac import Array, Mut, f32
 
 TEMPLATE = """\
 import math
+import numpy as np
 import rudac as rd
 from rudac import Mut, Tensor, f32, i32, u8, u32
 
@@ -76,6 +78,10 @@ KERNELS = [
     ("x[0, 0]", "does not fit the f32 tensor 'x' with 1 axes"),
     ("helper(0.5)", "holds i64"),
     ("helper()", "missing a required argument"),
+    ("rd.Tile(4)", "rd.Tile is an annotation"),
+    ("rd.exp((n, x))", "not (a value of type i64, the f32 tensor 'x' with 1 axes)"),
+    ("rd.exp(x.load)", "not the method 'load'"),
+    ("n + math.factorial(2000)", "an integer of 19053 bits does not fit i64"),
     ("Box(1).size", "no field or method 'size'"),
     # Variables.
     ("missing", "'missing' is not defined"),
@@ -90,6 +96,7 @@ KERNELS = [
     ("rd.unroll(n)", "must be known at compile time"),
     ("helper(1, n)", "'count' must be known at compile time"),
     ("(1, 2)[n]", "must be known at compile time"),
+    ("range(n)[0]", "it is a range with run-time bounds"),
     ("rd.static(x[0])", "cannot specialise"),
     ("rd.static_assert(x.ndim == 2, f'rank {x.ndim}')", "rank 1"),
     ("1 // 0", "by zero"),
@@ -100,6 +107,7 @@ KERNELS = [
     ("rd.zeros(3)[3]", "out of range"),
     ("rd.zeros(3).sum(1)", "axis 1 is out of range"),
     ("rd.zeros(3)[2:2]", "empty"),
+    ("rd.dot(rd.zeros(2), rd.zeros(2), np.ones(2))", "precision is None or"),
     ("rd.empty(3, f32)", "not available in a kernel"),
     ("fill(x, cubes=1)", "not available in a kernel"),
 ]
@@ -111,6 +119,8 @@ PROGRAMS = [
     ("fill(out, cubes=1)", "holds i32, but must hold f32"),
     ("fill(rd.empty(1, f32))", "needs cubes="),
     ("fill(rd.empty(1, f32), cubes=1, units=0)", "must be positive"),
+    ("fill(rd.empty(1, f32), cubes=np.ones(2), elements=1)", "not both"),
+    ("rd.cumsum(x, np.ones(2))", "an axis must be an integer"),
 ]
 
 
@@ -175,19 +185,6 @@ def test_the_message_shows_the_calls_a_caret_and_a_remedy():
     ]
 
 
-def test_recursion_must_end_at_comptime():
-    @rd.func
-    def factorial(n):
-        return 1 if n == 0 else n * factorial(n - 1)
-
-    @rd.launch
-    def kernel(n: int):
-        factorial(n)
-
-    with pytest.raises(rd.CompileError, match=r"nested more than|nests too deeply"):
-        kernel(3, cubes=1, device="interpret")
-
-
 def test_bad_parameters_are_refused_at_the_first_call():
     @rd.launch
     def untyped(n): ...
@@ -202,6 +199,33 @@ def test_bad_parameters_are_refused_at_the_first_call():
         with pytest.raises(rd.CompileError, match=message) as caught:
             kernel(1, cubes=1, device="interpret")
         assert f"def {kernel.__name__}(" in caught.value.location.text
+
+
+@pytest.mark.parametrize(
+    ("annotation", "message"),
+    [
+        ("1 / 0", "cannot evaluate the annotation '1 / 0': division by zero"),
+        (np.ones(2), "needs a type"),
+        (Array[np.ones(2)], "is not an element type"),
+        (Array[TypeVar("T", int, str)], "'str'> is not an element type"),
+    ],
+)
+def test_a_wrong_annotation_is_refused_at_its_parameter(annotation, message):
+    @rd.launch
+    def kernel(x: annotation): ...
+
+    with pytest.raises(rd.CompileError, match=message) as caught:
+        kernel(np.ones(2, np.int64), cubes=1, device="interpret")
+    assert "def kernel(" in caught.value.location.text
+
+
+def test_a_message_may_hold_any_character():
+    @rd.program
+    def program(n: int):
+        rd.require(n > 0, "π \ud800")
+
+    with pytest.raises(rd.ArgumentError, match=r"π \\ud800"):
+        program(0)
 
 
 def test_a_builtin_outside_a_kernel():

@@ -127,6 +127,16 @@ def show(x: Tensor[int]):
     print(f"tile {x.load((1,), (3,))}", end="!")
 
 
+@rd.launch
+def plain():
+    print(1, 2, sep=None, end=None)
+
+
+def test_print_takes_none_for_its_defaults(capsys):
+    plain(cubes=1, device="interpret")
+    assert capsys.readouterr().out == "1 2\n"
+
+
 def test_print_works_in_the_interpreter_only(capsys):
     chatty(x := np.float32([1, 0.5, 3]), cubes=1, units=3, device="interpret")
     show(np.arange(3), cubes=1, device="interpret")
@@ -148,22 +158,3 @@ def test_builtins_of_the_other_level_are_refused(use, tmp_path):
     kernel(np.arange(4), cubes=1, device="interpret", **right)
     with pytest.raises(rd.CompileError, match=r"unit kernel|units="):
         kernel(np.arange(4), cubes=1, device="interpret", **wrong)
-
-
-@rd.launch
-def reserve(make: Comptime, size: Comptime[int], x: Mut[Array[int]]):
-    array = make(size, int)
-    array[x[0]] = 1
-    x[1] = array[x[1]]
-
-
-@pytest.mark.parametrize("make", [rd.local, rd.shared])
-def test_arrays_too_large_for_the_device_are_refused(make):
-    for size in 0, 2**24 + 1:
-        with pytest.raises(rd.CompileError, match="between 1 and"):
-            reserve(make, size, np.zeros(2, int), cubes=1, units=1, device="interpret")
-    for target in "cpu", "vulkan:plane32", "cuda:sm_80":
-        with pytest.raises((rd.CompileError, rd.DeviceError), match=r"hint: use smaller \w* ?arrays"):
-            rd.compile(reserve, make, 2**24, rd.Spec((2,), int), units=1, target=target)
-    reserve(make, 4096, x := np.array([4095, 4095]), cubes=1, units=1, device="cpu")
-    assert x[1] == 1

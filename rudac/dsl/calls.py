@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -32,6 +33,9 @@ BUILTINS: dict[int, Callable[..., Any]] = {}
 def builtin(function: F) -> F:
     BUILTINS[id(function)] = function
     return function
+
+
+_signature = cache(inspect.signature)
 
 
 def _bind(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -135,11 +139,15 @@ def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None)
     cls = typing.get_origin(callee) or callee
     if isinstance(cls, type) and hasattr(cls, "__rudac_struct__"):
         return _construct(cls, typing.get_args(callee), args, kwargs)
+    if isinstance(cls, type) and issubclass(cls, Tensor | Tile):
+        raise CompileError(
+            f"rd.{cls.__name__} is an annotation, and cannot be called", "use rd.zeros, rd.full, rd.local or rd.empty"
+        )
     if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
         return run(lambda: callee(*args, **kwargs))
     is_method = isinstance(callee, MethodType) and isinstance(callee.__self__, Tensor | Tile)
     if rule := callee if is_method else BUILTINS.get(id(callee)):
-        _bind(callee.__name__, inspect.signature(rule), args, kwargs)
+        _bind(callee.__name__, _signature(getattr(rule, "__func__", rule)), [callee, *args][not is_method :], kwargs)
         return rule(*args, **kwargs)
     if dtype := dtypes.lookup(callee):
         if len(args) != 1 or kwargs:

@@ -19,6 +19,8 @@ from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
 
 MAX_UNROLL = 4096
+#: The most items in a tuple or a string that traced code builds, and in all of a trace's comprehensions.
+MAX_ITEMS = 300_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,6 +105,13 @@ def collect(elements: Iterable[Any]) -> tuple[Any, ...]:
     if len(result) > MAX_UNROLL:
         raise CompileError(f"cannot unroll more than {MAX_UNROLL} elements", "use a run-time loop over range")
     return result
+
+
+def limit_items(count: int, what: str = "a tuple or a string") -> None:
+    if count > MAX_ITEMS:
+        raise CompileError(
+            f"{what} cannot have more than {MAX_ITEMS} items", "pass a large table as a tensor, or loop with range"
+        )
 
 
 def run(compute: Callable[[], Any]) -> Any:

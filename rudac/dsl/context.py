@@ -33,6 +33,8 @@ class Trace:
     origins: int = 0
     call_depth: int = 0
     statements: int = 0
+    #: The items that comprehensions have gone through.
+    items: int = 0
 
 
 active: ContextVar[Trace] = ContextVar("trace")

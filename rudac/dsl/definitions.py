@@ -34,6 +34,10 @@ class Definition:
         self.signature = inspect.signature(function, follow_wrapped=False)
         self._scope = hints.defining_scope(function.__annotations__)
 
+    @property
+    def location(self) -> Location:
+        return self.source.locate(self.source.tree, None)
+
     def locate(self, parameter: str, caller: Location | None = None) -> Location:
         arguments = self.source.tree.args
         nodes = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs, arguments.vararg, arguments.kwarg]

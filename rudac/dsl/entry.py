@@ -9,6 +9,7 @@ from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import admit
 from rudac.dsl.context import Trace, active
 from rudac.dsl.definitions import Definition
+from rudac.dsl.expressions import too_deep
 from rudac.dsl.guards import Guards
 from rudac.dsl.hints import Bindings
 from rudac.dsl.operators import apply, product
@@ -134,11 +135,13 @@ class _Entry:
                 cubes = [Value(INDEX) for _ in range(3)]
                 self.block.params += cubes
                 launching.launch_kernel(definition, launching.Grid(cubes, cube), arguments, body)
+                # No call makes this launch, so what the back end refuses of it is laid at its def.
+                self.block.ops[-1].location = definition.location
             else:
                 returned = body()
             results = self.results(definition.name, returned)
         except CompileError as error:
-            error.location = error.location or definition.source.locate(definition.source.tree, None)
+            error.location = error.location or definition.location
             raise
         self.trace.builder.emit("yield", results)
 
@@ -168,7 +171,7 @@ def trace(definition: Definition, arguments: dict[str, Any], machine: Machine, u
         traced = entry.run(definition, arguments, units)
         verify(traced.program)
     except RecursionError:
-        raise CompileError(f"'{definition.name}' nests too deeply to compile", "use loops for repeated code") from None
+        raise too_deep(None) from None
     except CompileError as error:
         # The error shows the user's own calls. The tracer's frames would bury them.
         raise error.with_traceback(None) from error.__cause__

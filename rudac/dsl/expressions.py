@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from rudac.dsl import calls, control, objects, tensors
-from rudac.dsl.comptime import Text, is_run_time, run, to_python
+from rudac.dsl.comptime import Text, is_run_time, limit_items, run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.frames import Frame
 from rudac.dsl.merging import usable
 from rudac.dsl.typing_rules import List
-from rudac.errors import CompileError
+from rudac.errors import CompileError, Location
 from rudac.ir.core import Value
 from rudac.ir.dtypes import BOOL
 
@@ -38,6 +38,14 @@ _UNSUPPORTED: dict[type, tuple[str, str | None]] = {
     ast.GeneratorExp: ("a generator that is not used up at once", "write a list comprehension"),
     ast.Starred: ("* in this place", None),
 }
+
+
+def too_deep(location: Location | None) -> CompileError:
+    return CompileError(
+        "this code nests too deeply to compile",
+        "split a long expression into statements, and write a long chain of branches or early returns as a loop",
+        location,
+    )
 
 
 def _compare(operator: ast.cmpop, left: Any, right: Any) -> Any:
@@ -72,8 +80,10 @@ class Expressions:
         self._comprehension: ChainMap[str, Any] = ChainMap()
 
     def visit(self, node: ast.expr | ast.stmt) -> Any:
+        if type(node) is ast.Constant:
+            return node.value
         builder = current().builder
-        outer, builder.location = builder.location, self.frame.definition.source.locate(node, self.frame.caller)
+        outer, builder.location = builder.location, self.frame.locate(node)
         try:
             method = getattr(self, f"visit_{type(node).__name__}", None)
             if method is None:
@@ -83,6 +93,8 @@ class Expressions:
         except CompileError as error:
             error.location = error.location or builder.location
             raise
+        except RecursionError:
+            raise too_deep(builder.location) from None
         finally:
             builder.location = outer
 
@@ -120,12 +132,10 @@ class Expressions:
         for node in nodes:
             if isinstance(node, ast.Starred):
                 values += objects.items(self.consume(node.value))
+                limit_items(len(values))
             else:
                 values.append(self.consume(node) if of_call else self.visit(node))
         return tuple(values)
-
-    def visit_Constant(self, node: ast.Constant) -> Any:
-        return node.value
 
     def visit_Name(self, node: ast.Name) -> Any:
         return self._comprehension[node.id] if node.id in self._comprehension else self.frame.read(node.id)
@@ -151,6 +161,7 @@ class Expressions:
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
         parts = self._sequence(node.values)
+        limit_items(sum(len(part if isinstance(part, str) else part.template) for part in parts))
         return Text.join(parts) if is_run_time(parts) else "".join(parts)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
@@ -225,7 +236,10 @@ class Expressions:
             if not clauses:
                 yield
                 return
-            for item in objects.items(self.consume(clauses[0].iter)):
+            items = objects.items(self.consume(clauses[0].iter))
+            current().items += len(items)
+            limit_items(current().items, "the comprehensions of one kernel or program")
+            for item in items:
                 unpack(clauses[0].target, item, store)
                 if all(to_python(self.condition(test), "a comprehension's condition") for test in clauses[0].ifs):
                     yield from trips(clauses[1:])

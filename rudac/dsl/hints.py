@@ -50,10 +50,23 @@ ANY = Hint("any")
 Bindings = dict[TypeVar, DType]
 
 
+def _is_among(annotation: Any, *options: Any) -> bool:
+    """An annotation may be any object, and `in` would run its `==`."""
+    return any(annotation is option for option in options)
+
+
+def _options(variable: TypeVar) -> list[Any]:
+    return [_element(option) for option in variable.__constraints__ or [variable.__bound__ or Any]]
+
+
 def _element(annotation: Any) -> Any:
     if annotation is Any:
         return None
-    if isinstance(annotation, TypeVar) or annotation in (Float, Integer):
+    if isinstance(annotation, TypeVar):
+        # A wrong bound is found now, while the error can point at the annotation.
+        _options(annotation)
+        return annotation
+    if _is_among(annotation, Float, Integer):
         return annotation
     dtype = dtypes.lookup(annotation)
     if dtype is None:
@@ -70,7 +83,7 @@ def _union(members: tuple[Any, ...], namespace: dict[str, Any]) -> Hint:
 def _marked(hint: Hint, markers: tuple[Any, ...], annotation: Any) -> Hint:
     if "rudac.Comptime" in markers:
         base = next(iter(typing.get_args(annotation)), None) if hint.optional and hint.kind != "any" else annotation
-        return Hint("comptime", base if base in (bool, int, float, str) else None, optional=hint.optional)
+        return Hint("comptime", base if _is_among(base, bool, int, float, str) else None, optional=hint.optional)
     if "rudac.Mut" in markers and hint.kind not in ("tensor", "class"):
         raise CompileError("only a Tensor, an Array or a struct can be Mut", "return a new scalar or tile instead")
     return replace(hint, mutable=True) if "rudac.Mut" in markers else hint
@@ -80,23 +93,25 @@ def parse(annotation: Any, namespace: dict[str, Any]) -> Hint:
     annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, str):
         try:
-            return parse(eval(annotation, namespace), namespace)
-        except (NameError, AttributeError, SyntaxError, TypeError) as error:
+            meaning = eval(annotation, namespace)
+        except Exception as error:
+            # The text is the user's Python, and may raise anything.
             raise CompileError(f"cannot evaluate the annotation {annotation!r}: {error}") from None
+        return parse(meaning, namespace)
     origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is Annotated:
         return _marked(parse(args[0], namespace), args[1:], args[0])
-    if origin in (typing.Union, types.UnionType):
+    if _is_among(origin, typing.Union, types.UnionType):
         return _union(args, namespace)
-    if origin in (Tensor, Array, Tile):
+    if _is_among(origin, Tensor, Array, Tile):
         return Hint("tile" if origin is Tile else "tensor", _element(args[0] if args else Any), flat=origin is Array)
-    if origin is tuple and args and Ellipsis not in args:
+    if origin is tuple and args and not _is_among(Ellipsis, *args):
         return Hint("tuple", parts=tuple(parse(arg, namespace) for arg in args))
     if isinstance(origin, TypeVar):
         bound = origin.__bound__
-        is_dtype = bound is None or bound in (Float, Integer) or dtypes.lookup(bound) is not None
+        is_dtype = _is_among(bound, None, Float, Integer) or dtypes.lookup(bound) is not None
         return Hint("scalar", origin) if is_dtype else parse(bound, namespace)
-    if origin in (Float, Integer) or dtypes.lookup(origin):
+    if _is_among(origin, Float, Integer) or dtypes.lookup(origin):
         return Hint("scalar", _element(origin))
     if isinstance(origin, type) and (hasattr(origin, "__rudac_struct__") or getattr(origin, "_is_protocol", False)):
         return Hint("class", origin, args)
@@ -124,8 +139,7 @@ def mismatch(pattern: Any, dtype: DType, bindings: Bindings) -> str | None:
         if pattern in bindings:
             bound = bindings[pattern]
             return None if bound is dtype else f"{bound}, like the earlier arguments of type {pattern.__name__}"
-        options = [_element(option) for option in pattern.__constraints__ or [pattern.__bound__ or Any]]
-        failures = [mismatch(option, dtype, bindings) for option in options]
+        failures = [mismatch(option, dtype, bindings) for option in _options(pattern)]
         if all(failures):
             return " or ".join(map(str, failures))
         bindings[pattern] = dtype

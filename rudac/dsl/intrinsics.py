@@ -115,14 +115,16 @@ def arange(start: int, stop: int | None = None, step: int = 1, dtype: Any = I64)
         return objects.whole_methods().arange(first, last, step, rules.as_dtype(dtype))
     bounds = to_python((0, start, step) if stop is None else (start, stop, step), "a bound of rd.arange")
     span = run(lambda: range(*bounds))
-    counting = kernel_builder("a tile").value("iota", [], rules.tile_type(I64, run(lambda: len(span))))
+    # `len` refuses a range that is longer than an index.
+    count = max(0, operators.ceil_div(span.stop - span.start, span.step))
+    counting = kernel_builder("a tile").value("iota", [], rules.tile_type(I64, count))
     return cast(apply("add", apply("mul", counting, span.step), span.start), dtype)
 
 
 @builtin
 def dot(a: Any, b: Any, precision: str | None = None) -> Any:
     """`a @ b`. With `precision="tf32"`, a device may round f32 operands to 10 bits; a CPU does not."""
-    if precision not in (None, "tf32"):
+    if precision is not None and not (isinstance(precision, str) and precision == "tf32"):
         raise CompileError(f"precision is None or 'tf32', not {rules.describe(precision)}")
     return objects.operate("matmul", a, b)
 

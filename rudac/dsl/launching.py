@@ -38,7 +38,10 @@ def cube_of(units: Any, name: str) -> tuple[int, ...] | None:
     machine = current().machine
     shape = tuple(rules.comptime_int(count, "units") for count in _three(units, "units", name))
     if min(shape) < 1 or math.prod(shape) > machine.max_units:
-        raise CompileError(f"'units' must be positive, and come to at most {machine.max_units} here, not {units}")
+        raise CompileError(
+            f"'units' must be positive, and come to at most {machine.max_units} here, not {rules.describe(units)}",
+            "launch more cubes, each with fewer units" if min(shape) > 0 else "give each axis at least one unit",
+        )
     return shape
 
 
@@ -48,7 +51,7 @@ def take_grid(name: str, keywords: dict[str, Any]) -> Grid:
         raise CompileError("a launch in a program runs on the program's device", "pass device= to the program")
     cubes, units = keywords.pop("cubes", ()), cube_of(keywords.pop("units", None), name)
     if (elements := keywords.pop("elements", None)) is not None:
-        if cubes != ():
+        if rules.as_tuple(cubes):
             raise CompileError(f"the launch of '{name}' takes cubes= or elements=, not both")
         count, units = rules.index(elements, "elements"), units or (current().machine.default_units, 1, 1)
         require(apply("le", 0, count), f"elements of '{name}' must not be negative")
@@ -107,7 +110,9 @@ def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool) -> Non
         fits = apply(
             "and", fits, apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
         )
-    require(fits, f"cubes of '{name}' must not be negative, and must come to at most {MAX_CUBES}")
+    # A check that is made at run time has only its message, so that holds the remedy.
+    limit = f"must come to at most {MAX_CUBES}: for more work, loop in each cube"
+    require(fits, f"cubes of '{name}' must not be negative, and {limit}")
     block = Block()
     trace.in_kernel, trace.units = True, grid.units
     try:

@@ -1,6 +1,7 @@
 """Attributes, subscripts, operators and iteration, for every kind of traced value."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -10,7 +11,7 @@ from typing import Any
 
 from rudac.dsl import binding, calls, operators, tensors, tiles
 from rudac.dsl import typing_rules as rules
-from rudac.dsl.comptime import admit, collect, consult, is_run_time, run, to_python
+from rudac.dsl.comptime import admit, collect, consult, is_run_time, limit_items, run, to_python
 from rudac.dsl.context import current, in_program
 from rudac.dsl.definitions import Func, func
 from rudac.dsl.frames import read_module
@@ -141,7 +142,7 @@ def get_item(owner: Any, key: Any) -> Any:
         return run(lambda: List(owner[key]))
     if isinstance(owner, tuple | MappingProxyType):
         return run(lambda: owner[key])
-    return consult(operator.getitem, owner, key)
+    return consult(operator.getitem, to_python(owner, "what is indexed"), key)
 
 
 def set_item(owner: Any, key: Any, value: Any) -> None:
@@ -215,6 +216,13 @@ def identical(left: Any, right: Any) -> bool:
     return known(left) is known(right)
 
 
+def _length_after(name: str, left: Any, right: Any) -> int:
+    """How long the sequence is that `+` or `*` makes, or 0 if it makes none."""
+    lengths = [len(operand) for operand in (left, right) if isinstance(operand, tuple | str | bytes)]
+    counts = [operand for operand in (left, right) if isinstance(operand, int) and name == "mul"]
+    return sum(lengths) * math.prod(counts)
+
+
 def operate(name: str, *operands: Any) -> Any:
     """Apply an operator, named as in `operators.PYTHON`."""
     left, right = operands[0], operands[-1]
@@ -230,6 +238,8 @@ def operate(name: str, *operands: Any) -> Any:
         return (left is right) == (name == "eq")
     if isinstance(left, tuple) and isinstance(right, tuple) and name in ("eq", "ne"):
         return _equal(left, right) if name == "eq" else negate(_equal(left, right))
+    if name in ("add", "mul"):
+        limit_items(_length_after(name, known(left), known(right)))
     kind = List if isinstance(left, List) or isinstance(right, List) else tuple
     if isinstance(left, tuple) and isinstance(right, tuple) and name == "add":
         return kind(left + right)

@@ -34,15 +34,26 @@ PYTHON: dict[str, Callable[..., Any]] = {
 }
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_MAX_LITERAL_BITS = 4096
+#: Python refuses to print an integer much longer than this.
+MAX_LITERAL_BITS = 14_000
+
+
+def _least_bits(name: str, left: int, right: int) -> int:
+    """How long the result of an operator on integers is sure to be, found without computing it."""
+    if not (bits := left.bit_length()):
+        return 0
+    return (bits - 1) * right if name == "pow" else bits + (right if name == "shl" else right.bit_length() - 1)
 
 
 def _fold(name: str, operands: tuple[Any, ...]) -> Any:
     """Literals: integers are exact, and floats follow IEEE 754 in double precision instead of raising."""
     left, right = operands[0], operands[-1]
     exact = isinstance(left, int) and isinstance(right, int)
-    if exact and name in ("pow", "shl") and right > _MAX_LITERAL_BITS:
-        raise CompileError("this integer is too large for any type")
+    if exact and name in ("mul", "pow", "shl") and _least_bits(name, left, right) > MAX_LITERAL_BITS:
+        raise CompileError(
+            f"this integer has more than {MAX_LITERAL_BITS} bits, and is too large for any type",
+            "comptime integers do not wrap: start from a type that does, as in rd.u64(x)",
+        )
     if name == "not" and isinstance(left, bool):
         return not left
     try:

@@ -87,7 +87,8 @@ def _shown(value: Any) -> str | Text:
     return value if isinstance(value, Text) else str(value if is_run_time(value) else to_python(value, "this"))
 
 
-def _print(*values: Any, sep: str = " ", end: str = "\n") -> None:
+def _print(*values: Any, sep: str | None = None, end: str | None = None) -> None:
+    sep, end = " " if sep is None else sep, "\n" if end is None else end
     text = Text.join([*[part for value in values for part in (_shown(sep), _shown(value))][1:], _shown(end)])
     builder = kernel_builder("print")
     if current().machine.driver != "interpret":

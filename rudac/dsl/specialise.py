@@ -10,7 +10,7 @@ from rudac.ir.core import Value, constant
 from rudac.ir.ops import ELEMENTWISE
 
 
-def _example(value: Value) -> Value:
+def _example(value: Value, found: dict[Value, Value]) -> Value:
     """What the value is in the call being compiled. The parameters that decide this are pinned."""
     trace = current()
     if value.const is not None:
@@ -19,7 +19,10 @@ def _example(value: Value) -> Value:
         trace.pinned.add(value)
         return constant(trace.examples[value], value.dtype)
     if value.op and value.op.name in ELEMENTWISE and value.type.is_scalar:
-        return fold(value.op.name, [_example(arg) for arg in value.op.args], value.dtype) or constant(0, value.dtype)
+        if value not in found:
+            args = [_example(arg, found) for arg in value.op.args]
+            found[value] = fold(value.op.name, args, value.dtype) or constant(0, value.dtype)
+        return found[value]
     raise CompileError(
         f"cannot specialise on {describe(value)}: it is not fixed by the call's sizes and scalars",
         "rd.static takes sizes, scalar arguments and arithmetic on them; for rd.compile, give those as numbers",
@@ -29,4 +32,4 @@ def _example(value: Value) -> Value:
 def static(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(static, value))
-    return _example(value).const if isinstance(value, Value) else value
+    return _example(value, {}).const if isinstance(value, Value) else value

@@ -4,6 +4,7 @@
 """
 
 import ast
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,11 +32,41 @@ Place = tuple[Callable[[], Any], Callable[[Any], None]]
 
 @dataclass
 class _Loop:
-    """For each kind of jump, the variables that were unset at one of them."""
+    """`trips` counts those that are unrolled. For each kind of jump, it has the variables that were unset at one."""
 
+    node: ast.For | ast.While
+    trips: int = 0
     breaks: bool = False
     unset_at_break: set[str] = field(default_factory=set)
     unset_at_continue: set[str] = field(default_factory=set)
+
+
+def _limit_statements(count: int) -> None:
+    if count > MAX_STATEMENTS:
+        raise CompileError(
+            f"inlining and unrolling come to more than {MAX_STATEMENTS} statements", "loop with range instead"
+        )
+
+
+def _assigned(node: ast.stmt) -> list[str]:
+    return [part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
+
+
+def _certain_trips(loops: list[_Loop]) -> int:
+    """How often the innermost body is sure to be traced. A loop counts if each trip reaches the same inner loops."""
+    trips, inner, bounds = 1, None, list[ast.AST]()
+    for loop in reversed(loops):
+        node, names = loop.node, {part.id for part in bounds if isinstance(part, ast.Name)}
+        jumps = any(isinstance(part, ast.Break | ast.Continue | ast.Return) for part in ast.walk(node))
+        is_plain = not any(isinstance(part, ast.Attribute | ast.Call | ast.Subscript) for part in bounds)
+        is_steady = is_plain and names.isdisjoint(_assigned(node)) and (inner is None or inner in node.body)
+        if jumps or not (is_steady and isinstance(node, ast.For) and loop.trips):
+            break
+        trips, inner, sources = trips * loop.trips, node, [node.iter]
+        if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).rpartition(".")[2] == "unroll":
+            sources = node.iter.args
+        bounds += [part for source in sources for part in ast.walk(source)]
+    return trips
 
 
 class Statements(Expressions):
@@ -58,10 +89,7 @@ class Statements(Expressions):
             if known(self.frame["$skip"]) is not False:
                 return self._unless_skipped(partial(self.block, nodes[at:]))
             trace.statements += 1
-            if trace.statements > MAX_STATEMENTS:
-                raise CompileError(
-                    f"inlining and unrolling come to more than {MAX_STATEMENTS} statements", "loop with range instead"
-                )
+            _limit_statements(trace.statements)
             self.visit(node)
 
     def _flags(self, skip: Any, stop: Any, returned: Any) -> None:
@@ -192,7 +220,7 @@ class Statements(Expressions):
     def _loop(self, node: ast.For | ast.While, run: Callable[[_Loop], None]) -> None:
         if node.orelse:
             raise CompileError("a loop cannot have an else clause", "set a flag before the break, and test it after")
-        self.loops.append(loop := _Loop())
+        self.loops.append(loop := _Loop(node))
         try:
             run(loop)
         finally:
@@ -213,8 +241,7 @@ class Statements(Expressions):
             self._flags(False, False, self.frame["$returned"])
             return objects.negate(stops[-1])
 
-        names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store))
-        assigned = [(self.frame, name) for name in names]
+        assigned = [(self.frame, name) for name in _assigned(node)]
         control.loop(bounds, trip, assigned, lambda: [(self.frame, name) for name in outputs()])
         return stops[-1] is not False
 
@@ -225,6 +252,10 @@ class Statements(Expressions):
             self.frame["$skip"] = self.frame["$stop"]
             self._forget(loop.unset_at_continue)
 
+        # Counting up to the limit would take many seconds.
+        loop.trips = len(items)
+        if math.prod(outer.trips or 1 for outer in self.loops) * len(node.body) > MAX_STATEMENTS and items:
+            _limit_statements(_certain_trips(self.loops) * len(node.body))
         for item in items:
             self._unless_skipped(partial(trip, item))
         self._forget(loop.unset_at_break)
@@ -259,7 +290,7 @@ class Statements(Expressions):
             unset = self.frame.unset()
             bounds = [constant(0), constant(dtypes.I64.max), constant(1)]
             if not self._repeat(node, bounds, body, lambda: unset - loop.unset_at_break if loop.breaks else set()):
-                raise CompileError("this loop never ends")
+                raise CompileError("this loop never ends", "give it a break, or a condition that its body changes")
             if not loop.breaks:
                 self.frame["$returned"] = True
 

@@ -112,7 +112,8 @@ def require(condition: Any, message: str) -> None:
     if flag.const is False and not current().regions:
         raise ArgumentError(message)
     if flag.const is not True:
-        builder().emit("require", [flag], message=message)
+        # A module holds its messages in UTF-8, which has no lone surrogates.
+        builder().emit("require", [flag], message=message.encode(errors="backslashreplace").decode())
 
 
 def _position(item: Any) -> Value:
@@ -188,6 +189,7 @@ def set_item(memory: Memory, key: Any, value: Any) -> None:
 
 
 def dense_strides(sizes: tuple[Value, ...]) -> tuple[Value, ...]:
+    rules.limit_axes(len(sizes))
     return tuple(product(sizes[:axis:-1]) for axis in range(len(sizes)))
 
 

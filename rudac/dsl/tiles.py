@@ -55,6 +55,7 @@ def expand_key(key: Any, rank: int) -> list[Any]:
     dots = [position for position, item in enumerate(items) if item is Ellipsis]
     if spare < 0 or len(dots) > 1:
         raise CompileError(f"too many indices for {rank} axes")
+    rules.limit_axes(spare + sum(item is None or isinstance(item, slice) for item in items))
     at = dots[0] if dots else len(items)
     return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
@@ -86,7 +87,8 @@ def _slice(tile: Value, axis: int, span: range) -> Value:
     spans = [span if other == axis else range(size) for other, size in enumerate(tile.shape)]
     if span == range(tile.shape[axis]):
         return tile
-    starts, steps = tuple(span.start for span in spans), tuple(span.step for span in spans)
+    # A step that is never taken may be too long for an index.
+    starts, steps = tuple(span.start for span in spans), tuple(span.step if span[1:] else 1 for span in spans)
     return builder().value("slice", [tile], Type(tile.dtype, tuple(map(len, spans))), starts=starts, steps=steps)
 
 

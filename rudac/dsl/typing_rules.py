@@ -6,9 +6,9 @@ While tracing, a number is a Python literal, which has no type yet, or an IR val
 import math
 import reprlib
 from collections.abc import Iterable
+from itertools import zip_longest
+from types import MethodType
 from typing import Any
-
-import numpy as np
 
 from rudac.dsl.context import builder, kernel_builder
 from rudac.errors import CompileError
@@ -17,6 +17,8 @@ from rudac.ir.core import Type, Value, constant
 from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 
 MAX_TILE_ELEMENTS = 1 << 22
+#: NumPy's own limit, and so that of the interpreter and of results.
+MAX_AXES = 64
 
 
 class List(tuple[Any, ...]):
@@ -40,13 +42,24 @@ def is_tile(value: Any) -> bool:
     return isinstance(value, Value) and value.type.is_tile
 
 
+class _Brief(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, Value):
+            return f"a {x.dtype} tile of shape {x.shape}" if x.shape else f"a value of type {x.dtype}"
+        if isinstance(x, int) and x.bit_length() > 128:
+            return f"an integer of {x.bit_length()} bits"
+        if isinstance(x, MethodType):
+            return f"the method '{x.__name__}'"
+        if isinstance(x, slice):
+            return f"slice{self.repr1((x.start, x.stop, x.step), level)}"
+        if isinstance(x, tuple):
+            return super().repr1(list(x) if isinstance(x, List) else tuple(x), level)
+        return super().repr1(x, level) if isinstance(x, str) else repr(x)[:80]
+
+
 def describe(value: Any) -> str:
     """A value, for an error message."""
-    if isinstance(value, Value):
-        return f"a {value.dtype} tile of shape {value.shape}" if value.shape else f"a value of type {value.dtype}"
-    if isinstance(value, List):
-        return reprlib.repr(list(value))
-    return reprlib.repr(value) if is_literal(value) or isinstance(value, str | tuple) else repr(value)[:80]
+    return _Brief().repr(value)
 
 
 def known(value: Any) -> Any:
@@ -70,13 +83,19 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+def limit_axes(count: int) -> None:
+    if count > MAX_AXES:
+        raise CompileError(f"a tile or a tensor cannot have more than {MAX_AXES} axes", "merge some of the axes")
+
+
 def tile_type(dtype: DType, shape: Any) -> Type:
     sizes = tuple(comptime_int(size, "a tile's shape") for size in as_tuple(shape))
+    limit_axes(len(sizes))
     if any(size < 1 for size in sizes):
-        raise CompileError(f"a tile cannot have shape {sizes}: every size must be at least 1")
+        raise CompileError(f"a tile cannot have shape {describe(sizes)}: every size must be at least 1")
     if math.prod(sizes) > MAX_TILE_ELEMENTS:
         raise CompileError(
-            f"a tile of shape {sizes} has more than {MAX_TILE_ELEMENTS} elements", "loop over smaller tiles"
+            f"a tile of shape {describe(sizes)} has more than {MAX_TILE_ELEMENTS} elements", "loop over smaller tiles"
         )
     return Type(dtype, sizes)
 
@@ -136,7 +155,7 @@ def convert(value: Any, dtype: DType) -> Value:
     """A promotion. A literal has to fit."""
     dtype_of(value)
     if isinstance(value, Value):
-        return builder().apply("cast", value, dtype=dtype)
+        return value if value.dtype is dtype else builder().apply("cast", value, dtype=dtype)
     if isinstance(value, int) and dtype is not BOOL and not max(dtype.min, -1e308) <= value <= min(dtype.max, 1e308):
         raise CompileError(f"{describe(value)} does not fit {dtype}", "convert the other operand to a wider type first")
     return constant(value, dtype)
@@ -168,10 +187,12 @@ def reshape(tile: Value, shape: tuple[int, ...]) -> Value:
 
 
 def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes) if any(shapes) else ()
-    except ValueError:
-        raise CompileError(f"shapes {' and '.join(str(shape) for shape in shapes if shape)} do not broadcast") from None
+    if not any(shapes):
+        return ()
+    axes = [{*sizes} - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise CompileError(f"shapes {' and '.join(str(shape) for shape in shapes if shape)} do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in reversed(axes))
 
 
 def broadcast(value: Value, shape: tuple[int, ...]) -> Value:

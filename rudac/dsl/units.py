@@ -66,7 +66,10 @@ def _array(space: str, shape: Any, dtype: Any) -> Any:
     cube_shape(f"rd.{space}")
     sizes = [rules.comptime_int(size, f"the size of rd.{space}") for size in rules.as_tuple(shape)]
     if min(sizes, default=1) < 1 or math.prod(sizes) > 1 << 24:
-        raise CompileError(f"rd.{space} needs between 1 and 2**24 elements, not the shape {tuple(sizes)}")
+        raise CompileError(
+            f"rd.{space} needs between 1 and 2**24 elements, not the shape {rules.describe(tuple(sizes))}",
+            "use smaller arrays, or a Mut argument" if min(sizes) > 0 else "make every size at least 1",
+        )
     buffer = current().builder.value(space, [], buffer_type(rules.as_dtype(dtype)), size=math.prod(sizes))
     return tensors.dense(f"rd.{space}", buffer, tuple(map(constant, sizes)))
 

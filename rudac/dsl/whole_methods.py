@@ -96,8 +96,9 @@ def arange(start: Any, stop: Any, step: Any, dtype: DType) -> Memory:
 
 
 def cumsum(x: Memory, axis: Any) -> Memory:
-    x = Whole(x).reshape(-1) if axis is None else x
-    return whole.running_sum(x, as_axis(axis or 0, len(x.sizes)))
+    if axis is None:
+        x, axis = Whole(x).reshape(-1), 0
+    return whole.running_sum(x, as_axis(axis, len(x.sizes)))
 
 
 def concatenate(parts: tuple[Any, ...], axis: Any) -> Memory:
