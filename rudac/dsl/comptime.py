@@ -13,7 +13,7 @@ from rudac.dsl.guards import is_opaque
 from rudac.dsl.merging import Struct
 from rudac.dsl.tensors import Memory, Tensor
 from rudac.dsl.tiles import Tile
-from rudac.dsl.typing_rules import List, describe, known
+from rudac.dsl.typing_rules import List, known, not_comptime
 from rudac.errors import CompileError, RudacError
 from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
@@ -90,8 +90,7 @@ def is_run_time(value: Any) -> bool:
 def to_python(value: Any, what: str, remedy: str | None = None) -> Any:
     """A comptime value as a plain Python object."""
     if is_run_time(value):
-        remedy = remedy or "make it a Comptime parameter, or specialise on a size with rd.static(...)"
-        raise CompileError(f"{what} must be known at compile time, but it is {describe(value)}", remedy)
+        raise not_comptime(value, what, remedy)
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(to_python(item, what) for item in value)
     if isinstance(value, slice):

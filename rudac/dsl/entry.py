@@ -1,7 +1,7 @@
 """Tracing a kernel or a program from the top, into IR and a signature."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from rudac.dsl import binding, calls, launching, objects, python_builtins, tensors  # noqa: F401 - registers Python's builtins
@@ -113,7 +113,7 @@ class _Entry:
             is_whole = is_new and source and source.args[0].key == product(memory.sizes).key and memory.valid.const
             # The caller allocates each result, so one that is only part of a buffer, or shares it, is copied.
             if not (is_whole and is_dense and memory.offset.const == 0):
-                memory = objects.each(lambda element: element, memory)
+                memory = objects.whole_methods().whole.copy(memory)
             views.append(memory.view())
         return views
 
@@ -148,15 +148,10 @@ class _Entry:
         examples = {param: example for param, example in self.trace.examples.items() if param in self.trace.pinned}
         self.block.replace({param: constant(example, param.dtype) for param, example in examples.items()})
         kinds = tuple((result.dtype, len(result.shape)) for result in results)
-        signature = Signature(definition.name, tuple(self.parameters), kinds)
+        count = math.prod(cube) if cube else None
         return Traced(
             Program(definition.name, self.block),
-            replace(
-                signature,
-                returns_tuple=isinstance(returned, tuple),
-                is_kernel=is_kernel,
-                units=math.prod(cube) if cube else None,
-            ),
+            Signature(definition.name, tuple(self.parameters), kinds, isinstance(returned, tuple), is_kernel, count),
             self.trace.machine,
             self.trace.guards,
             {self.origins[param]: example for param, example in examples.items()},

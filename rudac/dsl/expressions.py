@@ -83,7 +83,7 @@ class Expressions:
         if type(node) is ast.Constant:
             return node.value
         builder = current().builder
-        outer, builder.location = builder.location, self.frame.locate(node)
+        outer, builder.location = builder.location, self.frame.definition.source.locate(node, self.frame.caller)
         try:
             method = getattr(self, f"visit_{type(node).__name__}", None)
             if method is None:

@@ -1,6 +1,5 @@
 """The variables of one call, and the names that it reads from Python."""
 
-import ast
 import builtins
 from types import ModuleType
 from typing import Any, TypeVar
@@ -39,13 +38,6 @@ class Frame:
         code = definition.function.__code__
         self.locals = {*code.co_varnames, *code.co_cellvars}
         self._closure = dict(zip(code.co_freevars, definition.function.__closure__ or (), strict=True))
-        self._locations: dict[ast.AST, Location] = {}
-
-    def locate(self, node: ast.expr | ast.stmt) -> Location:
-        """Unrolled loops and retraced ones come to a node many times."""
-        if node not in self._locations:
-            self._locations[node] = self.definition.source.locate(node, self.caller)
-        return self._locations[node]
 
     def __getitem__(self, name: str) -> Any:
         return current().cells.get((self, name), UNSET)

@@ -126,7 +126,7 @@ def _overloaded(name: str, *operands: Any) -> Any:
 def get_item(owner: Any, key: Any) -> Any:
     if has_tensors(owner) and tensors.element_indices(owner, key) is not None:
         # As in NumPy, an element does not follow later changes to its tensor.
-        return each(lambda element: element, tensors.view_item(owner, key))
+        return whole_methods().whole.copy(tensors.view_item(owner, key))
     if isinstance(owner, Memory):
         return tensors.get_item(owner, key)
     if is_tile(owner):

@@ -67,13 +67,15 @@ def known(value: Any) -> Any:
     return value.const if isinstance(value, Value) and value.const is not None else value
 
 
+def not_comptime(value: Any, what: str, remedy: str | None = None) -> CompileError:
+    remedy = remedy or "make it a Comptime parameter, or specialise on a size with rd.static(...)"
+    return CompileError(f"{what} must be known at compile time, but it is {describe(value)}", remedy)
+
+
 def comptime_int(value: Any, what: str) -> int:
     number = known(value)
     if isinstance(number, Value):
-        raise CompileError(
-            f"{what} must be known at compile time, but it is {describe(value)}",
-            "make it a Comptime parameter, or specialise on a size with rd.static(...)",
-        )
+        raise not_comptime(value, what)
     if not isinstance(number, int):
         raise CompileError(f"{what} must be an integer, not {describe(value)}")
     return int(number)
@@ -112,8 +114,9 @@ def dtype_of(value: Any) -> DType:
     if isinstance(value, Value):
         return value.dtype
     if not is_literal(value):
-        problem = CompileError(f"expected a number or a tile, not {describe(value)}")
-        raise value.not_a_number() if hasattr(value, "not_a_number") else problem
+        if hasattr(value, "not_a_number"):
+            raise value.not_a_number()
+        raise CompileError(f"expected a number or a tile, not {describe(value)}")
     return BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rudac.dsl import calls, tensors, whole
+from rudac.dsl import calls, objects, tensors, whole
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.definitions import func
 from rudac.dsl.operators import apply, ceil_div, product
@@ -26,7 +26,7 @@ def _view_or_copy(x: Any, view: Any, is_right: bool) -> Any:
 
 
 def _converted(x: Memory, dtype: DType) -> Memory:
-    return x if x.buffer.dtype is dtype else whole.each(lambda value: rules.cast(value, dtype), [x])
+    return x if x.buffer.dtype is dtype else objects.cast(x, dtype)
 
 
 class Whole(Tensor[Any]):
@@ -34,8 +34,7 @@ class Whole(Tensor[Any]):
         return whole.copy(self._memory)
 
     def astype(self, dtype: Any) -> Any:
-        wanted = rules.as_dtype(dtype)
-        return whole.each(lambda value: rules.cast(value, wanted), [self._memory])
+        return objects.cast(self._memory, rules.as_dtype(dtype))
 
     def reshape(self, *shape: Any) -> Any:
         sizes = new_sizes(self._memory, rules.as_tuple(*shape) if len(shape) == 1 else shape)

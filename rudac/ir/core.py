@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rudac.errors import Location
-from rudac.ir.dtypes import BOOL, I64, DType
+from rudac.ir.dtypes import ALL, BOOL, I64, DType
 
 #: Numbers values in order of creation, so "was this made before that region began?" is a comparison.
 serials = itertools.count()
@@ -46,8 +46,9 @@ class Type:
         return f"tile<{self.dtype}, {'x'.join(map(str, self.shape))}{lanes}>"
 
 
-INDEX = Type(I64)
-FLAG = Type(BOOL)
+#: Constants are many, and share these.
+SCALARS = {dtype: Type(dtype) for dtype in ALL.values()}
+INDEX, FLAG = SCALARS[I64], SCALARS[BOOL]
 
 
 def buffer_type(dtype: DType) -> Type:
@@ -89,10 +90,10 @@ class Value:
 def constant(number: Any, dtype: DType = I64) -> Value:
     """A scalar constant. Floats are rounded to `dtype`; integers must already fit."""
     if not dtype.is_float:
-        return Value(Type(dtype), const=bool(number) if dtype is BOOL else int(number))
+        return Value(SCALARS[dtype], const=bool(number) if dtype is BOOL else int(number))
     with np.errstate(over="ignore"):
         rounded = float(np.array(float(number)).astype(dtype.numpy))
-    return Value(Type(dtype), const=math.nan if math.isnan(rounded) else rounded)
+    return Value(SCALARS[dtype], const=math.nan if math.isnan(rounded) else rounded)
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ Rule = Callable[[list[Value], Op], bool]
 
 def _plain(value: Value) -> Type:
     """A value's type without its layout, which never affects validity."""
-    return Type(value.dtype, value.shape, value.type.memory)
+    return value.type if value.type.lanes is None else Type(value.dtype, value.shape)
 
 
 def _are(values: Sequence[Value], *types: Type) -> bool:
@@ -256,8 +256,10 @@ def _problem(op: Op, level: str, visible: set[Value]) -> str | None:
         )
     except (IndexError, KeyError, TypeError, ValueError):
         valid = False
+    if valid:
+        return None
     operands, results = (", ".join(str(value.type) for value in values) for values in (op.args, op.results))
-    return None if valid else f"cannot take ({operands}) with {op.attrs} and give ({results})"
+    return f"cannot take ({operands}) with {op.attrs} and give ({results})"
 
 
 def _verify_block(block: Block, level: str, visible: set[Value]) -> None:
