@@ -68,6 +68,8 @@ _WRAPPERS = """
 _BLOCKS = ["if n > 1:", "if rd.CUBE_POS:", "for k in range(n):", "for k in (0, 1):", "while n > 4:", "while True:"]
 _JUMPS = ["return", "return n", "return x", "break", "continue", "pass", "n = None", "x = out", "n += 1", "assert n"]
 _NUMBERS = "0 1 -1 2 0.5 True n n x[0] x[0,0] x out ids (0,0) (2,2) f16 u8 bool rd.zeros(4) rd.arange(4)".split()
+_DTYPES = "bool i8 rd.i16 i32 i64 u8 rd.u16 u32 u64 f16 bf16 f32 f64".split()
+_TYPED = [f"rd.cast({value}, {dtype})" for value in ("n", "x[0,0]", "x", "rd.arange(8)") for dtype in _DTYPES]
 _USES = ["pass", "out[0, 0] = y", "out[0].store(0, y)", "out.store((0, 0), y)", "ids[y] = 1", "if y: ids[0] = 1"]
 _SOURCES = [source for source, _ in CORPUS.values()]
 _TREES = [*map(ast.parse, _SOURCES)]
@@ -118,6 +120,12 @@ def _wrap(tree, rng):
     parent, field, node = rng.choice([*_places(tree, ast.expr)])
     wrapper = rng.choice([rng.choice(_WRAPPERS), f"{_callee(rng)}($)", f"$.{rng.choice(_ATTRIBUTES)}"])
     _put(parent, field, node, _expression(wrapper.replace("$", f"({ast.unparse(node)})")))
+
+
+def _cast(tree, rng):
+    """Most such mutants are valid, and so reach the back ends."""
+    parent, field, node = rng.choice([*_places(tree, (ast.Call, ast.BinOp, ast.Subscript))])
+    _put(parent, field, node, _expression(f"rd.cast({ast.unparse(node)}, {rng.choice(_DTYPES)})"))
 
 
 def _swap_operator(tree, rng):
@@ -174,7 +182,7 @@ _MUTATIONS = [_replace, _replace_constant, _wrap, _swap_operator, _rename, _chan
 
 def _one_liner(rng):
     """One call, operator or assignment on any operands. A change to a longer source seldom gets such a pair."""
-    pools = [_NUMBERS, _NUMBERS, _NUMBERS, _VALUES, _CONSTANTS]
+    pools = [_NUMBERS, _NUMBERS, _TYPED, _TYPED, _VALUES, _CONSTANTS]
     a, b, c = (f"({rng.choice(rng.choice(pools))})" for _ in range(3))
     operands = ", ".join([a, b, rng.choice([c, c, f"{rng.choice(_KEYWORDS)}={c}"])][: rng.choice([1, 1, 2, 2, 3])])
     owner, operator = rng.choice(["x", "out", "ids", "rd.zeros((2, 2))"]), rng.choice([*"+-*/%@&|", "**", "//", "<<"])
@@ -194,7 +202,7 @@ def source_mutant(rng):
         tree = ast.parse(source)
         # A mutation may find nothing to change, or leave what is not Python.
         with contextlib.suppress(IndexError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            rng.choice([*_MUTATIONS, _replace, _annotate])(tree, rng)
+            rng.choice([*_MUTATIONS, _annotate, _cast, _cast])(tree, rng)
             compile(text := ast.unparse(ast.fix_missing_locations(tree)), "<mutant>", "exec")
             source = text
     return source, grid

@@ -79,6 +79,7 @@ KERNELS = [
     ("helper(0.5)", "holds i64"),
     ("helper()", "missing a required argument"),
     ("rd.Tile(4)", "rd.Tile is an annotation"),
+    ("Mut[Tensor[f32]](4)", "rd.Tensor is an annotation"),
     ("rd.exp((n, x))", "not (a value of type i64, the f32 tensor 'x' with 1 axes)"),
     ("rd.exp(x.load)", "not the method 'load'"),
     ("n + math.factorial(2000)", "an integer of 19053 bits does not fit i64"),

@@ -136,6 +136,8 @@ def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None)
         callee, args = callee.cls.__call__, [callee, *args]
     if isinstance(callee, Decorated):
         return _function(callee._definition, args, kwargs)
+    if typing.get_origin(callee) is typing.Annotated:
+        callee = typing.get_args(callee)[0]
     cls = typing.get_origin(callee) or callee
     if isinstance(cls, type) and hasattr(cls, "__rudac_struct__"):
         return _construct(cls, typing.get_args(callee), args, kwargs)
