@@ -1,19 +1,25 @@
 """Mutated source and IR text only ever give rudac's own errors. `mutants.py` says how to try many more."""
 
 import pytest
-from hypothesis import HealthCheck, given, note, settings
-from hypothesis import strategies as st
 from mutant_corpus import CORPUS
 from mutants import GPUS, check_ir, check_source, ir_corpus, ir_mutant, source_mutant
 
+# A bundle collects every test file, and does not carry Hypothesis.
+hypothesis = pytest.importorskip("hypothesis")
+given, note = hypothesis.given, hypothesis.note
+
 #: Hypothesis's own choices favour the first of every list, and a mutant is a small change that needs no shrinking.
-RANDOMS = st.randoms(use_true_random=True)
+RANDOMS = hypothesis.strategies.randoms(use_true_random=True)
 OUTCOMES = {"success", "not defined", "CompileError", "ArgumentError", "DeviceError", "KernelFault"}
 
 
 def examples(count):
-    return settings(
-        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+    return hypothesis.settings(
+        max_examples=count,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[*hypothesis.HealthCheck],
     )
 
 
