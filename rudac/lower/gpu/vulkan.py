@@ -1,5 +1,9 @@
 """What is Vulkan's own in a unit kernel."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from rudac.errors import DeviceError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import U32, DType
@@ -22,6 +26,18 @@ class _ExactCode(Code):
         name, _, rest = text.partition(" ")
         exact = name in _FLOAT_OPS and f"{_FLOAT_OPS[name]} {rest.replace(' : ', ' {no_contraction} : ')}"
         return super().value(exact or text, dtype, lanes)
+
+    def branch(self, condition: Register, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Register]:
+        """MLIR merges arms that differ only in their operands, and its SPIR-V then has one arm's on both paths.
+
+        So each arm opens with an unused variable, of a type that the other's does not have.
+        """
+
+        def marked(type: str, arm: Callable[[], Any]) -> Any:
+            self.handle(f"spirv.Variable : !spirv.ptr<{type}, Function>")
+            return arm()
+
+        return super().branch(condition, partial(marked, "i32", then), partial(marked, "f32", otherwise))
 
 
 class VulkanKernel(GpuKernel):
