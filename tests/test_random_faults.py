@@ -1,9 +1,13 @@
 """Faults that random kernels have found, each made small."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 
 import rudac as rd
-from rudac import Array, Mut
+from rudac import Array, Mut, Tensor, f32
+from rudac.lower.targets import TARGETS
 
 
 @rd.launch
@@ -17,3 +21,29 @@ def test_arms_that_differ_only_in_operands_stay_apart(unit_device):
     x, out = np.arange(3, 12), np.zeros(8, int)
     alike_arms(x, out, 100, cubes=1, units=8, device=unit_device)
     assert out.tolist() == [300, 5 * 1, 500, 7 * 3, 700, 9 * 5, 900, 11 * 7]
+
+
+@rd.launch
+def beyond_every_number(x: Array[f32], out: Mut[Array[f32]]):
+    out[0], out[1], out[2] = abs(x[0] - np.inf), rd.isfinite(x[1] - np.inf), abs(x[2] * np.inf) < 1
+
+
+def test_abs_of_arithmetic_on_an_infinite_constant(unit_device):
+    out = np.zeros(3, np.float32)
+    beyond_every_number(np.float32([-1, -2, -3]), out, cubes=1, units=1, device=unit_device)
+    assert out.tolist() == [np.inf, 0, 0]
+
+
+@rd.launch
+def square(x: Tensor[f32], out: Mut[Tensor[f32]]):
+    tile = x.load((0, 0), (32, 32))
+    out.store((0, 0), tile @ tile)
+
+
+def test_a_product_of_sixteen_lanes_on_each_target(target, tmp_path):
+    name, x, out = target.removeprefix("cpu:"), np.ones((32, 32), np.float32), np.zeros((32, 32), np.float32)
+    with mock.patch.dict(TARGETS, {name: replace(TARGETS[name], lanes=16)}):
+        artifact = rd.compile(square, x, out, target=target)
+    artifact.save(tmp_path / "square.vmfb")
+    rd.load(tmp_path / "square.vmfb")(x, out, cubes=1)
+    assert (out == 32).all()
