@@ -23,8 +23,8 @@ def private_cache(tmp_path_factory):
     os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def resting_vulkan():
+@contextlib.contextmanager
+def vulkan_at_rest():
     """On lavapipe, two of IREE's threads spin for as long as the device is open, and slow every later test.
 
     So between calls they get only idle time. Only root may give a thread its priority back.
@@ -54,6 +54,12 @@ def resting_vulkan():
             schedule(os.SCHED_IDLE)
 
     with mock.patch.object(process.Process, "_open", opening), mock.patch.object(transfers, "entered", awake):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def resting_vulkan():
+    with vulkan_at_rest():
         yield
 
 

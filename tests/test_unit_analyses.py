@@ -1,19 +1,13 @@
-"""Unit kernels against the interpreter: random ones, and those at the edges of what the analyses prove."""
+"""Unit kernels at the edges of what the analyses prove, against the interpreter."""
 
 import numpy as np
 import pytest
 from conftest import present
-from random_units import compare
 
 import rudac as rd
 from rudac import Array, Mut
 
 pytestmark = pytest.mark.parametrize("name", ["cpu", "vulkan"])
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_random_kernels_agree_with_the_interpreter(name, seed, tmp_path):
-    compare(seed, present(name), tmp_path)
 
 
 @rd.launch

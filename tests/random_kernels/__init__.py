@@ -1,0 +1,11 @@
+"""Random well-typed kernels, drawn by Hypothesis and compared across devices.
+
+A kernel is the text of a module, whose `run(device)` launches it and returns its results.
+`python -m tests.random_kernels --help` describes the long run.
+"""
+
+from .plain import PlainWriter
+from .tiles import TileWriter
+from .units import UnitWriter
+
+WRITERS = {"unit": UnitWriter, "tile": TileWriter, "plain": PlainWriter}
