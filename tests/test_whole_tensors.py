@@ -77,6 +77,16 @@ def test_reductions(device):
 
 
 @rd.program
+def down_columns(x: Tensor[f32]):
+    return x.sum(0), (x > -9).all(0), x.astype(rd.i32).sum(0)
+
+
+def test_columns_are_reduced_in_bands(device):
+    for shape in (0, 3), (16, 5), (35, 530), (4100, 2):
+        check(down_columns, device, numbers(*shape))
+
+
+@rd.program
 def products(a: Tensor, b: Tensor):
     return a @ b, b.mT @ a[0, 0].T, a @ b[0, :, 0], a[0, 0, 0] @ b[0, :, 1]
 

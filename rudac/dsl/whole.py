@@ -114,7 +114,9 @@ def reduce_axis(kind: str, x: Memory, axis: int, dtype: DType) -> Memory:
     neutral = constant({"add": 0, "min": dtype.max, "max": dtype.min}[kind], dtype)
     if axis < len(sizes):
         out = allocate(x.name, sizes, dtype)
-        _along_rows(kernels.reduce_rows, out, sizes[:-1], 1, _before_last(x, axis), combine, neutral)
+        # A CPU that walked down whole columns would take a cache miss in every row.
+        length, band = (1, 4096) if current().machine.is_gpu else (512, 16)
+        _along_rows(kernels.reduce_rows, out, sizes[:-1], length, _before_last(x, axis), combine, neutral, band)
         return out
     # A long row is reduced in pieces, on all cores, and then the pieces are.
     over_plane = {"add": units.plane_sum, "min": units.plane_min, "max": units.plane_max}[kind]

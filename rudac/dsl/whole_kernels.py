@@ -67,14 +67,15 @@ def reduce_pieces(out: Any, x: Any, combine: Any, over_plane: Any, neutral: Any,
 
 
 @func
-def reduce_rows(out: Any, x: Any, combine: Any, neutral: Any, length: Any) -> None:
-    """Reduce the last axis but one."""
-    place = _place(CUBE_POS_Y, out.shape[:-1])
-    for at in _piece(out.shape[-1], length):
-        total = neutral
-        for row in range(x.shape[-2]):
-            total = _call(combine, total, cast(x[place][row, at], out.dtype))
-        out[place][at] = total
+def reduce_rows(out: Any, x: Any, combine: Any, neutral: Any, band: Any, length: Any) -> None:
+    """Reduce the last axis but one, a band of rows at a time."""
+    place, height = _place(CUBE_POS_Y, out.shape[:-1]), x.shape[-2]
+    for top in range(0, max(height, 1), band):
+        for at in _piece(out.shape[-1], length):
+            total = neutral
+            for row in range(top, top + min(band, height - top)):
+                total = _call(combine, total, cast(x[place][row, at], out.dtype))
+            out[place][at] = _call(combine, out[place][at], total) if top else total
 
 
 @func
