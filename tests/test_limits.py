@@ -225,7 +225,7 @@ def test_a_kernel_has_limited_tensors(target, most):
 @pytest.mark.parametrize("device", ["interpret", "cpu"])
 def test_a_grid_is_limited(device):
     subject = kernel("pass")
-    for cubes in 2**31, (2**16, 2**15), (2**62, 2**62, 2**62):
+    for cubes in 2**31, 2**64, (2**16, 2**15), (2**62, 2**62, 2**62):
         with pytest.raises(rd.ArgumentError, match="at most 2147483647: for more work, loop in each cube"):
             subject(*arguments(), cubes=cubes, device=device)
 

@@ -48,6 +48,8 @@ def _cube_counts(cubes: Any, name: str) -> list[Any]:
     counts = cubes if isinstance(cubes, tuple | list) else (cubes,)
     if not 1 <= len(counts) <= 3:
         raise ArgumentError(f"'cubes' takes one to three integers, not {len(counts)}")
+    # The program's own check refuses a count that is too large, and gives the remedy.
+    counts = [min(count, I64.max) if type(count) is int else count for count in counts]
     return [scalar(count, I64, "cubes") for count in (*counts, 1, 1)[:3]]
 
 
