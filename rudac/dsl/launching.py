@@ -107,9 +107,8 @@ def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool) -> Non
     total, fits = constant(1), True
     for count in grid.cubes:
         total = apply("mul", total, count)
-        fits = apply(
-            "and", fits, apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
-        )
+        in_range = apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
+        fits = apply("and", fits, in_range)
     # A check that is made at run time has only its message, so that holds the remedy.
     limit = f"must come to at most {MAX_CUBES}: for more work, loop in each cube"
     require(fits, f"cubes of '{name}' must not be negative, and {limit}")

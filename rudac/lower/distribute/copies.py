@@ -178,11 +178,8 @@ class Copies:
         return ring
 
     def _fetch(self, ring: Ring, index: Value, ahead: int, copy: Index) -> None:
-        apply, stop, distance = (
-            self._writer.apply,
-            self._tiles.scalar(ring.loop.args[1]),
-            ahead * ring.loop.args[2].const,
-        )
+        apply, stop = self._writer.apply, self._tiles.scalar(ring.loop.args[1])
+        distance = ahead * ring.loop.args[2].const
 
         def start() -> None:
             copies = {ring.loop.regions[0].params[0]: apply("add", index, distance)}

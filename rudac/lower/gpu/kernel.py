@@ -38,12 +38,8 @@ class GpuKernel(Emitter, ABC):
 
     def __init__(self, code: Code, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(code)
-        self.launch, self.interface, self.machine, self.plane_dim = (
-            launch,
-            interface,
-            machine,
-            launch.attrs["plane_dim"],
-        )
+        self.launch, self.interface, self.machine = launch, interface, machine
+        self.plane_dim = launch.attrs["plane_dim"]
         self.memrefs = {buffer: self._binding(at, buffer.dtype) for at, buffer in enumerate(interface.buffers)}
         control = self._binding(len(interface.buffers), U32) if interface.spills else None
         self.scalars.update(interface.unpack(code, lambda at: self._load(control, at)))
@@ -58,9 +54,8 @@ class GpuKernel(Emitter, ABC):
 
     def _array(self, op: Op) -> Memref:
         # A shared array made with `alloca` silently loses its stores on CUDA.
-        maker, space = (
-            ("alloca", self.local_space) if op.name == "local" else ("alloc", ", #gpu.address_space<workgroup>")
-        )
+        maker = "alloca" if op.name == "local" else "alloc"
+        space = self.local_space if op.name == "local" else ", #gpu.address_space<workgroup>"
         bits, size = _bits_of(op.result.dtype), op.attrs["size"]
         type = f"memref<{size}x{type_name(bits)}{space}>"
         return Memref(self.code.handle(f"memref.{maker}() : {type}"), type, op.name, bits, size)

@@ -28,9 +28,8 @@ def cheapest(options: dict[Hashable, list[int]], costs: list[Cost]) -> dict[Hash
             touching[variable][id(cost)] = cost
 
     def combinations(variables: tuple[Hashable, ...]) -> list[dict[Hashable, int]]:
-        return [
-            dict(zip(variables, row, strict=True)) for row in itertools.product(*map(options.__getitem__, variables))
-        ]
+        rows = itertools.product(*(options[variable] for variable in variables))
+        return [dict(zip(variables, row, strict=True)) for row in rows]
 
     def best(variable: Hashable, own: list[Cost], chosen: dict[Hashable, int]) -> tuple[float, int]:
         totals = [(sum(cost.given({**chosen, variable: pick}) for cost in own), pick) for pick in options[variable]]
@@ -53,7 +52,6 @@ def cheapest(options: dict[Hashable, list[int]], costs: list[Cost]) -> dict[Hash
         eliminated.append((variable, own))
     chosen: dict[Hashable, int] = {}
     for variable, own in reversed(eliminated):
-        chosen[variable] = best(variable, own, {v: chosen[v] for cost in own for v in cost.variables if v != variable})[
-            1
-        ]
+        neighbours = {other: chosen[other] for cost in own for other in cost.variables if other != variable}
+        chosen[variable] = best(variable, own, neighbours)[1]
     return chosen

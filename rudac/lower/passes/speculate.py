@@ -70,10 +70,8 @@ class _Guard:
     def test(self) -> Value:
         apply, tests = self.builder.apply, list(self._flags)
         for base, limit, low, high in self._spans.values():
-            first, room = (
-                apply("add", base, constant(low)),
-                apply("sub", apply("max", limit, constant(0)), constant(high - low)),
-            )
+            first = apply("add", base, constant(low))
+            room = apply("sub", apply("max", limit, constant(0)), constant(high - low))
             tests += [apply("le", constant(0), first), apply("lt", first, room)]
         return reduce(partial(apply, "and"), tests, constant(True, BOOL))
 

@@ -136,10 +136,8 @@ def by_queries(problem: Problem, saved: Saved, dq: Mut[Tensor[Any]], adds: bool)
     """Hold a block of queries, and stream the keys past it."""
     config, tiling, batch, head = problem.config, problem.config.by_queries, rd.CUBE_POS_Z, rd.CUBE_POS_Y
     queries = Run(batch, head, (rd.CUBE_COUNT_X - 1 - rd.CUBE_POS_X) * tiling.queries, tiling.queries)
-    reach, of_queries = (
-        find_reach(problem.queries, queries, problem.keys, config.scan),
-        saved.of_queries(queries, problem),
-    )
+    reach = find_reach(problem.queries, queries, problem.keys, config.scan)
+    of_queries = saved.of_queries(queries, problem)
     own = rd.zeros((tiling.queries, config.key_size), config.wide)
     for first in range(reach.begin, reach.end, tiling.keys):
         keys = Run(batch, head // problem.group, first, tiling.keys)

@@ -145,10 +145,8 @@ def attention_backward_step(
         (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
     )
     tensors = heads_first(grad, "grad", layout), q, k, v, heads_first(out, "out", layout), lse
-    views, wide = (
-        (heads_first(dq, "dq", layout), heads_first(dk, "dk", layout), heads_first(dv, "dv", layout)),
-        problem.config.wide,
-    )
+    views = heads_first(dq, "dq", layout), heads_first(dk, "dk", layout), heads_first(dv, "dv", layout)
+    wide = problem.config.wide
     for name, view, x in zip("qkv", views, (q, k, v), strict=True):
         rd.require(view.dtype == wide, f"'d{name}' holds {view.dtype}, but must hold {wide}")
         rd.require(view.shape == x.shape, f"'d{name}' must have the shape of '{name}'")
