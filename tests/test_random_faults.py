@@ -47,3 +47,23 @@ def test_a_product_of_sixteen_lanes_on_each_target(target, tmp_path):
     artifact.save(tmp_path / "square.vmfb")
     rd.load(tmp_path / "square.vmfb")(x, out, cubes=1)
     assert (out == 32).all()
+
+
+@rd.launch
+def put(out: Mut[Array[int]], a: int, b: int):
+    out[0], out[1] = a, b
+
+
+@rd.program
+def used_once_after_a_branch(out: Mut[Array[int]], n: int):
+    kept = chosen = n * n
+    if n > 3:
+        chosen = n % 7
+    total = kept * n
+    put(out, chosen, total, cubes=1)
+
+
+def test_a_value_outlives_the_branch_that_replaces_its_copy():
+    for n, wanted in (3, [9, 27]), (12, [5, 1728]):
+        used_once_after_a_branch(out := np.zeros(2, int), n, device="cpu")
+        assert out.tolist() == wanted

@@ -83,12 +83,16 @@ def _from_word(word: Register, dtype: DType) -> Register:
 class HostCode(Code):
     """Loops and branches carry only i64 and buffers. IREE's jumps corrupt an f64, and values of mixed widths."""
 
+    def _mark(self) -> None:
+        """An instruction that does nothing, and is like no other."""
+        self.emit(f'"vm.trace"() {{event_name = "{len(self._lines)}"}} : () -> ()')
+
     @contextmanager
     def _region(self, opening: str, results: Sequence[Register], yielded: Sequence[Register]) -> Iterator[None]:
         with super()._region(opening, results, yielded):
             yield
-            # This does nothing, but IREE would merge blocks that look alike, and pass what differs in a jump.
-            self.emit(f'"vm.trace"() {{event_name = "{len(self._lines)}"}} : () -> ()')
+            # IREE would merge blocks that look alike, and pass what differs in a jump.
+            self._mark()
 
     @contextmanager
     def repeat(self, state: list[Register]) -> Iterator[None]:
@@ -112,4 +116,7 @@ class HostCode(Code):
             return [*map(_to_word, yielded)]
 
         words = super().branch(condition, partial(as_words, then), partial(as_words, otherwise))
+        # If the first instruction after the arms were the last to use a yielded value, IREE would give its register
+        # to a result, and the other arm would overwrite it.
+        self._mark()
         return [_from_word(word, x.dtype) for word, x in zip(words, yielded, strict=True)]
