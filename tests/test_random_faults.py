@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, f32
@@ -35,6 +36,17 @@ def test_abs_of_arithmetic_on_an_infinite_constant(unit_device):
 
 
 @rd.launch
+def undefined(x: Array, out: Mut[Array], flag: bool):
+    out[0], out[1], out[2] = x[0] * flag, x[0] * 0, x[0] - x[0]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_an_infinity_does_not_cancel(unit_device, dtype):
+    undefined(np.array([np.inf], dtype), out := np.zeros(3, dtype), False, cubes=1, units=1, device=unit_device)
+    assert np.isnan(out).all()
+
+
+@rd.launch
 def square(x: Tensor[f32], out: Mut[Tensor[f32]]):
     tile = x.load((0, 0), (32, 32))
     out.store((0, 0), tile @ tile)
@@ -59,11 +71,13 @@ def used_once_after_a_branch(out: Mut[Array[int]], n: int):
     kept = chosen = n * n
     if n > 3:
         chosen = n % 7
-    total = kept * n
-    put(out, chosen, total, cubes=1)
+    other = 2
+    for _ in range(2):
+        kept, other = other, kept
+    put(out, chosen, kept, cubes=1)
 
 
 def test_a_value_outlives_the_branch_that_replaces_its_copy():
-    for n, wanted in (3, [9, 27]), (12, [5, 1728]):
+    for n, wanted in (3, [9, 9]), (12, [5, 144]):
         used_once_after_a_branch(out := np.zeros(2, int), n, device="cpu")
         assert out.tolist() == wanted

@@ -36,7 +36,11 @@ def assert_right(loaded):
 def test_the_host_code_of_two_targets_stays_apart():
     """IREE's jumps corrupt values of mixed widths, and merging the two would make such jumps."""
     mlir = rd.compile(layer, *SPECS, target=["cpu", "vulkan:plane8"]).mlir
-    host = iree.compile_module(mlir, *iree.SEVERAL_TARGETS, "--compile-to=vm").decode().partition("@__init")[0]
+    host = (
+        iree.compile_module(mlir, *iree.flags_for(["cpu", "vulkan"]), "--compile-to=vm")
+        .decode()
+        .partition("@__init")[0]
+    )
     assert "vm.cond_br" in host
     blocks = re.findall(r"\^bb\d+\((%\w+: .*)\):", host)
     assert not [block for block in blocks if "i32" in block and "i64" in block]

@@ -47,7 +47,7 @@ def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
     parts = [module.Part(traced.program, traced.machine) for traced in traces]
     mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
     ir = "\n".join(target["ir"] for target in targets)
-    flags = iree.SEVERAL_TARGETS if len(traces) > 1 else ()
+    flags = iree.flags_for([traced.machine.driver for traced in traces])
     return Artifact(description.seal(iree.compile_module(mlir, *flags)), ir, mlir, lambda: iree.assembly(mlir, *flags))
 
 

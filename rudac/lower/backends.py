@@ -11,8 +11,9 @@ from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.targets import TARGETS
 
+_FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
 _GPUS = {
-    "vulkan": ('"vulkan-spirv", "vulkan-spirv-fb"', "spirv:v1.3,cap:Shader", VulkanKernel),
+    "vulkan": ('"vulkan-spirv", "vulkan-spirv-fb"', f"spirv:v1.3,cap:Shader,{_FLOAT_CONTROLS}", VulkanKernel),
     "cuda": ('"cuda", "cuda-nvptx-fb"', "+ptx80", CudaKernel),
     "hip": ('"rocm", "rocm-hsaco-fb"', "", HipKernel),
     "metal": ('"metal-spirv", "metal-msl-fb"', "spirv:v1.3,cap:Shader", VulkanKernel),

@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 import signal
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -17,8 +18,14 @@ _FLAGS = (
     "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
 )
-#: Linking would leave each executable with one target, and IREE refuses to load a module unless all have the device's.
-SEVERAL_TARGETS = ("--iree-hal-link-executables=false",)
+
+
+def flags_for(drivers: Sequence[str]) -> tuple[str, ...]:
+    """Linking leaves each executable with one target, and IREE refuses to load a module unless all have the device's.
+
+    It also refuses SPIR-V that preserves infinities.
+    """
+    return ("--iree-hal-link-executables=false",) if len(drivers) > 1 or "vulkan" in drivers else ()
 
 
 def _tool() -> str:

@@ -11,6 +11,7 @@ from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.lower.backends import executable_target, kernel_function
 from rudac.lower.dispatch import Interface
+from rudac.lower.gpu.vulkan import float_modes
 from rudac.lower.hal import DEVICE
 from rudac.lower.host import Function, entry_points
 from rudac.lower.mlir import Code, Register, names, quoted
@@ -65,11 +66,13 @@ class _Kernels:
     def _variant(self, machine: Machine, at: int) -> str:
         kernels, name = self._variants[machine], self._names[at]
         layout, attribute, body = kernels[min(at, len(kernels) - 1)]
-        function = _braces(f"func.func @{name}() attributes {{{attribute}}}", body * (at < len(kernels)), "return")
+        body = body if at < len(kernels) else ""
+        function = _braces(f"func.func @{name}() attributes {{{attribute}}}", body, "return")
+        modes = float_modes(name, body) if machine.driver == "vulkan" else []
         return _braces(
             f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
             f"hal.executable.export public @{name} ordinal(0) layout({layout}) {_GRID}",
-            _braces("builtin.module", function),
+            _braces("builtin.module", function, *modes),
         )
 
     def __str__(self) -> str:

@@ -1,13 +1,13 @@
 """What is Vulkan's own in a unit kernel."""
 
-import math
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from rudac.errors import DeviceError
 from rudac.ir.core import Op
-from rudac.ir.dtypes import U32, UNSIGNED, DType
+from rudac.ir.dtypes import U32, DType
 from rudac.ir.machine import Machine
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.kernel import GpuKernel, Memref
@@ -20,19 +20,14 @@ _FLOAT_OPS = {f"arith.{name.lower()}f": f"spirv.F{name}" for name in ("Add", "Su
 _FLOAT_OPS |= {"arith.extf": "spirv.FConvert", "arith.truncf": "spirv.FConvert", "math.fma": "spirv.GL.Fma"}
 
 
+def float_modes(name: str, body: str) -> list[str]:
+    """Without these a driver may take every float to be finite, and Mesa makes 0 of inf * 0 and of inf - inf."""
+    widths = [bits for bits in (16, 32, 64) if re.search(rf"\bf{bits}\b", body)]
+    return [f'spirv.ExecutionMode @{name} "SignedZeroInfNanPreserve", {bits}' for bits in widths]
+
+
 class _ExactCode(Code):
-    """Without `no_contraction`, a driver turns (a + b) - a into b, x * 0 into 0, and skips roundings to f16."""
-
-    #: A zero that no compiler can know to be one.
-    hidden_zero: Register
-
-    def constant(self, number: Any, dtype: DType, lanes: int = 0) -> Register:
-        """A driver may assume that floats are finite. If Mesa sees the infinity, abs(x - inf) comes out negative."""
-        known = super().constant(number, dtype, lanes)
-        if known.lanes or math.isfinite(number):
-            return known
-        bits = UNSIGNED[dtype.bits]
-        return (known.bitcast(bits) | self.hidden_zero.resize(bits)).bitcast(dtype)
+    """Without `no_contraction`, a driver turns (a + b) - a into b, and skips roundings to f16."""
 
     def value(self, text: str, dtype: DType, lanes: int = 0) -> Register:
         name, _, rest = text.partition(" ")
@@ -56,8 +51,7 @@ class VulkanKernel(GpuKernel):
     local_space = ", #spirv.storage_class<Function>"
 
     def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
-        super().__init__(code := _ExactCode(), launch, interface, machine)
-        code.hidden_zero = self.scalars[interface.cubes] >> 32
+        super().__init__(_ExactCode(), launch, interface, machine)
 
     def emit_atomic(self, op: Op) -> None:
         if op.result.dtype.bits == 64:
