@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rudac.dsl import binding, control, objects, tensors, tiles
+from rudac.dsl import binding, control, lost_changes, objects, tensors, tiles
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import Range, to_python
 from rudac.dsl.context import Cell, current, program_builder
@@ -158,6 +158,7 @@ class Statements(Expressions):
         value = self.consume(node.value) if unpacked else self.visit(node.value)
         for target in node.targets:
             self._assign(target, value)
+        self._warn_if_lost(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
@@ -170,6 +171,13 @@ class Statements(Expressions):
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         read, write = self._place(node.target)
         write(objects.update(OPERATORS[type(node.op)], read(), self.visit(node.value)))
+        self._warn_if_lost(node)
+
+    def _warn_if_lost(self, node: ast.stmt) -> None:
+        source = self.frame.definition.source
+        if (name := lost_changes.changed(node)) and rules.is_tile(self.frame[name.id]):
+            if node in lost_changes.find(source.tree):
+                lost_changes.warn(name.id, source.locate(node, None))
 
     # Simple statements
 
