@@ -49,7 +49,7 @@ from rudac.dsl.intrinsics import (
     where,
     zeros,
 )
-from rudac.dsl.library import isfinite, isnan, philox, rsqrt, sigmoid
+from rudac.dsl.library import clip, empty_like, isfinite, isnan, philox, rint, rsqrt, sigmoid, stack, zeros_like
 from rudac.dsl.tensors import Array, Tensor
 from rudac.dsl.tiles import Tile
 from rudac.dsl.transforms import differentiate, elementwise
@@ -140,6 +140,7 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
     "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",
     "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox", "elementwise", "differentiate",
+    "empty_like", "zeros_like", "stack", "clip", "rint",
     "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
 ]
 # fmt: on

@@ -253,3 +253,19 @@ def test_a_kernel_redefined_in_a_notebook_cell_runs_the_newest(monkeypatch):
         exec(compile(text, "<cell>", "exec"), scope)
         scope["kernel"](out, cubes=1, device="interpret")
         assert out[0] == value
+
+
+@pytest.mark.parametrize(
+    ("body", "remedy"),
+    [
+        ("rd.concatenat", "did you mean rd.concatenate?"),
+        ("rd.sum(x.load(0, 4))", "t.sum()"),
+        ("x.load(0, 4).to(i32)", "astype"),
+        ("x[rd.arange(4)]", "x.gather"),
+        ("t = x.load(0, 4)\nt[t > 0] = 0", "rd.where"),
+        ("t = x.load(0, 4)\nt[::2] = 0", "rd.stack"),
+        ("x.load(0, 4) * np.arange(4)", "Tensor argument"),
+    ],
+)
+def test_a_habit_from_numpy_or_triton_gets_its_remedy(body, remedy, tmp_path):
+    assert remedy in refusal(tmp_path, "launch", body).remedy

@@ -1,5 +1,6 @@
 """Tiles and tensor views against NumPy."""
 
+import linecache
 import math
 
 import ml_dtypes
@@ -233,3 +234,68 @@ def test_a_view_carried_through_a_loop(device):
     out = np.ones((), np.float32)
     total(X, out, cubes=1, device=device)
     assert out == X.sum()
+
+
+@rd.func
+def extremes(xp, t, n):
+    along = t.argmax(0), t.argmin(axis=-1), t[None].argmax(1, keepdims=True)
+    return *along, t.argmax(), t.argmin(keepdims=True), (t > 3).argmax(1), t[:, :1].argmax(1)
+
+
+def test_argmax_finds_the_first_extreme_or_nan(device):
+    awkward = X // 4
+    awkward[0], awkward[1, 2:4] = -np.inf, np.nan
+    for x in X // 4, awkward, X.astype(np.int8):
+        check(extremes, x, device)
+
+
+@rd.func
+def conveniences(xp, t, n):
+    means = t[:2].mean(0), t[:2, :4].mean(), t[:, 1:].mean(axis=1, keepdims=True), (t[:2] > 0).mean(0)
+    joined = xp.stack((t, t * 2)), xp.stack([t[0], t[1], t[2]], axis=-1), xp.stack((t, -t), 1)
+    return *means, *joined, xp.rint(t / 4), xp.rint(t), xp.clip(t, -2, n), xp.zeros_like(t)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_conveniences(dtype, device):
+    check(conveniences, X.astype(dtype), device)
+
+
+@rd.func
+def nearest(xp, t, n):
+    return (xp.rint(t),)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_rint_beside_a_half(dtype, device):
+    halves = np.array([0.5, 1.5, 2.5, 2.0 ** np.finfo(dtype).nmant - 0.5], dtype)
+    x = np.concatenate([halves, np.nextafter(halves, 0), np.nextafter(halves, np.inf), [dtype(np.inf)]])
+    check(nearest, np.concatenate([x, -x]), device)
+
+
+@rd.func
+def clear(row, at):
+    row[at] = 0
+
+
+@rd.func
+def cleared(row):
+    for at in range(2):
+        row[at] = 0
+    return row
+
+
+@rd.launch
+def second_names(x: Mut[Tensor[f32]]):
+    tile = x.load(0, 4)
+    clear(tile, 3)
+    half = tile[2:]
+    half *= 0
+    x.store(0, cleared(tile))
+
+
+def test_a_change_that_only_numpy_would_show_is_warned_of():
+    with pytest.warns(SyntaxWarning) as caught:
+        second_names(x := np.ones(4, np.float32), cubes=1, device="interpret")
+    lines = [linecache.getline(warning.filename, warning.lineno).strip() for warning in caught]
+    assert lines == ["row[at] = 0", "half *= 0"] and x.tolist() == [0, 0, 1, 1]

@@ -116,3 +116,8 @@ def test_benchmark_leaves_out_the_first_call_and_the_setup(monkeypatch):
     monkeypatch.setattr("rudac.jit.timing.perf_counter", lambda: clock[0])
     timing = rd.benchmark(lambda: spend(next(costs)), 0, setup=lambda: spend(5))
     assert (float(timing), str(timing)) == (pytest.approx(0.002), "2.0 ms (from 1.0 to 4.0, in 3 calls)")
+
+
+def test_compiling_a_tuned_kernel_asks_for_a_configuration():
+    with pytest.raises(rd.ArgumentError, match=r"\*\*bump.best"):
+        rd.compile(tuned(), np.zeros(4, np.float32), 1.0)

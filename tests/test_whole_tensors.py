@@ -77,6 +77,15 @@ def test_reductions(device):
 
 
 @rd.program
+def conveniences(x: Tensor[f32]):
+    return rd.stack((x, -x), axis=-1), rd.rint(x / 4), rd.clip(x, -2, 3), rd.zeros_like(x, rd.i32)
+
+
+def test_conveniences(device):
+    check(conveniences, device, numbers(3, 21))
+
+
+@rd.program
 def down_columns(x: Tensor[f32]):
     return x.sum(0), (x > -9).all(0), x.astype(rd.i32).sum(0)
 

@@ -68,7 +68,10 @@ def cube_shape(what: str) -> tuple[int, ...]:
     """The units along each axis, for something that only a unit kernel can do."""
     kernel_builder(what)
     if (units := current().units) is None:
-        raise CompileError(f"{what} is not available in a tile kernel", "launch with units= or elements=")
+        raise CompileError(
+            f"{what} is not available in a tile kernel",
+            "launch with units= or elements=, and use no tiles; or let each cube store its part, and combine those",
+        )
     return units
 
 

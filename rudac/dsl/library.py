@@ -4,7 +4,23 @@ import math
 from typing import Any
 
 from rudac.dsl.definitions import func
-from rudac.dsl.intrinsics import cast, exp, mul_hi, sqrt, unroll, where
+from rudac.dsl.intrinsics import (
+    cast,
+    ceil,
+    comptime,
+    concatenate,
+    empty,
+    exp,
+    floor,
+    maximum,
+    minimum,
+    mul_hi,
+    sqrt,
+    static_assert,
+    unroll,
+    where,
+    zeros,
+)
 from rudac.ir.dtypes import BF16, F16, F32, U32, U64
 
 
@@ -34,6 +50,40 @@ def isnan(x: Any) -> Any:
 def isfinite(x: Any) -> Any:
     """Whether x is neither NaN nor infinite."""
     return abs(x) < math.inf
+
+
+@func
+def clip(x: Any, low: Any, high: Any) -> Any:
+    """x, but at least `low` and at most `high`."""
+    return minimum(maximum(x, low), high)
+
+
+@func
+def rint(x: Any) -> Any:
+    """Round to the nearest whole number, and a half to the even one, keeping the type."""
+    below = floor(x)
+    is_odd = floor(below * 0.5) != below * 0.5
+    return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), ceil(x), below)
+
+
+@func
+def stack(parts: Any, axis: Any = 0) -> Any:
+    """Join tiles or tensors of one shape along a new axis."""
+    rank = len(parts[0].shape) + 1
+    static_assert(-rank <= comptime(axis) < rank, f"axis {axis} is out of range for {rank} axes")
+    return concatenate([part[(*[slice(None)] * (axis % rank), None)] for part in parts], axis)
+
+
+@func
+def zeros_like(x: Any, dtype: Any = None) -> Any:
+    """Zeros in the shape of a tile, or in a program of a tensor."""
+    return zeros(x.shape, x.dtype if dtype is None else dtype)
+
+
+@func
+def empty_like(x: Any, dtype: Any = None) -> Any:
+    """In a program: a new dense tensor of that shape, whose elements are not set."""
+    return empty(x.shape, x.dtype if dtype is None else dtype)
 
 
 @func

@@ -4,7 +4,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from importlib import import_module
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -65,6 +65,11 @@ def _struct_member(owner: Struct, name: str) -> Any:
     return _find_method(owner, name) or get_attribute(owner.cls, name)
 
 
+@cache
+def _public(cls: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(cls) if not name.startswith("_"))
+
+
 def get_attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, ModuleType):
         return read_module(owner, name)
@@ -72,11 +77,10 @@ def get_attribute(owner: Any, name: str) -> Any:
         return _struct_member(owner, name)
     if isinstance(owner, Memory | Value):
         kind: Any = whole_methods().Whole if has_tensors(owner) else Tensor if isinstance(owner, Memory) else Tile
-        facade = kind(owner)
-        offered = hasattr(type(facade), name) and not name.startswith("_")
-        if not offered or (is_number(owner) and not is_tile(owner) and name not in ("dtype", "shape", "astype")):
-            raise CompileError(f"{describe(owner)} has no attribute '{name}'")
-        return getattr(facade, name)
+        offered = ("astype", "dtype", "shape") if is_number(owner) and not is_tile(owner) else _public(kind)
+        if name not in offered:
+            raise CompileError(f"{describe(owner)} has no attribute '{name}'", f"it has {', '.join(offered)}")
+        return getattr(kind(owner), name)
     if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
         return admit(getattr(owner, name))
     owner = to_python(owner, f"the owner of '.{name}'")

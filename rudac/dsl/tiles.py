@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.context import builder
+from rudac.dsl.operators import apply, select
 from rudac.dsl.typing_rules import comptime_int, convert, describe, reshape
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value
@@ -65,6 +66,11 @@ def _dropping(tile: Value, axis: int) -> Type:
 
 
 def _position(item: Any, size: int) -> Value:
+    if rules.is_tile(item):
+        raise CompileError(
+            f"a tile's index must be an integer, not {describe(item)}",
+            "choose by element with rd.where, or read rows of a tensor with x.gather(rows)",
+        )
     position = rules.index(item, "a tile's index")
     if position.const is None:
         return position
@@ -127,7 +133,7 @@ def _replace(tile: Value, axis: int, items: list[Any], part: Value) -> Value:
         return builder().value("insert", [tile, _replace(old, axis, items[1:], part), position], tile.type, axis=axis)
     span = _span(item, size)
     if span.step != 1:
-        raise CompileError("a slice that is assigned to must have step 1")
+        raise CompileError("a slice that is assigned to must have step 1", "interleave with rd.stack and .reshape")
     before, after = ([_slice(tile, axis, rest)] if rest else [] for rest in (range(span.start), range(span.stop, size)))
     return concatenate([*before, _replace(_slice(tile, axis, span), axis + 1, items[1:], part), *after], axis)
 
@@ -158,6 +164,17 @@ def _reduce(kind: str, tile: Value, axis: Any, keepdims: Any) -> Any:
     if comptime_int(keepdims, "keepdims"):
         return reshape(result, tuple(1 if number in axes else size for number, size in enumerate(tile.shape)))
     return result
+
+
+def _place_of(kind: str, tile: Value, axis: Any, keepdims: Any) -> Any:
+    """Where the first extreme is. If there is a NaN, that is the extreme."""
+    along = tile.shape if axis is None else (tile.shape[as_axis(axis, len(tile.shape))],)
+    places = builder().value("iota", [], Type(I64, (math.prod(along),)))
+    later = 0 if axis is None else len(tile.shape) - 1 - as_axis(axis, len(tile.shape))
+    found = apply("or", apply("eq", tile, _reduce(kind, tile, axis, True)), apply("ne", tile, tile))
+    # A tile has few enough elements for 32 bits, of which a vector holds twice as many.
+    candidates = select(found, reshape(convert(places, I32), along + (1,) * later), math.prod(along) - 1)
+    return convert(_reduce("min", candidates, axis, keepdims), I64)
 
 
 def cumsum(tile: Value, axis: Any) -> Value:
@@ -235,6 +252,21 @@ class Tile(Generic[E]):
 
     def sum(self, axis: Axis = None, keepdims: bool = False) -> Any:
         return _reduce("add", _for_adding(self._value), axis, keepdims)
+
+    def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        """It is in f32 for integers."""
+        dtype = self.dtype if self.dtype.is_float else F32
+        total = _reduce("add", convert(self._value, accumulator(rules.summed_as(self.dtype))), axis, keepdims)
+        count = math.prod(self.shape[number] for number in reduced_axes(axis, self.ndim))
+        return convert(apply("div", total, count), dtype)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        """The index of the first maximum, or of the first NaN."""
+        return _place_of("max", self._value, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        """The index of the first minimum, or of the first NaN."""
+        return _place_of("min", self._value, axis, keepdims)
 
     def max(self, axis: Axis = None, keepdims: bool = False) -> Any:
         return _reduce("max", self._value, axis, keepdims)

@@ -116,7 +116,8 @@ def dtype_of(value: Any) -> DType:
     if not is_literal(value):
         if hasattr(value, "not_a_number"):
             raise value.not_a_number()
-        raise CompileError(f"expected a number or a tile, not {describe(value)}")
+        remedy = "pass the array as a Tensor argument, and load it" if getattr(value, "ndim", 0) else None
+        raise CompileError(f"expected a number or a tile, not {describe(value)}", remedy)
     return BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
 
 

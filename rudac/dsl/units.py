@@ -36,7 +36,8 @@ def _units(axis: int | None = None) -> int:
 
 
 def _absolute(axis: int | None = None) -> Any:
-    return apply("add", apply("mul", cube_axis("cube_pos", axis), _units(axis)), _unit(axis))
+    within = _unit(axis)
+    return apply("add", apply("mul", cube_axis("cube_pos", axis), _units(axis)), within)
 
 
 def _family(name: str, read: Callable[[int | None], Any]) -> list[int]:

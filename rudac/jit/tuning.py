@@ -65,6 +65,14 @@ class Tuned(Kernel):
                 keywords[name] = keywords[name]({**config, **dict(values)})
         return keywords
 
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            return super()._bind(args, kwargs)
+        except ArgumentError as error:
+            if any(f"'{name}'" in error.message for name in self._tuned - kwargs.keys()):
+                error.remedy = f"nothing is tuned here, so pass a configuration, such as **{self._name}.best(...)"
+            raise
+
     def _values(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         return self._bind(args, {name: x for name, x in keywords.items() if name not in LAUNCH_KEYWORDS})
 
@@ -74,7 +82,9 @@ class Tuned(Kernel):
             if name != "units" and (name not in hints or hints[name].kind != "comptime"):
                 raise ArgumentError(f"a configuration sets '{name}', which is no Comptime parameter of '{self._name}'")
             if name in kwargs:
-                raise ArgumentError(f"'{name}' is tuned", f"leave it out, or call {self._name}.kernel")
+                raise ArgumentError(
+                    f"'{name}' is tuned", f"leave it out, or call {self._name}.kernel with numbers for its grid"
+                )
 
     def best(self, *args: Any, **kwargs: Any) -> Config:
         """The configuration that this call would use. Nothing is written to its arguments."""
@@ -124,7 +134,7 @@ class Tuned(Kernel):
         return min(times, key=times.__getitem__)
 
     def _time(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> float:
-        """Each run works on fresh copies of the `Mut` arguments."""
+        """Each run works on fresh copies of the `Mut` arguments. The best is what other processes disturb least."""
         cubes, units, elements, device = map(keywords.get, LAUNCH_KEYWORDS)
         launcher, given = self._prepare(self._values(args, keywords), units, elements, device)
         operands, written = list(given), [at for at, p in enumerate(launcher.signature.parameters) if p.mutable]
@@ -133,7 +143,7 @@ class Tuned(Kernel):
             for at in written:
                 operands[at] = _copy(given[at])
 
-        return benchmark(lambda: launcher(operands, cubes, elements), self._seconds, setup=refresh).median
+        return benchmark(lambda: launcher(operands, cubes, elements), self._seconds, setup=refresh).best
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.kernel(*args, **self._keywords(self.best(*args, **kwargs), args, kwargs))

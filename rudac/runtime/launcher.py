@@ -102,6 +102,8 @@ class Launcher:
 
     def _covering(self, cubes: Any, elements: Any) -> list[int]:
         """The grid that has at least so many units."""
+        if isinstance(elements, tuple | list):
+            raise ArgumentError("'elements' is one count, along X", "for more axes, give tuples as cubes= and units=")
         name, units, count = self.signature.name, self.signature.units, int(scalar(elements, I64, "elements"))
         if cubes is not None or not units:
             raise ArgumentError(f"'{name}' takes " + ("cubes= or elements=, not both" if units else "only cubes="))

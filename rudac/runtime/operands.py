@@ -106,7 +106,8 @@ def _from_torch(tensor: Any, name: str) -> Operand:
         raise DeviceError(f"'{name}' is on the device '{tensor.device}', which has no back end", "move it with .cpu()")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ArgumentError(
-            f"'{name}' requires a gradient, and a launch records none", "pass x.detach(), or call under torch.no_grad()"
+            f"'{name}' requires a gradient, and a launch records none",
+            "pass x.detach(), or call under torch.no_grad(); for a gradient, launch in a torch.library.custom_op",
         )
     writable = not tensor.is_neg()
     tensor = tensor if writable else tensor.resolve_neg()
