@@ -47,6 +47,11 @@ def test_example(path, capsys):
     assert capsys.readouterr().out
 
 
+def test_recipes_on_vulkan(vulkan, capsys):
+    runpy.run_path(str(ROOT / "examples/recipes.py"))["check"](vulkan)
+    assert capsys.readouterr().out.count("largest error") == 8
+
+
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python") or commands(x)], ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch):
     """A page's Python runs as one file, and then its commands run in the folder that it leaves."""
