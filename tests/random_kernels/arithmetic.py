@@ -36,7 +36,7 @@ CHOOSING = ("rd.where({flag}, {a}, {b})", "rd.minimum({same}, {twin})", "rd.maxi
 ON_INTEGERS = (
     *(f"{{a}} {operator} {{b}}" for operator in ("*", "//", "%", "&", "|", "^")),
     # A negative count is refused if it is known at compile time.
-    *(f"{{a}} {operator} rd.where(n < 99, {{b}}, 0)" for operator in ("<<", ">>")),
+    *(f"{{a}} {operator} rd.where(n < 99, {{b}}, False)" for operator in ("<<", ">>")),
     *(f"{{same}} {operator} {{literal}}" for operator in ("*", "//", "%", "&")),
     *("{same} << {count}", "{same} >> {count}", "{same} >> ({twin} & 7)", "~{same}", "{same} ** 3"),
     *("rd.mul_hi({same}, {twin})", "rd.cdiv({same}, {twin})", "rd.bitcast({alike}, {dtype})"),
