@@ -15,6 +15,9 @@ from rudac.runtime.devices import SPAWN, Device, thread_count
 
 __all__ = ["current", "rt"]
 
+#: A program's temporaries reuse each other's memory, up to so many bytes and buffers. New memory is zeroed on one core.
+_POOL = "caching:*=*;128mib;64"
+
 
 def _keep_forever(value: Any) -> Any:
     """A buffer does not keep its device alive, and a device's destructor hangs in a forked child."""
@@ -54,7 +57,7 @@ class Process:
 
     def _open(self, which: str | Device) -> Any:
         if isinstance(which, str):
-            return self.driver(which).create_default_device()
+            return self.driver(which).create_default_device(allocators=[_POOL])
         try:
             opened = self.driver(which.machine.driver).create_device(which.gpu.info)
         except (RuntimeError, ValueError) as error:

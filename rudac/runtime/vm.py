@@ -26,6 +26,8 @@ _USAGE = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
 _FAILURES = ValueError, RuntimeError, IndexError, MemoryError
 
 _ALIGNMENT = 64
+#: IREE's pool never lets go of its oldest buffers, so it is emptied after a call that was long enough to fill any.
+_TRIM_AFTER = 1e-3
 _NOTHING = bytearray(_ALIGNMENT)
 
 
@@ -41,7 +43,7 @@ class _Context:
         except _FAILURES as error:
             raise DeviceError(f"the device did not accept '{name}': {str(error).splitlines()[0]}") from None
         self.sizes, self.run = (module.lookup_function(name + suffix) for suffix in (SIZES_SUFFIX, STRIDED_SUFFIX))
-        self.wrap = device.allocator.import_host_allocation
+        self.wrap, self.trim = device.allocator.import_host_allocation, device.allocator.trim
         self.lock, self.no_results = threading.Lock(), rt.VmVariantList(0)
         self.process.holders.add(self)
 
@@ -120,8 +122,11 @@ class CpuModule(_Module):
                     context.invoke(context.run, arguments, context.no_results)
             except _FAILURES as error:
                 raise self._explain(error) from None
+            seconds = perf_counter() - start
             if placement.on_caller or driver != "local-sync":
-                placement.record(perf_counter() - start, size)
+                placement.record(seconds, size)
+            if seconds > _TRIM_AFTER:
+                context.trim()
         return results
 
 
