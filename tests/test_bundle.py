@@ -16,6 +16,7 @@ def test_a_bundle_runs_without_the_compiler(vulkan, tmp_path):
 
     folder, targets = tmp_path / "bundle", [f"--target={vulkan.machine}", f"--target=cpu:{runnable_targets()[-1]}"]
     assert "2 passed" in bundle("build", folder, *targets, "-ktest_gather", cwd=Path(__file__).parents[1])
-    (folder / "rudac" / "lower" / "iree.py").write_text("compile_module = None\n")
+    with (folder / "rudac" / "lower" / "iree.py").open("a") as source:
+        source.write("compile_module = None\n")
     report = bundle("run", "-ktest_gather or test_a_tile_is_a_value", cwd=folder)
     assert "2 failed, 2 passed" in report and "the bundle has no artifact for this call" in report

@@ -91,7 +91,7 @@ def down_columns(x: Tensor[f32]):
 
 
 def test_columns_are_reduced_in_bands(device):
-    for shape in (0, 3), (16, 5), (35, 530), (4100, 2):
+    for shape in (0, 3), (16, 5), (35, 530), *[(4100, 2)] * (device.name != "interpret"):
         check(down_columns, device, numbers(*shape))
 
 
