@@ -299,3 +299,16 @@ def test_a_change_that_only_numpy_would_show_is_warned_of():
         second_names(x := np.ones(4, np.float32), cubes=1, device="interpret")
     lines = [linecache.getline(warning.filename, warning.lineno).strip() for warning in caught]
     assert lines == ["row[at] = 0", "half *= 0"] and x.tolist() == [0, 0, 1, 1]
+
+
+@rd.func
+def interleaving(xp, t, n):
+    pairs = xp.stack((t[:, 1::2], -t[:, ::2]), axis=-1).reshape(3, -1)
+    fours = xp.stack([t[:, at::4] * at for at in (3, 1, 2, 0)], axis=-1).reshape(3, -1)
+    moved = pairs.T, pairs[:, 1:], pairs[n], t.reshape(3, -1, 2).reshape(3, -1), t[:, 2::3], (t > 0)[:, ::2]
+    return pairs, fours, pairs.sum(1), fours @ t.T, *moved
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(12, np.int32), (148, np.float32)])
+def test_interleaving(width, dtype, device):
+    check(interleaving, np.random.default_rng(1).integers(-9, 10, (3, width)).astype(dtype), device)

@@ -85,6 +85,12 @@ def carried(op: Op) -> list[list[Value]]:
     return []
 
 
+def interleaves(op: Op) -> bool:
+    """Whether the op is a reshape that merges a last axis of 2 or 4 into the one before it."""
+    source, shape = op.args[0].shape, op.result.shape
+    return op.name == "reshape" and source[:-2] == shape[:-1] and source[-1] in (2, 4) and source[-1] < shape[-1]
+
+
 def axis_map(op: Op) -> list[int | None] | None:
     """For each result axis of a reindexing op, the operand axis that moves with it, if one does.
 

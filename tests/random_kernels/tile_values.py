@@ -117,15 +117,18 @@ class TileValues(ArithmeticWriter):
     def move(self, shape, dtype, depth):
         axis = self.choices.below(len(shape))
         before, size, after, skip = shape[:axis], shape[axis], shape[axis + 1 :], ":, " * axis
-        kind = self.pick("transpose", "transpose", "reshape", "slice", "concatenate", "gather")
+        kind = self.pick("transpose", "transpose", "reshape", "interleave", "slice", "concatenate", "gather")
         if kind == "transpose":
             order = self.pick(*itertools.permutations(range(len(shape))))
             source = tuple(shape[order.index(at)] for at in range(len(shape)))
             return f"{self.tile(source, dtype, depth)}.transpose{order}"
         if kind == "reshape":
             return f"{self.tile(self.pick(shape[::-1], (math.prod(shape),)), dtype, depth)}.reshape({shape})"
+        if kind == "interleave" and shape[-1] % (ways := self.pick(2, 2, 4)) == 0:
+            parts = ", ".join(self.tile((*shape[:-1], shape[-1] // ways), dtype, 0) for _ in range(ways))
+            return f"rd.stack(({parts}), -1).reshape({shape})"
         if kind == "slice" and size < 100:
-            start, step = self.between(0, 3), self.pick(1, 1, 2)
+            start, step = self.between(0, 3), self.pick(1, 1, 2, 3)
             source = self.tile((*before, start + size * step, *after), dtype, depth)
             return f"{source}[{skip}{start}::{step}][{skip}::{self.pick(1, -1)}]"
         if kind == "concatenate" and size > 1:
@@ -142,6 +145,13 @@ class TileValues(ArithmeticWriter):
             return f"small(rd.cumsum({self.tile(shape, dtype, depth)}, {self.choices.below(len(shape))}), {dtype})"
         axis = self.between(0, len(shape))
         source = self.tile(self.with_axis(shape, axis), self.any_type(), depth)
-        endings = ".sum({axis})", ".max({axis})", ".min({axis})", "[{skip}{index}]", ".{truth}({axis})"
+        endings = (
+            ".sum({axis})",
+            ".max({axis})",
+            ".min({axis})",
+            ".argmax({axis})",
+            "[{skip}{index}]",
+            ".{truth}({axis})",
+        )
         ending = self.form(*endings, axis=axis, skip=":, " * axis, index=self.index, truth=self.pick("any", "all"))
         return f"small({source}{ending}, {dtype})"

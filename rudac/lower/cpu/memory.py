@@ -35,6 +35,12 @@ class Point:
     count: int
     width: int
 
+    @property
+    def is_in_row(self) -> bool:
+        """Whether the lanes are an aligned vector along the last axis."""
+        *outer, last = self.indices
+        return isinstance(last, Ramp) and last.aligned and not any(map(_varies, outer))
+
     def at(self, *indices: Index) -> "Point":
         return Point(indices, self.count, self.width)
 
@@ -95,6 +101,13 @@ class Window:
             offset += 0 if index == 0 else index * stride
         return advance(self.pointer, offset, self.dtype), adjacent
 
+    def _short_step(self, point: Point) -> int:
+        """How far apart the lanes' elements are, if reading all that lies between them beats a gather. Otherwise 0."""
+        varying = [(index, stride) for index, stride in zip(point.indices, self.strides, strict=True) if _varies(index)]
+        if len(varying) != 1 or not isinstance(ramp := varying[0][0], Ramp) or not isinstance(varying[0][1], int):
+            return 0
+        return step if 1 < (step := ramp.step * varying[0][1]) <= 4 else 0
+
     def _encode(self, value: Register) -> Register:
         return encode(value, self.dtype, _stored_as(self.dtype))
 
@@ -113,6 +126,10 @@ class Window:
 
     def read(self, point: Point, mask: Register | None = None, fill: Register | None = None) -> Register:
         """A scalar if every lane has the same position. Lanes outside `mask` get `fill`, and touch no memory."""
+        if not mask and (step := self._short_step(point)):
+            first = point.at(*(index.start if isinstance(index, Ramp) else index for index in point.indices))
+            span = self._access("load", [self._address(first)[0]], (point.count - 1) * step + 1)
+            return decode(span.shuffle([min(lane * step, span.lanes) for lane in range(point.width)]), self.dtype)
         code, (pointer, adjacent) = self.pointer.code, self._address(point)
         if mask or pointer.lanes:
             rest = self._encode((fill or code.constant(0, accumulator(self.dtype))).spread(point.width))

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rudac.ir.core import Op, Value
-from rudac.ir.ops import ELEMENTWISE, axis_map
+from rudac.ir.dtypes import accumulator
+from rudac.ir.ops import ELEMENTWISE, axis_map, interleaves
 from rudac.lower.arithmetic import compute
 from rudac.lower.cpu import loops
 from rudac.lower.cpu.memory import Index, Point, Ramp, Window
@@ -65,7 +66,19 @@ class Tiles(Emitter):
             axis, index = op.attrs["axis"], self.scalar(op.args[1])
             inside = index.indexes(op.args[0].shape[axis])
             return select(inside, self.at(op.args[0], point.with_axis(axis, select(inside, index, 0)), known), 0)
+        if interleaves(op) and point.is_in_row:
+            return self._interleave(op.args[0], point, known)
         return self.at(op.args[0], point.at(*self._source(op, point)), known)
+
+    def _interleave(self, source: Value, point: Point, known: Known) -> Register:
+        """A short vector for each position on the source's last axis, shuffled into one."""
+        (*outer, last), ways, width = point.indices, source.shape[-1], point.width
+        assert isinstance(last, Ramp)
+        run, mixed = Ramp(last.start // ways, aligned=False), self.code.constant(0, accumulator(source.dtype), width)
+        for way in range(ways):
+            part = self.at(source, Point((*outer, run, way), -(-point.count // ways), width), known)
+            mixed = mixed.shuffle([width + lane // ways if lane % ways == way else lane for lane in range(width)], part)
+        return mixed
 
     def _source(self, op: Op, point: Point) -> list[Index]:
         """Where a reindexing op finds the elements at a point."""

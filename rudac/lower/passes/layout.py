@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from rudac.ir.core import Block, Op, Program, Value
-from rudac.ir.ops import ELEMENTWISE, axis_map, carried, view_of
+from rudac.ir.ops import ELEMENTWISE, axis_map, carried, interleaves, view_of
 from rudac.lower.passes.choices import Cost, cheapest
 from rudac.lower.passes.groups import Groups
 from rudac.lower.passes.nests import follow_with
@@ -48,6 +48,8 @@ def _wanted(op: Op, position: int, lanes: int | None, width: int) -> int | None:
         return lanes if position == lanes and operand.shape[lanes] > 1 else None
     if op.name not in ("transpose", "broadcast", "reshape", "slice") or lanes is None:
         return None
+    if interleaves(op):
+        return len(operand.shape) - 2
     axes = axis_map(op)
     axis = _options(operand.shape)[0] if axes is None else axes[lanes]
     return axis if axis is not None and operand.shape[axis] > 1 else None
