@@ -57,7 +57,7 @@ def common(x, y):
 
 @rd.func
 def of_integers(x, y):
-    return *common(x, y), x // y, x % y, x // 3, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3
+    return *common(x, y), x // y, x % y, x // 3, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, x * 7 % 7
 
 
 @rd.func
@@ -80,7 +80,7 @@ def casts(x, y):
 
 @pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS, *FLOATS])
 def test_ops_agree_with_the_interpreter(dtype):
-    function, count = (of_floats, 24) if dtype in FLOATS else (of_integers, 27) if dtype in INTEGERS else (of_flags, 9)
+    function, count = (of_floats, 24) if dtype in FLOATS else (of_integers, 28) if dtype in INTEGERS else (of_flags, 9)
     compare(function, count, *some_pairs(dtype), float if dtype in FLOATS else np.int64)
 
 

@@ -47,6 +47,19 @@ def test_an_infinity_does_not_cancel(unit_device, dtype):
 
 
 @rd.launch
+def wrapping(x: Mut[Array]):
+    x[0] = x[0] * 7 % 7
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.int32, np.uint64])
+def test_a_multiple_that_wraps_has_a_remainder(unit_device, dtype):
+    x = np.array([np.iinfo(dtype).max // 2 - 4], dtype)
+    wanted = x * 7 % 7
+    wrapping(x, cubes=1, units=1, device=unit_device)
+    assert x == wanted != 0
+
+
+@rd.launch
 def square(x: Tensor[f32], out: Mut[Tensor[f32]]):
     tile = x.load((0, 0), (32, 32))
     out.store((0, 0), tile @ tile)

@@ -79,7 +79,8 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
         return _float_divmod(a, b)
     if a.dtype.kind == "u":
         safe = select(b.equals(0), 1, b)
-        return select(b.equals(0), 0, a // safe), a % safe
+        # On a GPU, IREE takes a remainder such as x * 7 % 7 to be 0, although the product may wrap.
+        return select(b.equals(0), 0, whole := a // safe), a - whole * safe
     # The lowest integer divided by -1 traps, as a division by zero does.
     traps = b.equals(0) | b.equals(-1)
     safe = select(traps, 1, b)

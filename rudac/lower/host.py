@@ -14,7 +14,7 @@ from rudac.lower.emitter import Emitter
 from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.hal import BUFFER, VIEW, Hal
 from rudac.lower.mlir import Code, Register, names, quoted, select
-from rudac.lower.virtual_machine import HANDLE, HostCode, compute_floats, refuse_what_it_lacks
+from rudac.lower.virtual_machine import HANDLE, HostCode, compute_on_host, refuse_what_it_lacks
 
 #: Compiles a launch, and returns the name of its kernel.
 Export = Callable[[Op, Interface], str]
@@ -50,8 +50,8 @@ class _Host(Emitter):
 
     def op(self, op: Op) -> None:
         refuse_what_it_lacks(op)
-        if op.name in ELEMENTWISE and any(value.dtype.is_float for value in (*op.args, op.result)):
-            self.scalars[op.result] = compute_floats(op, [self.scalar(arg) for arg in op.args])
+        if op.name in ELEMENTWISE:
+            self.scalars[op.result] = compute_on_host(op, [self.scalar(arg) for arg in op.args])
         elif op.name not in self.skipped:
             super().op(op)
 

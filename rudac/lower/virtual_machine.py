@@ -56,8 +56,13 @@ def _cast(x: Register, dtype: DType) -> Register:
     return select(x >= high, dtype.max, select(x <= low, dtype.min, whole))
 
 
-def compute_floats(op: Op, operands: list[Register]) -> Register:
+def compute_on_host(op: Op, operands: list[Register]) -> Register:
     """The kernels' maths needs tables and a true multiply-add, so the host calls the C library's."""
+    if op.name in ("floordiv", "mod"):
+        # IREE simplifies x * n / n to x, although the product may wrap.
+        return compute(op, [_opaque(operands[0]), operands[1]])
+    if not any(value.dtype.is_float for value in (*op.args, op.result)):
+        return compute(op, operands)
     # IREE simplifies the machine's floats as if they were integers: x != x to false, and x * 0 to 0.
     operands, dtype = [_opaque(x) if x.dtype.is_float else x for x in operands], op.result.dtype
     if op.name == "cast" and dtype is not BOOL:
