@@ -27,8 +27,11 @@ def compare(worker, kinds, first, count):
         digest = hashlib.sha256(source.partition("def run(")[0].encode()).hexdigest()[:12]
         if digest in seen:
             continue
-        seen.add(digest)
         found = worker.failures(kind, seed, source, names := places(kind, seed))
+        # The writers do not follow constants, so now and then an index comes to a negative one, which is refused.
+        if found and all("does not count from the end" in error for error in found.values()):
+            continue
+        seen.add(digest)
         compared.update((kind, name) for name in ["", *names])
         verdict, seconds = "FAILED" if found else "agrees", time.perf_counter() - start
         print(f"{kind} {seed} {digest} {verdict} in {seconds:.1f} s on {' '.join(names)}", flush=True)

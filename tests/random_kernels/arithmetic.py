@@ -39,6 +39,7 @@ ON_INTEGERS = (
     *(f"{{a}} {operator} rd.where(n < 99, {{b}}, False)" for operator in ("<<", ">>")),
     *(f"{{same}} {operator} {{literal}}" for operator in ("*", "//", "%", "&")),
     *("{same} << {count}", "{same} >> {count}", "{same} >> ({twin} & 7)", "~{same}", "{same} ** 3"),
+    *("{same} * 6 // 6", "{same} * 6 % 3"),
     *("rd.mul_hi({same}, {twin})", "rd.cdiv({same}, {twin})", "rd.bitcast({alike}, {dtype})"),
 )
 ON_FLOATS = (
