@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numba
@@ -25,7 +26,7 @@ from benchmarks.matmul import matmul
 from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
 from benchmarks.overheads import overheads
 from benchmarks.programs import programs
-from benchmarks.timing import report
+from benchmarks.timing import Row, report
 from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
 
@@ -57,6 +58,13 @@ GROUPS = {
     )
 }
 
+
+def run(name: str, seconds: float) -> Iterator[Row]:
+    """A group draws the same inputs whichever groups ran before it."""
+    torch.manual_seed(0)
+    return GROUPS[name](seconds)
+
+
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")
 parser.add_argument("--seconds", type=float, default=5, help="the least time to spend on each row")
@@ -66,8 +74,7 @@ if unknown := set(options.groups) - GROUPS.keys():
 
 torch.set_num_threads(thread_count())
 numba.set_num_threads(thread_count())
-torch.manual_seed(0)
 named = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) if os.path.exists("/proc/cpuinfo") else None
 machine = named[1] if named else platform.machine()
-rows = (row for name in options.groups or GROUPS for row in GROUPS[name](options.seconds))
+rows = (row for name in options.groups or GROUPS for row in run(name, options.seconds))
 sys.exit(report(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}", rows))
