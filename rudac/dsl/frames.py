@@ -1,7 +1,6 @@
 """The variables of one call, and the names that it reads from Python."""
 
 import builtins
-import difflib
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -27,6 +26,8 @@ def read_global(namespace: dict[str, Any], name: str) -> Any:
 def read_module(module: ModuleType, name: str) -> Any:
     value = read_global(vars(module), name)
     if value is MISSING and module.__name__ == "rudac":
+        import difflib  # Only this error needs it.
+
         near = " or ".join(f"rd.{other}" for other in difflib.get_close_matches(name, module.__all__, cutoff=0.75))
         raise CompileError(
             f"rudac has no attribute '{name}'",

@@ -62,8 +62,9 @@ def clip(x: Any, low: Any, high: Any) -> Any:
 def rint(x: Any) -> Any:
     """Round to the nearest whole number, and a half to the even one, keeping the type."""
     below = floor(x)
-    is_odd = floor(below * 0.5) != below * 0.5
-    return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), ceil(x), below)
+    half, rest = below * 0.5, x - below
+    is_odd = floor(half) != half
+    return where((rest > 0.5) | ((rest == 0.5) & is_odd), ceil(x), below)
 
 
 @func

@@ -117,12 +117,7 @@ def require(condition: Any, message: str) -> None:
 
 
 def _position(item: Any) -> Value:
-    if rules.is_tile(item):
-        raise CompileError(
-            f"an index must be an integer, not {rules.describe(item)}",
-            "read with x.gather(rows); to write through indices, use a unit kernel",
-        )
-    position = rules.index(item, "an index")
+    position = rules.index(item, "an index", "read with x.gather(rows); to write through indices, use a unit kernel")
     if position.const is not None and position.const < 0:
         raise CompileError(
             f"index {position.const} is out of range: an index into memory does not count from the end",

@@ -66,12 +66,8 @@ def _dropping(tile: Value, axis: int) -> Type:
 
 
 def _position(item: Any, size: int) -> Value:
-    if rules.is_tile(item):
-        raise CompileError(
-            f"a tile's index must be an integer, not {describe(item)}",
-            "choose by element with rd.where, or read rows of a tensor with x.gather(rows)",
-        )
-    position = rules.index(item, "a tile's index")
+    remedy = "choose by element with rd.where, or read rows of a tensor with x.gather(rows)"
+    position = rules.index(item, "a tile's index", remedy)
     if position.const is None:
         return position
     if not -size <= position.const < size:
@@ -168,12 +164,14 @@ def _reduce(kind: str, tile: Value, axis: Any, keepdims: Any) -> Any:
 
 def _place_of(kind: str, tile: Value, axis: Any, keepdims: Any) -> Any:
     """Where the first extreme is. If there is a NaN, that is the extreme."""
-    along = tile.shape if axis is None else (tile.shape[as_axis(axis, len(tile.shape))],)
+    along = tile.shape
+    if axis is not None:
+        size, *later = tile.shape[as_axis(axis, len(tile.shape)) :]
+        along = (size, *[1] * len(later))
     places = builder().value("iota", [], Type(I64, (math.prod(along),)))
-    later = 0 if axis is None else len(tile.shape) - 1 - as_axis(axis, len(tile.shape))
     found = apply("or", apply("eq", tile, _reduce(kind, tile, axis, True)), apply("ne", tile, tile))
     # A tile has few enough elements for 32 bits, of which a vector holds twice as many.
-    candidates = select(found, reshape(convert(places, I32), along + (1,) * later), math.prod(along) - 1)
+    candidates = select(found, reshape(convert(places, I32), along), math.prod(along) - 1)
     return convert(_reduce("min", candidates, axis, keepdims), I64)
 
 

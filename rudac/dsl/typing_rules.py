@@ -174,10 +174,10 @@ def assign(value: Any, dtype: DType, what: str) -> Value:
     return convert(value, dtype)
 
 
-def index(value: Any, what: str) -> Value:
-    """A scalar of any integer type, as the index type."""
+def index(value: Any, what: str, if_tile: str | None = None) -> Value:
+    """A scalar of any integer type, as the index type. `if_tile` is the remedy for a tile in its place."""
     if not is_number(value) or is_tile(value) or not dtype_of(value).is_integer:
-        raise CompileError(f"{what} must be an integer, not {describe(value)}")
+        raise CompileError(f"{what} must be an integer, not {describe(value)}", if_tile if is_tile(value) else None)
     return convert(value, I64)
 
 

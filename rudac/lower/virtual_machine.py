@@ -57,7 +57,7 @@ def _cast(x: Register, dtype: DType) -> Register:
 
 
 def compute_on_host(op: Op, operands: list[Register]) -> Register:
-    """The kernels' maths needs tables and a true multiply-add, so the host calls the C library's."""
+    """An element-wise op, kept from IREE's wrong simplifications."""
     if op.name in ("floordiv", "mod"):
         # IREE simplifies x * n / n to x, although the product may wrap.
         return compute(op, [_opaque(operands[0]), operands[1]])
@@ -68,6 +68,7 @@ def compute_on_host(op: Op, operands: list[Register]) -> Register:
     if op.name == "cast" and dtype is not BOOL:
         return _cast(operands[0], dtype)
     if op.name in _IN_F64:
+        # The kernels' maths needs tables and a true multiply-add, so the host calls the C library's.
         first, *others = (_cast(x, F64) for x in operands)
         return _cast(first.apply(f"vm.{op.name}.f64", *others), dtype)
     return compute(op, operands)

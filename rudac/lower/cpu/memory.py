@@ -1,5 +1,6 @@
 """Positions in tiles, and reading and writing vectors at them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,8 +93,7 @@ class Window:
     def _address(self, point: Point) -> tuple[Register, bool]:
         """The pointer or pointers of a point, and whether its lanes are adjacent elements."""
         terms: list[tuple[Any, Any]] = list(zip(point.indices, self.strides, strict=True))
-        varying = [(index, stride) for index, stride in terms if _varies(index)]
-        adjacent = [(getattr(index, "step", None), stride) for index, stride in varying] == [(1, 1)]
+        adjacent = self._ramp(point) == (1, 1)
         offset: int | Register = 0
         for index, stride in terms:
             if isinstance(index, Ramp):
@@ -101,12 +101,12 @@ class Window:
             offset += 0 if index == 0 else index * stride
         return advance(self.pointer, offset, self.dtype), adjacent
 
-    def _short_step(self, point: Point) -> int:
-        """How far apart the lanes' elements are, if reading all that lies between them beats a gather. Otherwise 0."""
-        varying = [(index, stride) for index, stride in zip(point.indices, self.strides, strict=True) if _varies(index)]
-        if len(varying) != 1 or not isinstance(ramp := varying[0][0], Ramp) or not isinstance(varying[0][1], int):
-            return 0
-        return step if 1 < (step := ramp.step * varying[0][1]) <= 4 else 0
+    def _ramp(self, point: Point) -> tuple[int, int]:
+        """The step and the stride, if the lanes differ only by a ramp along a constant stride. Otherwise zeros."""
+        match [(index, stride) for index, stride in zip(point.indices, self.strides, strict=True) if _varies(index)]:
+            case [(Ramp() as ramp, int() as stride)]:
+                return ramp.step, stride
+        return 0, 0
 
     def _encode(self, value: Register) -> Register:
         return encode(value, self.dtype, _stored_as(self.dtype))
@@ -126,7 +126,8 @@ class Window:
 
     def read(self, point: Point, mask: Register | None = None, fill: Register | None = None) -> Register:
         """A scalar if every lane has the same position. Lanes outside `mask` get `fill`, and touch no memory."""
-        if not mask and (step := self._short_step(point)):
+        if not mask and 1 < (step := math.prod(self._ramp(point))) <= 4:
+            # Reading all that lies between such near elements beats a gather.
             first = point.at(*(index.start if isinstance(index, Ramp) else index for index in point.indices))
             span = self._access("load", [self._address(first)[0]], (point.count - 1) * step + 1)
             return decode(span.shuffle([min(lane * step, span.lanes) for lane in range(point.width)]), self.dtype)
