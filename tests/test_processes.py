@@ -23,6 +23,7 @@ from isolation import isolated, linux_only
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32, u8
 from rudac.lower import iree
+from rudac.runtime import process
 
 pytestmark = linux_only
 #: One runs on the caller's thread, and the other on the workers.
@@ -246,6 +247,9 @@ def test_ctrl_c_at_any_stage_of_a_first_call():
 def footprint():
     """The bytes that malloc has given out, Python's blocks, mappings, files and threads. Resident memory is noisier."""
     gc.collect()
+    # Any slow call empties the pool of temporaries, so what it holds at one moment is chance.
+    for driver in "local-sync", "local-task":
+        process.current.device(driver).allocator.trim()
     statistics = ctypes.CDLL(None).mallinfo2
     statistics.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
     sizes, mappings = statistics().sizes, Path("/proc/self/maps").read_text().count("\n")
