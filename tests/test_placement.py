@@ -23,3 +23,13 @@ def test_the_choice_follows_a_change():
     placement = Placement(1000)
     time_taken(placement, 1000, 2e-4, 5e-4)
     assert time_taken(placement, 1000, 2e-4, 1e-4) < 1.25e-4
+
+
+def test_a_way_is_judged_once_its_data_has_settled():
+    """The caller's first calls after a change are slower than the workers' best."""
+    placement, times, since = Placement(1 << 20), [], 0
+    for _ in range(2000):
+        since = since + 1 if placement.on_caller else 0
+        times.append(1e-4 + 3e-4 * 0.8**since if since else 1.8e-4)
+        placement.record(times[-1], 1 << 20)
+    assert sum(times) / len(times) < 1.3e-4
