@@ -1,4 +1,4 @@
-"""Products with few rows, whose operands both lie along the depth."""
+"""Products with few rows: thin ones, whose operands both lie along the depth, and those with wide strips."""
 
 import numpy as np
 import pytest
@@ -36,3 +36,20 @@ def test_values(sizes, dtype, target, tmp_path, monkeypatch):
         rd.load(tmp_path / "products.vmfb")(a, b, wide, tall, cubes=1)
         assert_array_equal(wide, a @ b.T + np.arange(columns))
         assert_array_equal(tall, 2 * b @ a.T)
+
+
+@rd.launch
+def few_rows(a: Tensor, b: Tensor, out: Mut[Tensor], sizes: Comptime[tuple]):
+    rows, columns, depth = sizes
+    out.store((0, 0), a.load((0, 0), (rows, depth)) @ b.load((0, 0), (depth, columns)))
+
+
+@pytest.mark.parametrize(("sizes", "dtype"), [((2, 301, 37), np.float32), ((1, 128, 16), np.float64)])
+def test_wide_strips(sizes, dtype, target, tmp_path):
+    specs = [rd.Spec((f"rows{at}", f"columns{at}"), dtype) for at in range(3)]
+    rd.compile(few_rows, *specs, sizes, target=target).save(tmp_path / "few_rows.vmfb")
+    launch, random = rd.load(tmp_path / "few_rows.vmfb"), np.random.default_rng(0)
+    for rows, columns, depth in sizes, (1, 1, 3), (1, 65, 16), (sizes[0], sizes[1] - 17, 5):
+        a, b = (random.integers(-9, 9, shape).astype(dtype) for shape in ((rows, depth), (depth, columns)))
+        launch(a, b, out := np.zeros((rows, columns), dtype), cubes=1)
+        assert_array_equal(out, a @ b)

@@ -86,6 +86,9 @@ class Product:
         code, width, target = self.tiles.code, self.tiles.width, self.tiles.target
         across, registers_each = -(-self.length // width), max(1, self.dot.result.dtype.itemsize // 4)
         widest, vectors_needed = target.columns // registers_each, (self.length_needed + (width - 1)) // width
+        if not self.panel and self.height <= 2:
+            # So few rows leave registers for a wider strip, and longer runs of memory stream faster.
+            widest *= 2
         is_short = isinstance(self.height_needed, Register) and self.height <= _FEW * _FEW and across > 1
 
         def tallest(columns: int) -> int:
