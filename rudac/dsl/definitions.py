@@ -23,13 +23,14 @@ LAUNCH_KEYWORDS = ("cubes", "units", "elements", "device")
 class Definition:
     """A function in the language. `role` is the decorator that made it: "func", "launch" or "program"."""
 
-    def __init__(self, function: Any, role: str, checked: bool = True) -> None:
+    def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         if not isinstance(function, FunctionType):
             raise CompileError(f"@rd.{role} decorates a function defined with def, not {function!r}")
         self.function = function
         self.name = function.__name__
         self.role = role
         self.checked = checked
+        self.flush_denormals = flush_denormals
         self.source = Source(function)
         self.signature = inspect.signature(function, follow_wrapped=False)
         self._scope = hints.defining_scope(function.__annotations__)
@@ -75,8 +76,8 @@ class Definition:
 class Decorated:
     """The object that a decorator puts in a function's place."""
 
-    def __init__(self, function: Any, role: str, checked: bool = True) -> None:
-        self._definition = Definition(function, role, checked)
+    def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
+        self._definition = Definition(function, role, checked, flush_denormals)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:

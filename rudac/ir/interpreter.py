@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from rudac.errors import ArgumentError, DeviceError, KernelFault
+from rudac.errors import ArgumentError, DeviceError, KernelFault, Location
 from rudac.ir import arithmetic
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.ops import ELEMENTWISE, cube_position, written_buffers
 from rudac.ir.unit_interpreter import UnitLaunch
+
+
+class DeferredFault(KernelFault):
+    """The first fault of a call that ran to its end. A device may name any one of `locations`."""
+
+    locations: tuple[Location | None, ...] = ()
 
 
 class _View(NamedTuple):
@@ -84,6 +90,9 @@ class _Run:
         self.rehearsal = rehearsal
         self.values: dict[Value, Any] = {}
         self.unwritten: dict[int, Any] = {}
+        #: Without `strict`, the first problem at each place where a device would fault.
+        self.faults: dict[Location | None, str] = {}
+        self.is_checked = True
         self.number = 0
         self.cube: tuple[int, ...] = ()
         self.cubes: tuple[int, ...] = ()
@@ -108,9 +117,15 @@ class _Run:
         return getattr(self, f"run_{op.name}")(op, *args)
 
     def check(self, op: Op, fine: bool, problem: str) -> bool:
-        if self.strict and not fine:
-            raise KernelFault(f"{problem} in cube {self.cube}" if self.cube else problem, location=op.location)
-        return fine
+        if fine:
+            return True
+        problem = f"{problem} in cube {self.cube}" if self.cube else problem
+        if self.strict:
+            raise KernelFault(problem, location=op.location)
+        clips = op.name in ("load", "store", "gather")
+        if not clips and (self.is_checked or op.name not in ("read", "write")):
+            self.faults.setdefault(op.location, problem)
+        return False
 
     def reachable(self, op: Op, view: _View) -> bool:
         return self.check(op, view.valid, "access through a view whose index is out of range")
@@ -155,10 +170,11 @@ class _Run:
             for buffer in written_buffers(op) & self.values.keys():
                 self.unwritten.pop(id(self.values[buffer]), None)
         if "units" in op.attrs:
-            launch = UnitLaunch(op, self.cubes, self.values, self.unwritten, self.strict)
+            launch = UnitLaunch(op, self.cubes, self.values, self.unwritten, self.strict, self.faults)
             for number in range(math.prod(self.cubes)):
                 launch.run_cube(number)
             return []
+        self.is_checked = op.attrs.get("checked", True)
         for number in range(math.prod(self.cubes)):
             self.number = number
             self.cube = tuple(cube_position(self.number, self.cubes, axis) for axis in range(3))
@@ -221,9 +237,16 @@ class _Run:
 def interpret(program: Program, arguments: Sequence[Any], strict: bool = True) -> list[Any]:
     """Run a program on scalars and flat buffers, and return the arrays that it yields.
 
-    With `strict`, whatever a device would paper over raises `KernelFault`.
+    With `strict`, any misstep raises `KernelFault` at once. Without it the program runs as on a device: an element out
+    of range reads as 0 and is not written, and that or an integer division by zero is raised when the call has ended.
     """
     with np.errstate(all="ignore"):
         _Run(strict, rehearsal=True).block(program.body, arguments)
-        views = _Run(strict, rehearsal=False).block(program.body, arguments)
+        run = _Run(strict, rehearsal=False)
+        views = run.block(program.body, arguments)
+    if run.faults:
+        location, problem = next(iter(run.faults.items()))
+        fault = DeferredFault(problem, location=location)
+        fault.locations = tuple(run.faults)
+        raise fault
     return [view.array if view.array.size else view.array.copy() for view in views]

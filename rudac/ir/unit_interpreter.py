@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rudac.errors import KernelFault
+from rudac.errors import KernelFault, Location
 from rudac.ir import arithmetic, matrices
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import by_name
@@ -24,12 +24,22 @@ class _Access(NamedTuple):
 
 
 class UnitLaunch:
-    """`unwritten` marks, by the `id` of each buffer that starts without values, the elements that still have none."""
+    """`unwritten` marks, by the `id` of each buffer that starts without values, the elements that still have none.
+
+    Without `strict`, `faults` gets the first problem at each place where a device would fault.
+    """
 
     def __init__(
-        self, launch: Op, cubes: tuple[int, ...], values: dict[Value, Any], unwritten: dict[int, Any], strict: bool
+        self,
+        launch: Op,
+        cubes: tuple[int, ...],
+        values: dict[Value, Any],
+        unwritten: dict[int, Any],
+        strict: bool,
+        faults: dict[Location | None, str],
     ) -> None:
         self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
+        self.faults = faults
         self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
         shared = {op.result for op in launch.regions[0].walk() if op.name == "shared"}
         self.watched = written_buffers(launch) | shared if strict else set()
@@ -56,7 +66,7 @@ class UnitLaunch:
             args = [self.get(arg) for arg in op.args]
             if op.name in ELEMENTWISE:
                 if op.name in ("floordiv", "mod") and op.result.dtype.is_integer and not self.is_tiled:
-                    self.check(op, active & (args[1] == 0), lambda unit: "integer division by zero")
+                    self.check_as_device(op, active & (args[1] == 0), lambda unit: "integer division by zero")
                 results = arithmetic.evaluate(op.name, args, op.result.dtype)
             else:
                 results = getattr(self, f"run_{op.name}")(op, active, *args)
@@ -70,6 +80,13 @@ class UnitLaunch:
     def check(self, op: Op, faulty: Any, problem: Callable[[int], str]) -> None:
         if self.strict and faulty.any():
             raise self.fault(op, unit := int(faulty.argmax()), problem(unit))
+
+    def check_as_device(self, op: Op, faulty: Any, problem: Callable[[int], str]) -> None:
+        """A check that devices make too."""
+        self.check(op, faulty, problem)
+        is_checked = op.name in ELEMENTWISE or self.launch.attrs.get("checked", True)
+        if not self.strict and is_checked and op.location not in self.faults and faulty.any():
+            self.faults[op.location] = self.fault(op, unit := int(faulty.argmax()), problem(unit)).message
 
     # Control
 
@@ -147,14 +164,14 @@ class UnitLaunch:
         (buffer, valid, places, *layout), source = view, view_of(op.args[0]).buffer
         sizes, inside = layout[: len(indices)], valid
         checked = active & (not self.is_tiled or op.attrs.get("safe", False))
-        self.check(op, checked & ~valid, lambda unit: "access through a view whose index is out of range")
+        self.check_as_device(op, checked & ~valid, lambda unit: "access through a view whose index is out of range")
         for index, size, stride in zip(indices, sizes, layout[len(indices) :], strict=True):
             inside, places = inside & (index >= 0) & (index < size), places + index * stride
 
         def position(unit: int) -> tuple[int, ...]:
             return tuple(int(index[unit]) for index in indices)
 
-        self.check(
+        self.check_as_device(
             op,
             checked & ~inside,
             lambda unit: f"index {position(unit)} is out of range for shape {tuple(int(size[unit]) for size in sizes)}",

@@ -49,8 +49,8 @@ def device_for(operands: list[Any], named: Any) -> devices.Device:
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
-    def __init__(self, function: Any, role: str, checked: bool = True) -> None:
-        super().__init__(function, role, checked)
+    def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
+        super().__init__(function, role, checked, flush_denormals)
         self._variants: dict[Hashable, tuple[_Variant, ...]] = {}
         self._turns: dict[Hashable, RLock] = {}
         self._hints: list[tuple[int, Hint, str]] = []
@@ -126,15 +126,22 @@ class _Wrapped(Kernel):
 
 
 @overload
-def launch(function: Callable[..., None], *, checked: bool = True) -> Callable[..., None]: ...
+def launch(
+    function: Callable[..., None], *, checked: bool = True, flush_denormals: bool = False
+) -> Callable[..., None]: ...
 @overload
-def launch(*, checked: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]: ...
-def launch(function: Any = None, *, checked: bool = True) -> Any:
+def launch(
+    *, checked: bool = True, flush_denormals: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]: ...
+def launch(function: Any = None, *, checked: bool = True, flush_denormals: bool = False) -> Any:
     """Make a kernel, called with `cubes=`, and for a unit kernel `units=`, or with `elements=`.
 
-    With `checked=False`, indexing an element is not checked.
+    With `checked=False`, indexing an element is not checked. With `flush_denormals=True`, the CPU takes denormal
+    numbers for zero, which is faster where they occur.
     """
-    return partial(launch, checked=checked) if function is None else Kernel(function, "launch", checked)
+    if function is None:
+        return partial(launch, checked=checked, flush_denormals=flush_denormals)
+    return Kernel(function, "launch", checked, flush_denormals)
 
 
 @overload
