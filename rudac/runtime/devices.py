@@ -11,6 +11,7 @@ from typing import Any
 
 from rudac.errors import DeviceError
 from rudac.ir.machine import Machine
+from rudac.runtime import cgroups
 from rudac.runtime.gpus import CUDA_GENERATIONS, REMEDIES, Gpu, cuda_machine, gpus, vulkan_machine
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
@@ -151,10 +152,15 @@ def host_target() -> str:
     return chosen or targets[0]
 
 
+def usable_cpus() -> int:
+    """The CPUs that the process may run on, or as many as its quota of CPU time pays for."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, cgroups.cpu_quota() or allowed)
+
+
 def thread_count() -> int:
     """`RUDAC_THREADS`, or one for each CPU that the process may use. IREE's scheduler takes at most 64."""
     setting = os.environ.get("RUDAC_THREADS")
     if setting and not (setting.isdecimal() and int(setting) > 0):
         raise DeviceError(f"RUDAC_THREADS must be a positive integer, not {setting!r}")
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(int(setting or usable), 64)
+    return min(int(setting or usable_cpus()), 64)
