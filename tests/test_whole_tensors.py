@@ -1,5 +1,7 @@
 """A program's operations on whole tensors. Each body is also plain NumPy, which is the reference."""
 
+import itertools
+import math
 from types import FunctionType, SimpleNamespace
 
 import numpy as np
@@ -124,6 +126,61 @@ def test_a_reshape_is_a_view_when_it_is_one_in_numpy(device):
     check(reshapes, device, numbers(6, 4).T, 8)
     with pytest.raises(rd.ArgumentError, match="number of elements"):
         reshapes(numbers(4, 6), 5, device=device)
+
+
+@rd.program
+def regroups(x: Mut[Tensor[f32]], a: int, b: int, c: int):
+    y = x.reshape(a, b, c)
+    y += 100
+    x *= 2
+    return y, x.reshape(-1)[::-1]
+
+
+def test_reshapes_of_any_strides_alias_as_in_numpy():
+    keys = np.s_[:, :, :4], np.s_[:, ::2, :], np.s_[::-1, :1, ::3], np.s_[:, :, :1], np.s_[:1, :3], np.s_[:, :0]
+    for key, order in itertools.product(keys, [(0, 1, 2), (1, 0, 2), (2, 0, 1)]):
+        size = np.empty((2, 4, 6))[key].size
+        shapes = [shape for shape in itertools.product(range(13), repeat=3) if math.prod(shape) == size]
+        for shape in shapes[:: len(shapes) // 4]:
+            ours, theirs = np.tile(numbers(2, 4, 6), (2, 1, 1, 1))
+            found = regroups(ours[key].transpose(order), *shape, device="interpret")
+            wanted = regroups.__wrapped__(theirs[key].transpose(order), *shape)
+            for result, reference in zip((*found, ours), (*wanted, theirs), strict=True):
+                assert_array_equal(result, reference)
+
+
+@rd.program
+def scalars(x: Mut[Tensor[f32]], cell: Mut[Tensor[f32]], trips: int):
+    total, element, derived, product = x.sum(), x[0], -x.max() * 2, x @ x
+    before = total, element, derived, product
+    total += 1
+    element -= 1
+    derived *= 3
+    product /= 2
+    view, apart, chosen = x[1, ...], total.reshape(1), rd.where(total > 0, total, element)
+    view += 5
+    apart += 5
+    also_chosen, either = chosen, cell
+    chosen += 1
+    for _ in range(trips):
+        either = either + x[2]
+    older = either
+    either += 7
+    return *before, total, element, derived, product, apart, also_chosen, older, either
+
+
+def test_results_without_axes_are_scalars(device):
+    for trips in (0, 2):
+        check(scalars, device, numbers(5), np.array(3, np.float32), trips)
+
+
+def test_a_scalar_cannot_be_written_to():
+    @rd.program
+    def overwrite(x: Tensor[f32]):
+        x.sum()[...] = 0
+
+    with pytest.raises(rd.CompileError, match="cannot be changed in place"):
+        overwrite(numbers(2))
 
 
 @rd.program

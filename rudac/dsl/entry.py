@@ -1,7 +1,7 @@
 """Tracing a kernel or a program from the top, into IR and a signature."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rudac.dsl import binding, calls, launching, objects, python_builtins, tensors  # noqa: F401 - registers Python's builtins
@@ -17,7 +17,6 @@ from rudac.dsl.tensors import Memory
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
-from rudac.ir.dtypes import BOOL
 from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of
 from rudac.ir.signature import Parameter, Signature
@@ -80,8 +79,9 @@ class _Entry:
         rank = len(parameter.shape)
         sizes = tuple(self.size(given, axis, layout[axis]) for axis in range(rank))
         strides = tuple(constant(1) if axis == parameter.unit_axis else layout[rank + axis] for axis in range(rank))
-        valid = constant(True, BOOL)
-        return Memory(parameter.name, buffer, parameter.mutable, valid, offset, sizes, strides, tensors.new_origin())
+        origin = tensors.new_origin()
+        memory = Memory(parameter.name, buffer, parameter.mutable, tensors.TRUE, offset, sizes, strides, origin)
+        return memory if parameter.mutable else replace(tensors.as_result(memory), is_input=True)
 
     def pinnable(self, param: Value, axis: int | None, example: Any) -> None:
         if example is not None:

@@ -1,6 +1,7 @@
 """The builtins of the `rd` namespace that are not written in the language itself."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -172,7 +173,9 @@ def bitcast(value: Any, dtype: Any) -> Any:
 @builtin
 def where(condition: Any, yes: Any, no: Any) -> Any:
     """`yes` where the condition holds, and `no` elsewhere."""
-    return objects.each(operators.select, condition, yes, no)
+    chosen = objects.each(operators.select, condition, yes, no)
+    # Unlike NumPy's arithmetic, its `where` never gives a scalar.
+    return replace(chosen, is_scalar=tensors.FALSE) if objects.has_tensors(chosen) else chosen
 
 
 @builtin

@@ -17,12 +17,18 @@ def changed(node: ast.AST) -> ast.Name | None:
     return target if isinstance(target, ast.Name) else None
 
 
+def _is_view(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return isinstance(node.func, ast.Attribute) and node.func.attr in ("reshape", "transpose")
+    return isinstance(node, ast.Name | ast.Subscript | ast.Attribute)
+
+
 @lru_cache(maxsize=256)
 def find(function: ast.FunctionDef) -> set[ast.AST]:
     nodes = list(ast.walk(function))
     second_names = {node.arg for node in nodes if isinstance(node, ast.arg)}
     for node in nodes:
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name | ast.Subscript | ast.Attribute):
+        if isinstance(node, ast.Assign) and _is_view(node.value):
             second_names |= {target.id for target in node.targets if isinstance(target, ast.Name)}
     changes = {name: node for node in nodes if (name := changed(node)) and name.id in second_names}
     reads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]

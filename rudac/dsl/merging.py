@@ -78,9 +78,8 @@ def _open(value: Any, cells: Cells) -> _Node | None:
     if isinstance(value, Memory):
         # Only a program can choose between buffers.
         tag = (value.buffer.dtype if in_program() else value.buffer, len(value.sizes))
-        return _Node(
-            tag, (value.buffer, value.origin, value.valid, value.offset, *value.sizes, *value.strides), (value,)
-        )
+        parts = value.buffer, value.origin, value.is_scalar, value.valid, value.offset, *value.sizes, *value.strides
+        return _Node(tag, parts, (value,))
     if isinstance(value, Struct):
         return _Node(value.cls, tuple(cells[value, item.name] for item in value.cls.__rudac_struct__.fields), (value,))
     return None
@@ -218,10 +217,12 @@ def fill(template: Any, values: Iterator[Value], holder: Cell | None = None) -> 
         unchanged = all(new is old for new, old in zip(parts, sample, strict=True))
         return sample if unchanged else getattr(sample, "_make", tuple)(parts)
     if isinstance(sample, Memory):
-        buffer, origin, valid, offset, *layout = parts
+        buffer, origin, is_scalar, valid, offset, *layout = parts
         rank, mutable = len(sample.sizes), all(source.mutable for source in template.sources)
         name = next(source.name for source in template.sources if source.mutable == mutable)
-        return Memory(name, buffer, mutable, valid, offset, tuple(layout[:rank]), tuple(layout[rank:]), origin)
+        sizes, strides = tuple(layout[:rank]), tuple(layout[rank:])
+        is_input = all(source.is_input for source in template.sources)
+        return Memory(name, buffer, mutable, valid, offset, sizes, strides, origin, is_scalar, is_input)
     copy = Struct(sample.cls, sample.bindings, any(source.sealed for source in template.sources), holder)
     fields = sample.cls.__rudac_struct__.fields
     current().cells.update({(copy, item.name): part for item, part in zip(fields, parts, strict=True)})

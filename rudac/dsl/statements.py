@@ -6,7 +6,7 @@
 import ast
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -170,8 +170,20 @@ class Statements(Expressions):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         read, write = self._place(node.target)
-        write(objects.update(OPERATORS[type(node.op)], read(), self.visit(node.value)))
+        write(self._update(OPERATORS[type(node.op)], read(), self.visit(node.value)))
         self._warn_if_lost(node)
+
+    def _update(self, name: str, left: Any, right: Any) -> Any:
+        """As in NumPy, a scalar is replaced, and a tensor without axes changes in place."""
+        if not objects.has_tensors(left) or left.sizes:
+            return objects.update(name, left, right)
+
+        def in_place() -> Any:
+            tensor = replace(left, is_scalar=tensors.FALSE)
+            tensor.require_mutable()
+            return objects.update(name, tensor, right)
+
+        return self.choose(known(left.is_scalar), lambda: objects.operate(name, left, right), in_place)
 
     def _warn_if_lost(self, node: ast.stmt) -> None:
         source = self.frame.definition.source

@@ -5,7 +5,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rudac.dsl import typing_rules as rules
-from rudac.dsl.context import builder, current, kernel_builder
+from rudac.dsl.context import builder, current, in_program, kernel_builder
 from rudac.dsl.operators import apply, ceil_div, product, select
 from rudac.dsl.specialise import static
 from rudac.dsl.tiles import Tile, as_tile, expand_key, permutation
@@ -17,6 +17,7 @@ E = TypeVar("E", covariant=True)
 
 #: No allocation comes near this, and the product of two such sizes in bytes would overflow.
 _MAX_ELEMENTS = 1 << 44
+TRUE, FALSE = constant(True, BOOL), constant(False, BOOL)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +35,10 @@ class Memory:
     sizes: tuple[Value, ...]
     strides: tuple[Value, ...]
     origin: Value
+    #: Whether NumPy would have a scalar here, and not an array without axes. It may differ between paths.
+    is_scalar: Value = FALSE
+    #: Whether it is part of a read-only argument, which no other name can change either.
+    is_input: bool = False
 
     def not_a_number(self) -> CompileError:
         """The error for using this as a scalar or a tile, as happens when an argument has an axis too many."""
@@ -52,6 +57,11 @@ class Memory:
     def require_mutable(self) -> None:
         if not self.mutable:
             raise CompileError(f"'{self.name}' is read-only", "declare the parameter as Mut[...] to write to it")
+        if self.is_scalar.const is not False:
+            raise CompileError(
+                f"this scalar from '{self.name}' cannot be changed in place",
+                "assign to its variable, or make a tensor of it with rd.full((), s)",
+            )
 
     def writable_view(self) -> Value:
         self.require_mutable()
@@ -64,7 +74,12 @@ def new_origin() -> Value:
 
 
 def dense(name: str, buffer: Value, sizes: tuple[Value, ...]) -> Memory:
-    return Memory(name, buffer, True, constant(True, BOOL), constant(0), sizes, dense_strides(sizes), new_origin())
+    return Memory(name, buffer, True, TRUE, constant(0), sizes, dense_strides(sizes), new_origin())
+
+
+def as_result(memory: Memory) -> Memory:
+    """What NumPy computes is a scalar if it has no axes."""
+    return replace(memory, is_scalar=FALSE if memory.sizes else TRUE)
 
 
 def may_share(a: Memory, b: Memory) -> bool:
@@ -153,6 +168,8 @@ def element_indices(memory: Memory, key: Any) -> list[Value] | None:
     if used > len(memory.sizes) and not isinstance(key, rules.List):
         raise rank_error(memory, f"a subscript with {used} indices")
     items = expand_key(key, len(memory.sizes))
+    if in_program() and any(item is Ellipsis for item in rules.as_tuple(key)):
+        return None  # As in NumPy, `x[i, ...]` is a view even if no axis is left.
     return None if any(item is None or isinstance(item, slice) for item in items) else [*map(_position, items)]
 
 

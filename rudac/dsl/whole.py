@@ -74,7 +74,7 @@ def each(rule: Rule, operands: Sequence[Any]) -> Memory:
     dtype, what = _dtype_of(rule, operands), _names(operands)
     sizes = common_sizes([x.sizes for x in operands if isinstance(x, Memory)], what)
     name = next(x.name for x in operands if isinstance(x, Memory))
-    return fill(allocate(name, sizes, dtype), lambda at, *values: rule(*values), operands, what)
+    return tensors.as_result(fill(allocate(name, sizes, dtype), lambda at, *values: rule(*values), operands, what))
 
 
 def copy(x: Memory) -> Memory:
@@ -153,4 +153,4 @@ def matmul(left: Any, right: Any) -> Memory:
     else:
         _launch(kernels.multiply_tiles, cubes, None, out, a, b, wide, min(a.sizes[-1].const or side, side))
     sizes = (*batch, *[rows] * (len(left.sizes) > 1), *[columns] * (len(right.sizes) > 1))
-    return replace(out, sizes=sizes, strides=tensors.dense_strides(sizes))
+    return tensors.as_result(replace(out, sizes=sizes, strides=tensors.dense_strides(sizes)))

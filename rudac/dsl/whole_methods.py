@@ -17,7 +17,7 @@ from rudac.ir.dtypes import BOOL, F32, DType, accumulator
 
 @calls.builtin
 def _dense_copy(x: Memory, sizes: Sizes) -> Memory:
-    return replace(whole.copy(x), sizes=sizes, strides=tensors.dense_strides(sizes))
+    return replace(whole.copy(x), sizes=sizes, strides=tensors.dense_strides(sizes), is_scalar=tensors.FALSE)
 
 
 @func
@@ -31,10 +31,10 @@ def _converted(x: Memory, dtype: DType) -> Memory:
 
 class Whole(Tensor[Any]):
     def copy(self) -> Any:
-        return whole.copy(self._memory)
+        return replace(whole.copy(self._memory), is_scalar=self._memory.is_scalar)
 
     def astype(self, dtype: Any) -> Any:
-        return objects.cast(self._memory, rules.as_dtype(dtype))
+        return replace(objects.cast(self._memory, rules.as_dtype(dtype)), is_scalar=self._memory.is_scalar)
 
     def reshape(self, *shape: Any) -> Any:
         sizes = new_sizes(self._memory, rules.as_tuple(*shape) if len(shape) == 1 else shape)
@@ -50,7 +50,7 @@ class Whole(Tensor[Any]):
             x = whole.reduce_axis(kind, x, number, accumulator(dtype))
         x = x if axes else self.astype(accumulator(dtype))
         kept = tuple(None if number in axes else slice(None) for number in range(self.ndim))
-        return tensors.view_item(x, kept) if rules.comptime_int(keepdims, "keepdims") else x
+        return tensors.as_result(tensors.view_item(x, kept) if rules.comptime_int(keepdims, "keepdims") else x)
 
     def _extreme(self, kind: str, axis: Axis, keepdims: Any) -> Memory:
         for number in self._axes(axis):

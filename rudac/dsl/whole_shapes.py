@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.operators import apply, product, select
 from rudac.dsl.tensors import Memory, dense_strides, require
+from rudac.dsl.typing_rules import known
 from rudac.errors import CompileError
 from rudac.ir.core import Value, constant
 
 Sizes = tuple[Value, ...]
+#: The size and the stride of each axis.
+Axes = list[tuple[Value, Value]]
 
 
 def same(a: Value, b: Value) -> Any:
@@ -68,8 +71,39 @@ def new_sizes(x: Memory, shape: Sequence[Any]) -> Sizes:
     return tuple(sizes)
 
 
+def _walked(old: Axes, new: Sizes) -> tuple[Sizes, Any]:
+    """Strides for the new axes that continue the last old one, and whether that one stride walks all the old axes."""
+    step, walks = old[-1][1] if old else constant(1), True
+    for (size, stride), dense in zip(old, dense_strides(tuple(size for size, _ in old)), strict=True):
+        walks = apply("and", walks, apply("or", same(stride, apply("mul", dense, step)), apply("le", size, 1)))
+    return tuple(apply("mul", dense, step) for dense in dense_strides(new)), walks
+
+
+def _regrouped_in_runs(old: Axes, new: Sizes) -> tuple[Sizes, Any]:
+    """NumPy's rule: wherever an old axis does not continue the one after it, a new axis must begin as well.
+
+    Axes of size 1 do not count. An axis begins at its stride in a dense tensor.
+    """
+    old_starts, new_starts = dense_strides(tuple(size for size, _ in old)), dense_strides(new)
+    strides, fits, continued = list[Value](), True, old[-1][1]
+    for (size, stride), start in zip(old[::-1], old_starts[::-1], strict=True):
+        is_single = apply("eq", size, 1)
+        excuses = [is_single, same(stride, continued), *(same(start, other) for other in new_starts)]
+        fits = apply("and", fits, reduce(partial(apply, "or"), excuses))
+        continued = select(is_single, continued, apply("mul", stride, size))
+    continued = old[-1][1]
+    for new_size, new_start in zip(new[::-1], new_starts[::-1], strict=True):
+        for (size, stride), start in zip(old, old_starts, strict=True):
+            continued = select(apply("and", same(start, new_start), apply("ne", size, 1)), stride, continued)
+        strides.insert(0, continued)
+        continued = apply("mul", continued, new_size)
+    return tuple(strides), apply("or", fits, apply("eq", product(new), 0))
+
+
 def regrouped(x: Memory, sizes: Sizes) -> tuple[Memory, Any]:
-    """`x` with other sizes, and whether that view is right: one stride has to walk all the axes that change."""
+    """`x` with other sizes, and whether that view is right. It is wherever NumPy's reshape gives a view."""
+    if sizes and not x.sizes and x.is_scalar.const:
+        return replace(x, sizes=sizes, strides=dense_strides(sizes)), False
     old, before, after = list(zip(x.sizes, x.strides, strict=True)), list[Value](), list[Value]()
     new = list(sizes)
     while old and new and old[0][0].key == new[0].key:
@@ -79,8 +113,8 @@ def regrouped(x: Memory, sizes: Sizes) -> tuple[Memory, Any]:
         after.insert(0, old.pop()[1])
         del new[-1]
     old = [axis for axis in old if axis[0].const != 1]
-    step, walks = old[-1][1] if old else constant(1), True
-    for (size, stride), dense in zip(old, dense_strides(tuple(size for size, _ in old)), strict=True):
-        walks = apply("and", walks, apply("or", same(stride, apply("mul", dense, step)), apply("le", size, 1)))
-    middle = [apply("mul", dense, step) for dense in dense_strides(tuple(new))]
-    return replace(x, sizes=sizes, strides=(*before, *middle, *after)), walks
+    middle, is_right = _walked(old, tuple(new))
+    # A copy of an input cannot be told from a view, and the simpler rule keeps a stride of 1 known to the kernels.
+    if known(is_right) is not True and (known(is_right) is False or not x.is_input):
+        middle, is_right = _regrouped_in_runs(old, tuple(new))
+    return replace(x, sizes=sizes, strides=(*before, *middle, *after)), is_right
