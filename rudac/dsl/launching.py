@@ -102,7 +102,7 @@ def _refuse_lost_changes(definition: Definition, arguments: dict[str, Any], befo
                 )
 
 
-def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool) -> None:
+def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool, flush_denormals: bool = False) -> None:
     trace = current()
     total, fits = constant(1), True
     for count in grid.cubes:
@@ -125,7 +125,8 @@ def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool) -> Non
     for op in block.walk() if grid.units else ():
         if any(result.type.is_tile for result in op.results):
             raise CompileError("a tile is not available in a unit kernel", "launch with cubes= alone", op.location)
-    trace.builder.emit("launch", grid.cubes, [], [block], name=name, checked=checked, **shape)
+    flushing = {"flush_denormals": True} if flush_denormals else {}
+    trace.builder.emit("launch", grid.cubes, [], [block], name=name, checked=checked, **shape, **flushing)
 
 
 def launch_kernel(definition: Definition, grid: Grid, arguments: dict[str, Any], body: Callable[[], Any]) -> None:
@@ -138,4 +139,4 @@ def launch_kernel(definition: Definition, grid: Grid, arguments: dict[str, Any],
         return result
 
     _require_apart(definition.name, arguments)
-    launch(definition.name, grid, checked_body, definition.checked)
+    launch(definition.name, grid, checked_body, definition.checked, definition.flush_denormals)
