@@ -59,6 +59,8 @@ def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.setattr(rd, "benchmark", partial(rd.benchmark, seconds=0))
     if source := "\n".join(blocks(page, "python")):
         assert "assert" in source
+        for extra in re.findall(r"^\s*(?:import|from) (?:rudac\.)?(torch|transformers)\b", source, re.MULTILINE):
+            pytest.importorskip(extra)
         Path("snippets.py").write_text(source)
         runpy.run_path(str(tmp_path / "snippets.py"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
