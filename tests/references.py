@@ -1,71 +1,146 @@
-"""The layers' plain algorithms in torch, and the comparison of an op's error with theirs."""
+"""The layers' plain algorithms in NumPy, and the comparison of an op's error with theirs.
+
+Each computes in the type of its arguments. It returns its results, and a function from their gradients to those of
+the arguments. `test_references.py` checks those functions.
+"""
 
 from itertools import pairwise
 
 import numpy as np
-import pytest
 
 import rudac as rd
 
-torch = pytest.importorskip("torch")
-functional = torch.nn.functional
+
+def sigmoid(z):
+    small = np.exp(-abs(z))
+    return np.where(z < 0, small, 1) / (1 + small)
 
 
-def spans(x, cu_seqlens):
-    """Each sequence's row of the batch, and its tokens there."""
+def silu(z):
+    return z * sigmoid(z)
+
+
+def silu_slope(z):
+    return sigmoid(z) * (1 + z * sigmoid(-z))
+
+
+def sigmoid_gate(x, z):
+    return [x * sigmoid(z)], lambda grad: [grad * sigmoid(z), grad * x * sigmoid(z) * sigmoid(-z)]
+
+
+def softplus_gate(x, z):
+    gate = np.logaddexp(0, z)[..., None]
+    return [x * gate], lambda grad: [grad * gate, (grad * x).sum(-1) * sigmoid(z)]
+
+
+def normalized(x, eps, reduce):
+    """The last axis over the root of its squares' sum or mean, and the function that carries a gradient back."""
+    length = np.sqrt(reduce(x * x, axis=-1, keepdims=True) + eps)
+    unit = x / length
+    return unit, lambda grad: (grad - unit * reduce(grad * unit, axis=-1, keepdims=True)) / length
+
+
+def gated_rms_norm(x, z, weight, eps=1e-6):
+    unit, through_norm = normalized(x, eps, np.mean)
+
+    def backward(grad):
+        dweight = (grad * unit * silu(z)).reshape(-1, len(weight)).sum(0)
+        return [through_norm(grad * silu(z) * weight), grad * unit * weight * silu_slope(z), dweight]
+
+    return [unit * weight * silu(z)], backward
+
+
+def sequences(x, cu_seqlens):
+    """For each sequence, the row of the batch and the position of each of its tokens."""
     if cu_seqlens is None:
-        return [(row, slice(None)) for row in range(len(x))]
-    return [(0, slice(*ends)) for ends in pairwise(cu_seqlens.tolist())]
+        return [[(row, token) for token in range(x.shape[1])] for row in range(len(x))]
+    return [[(0, token) for token in range(*ends)] for ends in pairwise(cu_seqlens.tolist())]
+
+
+def outer(keys, values):
+    return keys[:, :, None] * values[:, None, :]
+
+
+def read(state, keys):
+    """What each head's state holds for its key."""
+    return (keys[:, :, None] * state).sum(1)
+
+
+def read_back(state, values):
+    """The transpose of `read`."""
+    return (state * values[:, None, :]).sum(2)
 
 
 def delta_rule(q, k, v, g, beta, initial_state, scale=None, normalize_qk=False, cu_seqlens=None):
+    key_shape, group = k.shape, v.shape[2] // k.shape[2]
+    scale = q.shape[3] ** -0.5 if scale is None else scale
     if normalize_qk:
-        q, k = (x / torch.sqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    q = q * (q.shape[3] ** -0.5 if scale is None else scale)
-    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-    outs, states = [], []
-    for state, span in zip(initial_state, spans(v, cu_seqlens), strict=True):
-        for query, key, value, log_decay, rate in zip(*(x[span] for x in (q, k, v, g, beta)), strict=True):
-            state = log_decay.exp()[:, None, None] * state
-            correction = rate[:, None] * (value - (key[..., None] * state).sum(1))
-            state = state + key[..., None] * correction[:, None]
-            outs.append((query[..., None] * state).sum(1))
-        states.append(state)
-    return torch.stack(outs).reshape(v.shape) if outs else 0 * v, torch.stack(states)
+        (q, through_q_norm), (k, through_k_norm) = (normalized(x, 1e-6, np.sum) for x in (q, k))
+    q, k = (x.repeat(group, axis=2) for x in (q * scale, k))
+    decay, rate = np.exp(g)[..., None, None], beta[..., None]
+    out, final_state, steps = np.zeros_like(v), initial_state.copy(), {}
+    for sequence, tokens in enumerate(sequences(v, cu_seqlens)):
+        for at in tokens:
+            decayed = decay[at] * final_state[sequence]
+            error = v[at] - read(decayed, k[at])
+            final_state[sequence] = decayed + outer(k[at], rate[at] * error)
+            out[at], steps[at] = read(final_state[sequence], q[at]), (decayed, error)
+
+    def backward(grad, grad_state):
+        (dq, dk, dv, dg, dbeta), dstates = map(np.zeros_like, (q, k, v, g, beta)), grad_state.copy()
+        for dstate, tokens in zip(dstates, sequences(v, cu_seqlens), strict=True):
+            for at in reversed(tokens):
+                decayed, error = steps[at]
+                dq[at] = read_back(decayed + outer(k[at], rate[at] * error), grad[at])
+                dstate += outer(q[at], grad[at])
+                dcorrection = read(dstate, k[at])
+                dv[at], dbeta[at] = rate[at] * dcorrection, (dcorrection * error).sum(1)
+                dk[at] = read_back(dstate, rate[at] * error) - read_back(decayed, dv[at])
+                dstate -= outer(k[at], dv[at])
+                dg[at] = (dstate * decayed).sum((1, 2))
+                dstate *= decay[at]
+        dq, dk = (x.reshape(*key_shape[:3], group, key_shape[3]).sum(3) for x in (dq * scale, dk))
+        if normalize_qk:
+            dq, dk = through_q_norm(dq), through_k_norm(dk)
+        return [dq, dk, dv, dg, dbeta, dstates]
+
+    return [out, final_state], backward
 
 
 def convolution(x, weight, bias, initial_state, activation=None, cu_seqlens=None):
-    outs, states = [], []
-    for state, span in zip(initial_state, spans(x, cu_seqlens), strict=True):
-        whole = torch.cat([state, x[span]])
-        if len(x[span]):
-            outs.append(functional.conv1d(whole.T[None], weight[:, None], bias, groups=len(weight))[0].T)
-        states.append(whole[len(whole) - len(state) :])
-    out = torch.cat(outs).reshape(x.shape) if outs else 0 * x
-    return functional.silu(out) if activation else out, torch.stack(states)
+    """A state is the last few tokens, which a new one joins to make a window."""
+    linear, final_state, windows = np.zeros_like(x), initial_state.copy(), {}
+    for state, tokens in zip(final_state, sequences(x, cu_seqlens), strict=True):
+        for at in tokens:
+            windows[at] = np.vstack([state, x[at]])
+            linear[at], state[...] = (windows[at] * weight.T).sum(0) + bias, windows[at][1:]
+
+    def backward(grad, grad_state):
+        dlinear = grad * silu_slope(linear) if activation else grad
+        dx, dweight, dstates = np.zeros_like(x), np.zeros_like(weight), grad_state.copy()
+        for dstate, tokens in zip(dstates, sequences(x, cu_seqlens), strict=True):
+            for at in reversed(tokens):
+                dweight += (dlinear[at] * windows[at]).T
+                dwindow = dlinear[at] * weight.T
+                dwindow[1:] += dstate
+                dstate[...], dx[at] = dwindow[:-1], dwindow[-1]
+        return [dx, dweight, dlinear.sum((0, 1)), dstates]
+
+    return [silu(linear) if activation else linear, final_state], backward
 
 
 def evaluate(function, arrays, grads, dtype, **options):
     """The results in this type of arithmetic, and then the gradient of each array."""
-    leaves = [torch.tensor(np.array(x, np.float64), dtype=dtype, requires_grad=True) for x in arrays]
-    results = function(*leaves, **options)
-    results = results if isinstance(results, tuple) else (results,)
-    weighted = (
-        result * torch.tensor(np.array(grad, np.float64), dtype=dtype)
-        for result, grad in zip(results, grads, strict=True)
-    )
-    gradients = torch.autograd.grad(sum(x.sum() for x in weighted), leaves, materialize_grads=True)
-    return [x.detach().double().numpy() for x in (*results, *gradients)]
+    results, backward = function(*(np.array(x, dtype) for x in arrays), **options)
+    found = [*results, *backward(*(np.array(grad, dtype) for grad in grads))]
+    assert all(x.dtype == dtype for x in found)
+    return [np.array(x, np.float64) for x in found]
 
 
 def expectations(function, arrays, grads, **options):
     """Pairs of the exact value and the plain algorithm's in f32."""
-    return list(
-        zip(
-            *(evaluate(function, arrays, grads, dtype, **options) for dtype in (torch.float64, torch.float32)),
-            strict=True,
-        )
-    )
+    exact, plain = (evaluate(function, arrays, grads, dtype, **options) for dtype in (np.float64, np.float32))
+    return list(zip(exact, plain, strict=True))
 
 
 def epsilon(dtype):

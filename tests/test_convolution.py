@@ -1,4 +1,4 @@
-"""The causal depthwise convolution, against torch's `conv1d`."""
+"""The causal depthwise convolution, against the plain algorithm in NumPy."""
 
 import numpy as np
 import pytest

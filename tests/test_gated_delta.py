@@ -8,7 +8,7 @@ import inspect
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from references import assert_as_exact, delta_rule, expectations, scattered, torch
+from references import assert_as_exact, delta_rule, expectations, scattered
 
 import rudac as rd
 from rudac import ops
@@ -215,7 +215,7 @@ def test_a_nan_stays_in_its_own_sequence(op_device):
 def test_a_nan_reaches_what_it_does_in_the_recurrence(spoilt, op_device):
     *tokens, state = sample(1, 40)[0]
     tokens[spoilt][(0, 21, 1, 2)[: tokens[spoilt].ndim]] = np.nan
-    wanted = delta_rule(*map(torch.from_numpy, (*tokens, state)))
+    wanted, _ = delta_rule(*tokens, state)
     for rule in RULES:
         for found, plain in zip(rule(*tokens, initial_state=state, device=op_device), wanted, strict=True):
             assert_allclose(found, plain, atol=1e-5, equal_nan=True)
@@ -241,10 +241,13 @@ def test_nothing_to_do(shape, op_device):
 
 
 def test_torch_in_gives_torch_out():
+    torch = pytest.importorskip("torch")
     *tokens, state = sample(1, 20)[0]
     found = ops.chunk_gated_delta_rule(*map(torch.from_numpy, tokens), initial_state=torch.from_numpy(state))
     for tensor, wanted in zip(found, ops.chunk_gated_delta_rule(*tokens, initial_state=state), strict=True):
         assert torch.equal(tensor, torch.from_numpy(wanted))
+    with pytest.raises(rd.ArgumentError, match="never fall"):
+        ops.chunk_gated_delta_rule(*tokens, cu_seqlens=torch.tensor([0, 21]))
 
 
 def test_an_artifact_takes_any_length_and_survives_any_offsets(tmp_path):
@@ -285,7 +288,6 @@ REFUSALS = [
         for ends in ([1, 6], [0, 5], [0, 7], [0, 4, 2, 6], [], [[0, 6]])
     ),
     ({"cu_seqlens": np.uint8([0, 4, 2, 6])}, "never fall"),
-    ({"cu_seqlens": torch.tensor([0, 7])}, "never fall"),
     ({"cu_seqlens": np.float32([0, 6])}, "'cu_seqlens' holds f32"),
     ({"cu_seqlens": [0, 6]}, "'cu_seqlens' must be an array"),
     ({"cu_seqlens": np.int32([0, 2, 6]), "initial_state": floats(1, 4, 3, 2)}, "'initial_state' must have the shape"),

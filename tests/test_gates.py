@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import references
 from numpy.testing import assert_allclose, assert_array_equal
-from references import assert_as_exact, expectations, functional, scattered, torch
+from references import assert_as_exact, expectations, scattered
 
 import rudac as rd
 from rudac import ops
@@ -23,21 +24,16 @@ def check(forward, backward, reference, grad, arrays, device, **options):
 
 
 def check_sigmoid(grad, x, gate, device):
-    check(ops.sigmoid_gate, ops.sigmoid_gate_backward, lambda x, z: x * z.sigmoid(), grad, [x, gate], device)
+    check(ops.sigmoid_gate, ops.sigmoid_gate_backward, references.sigmoid_gate, grad, [x, gate], device)
 
 
 def check_softplus(grad, x, gate, device):
-    def reference(x, z):
-        return x * functional.softplus(z)[..., None]
-
-    check(ops.softplus_gate, ops.softplus_gate_backward, reference, grad, [x, gate], device)
+    check(ops.softplus_gate, ops.softplus_gate_backward, references.softplus_gate, grad, [x, gate], device)
 
 
 def check_norm(grad, x, gate, weight, device, **options):
-    def reference(x, z, weight, eps=1e-6):
-        return functional.rms_norm(x, weight.shape, weight, eps) * functional.silu(z)
-
-    check(ops.gated_rms_norm, ops.gated_rms_norm_backward, reference, grad, [x, gate, weight], device, **options)
+    arrays = [x, gate, weight]
+    check(ops.gated_rms_norm, ops.gated_rms_norm_backward, references.gated_rms_norm, grad, arrays, device, **options)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 128), (1, 2, 20011), (70, 31, 5), (900, 1, 1), (0, 3, 4), (2, 3, 0)], ids=str)
@@ -96,15 +92,19 @@ def test_rounding_to_bf16_is_that_of_a_bf16_model(op_device):
     every = np.arange(1 << 16, dtype=np.uint16).view(BF16).astype(np.float32)
     gate = np.concatenate([every[~(every < -80)], *normal(9999)])
     x = np.concatenate([[np.nan, np.inf, 1 + 2**-8, 1 + 3 * 2**-8], *normal(len(gate) - 4)], dtype=np.float32)
-    wanted = torch.from_numpy(x).bfloat16() * torch.from_numpy(gate).bfloat16().sigmoid()
-    assert_array_equal(
-        ops.sigmoid_gate(x, gate, round_bf16=True, device=op_device), wanted.float().numpy(), strict=True
-    )
+
+    def rounded(values):
+        return values.astype(BF16).astype(np.float64)
+
+    with np.errstate(invalid="ignore"):
+        wanted = rounded(rounded(x) * rounded(references.sigmoid(rounded(gate)))).astype(np.float32)
+    assert_array_equal(ops.sigmoid_gate(x, gate, round_bf16=True, device=op_device), wanted, strict=True)
 
 
-@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("into", range(3))
-def test_the_sigmoid_gate_in_place(into, kind, op_device):
+def test_the_sigmoid_gate_in_place(into, library, op_device):
+    kind = pytest.importorskip(library).asarray
     (whole,) = normal((4, 3, 3, 50))
     wanted = whole.copy()
     wanted[:, :, into] = ops.sigmoid_gate(whole[:, :, 0], whole[:, :, 1], device=op_device)
@@ -150,8 +150,8 @@ def test_a_program_of_gates_exports(tmp_path):
         return ops.gated_rms_norm(ops.sigmoid_gate(q, gate), gate, weight)
 
     artifact, arrays = rd.compile(layer, rd.Spec(("n", 8), rd.f32), rd.Spec((4,), rd.f32)), normal((5, 8), 4)
-    q, gate = torch.from_numpy(arrays[0]).reshape(5, 2, 2, 2).transpose(1, 2).reshape(5, 2, 4).unbind(1)
-    wanted = functional.rms_norm(q * gate.sigmoid(), (4,), torch.from_numpy(arrays[1]), 1e-6) * functional.silu(gate)
+    q, gate = np.float64(arrays[0]).reshape(5, 2, 2, 2).transpose(2, 0, 1, 3).reshape(2, 5, 4)
+    (wanted,), _ = references.gated_rms_norm(q * references.sigmoid(gate), gate, arrays[1])
     artifact.save(tmp_path / "layer.vmfb")
     assert_allclose(rd.load(tmp_path / "layer.vmfb")(*arrays), wanted, rtol=1e-5)
 
