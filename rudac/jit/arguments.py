@@ -18,8 +18,8 @@ from rudac.ir import dtypes
 from rudac.ir.core import constant
 from rudac.ir.dtypes import DType
 from rudac.ir.signature import Parameter
-from rudac.runtime.launcher import scalar
 from rudac.runtime.operands import Layout, operand
+from rudac.runtime.scalars import scalar
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from rudac.jit import building
 from rudac.jit.arguments import Describer, binder, flatten
 from rudac.runtime import devices, sections
 from rudac.runtime.artifact import Artifact
-from rudac.runtime.launcher import Launcher, scalar
+from rudac.runtime.launcher import Launcher
 from rudac.runtime.operands import Layout
+from rudac.runtime.scalars import scalar
 
 
 class _Variant(NamedTuple):

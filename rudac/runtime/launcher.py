@@ -1,7 +1,5 @@
 """Checks a call against a signature, stages the arrays that compiled code cannot address, and runs it."""
 
-import numbers
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,35 +7,16 @@ from typing import Any
 import numpy as np
 
 from rudac.errors import ArgumentError
-from rudac.ir.dtypes import BF16, BOOL, I64, DType
+from rudac.ir.dtypes import I64
 from rudac.ir.signature import Parameter, Signature
 from rudac.runtime.device_arrays import DeviceArray, to_device
 from rudac.runtime.devices import Device
 from rudac.runtime.operands import Layout, Operand, as_array, is_torch, operand, to_torch
+from rudac.runtime.scalars import scalar
 
 #: Takes a number or a (layout, address) pair for each parameter, then a kernel's cube counts, and a measure of the
 #: call's size. Returns NumPy arrays, or arrays on its GPU: torch's if the first tensor is.
 Executor = Callable[[list[Any], int], list[Any]]
-
-
-def scalar(value: Any, dtype: DType, name: str) -> int | float:
-    """A scalar argument, as the i64 or f64 that carries it."""
-    if type(value) is not int and type(value) is not float:
-        if getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False):
-            value = float(value) if str(value.dtype) == BF16.numpy_name else value.item()
-        if not isinstance(value, numbers.Real):
-            raise ArgumentError(f"'{name}' must be a number, not {type(value).__name__}")
-    try:
-        if dtype.is_float:
-            return float(value)
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentError(f"'{name}' must be {'a bool' if dtype is BOOL else 'an integer'}, not {value!r}") from None
-    except OverflowError:
-        raise ArgumentError(f"'{name}' does not fit {dtype}") from None
-    if not dtype.min <= number <= dtype.max:
-        raise ArgumentError(f"'{name}' does not fit {dtype}" + (f": it is {number}" if abs(number) < 1e30 else ""))
-    return int(number) if number <= I64.max else number - (1 << 64)
 
 
 def _cube_counts(cubes: Any, name: str) -> list[Any]:
