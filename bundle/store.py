@@ -8,7 +8,7 @@ from pathlib import Path
 import rudac as rd
 from bundle import stand_in
 from rudac.lower import iree
-from rudac.runtime import artifact, devices
+from rudac.runtime import devices, files
 
 ROOT = Path(__file__).parents[1]
 IS_BUILDING = os.environ["RUDAC_BUNDLE"] == "build"
@@ -26,7 +26,7 @@ def install() -> None:
         if not path.exists():
             if not IS_BUILDING:
                 raise rd.CompileError("the bundle has no artifact for this call", "build it with the same arguments")
-            artifact.write_atomically(path, compile_module(mlir, *flags))
+            files.write_atomically(path, compile_module(mlir, *flags))
         return path.read_bytes()
 
     def targeted(driver: str) -> list[devices.Gpu]:

@@ -22,7 +22,8 @@ from rudac import Array, Comptime, Mut, Tensor, f32
 
 @rd.launch
 def axpy(x: Array[f32], target: Mut[Array[f32]], a: f32):
-    target[rd.ABSOLUTE_POS] += a * x[rd.ABSOLUTE_POS]
+    if rd.ABSOLUTE_POS < len(x):
+        target[rd.ABSOLUTE_POS] += a * x[rd.ABSOLUTE_POS]
 
 
 @rd.program
@@ -95,6 +96,11 @@ def test_printed_values_read_back(dtype):
     extremes = np.array([dtype.min, dtype.max, 0, 1 / 3 if dtype.is_float else 1], dtype.numpy)
     for array in extremes.reshape(2, 1, 2), extremes[1, ...], extremes[:0].reshape(2, 0):
         assert_array_equal(notation.value(notation.value_text(array)), array, strict=True)
+
+
+def test_infinities_nan_and_the_sign_of_zero(rudac):
+    assert notation.value_text(notation.value("4xf16=-0 -inf NaN 65504")) == "4xf16=-0 -inf nan 6.55e+04"
+    assert rudac("run axpy.vmfb 1xf32=1 1xf32=0 -Infinity --cubes 1") == "target: 1xf32=-inf\n"
 
 
 def test_a_long_value_is_cut():
@@ -180,6 +186,17 @@ def test_devices(rudac):
         ("run blend.vmfb '3xf32=1 2'", 1, "needs 3 elements"),
         ("run blend.vmfb 1xui8=256", 1, "256 does not fit u8"),
         ("run blend.vmfb ?xf32=1", 1, "all its sizes"),
+        *((f"run blend.vmfb {text}", 1, "no values") for text in ("2xf32=", "2xf32", "2xf32=[,]", "f32=", "x=1xi8=")),
+        ("compile user_kernels.py:axpy 4xf32= 4xf32 1 --units 8 -o new", 1, "no values"),
+        ("run blend.vmfb '2xf16=1 -1e5'", 1, "-1e5 does not fit f16"),
+        ("run blend.vmfb 1xbf16=1e39", 1, "1e39 does not fit bf16"),
+        ("run blend.vmfb 1xf64=1e400", 1, "1e400 does not fit f64"),
+        ("run blend.vmfb 1xi32=0.5", 1, "0.5 does not fit i32"),
+        ("run axpy.vmfb x.npy x.npy -1e39 --cubes 1 -o new", 1, "'a' does not fit f32"),
+        ("run axpy.vmfb x.npy x.npy 1e400 --cubes 1 -o new", 1, "1e400 does not fit f64"),
+        ("run axpy.vmfb x.npy x.npy 0,5 --cubes 1 -o new", 1, "no number, tensor or file"),
+        ("compile user_kernels.py:axpy 4xf32 4xf32 1e39 --units 8 -o new", 1, "'a' does not fit f32"),
+        ("compile user_kernels.py:axpy 4xf32 4xf32 1e400 --units 8 -o new", 1, "1e400 does not fit f64"),
     ],
 )
 def test_a_failure_is_one_message_and_leaves_no_file(rudac, folder, line, status, problem):

@@ -5,7 +5,7 @@ import re
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rudac import __version__
 from rudac.cli import commands
@@ -21,6 +21,11 @@ class _UsageError(ArgumentError):
 
 
 class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # argparse's own pattern takes -1e-3 and -inf for options.
+        self._negative_number_matcher = re.compile(r"-([\d.]|(inf|infinity|nan)$)", re.IGNORECASE)
+
     def error(self, message: str) -> NoReturn:
         raise _UsageError(message, f"see {self.prog} --help")
 
@@ -44,11 +49,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     add = parsers["run"].add_argument
     add("file", metavar="FILE")
-    add("arguments", metavar="ARGUMENT", nargs="*", default=[], help="[name=] x.npy, '2x2xf32=1 2 3 4', or a number")
+    forms = "x.npy, arrays.npz:name, weights.safetensors:name, '2x2xf32=1 2 3 4', or a number"
+    add("arguments", metavar="ARGUMENT", nargs="*", default=[], help=f"[name=] {forms}")
     add("--device", help="the default is the first of the file's targets that runs here")
     add("--cubes", nargs="+", type=int, metavar="N", help="a kernel's grid, on up to three axes")
     add("--elements", type=int, metavar="N", help="launch a unit kernel with at least so many units")
-    add("-o", "--output", nargs="+", action="extend", metavar="OUT.npy", help="one for each result and Mut argument")
+    outputs = "a .npy for each result and Mut argument, or one .npz or .safetensors for all"
+    add("-o", "--output", nargs="+", action="extend", metavar="OUT", help=outputs)
 
     add = parsers["inspect"].add_argument
     add("file", metavar="FILE")
@@ -56,18 +63,14 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     return top, parsers
 
 
-def _as_positional(word: str) -> str:
-    """IREE's `--input=` keeps its place among the arguments. A space stops argparse taking -1e-3 for an option."""
-    value = word.removeprefix("--input=")
-    return f" {value}" if value != word or re.match(r"-([\d.]|inf$)", word) else word
-
-
 def _dispatch(words: Sequence[str]) -> None:
     top, parsers = _parsers()
     if not words or words[0] not in parsers:
         top.parse_args(words[:1])
+    # IREE's `--input=` keeps its place among the arguments.
+    rest = [word.removeprefix("--input=") for word in words[1:]]
     # Subparsers cannot mix options with positionals, so the command's own parser is asked directly.
-    commands.ALL[words[0]](parsers[words[0]].parse_intermixed_args([*map(_as_positional, words[1:])]))
+    commands.ALL[words[0]](parsers[words[0]].parse_intermixed_args(rest))
 
 
 def _fail(message: object, status: int = 1) -> int:
@@ -83,6 +86,8 @@ def main(words: Sequence[str] | None = None) -> int:
         finally:
             sys.stdout.flush()
     except RudacError as error:
+        if isinstance(error.__cause__, BrokenPipeError):
+            return _fail(error, _PIPE_CLOSED)
         return _fail(error, 2 if isinstance(error, _UsageError) else 1)
     except KeyboardInterrupt:
         return _fail("interrupted", _INTERRUPTED)

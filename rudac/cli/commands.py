@@ -1,31 +1,46 @@
 """What each command does. Its docstring is its line in `rudac --help`."""
 
 import inspect
+import os
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import rudac as rd
-from rudac.cli import functions, notation
+from rudac.cli import arrays, functions, notation
 from rudac.dsl.entry import Traced
 from rudac.dsl.guards import Guards
 from rudac.errors import ArgumentError, DeviceError, RudacError
 from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.jit import building
-from rudac.runtime import description, devices
-from rudac.runtime.artifact import Artifact, read_file, write_atomically
+from rudac.runtime import description, devices, files
+from rudac.runtime.artifact import Artifact, check_destination
 from rudac.runtime.gpus import REMEDIES, gpus
+
+
+def _refuse_shared_files(outputs: Sequence[str], inputs: Sequence[str]) -> None:
+    """Each output needs a file of its own, unless it is thrown away."""
+    taken = {files.identity(path): f"the input {path}" for path in inputs}
+    for path in outputs:
+        file = files.identity(path)
+        if file in taken and file != files.identity(os.devnull):
+            raise ArgumentError(f"the output {path} is the same file as {taken[file]}", "give it a file of its own")
+        taken[file] = f"the output {path}"
 
 
 def compile_function(options: Namespace) -> None:
     """Compile a program, a kernel or an op to a .vmfb file."""
-    if not (options.output or options.emit):
+    if options.output is None and not options.emit:
         raise ArgumentError("there is nowhere to put the result", "give -o FILE, --emit, or both")
-    function = functions.find(options.function)
+    function, source = functions.find(options.function)
     signature = inspect.signature(function)
-    args, kwargs = notation.arguments(options.arguments, signature.parameters, notation.described)
+    args, kwargs, examples = notation.arguments(options.arguments, [*signature.parameters], notation.described)
+    if options.output is not None:
+        printed = ["/dev/stdout"] if options.emit else []
+        _refuse_shared_files([*printed, options.output], [source, *examples])
+        check_destination(options.output)
     try:
         # By position, a parameter named "target" or "units" is not taken for the option.
         bound = signature.bind(*args, **kwargs)
@@ -37,40 +52,49 @@ def compile_function(options: Namespace) -> None:
     units = options.units and tuple(options.units)
     artifact = rd.compile(function, *bound.args, target=options.target or "cpu", units=units, **bound.kwargs)
     text = options.emit and getattr(artifact, options.emit)
-    if options.output:
+    if options.output is not None:
         artifact.save(options.output)
     if text:
         print(text.rstrip("\n"))
 
 
-def _save(path: str, array: Any) -> None:
-    try:
-        write_atomically(Path(path), notation.to_npy(array))
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+def _output_files(words: Sequence[str], labels: list[str]) -> list[tuple[str, list[str]]]:
+    """Each file that -o names, with the outputs that it will hold."""
+    paths = [word.removeprefix("@") for word in words]
+    if labels and len(paths) == 1 and arrays.is_archive(paths[0]):
+        return [(paths[0], labels)]
+    if paths and len(paths) != len(labels):
+        raise ArgumentError(
+            f"-o needs one file for each output ({', '.join(labels)}), but has {len(paths)}",
+            "put arguments before -o; a single .npz or .safetensors file takes all the outputs",
+        )
+    return [(path, [label]) for path, label in zip(paths, labels, strict=False)]
 
 
 def run(options: Namespace) -> None:
     """Run a .vmfb file, and print or save its results and then its Mut arguments."""
-    signature = Signature.from_json(description.read(read_file(options.file), options.file)["signature"])
+    function = rd.load(options.file, options.device)
+    signature = function.signature
     names = [parameter.name for parameter in signature.parameters]
     changed = [parameter.name for parameter in signature.parameters if parameter.mutable]
     labels = [*(f"result[{at}]" for at in range(len(signature.results))), *changed]
-    if options.output and len(options.output) != len(labels):
-        raise ArgumentError(f"-o needs one file for each output ({', '.join(labels)}), but has {len(options.output)}")
+    wanted = _output_files(options.output or [], labels)
     if signature.is_kernel and options.cubes is None and options.elements is None:
         raise ArgumentError(f"'{signature.name}' is a kernel, and needs --cubes or --elements")
+    args, kwargs, inputs = notation.arguments(options.arguments, names, lambda text, _: notation.value(text))
+    _refuse_shared_files([path for path, _ in wanted], [options.file, *inputs])
+    for path, _ in wanted:
+        files.destination(path)  # A place that cannot be written is refused before the work is done.
 
-    args, kwargs = notation.arguments(options.arguments, names, lambda text, _: notation.value(text))
-    returned = rd.load(options.file, options.device)(*args, cubes=options.cubes, elements=options.elements, **kwargs)
+    returned = function(*args, cubes=options.cubes, elements=options.elements, **kwargs)
     given = dict(zip(names, args, strict=False)) | kwargs
-    outputs = [*(returned if signature.returns_tuple else [returned] * len(signature.results))]
-    outputs += [given[name] for name in changed]
-    for at, array in enumerate(outputs):
-        if options.output:
-            _save(options.output[at].removeprefix("@"), array)
-        else:
-            print(f"{labels[at]}: {notation.value_text(array)}")
+    results = returned if signature.returns_tuple else [returned] * len(signature.results)
+    outputs = dict(zip(labels, [*results, *(given[name] for name in changed)], strict=True))
+    if wanted:
+        files.write_files({path: arrays.encode(path, {x: outputs[x] for x in held}) for path, held in wanted})
+    else:
+        for label, array in outputs.items():
+            print(f"{label}: {notation.value_text(array)}")
 
 
 def _signature_text(signature: Signature) -> str:
@@ -112,7 +136,7 @@ def _rebuilt(signature: Signature, targets: list[dict[str, Any]]) -> Artifact:
 
 def inspect_file(options: Namespace) -> None:
     """Show what a .vmfb file holds, and whether it runs here."""
-    fields = description.read(read_file(options.file), options.file)
+    fields = description.read(files.read_file(options.file), options.file)
     signature, targets = Signature.from_json(fields["signature"]), fields["targets"]
     if options.emit == "ir":
         print("\n".join(target["ir"] for target in targets).rstrip("\n"))

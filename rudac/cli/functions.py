@@ -1,6 +1,7 @@
 """Finding the function that a command line names."""
 
-import importlib.util
+import importlib
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -13,16 +14,17 @@ from rudac.jit.kernel import Kernel
 
 def _import_file(path: Path) -> ModuleType:
     # Under its own name, a file such as random.py would replace a module that is in use.
-    spec = importlib.util.spec_from_file_location(f"_rudac_source_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    name = f"_rudac_source_{path.stem}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    # As Python runs a script. Cached bytecode would miss an edit that kept the file's size and second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _import(source: str) -> ModuleType:
     """As for `python file.py` and `python -m module`, the file's folder or the current one is searched first."""
-    is_file, path = source.endswith(".py"), Path(source).resolve()
+    is_file, path = source.lower().endswith(".py"), Path(os.path.realpath(source))
     if is_file and not path.is_file():
         raise ArgumentError(f"there is no file {source}")
     folder = path.parent if is_file else Path.cwd()
@@ -37,12 +39,13 @@ def _import(source: str) -> ModuleType:
         raise ArgumentError(f"cannot import {source}: {type(error).__name__}: {error}{where}") from None
 
 
-def find(reference: str) -> Kernel:
+def find(reference: str) -> tuple[Kernel, str]:
+    """The function, and the file of the module in which it was found."""
     source, _, name = reference.rpartition(":")
     module = _import(source) if source else ops
     kernels = {key: found for key, found in vars(module).items() if isinstance(found, Kernel)}
     if name in kernels:
-        return kernels[name]
+        return kernels[name], str(module.__file__)
     if not source:
         raise ArgumentError(f"there is no op {name!r}", f"give file.py:name, module:name, or {' or '.join(kernels)}")
     remedy = f"it has {', '.join(kernels)}" if kernels else None

@@ -1,26 +1,27 @@
-"""Types and values as words of a command line, in the notation of IREE's tools, and as `.npy` files."""
+"""Types and values as words of a command line, in the notation of IREE's tools."""
 
 import ast
-import io
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rudac.cli import arrays
 from rudac.errors import ArgumentError
 from rudac.ir import dtypes
 from rudac.ir.dtypes import DType
 from rudac.jit.arguments import Spec
-from rudac.runtime.artifact import read_file
+from rudac.runtime.scalars import fits
 
 _IREE_NAMES = {dtypes.BOOL: "i1"} | {dtype: f"ui{bits}" for bits, dtype in dtypes.UNSIGNED.items()}
 _TYPES = dtypes.ALL | {name: dtype for dtype, name in _IREE_NAMES.items()} | {"int": dtypes.I64, "float": dtypes.F32}
 _TYPES |= {f"s{name}": dtype for name, dtype in dtypes.ALL.items() if dtype.kind == "i"}
 #: A name needs its braces, as it may hold the "x" that ends a size.
 _SIZE = r"(\d+|\?|\{\w+\})x"
+_BRACKETED = r"^tensor<(.*)>$"
 _TRUTHS = {"true": True, "false": False}
 _MOST_PRINTED = 1024
 
@@ -38,90 +39,117 @@ def _number(text: str) -> int | float:
     for base in 10, 0:
         with suppress(ValueError):
             return int(text, base)
-    return float(text)
+    if math.isinf(number := float(text)) and "inf" not in text.lower():
+        raise OverflowError(f"{text} does not fit f64")
+    return number
 
 
-def _is_file(text: str) -> bool:
-    return text.startswith("@") or text.endswith(".npy")
-
-
-def read_array(word: str) -> Any:
-    path = word.removeprefix("@")
-    try:
-        array = np.lib.format.read_array(io.BytesIO(read_file(path)), allow_pickle=False)
-    except ValueError as error:
-        raise ArgumentError(f"{path} is not a .npy file of numbers: {error}") from None
-    # The format has no name for bf16, which np.save writes as two raw bytes.
-    return array.view(dtypes.BF16.numpy) if array.dtype == np.dtype("V2") else array
-
-
-def to_npy(array: Any) -> bytes:
-    file = io.BytesIO()
-    np.save(file, array, allow_pickle=False)
-    return file.getvalue()
+def _element(text: str, dtype: DType) -> int | float:
+    number = _number(text)
+    if not fits(number, dtype) or (isinstance(number, float) and not dtype.is_float):
+        raise ValueError(f"{text} does not fit {dtype}")
+    # As an integer, "-0" has lost its sign.
+    return math.copysign(number, -1 if text.startswith("-") else 1) if dtype.is_float else number
 
 
 def _literal(sizes: list[str], dtype: DType, contents: str) -> Any:
     if not all(size.isdecimal() for size in sizes):
         raise ValueError("a value needs all its sizes")
     shape = [*map(int, sizes)]
-    numbers = [*map(_number, re.findall(r"[^\s,\[\]]+", contents))] or [0]
-    if len(numbers) not in (1, math.prod(shape)):
-        raise ValueError(f"it needs {math.prod(shape)} elements, or one for all, and has {len(numbers)}")
-    for number in () if dtype.is_float else numbers:
-        if isinstance(number, float) or not dtype.min <= number <= dtype.max:
-            raise ValueError(f"{number} does not fit {dtype}")
-    with np.errstate(over="ignore"):
-        elements = np.array([*map(float, numbers)] if dtype.is_float else numbers, dtype.numpy)
-    return np.full(shape, elements[0]) if len(numbers) == 1 else elements.reshape(shape)
+    elements = np.array([_element(text, dtype) for text in re.findall(r"[^\s,\[\]]+", contents)], dtype.numpy)
+    if len(elements) == 1:
+        return np.full(shape, elements[0])
+    if len(elements) != math.prod(shape):
+        needed = f"it needs {math.prod(shape)} elements, or one for all, and has {len(elements)}"
+        raise ValueError(needed if len(elements) else "it has no values after an '='")
+    return elements.reshape(shape)
+
+
+def _unreadable(text: str, problem: object, remedy: str) -> ArgumentError:
+    return ArgumentError(f"cannot read the argument {text!r}: {problem}", remedy)
 
 
 def value(text: str) -> Any:
-    """An argument of a run."""
-    if _is_file(text):
-        return read_array(text)
+    """An argument of a run, or the file that holds it."""
+    if arrays.looks_like_a_file(text):
+        return arrays.source(text)
     head, _, contents = text.partition("=")
+    shaped = _shaped(re.sub(_BRACKETED, r"\1", head))
     try:
-        return _literal(*shaped, contents) if (shaped := _shaped(head)) else _number(text)
-    except (ValueError, OverflowError) as error:
-        remedy = "give a .npy file, a number, or a tensor such as '2x2xf32=1 2 3 4'"
-        raise ArgumentError(f"cannot read the argument {text!r}: {error}", remedy) from None
+        return _literal(*shaped, contents) if shaped else _number(text)
+    except (ValueError, OverflowError, MemoryError) as error:
+        if arrays.exists(text):
+            return arrays.source(text)
+        problem = error if shaped or isinstance(error, OverflowError) else "it is no number, tensor or file"
+        raise _unreadable(text, problem, "give a .npy file, a number, or a tensor such as '2x2xf32=1 2 3 4'") from None
 
 
 def described(text: str, place: int) -> Any:
     """An argument of a compilation. Its `place` keeps each `?` apart from those of the other arguments."""
     if text in _TYPES:
         return _TYPES[text]
-    if shaped := _shaped(re.sub(r"^tensor<(.*)>$", r"\1", text)):
+    if shaped := _shaped(re.sub(_BRACKETED, r"\1", text)):
         sizes = [f"?{place}.{axis}" if size == "?" else size for axis, size in enumerate(shaped[0])]
         return Spec(tuple(int(size) if size.isdecimal() else size.strip("{}") for size in sizes), shaped[1])
-    if _is_file(text) or _shaped(text.partition("=")[0]):
+    if arrays.looks_like_a_file(text) or _shaped(text.partition("=")[0]):
         return value(text)
     for read in _number, ast.literal_eval:
-        with suppress(ValueError, SyntaxError, TypeError):
+        try:
             return read(text)
+        except OverflowError as error:
+            raise _unreadable(text, error, "for an infinity, give inf") from None
+        except (ValueError, SyntaxError, TypeError):
+            continue
     if re.fullmatch(r"[^\W\d][\w-]*", text):
         return text
+    if arrays.exists(text):
+        return arrays.source(text)
     remedy = "give a shape such as ?x8xf32 or {rows}x8xf32, a .npy file, a type, a Python literal or a word"
-    raise ArgumentError(f"cannot read the argument {text!r}", remedy)
+    raise _unreadable(text, "it is no shape, value or file", remedy)
 
 
-def arguments(
-    words: Sequence[str], names: Collection[str], read: Callable[[str, int], Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the named arguments. `f32=1` is a value, unless a parameter has that name."""
-    positional: list[Any] = []
-    named: dict[str, Any] = {}
-    for place, word in enumerate(map(str.strip, words)):
-        name, equals, text = word.partition("=")
-        if not equals or not (name in names or (name.isidentifier() and name not in _TYPES)):
-            positional.append(read(word, place))
-        elif name in named or name not in names:
-            problem = f"'{name}' is given twice" if name in named else f"there is no parameter '{name}'"
-            raise ArgumentError(problem, f"the parameters are {', '.join(names)}")
+def _split(word: str, names: Sequence[str]) -> tuple[str | None, str]:
+    """A word's parameter, if it names one, and its value. `f32=1` is a value, and `lr=0.1.npy` may be a file."""
+    is_file = arrays.exists(word)
+    word = word if is_file else word.strip()
+    name, equals, text = word.partition("=")
+    if not equals or not (name in names or (name.isidentifier() and name not in _TYPES)):
+        return None, word
+    if name not in names:
+        if is_file:
+            return None, word
+        nor_file = f", and no file {arrays.source(word).path}" if arrays.looks_like_a_file(word) else ""
+        raise ArgumentError(f"there is no parameter '{name}'{nor_file}", f"the parameters are {', '.join(names)}")
+    if not (is_file and arrays.looks_like_a_file(word)):
+        return name, text
+    if arrays.exists(text):
+        raise ArgumentError(f"{word} is a file, and so is {text}", f"give ./{word}, or {name}=@{text}")
+    return None, word
+
+
+class Arguments(NamedTuple):
+    positional: list[Any]
+    named: dict[str, Any]
+    #: The files that were read for them.
+    paths: list[str]
+
+
+def arguments(words: Sequence[str], names: Sequence[str], read: Callable[[str, int], Any]) -> Arguments:
+    found = Arguments([], {}, [])
+    for place, word in enumerate(words):
+        name, text = _split(word, names)
+        if name in found.named:
+            raise ArgumentError(f"'{name}' is given twice", f"the parameters are {', '.join(names)}")
+        given = read(text, place)
+        if isinstance(given, arrays.Source):
+            found.paths.append(given.path)
+            next_in_order = names[len(found.positional)] if len(found.positional) < len(names) else None
+            given = arrays.read(given, name or next_in_order)
+        if name is None:
+            found.positional.append(given)
         else:
-            named[name] = read(text, place)
-    return positional, named
+            found.named[name] = given
+    return found
 
 
 def type_text(dtype: DType, shape: Shape | None) -> str:

@@ -9,8 +9,10 @@ from typing import Any
 
 from rudac.errors import ArgumentError, ArtifactError, DeviceError
 from rudac.ir.signature import Signature
-from rudac.runtime import description, devices, operands
+from rudac.runtime import description, devices, files, operands
 from rudac.runtime.launcher import Launcher
+
+_INPUTS = {".py", ".npy", ".npz", ".safetensors"}
 
 
 def open_module(data: bytes, origin: str, device: str | devices.Device | None) -> Launcher:
@@ -23,21 +25,11 @@ def open_module(data: bytes, origin: str, device: str | devices.Device | None) -
     return Launcher(signature, module, chosen)
 
 
-def read_file(path: str | os.PathLike[str]) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except (OSError, ValueError) as error:
-        raise ArtifactError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, never part of one."""
-    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def check_destination(path: files.StrPath) -> None:
+    """Refuse a place that cannot be written, and a file of the kinds that an artifact is compiled from."""
+    place = files.destination(path)
+    if isinstance(place, Path) and place.exists() and _INPUTS & {Path(path).suffix.lower(), place.suffix.lower()}:
+        raise ArtifactError(f"cannot write {path}: it holds source or arrays, which would be lost", "name a .vmfb file")
 
 
 class Artifact:
@@ -54,18 +46,16 @@ class Artifact:
         return self._disassemble()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the `.vmfb`, atomically."""
-        try:
-            write_atomically(Path(path), self._data)
-        except (OSError, ValueError) as error:
-            raise ArtifactError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+        """Write the `.vmfb`, atomically. A link is followed, and a pipe or a device is written into."""
+        check_destination(path)
+        files.write_files({os.fspath(path): self._data})
 
 
-class _Loaded:
+class Loaded:
     """A loaded artifact. It takes the run-time arguments of the original, by position or by name."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+        self._launcher, self.signature = launcher, launcher.signature
         self._parameters = launcher.signature.parameters
 
     def __call__(self, *args: Any, cubes: Any = None, elements: Any = None, **kwargs: Any) -> Any:
@@ -79,11 +69,11 @@ class _Loaded:
         )
 
     def __repr__(self) -> str:
-        return f"{self._launcher.signature.name}({', '.join(parameter.name for parameter in self._parameters)})"
+        return f"{self.signature.name}({', '.join(parameter.name for parameter in self._parameters)})"
 
 
-def load(path: str | os.PathLike[str], device: str | devices.Device | None = None) -> Callable[..., Any]:
+def load(path: str | os.PathLike[str], device: str | devices.Device | None = None) -> Loaded:
     """Load a saved artifact as a function. This needs IREE's runtime, but not its compiler."""
     if getattr(device, "name", device) == "interpret":
         raise DeviceError("an artifact holds machine code, which the interpreter cannot run", 'use device="cpu"')
-    return _Loaded(open_module(read_file(path), str(path), device))
+    return Loaded(open_module(files.read_file(path), str(path), device))

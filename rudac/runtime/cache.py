@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rudac.errors import ArtifactError, DeviceError
-from rudac.runtime.artifact import open_module, write_atomically
+from rudac.runtime.artifact import open_module
 from rudac.runtime.devices import Device
+from rudac.runtime.files import write_atomically
 from rudac.runtime.launcher import Launcher
 
 _KEY_LENGTH = 40
