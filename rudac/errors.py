@@ -51,7 +51,7 @@ class DeviceError(RudacError):
 
 
 class KernelFault(RudacError):
-    """The interpreter caught an operation that a device would hide, such as an out-of-range read."""
+    """A kernel went wrong as it ran: an element out of range, a division by zero, or in the interpreter a race."""
 
 
 class ArtifactError(RudacError):

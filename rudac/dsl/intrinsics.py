@@ -82,10 +82,13 @@ def require(condition: Any, message: str) -> None:
 
 
 @builtin
-def empty(shape: Any, dtype: Any) -> Tensor[Any]:
-    """In a program: a new dense tensor whose elements are not set."""
+def empty(shape: Any, dtype: Any, *, clear: bool = True) -> Tensor[Any]:
+    """In a program: a new dense tensor for kernels to write. An element that none writes never shows old memory.
+
+    `clear=False` saves a pass over the memory, and is a promise that every element is written before it is used.
+    """
     program_builder("rd.empty")
-    memory: Any = tensors.empty("rd.empty", shape, rules.as_dtype(dtype))
+    memory: Any = tensors.empty("rd.empty", shape, rules.as_dtype(dtype), bool(to_python(clear, "'clear'")))
     return memory
 
 

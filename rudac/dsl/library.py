@@ -82,9 +82,9 @@ def zeros_like(x: Any, dtype: Any = None) -> Any:
 
 
 @func
-def empty_like(x: Any, dtype: Any = None) -> Any:
-    """In a program: a new dense tensor of that shape, whose elements are not set."""
-    return empty(x.shape, x.dtype if dtype is None else dtype)
+def empty_like(x: Any, dtype: Any = None, *, clear: Any = True) -> Any:
+    """In a program: `empty`, in the shape of a tensor."""
+    return empty(x.shape, x.dtype if dtype is None else dtype, clear=clear)
 
 
 @func

@@ -89,17 +89,19 @@ def may_share(a: Memory, b: Memory) -> bool:
     return a.buffer is b.buffer or not (differ or (maker is not None and maker.name == "alloc"))
 
 
-def allocate(name: str, sizes: tuple[Value, ...], dtype: DType) -> Memory:
+def allocate(name: str, sizes: tuple[Value, ...], dtype: DType, clear: bool = False) -> Memory:
+    """Without `clear`, the caller has to write every element."""
     room, fits = constant(_MAX_ELEMENTS), True
     for size in sizes:
         fits = apply("and", fits, apply("and", apply("le", 0, size), apply("le", size, room)))
         room = apply("floordiv", room, apply("max", size, 1))
     require(fits, f"the sizes of {name} must not be negative, and must come to at most 2**44 elements")
-    return dense(name, builder().value("alloc", [product(sizes)], buffer_type(dtype)), sizes)
+    attrs = {"clear": True} if clear else {}
+    return dense(name, builder().value("alloc", [product(sizes)], buffer_type(dtype), **attrs), sizes)
 
 
-def empty(name: str, shape: Any, dtype: DType) -> Memory:
-    return allocate(name, tuple(rules.index(size, "a size") for size in rules.as_tuple(shape)), dtype)
+def empty(name: str, shape: Any, dtype: DType, clear: bool = False) -> Memory:
+    return allocate(name, tuple(rules.index(size, "a size") for size in rules.as_tuple(shape)), dtype, clear)
 
 
 def permuted(memory: Memory, order: tuple[int, ...]) -> Memory:

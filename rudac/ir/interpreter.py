@@ -10,6 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 from rudac.errors import ArgumentError, DeviceError, KernelFault, Location
 from rudac.ir import arithmetic
 from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.dtypes import I64
+from rudac.ir.faults import TRIPS_AFTER_FAULT
 from rudac.ir.ops import ELEMENTWISE, cube_position, written_buffers
 from rudac.ir.unit_interpreter import UnitLaunch
 
@@ -120,10 +122,9 @@ class _Run:
         if fine:
             return True
         problem = f"{problem} in cube {self.cube}" if self.cube else problem
-        if self.strict:
+        if self.strict or self.rehearsal:
             raise KernelFault(problem, location=op.location)
-        clips = op.name in ("load", "store", "gather")
-        if not clips and (self.is_checked or op.name not in ("read", "write")):
+        if self.is_checked or op.name in ELEMENTWISE:
             self.faults.setdefault(op.location, problem)
         return False
 
@@ -139,7 +140,7 @@ class _Run:
         values = list(state)
         for index in range(int(start), int(stop), int(step)):
             more, *values = self.block(op.regions[0], [np.int64(index), *values])
-            if not more:
+            if not more or (self.faults and stop == I64.max and index >= TRIPS_AFTER_FAULT):
                 break
         return values
 
@@ -150,17 +151,21 @@ class _Run:
         if not condition:
             raise ArgumentError(op.attrs["message"])
 
+    def run_check(self, op: Op, condition: Any) -> None:
+        self.check(op, bool(condition), op.attrs["problem"])
+
     def run_alloc(self, op: Op, count: Any) -> Any:
+        """The rehearsal allocates too, so that it is the first to run out of memory."""
         dtype = op.result.dtype
-        if self.rehearsal:
-            return np.broadcast_to(dtype(0), int(count))
         try:
-            # What a kernel leaves unwritten should be easy to spot.
-            buffer = np.full(int(count), np.nan if dtype.is_float else dtype.max, dtype.numpy)
-            self.unwritten[id(buffer)] = np.ones(len(buffer), bool)
-            return buffer
+            buffer, unwritten = np.empty(int(count), dtype.numpy), np.empty(int(count), bool)
         except MemoryError:
             raise DeviceError(f"there is no memory for {count} elements of {dtype}", location=op.location) from None
+        if not self.rehearsal:
+            # What a kernel leaves unwritten should be easy to spot.
+            buffer[:], unwritten[:] = np.nan if dtype.is_float else dtype.max, True
+            self.unwritten[id(buffer)] = unwritten
+        return buffer
 
     def run_launch(self, op: Op, *cubes: Any) -> Sequence[Any]:
         self.cubes = tuple(map(int, cubes))

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rudac.ir.core import Op, Value
+from rudac.ir.core import Op, Program, Value
 
 
 class Elementwise(NamedTuple):
@@ -38,7 +38,10 @@ REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"}
 
 #: Ops that must run even if nothing uses a result of theirs.
 EFFECTS = frozenset({"write", "store", "atomic", "sync_cube", "sync_plane", "print", "prefetch", "trim", "require"})
-EFFECTS |= {"copy_async", "copy_commit", "copy_wait", "copy_out"}
+EFFECTS |= {"copy_async", "copy_commit", "copy_wait", "copy_out", "check"}
+
+#: Ops that take a view and an index for each of its axes, and reach one element.
+ELEMENT_ACCESSES = frozenset({"read", "write", "atomic"})
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
 MAX_CUBES = 2**31 - 1
@@ -68,6 +71,20 @@ def view_of(value: Value) -> View:
 def written_buffers(launch: Op) -> set[Value]:
     writes = (op for op in launch.regions[0].walk() if op.name in ("write", "store", "atomic", "copy_out"))
     return {view_of(op.args[0]).buffer for op in writes}
+
+
+def allocates_after_writing(program: Program) -> bool:
+    """Whether a temporary may be allocated once a kernel has written to an argument."""
+    results = {view_of(view).buffer for view in program.body.yields}
+    has_written = False
+    for outer in program.body.ops:
+        # A loop's next trip follows its last launch.
+        ops = [outer, *(op for region in outer.regions if outer.name != "launch" for op in region.walk())]
+        written = (buffer for op in ops if op.name == "launch" for buffer in written_buffers(op))
+        has_written = has_written or any(buffer.op is None or buffer.op.name in ("for", "if") for buffer in written)
+        if has_written and any(op.name == "alloc" and op.result not in results for op in ops):
+            return True
+    return False
 
 
 def cube_position(number: int, cubes: tuple[int, ...], axis: int | None) -> int:

@@ -8,7 +8,8 @@ import numpy as np
 from rudac.errors import KernelFault, Location
 from rudac.ir import arithmetic, matrices
 from rudac.ir.core import Block, Op, Value
-from rudac.ir.dtypes import by_name
+from rudac.ir.dtypes import I64, by_name
+from rudac.ir.faults import TRIPS_AFTER_FAULT
 from rudac.ir.ops import ELEMENTWISE, cube_position, view_of, written_buffers
 from rudac.ir.races import RaceDetector
 
@@ -84,9 +85,15 @@ class UnitLaunch:
     def check_as_device(self, op: Op, faulty: Any, problem: Callable[[int], str]) -> None:
         """A check that devices make too."""
         self.check(op, faulty, problem)
-        is_checked = op.name in ELEMENTWISE or self.launch.attrs.get("checked", True)
+        is_checked = op.name in ELEMENTWISE or op.name == "check" or self.launch.attrs.get("checked", True)
         if not self.strict and is_checked and op.location not in self.faults and faulty.any():
             self.faults[op.location] = self.fault(op, unit := int(faulty.argmax()), problem(unit)).message
+
+    def run_check(self, op: Op, active: Any, condition: Any) -> None:
+        self.check_as_device(op, active & ~condition, lambda unit: op.attrs["problem"])
+
+    def run_faulted(self, op: Op, active: Any) -> Any:
+        return np.bool_(bool(self.faults))
 
     # Control
 
@@ -100,6 +107,8 @@ class UnitLaunch:
         while active.any():
             more, *yielded = self.block(op.regions[0], [index, *state], active)
             state = [np.where(active, new, old) for new, old in zip(yielded, state, strict=True)]
+            if self.faults:
+                active = active & ((stop != I64.max) | (index < TRIPS_AFTER_FAULT))
             index, active = index + step, active & more & ((stop - index).view(np.uint64) > step)
         return state
 
@@ -138,7 +147,9 @@ class UnitLaunch:
     def run_shuffle(self, op: Op, active: Any, value: Any, lane: Any) -> Any:
         lane = self.units % self.plane_dim ^ lane if op.attrs.get("xor") else lane
         outside = active & ((lane < 0) | (lane >= self.plane_dim))
-        self.check(op, outside, lambda unit: f"lane {lane[unit]} is out of range for a plane of {self.plane_dim}")
+        self.check_as_device(
+            op, outside, lambda unit: f"lane {lane[unit]} is out of range for a plane of {self.plane_dim}"
+        )
         return value[self.units - self.units % self.plane_dim + lane % self.plane_dim]
 
     # Memory
@@ -163,7 +174,7 @@ class UnitLaunch:
     def _reach(self, op: Op, active: Any, view: Any, indices: Sequence[Any]) -> _Access:
         (buffer, valid, places, *layout), source = view, view_of(op.args[0]).buffer
         sizes, inside = layout[: len(indices)], valid
-        checked = active & (not self.is_tiled or op.attrs.get("safe", False))
+        checked = active & (not self.is_tiled or op.attrs.get("safe", False) or "site" in op.attrs)
         self.check_as_device(op, checked & ~valid, lambda unit: "access through a view whose index is out of range")
         for index, size, stride in zip(indices, sizes, layout[len(indices) :], strict=True):
             inside, places = inside & (index >= 0) & (index < size), places + index * stride

@@ -191,12 +191,14 @@ _ANYWHERE: dict[str, Rule] = {
     "for": _control,
     "if": _control,
     "yield": lambda args, op: not op.results,
+    "check": lambda args, op: _are(args, FLAG) and not op.results and isinstance(op.attrs["problem"], str),
 }
 
 _IN_KERNELS: dict[str, Rule] = {
     **_ANYWHERE,
     **dict.fromkeys(("cube_pos", "cube_count"), _position),
     **dict.fromkeys(("read", "write"), _access),
+    "faulted": lambda args, op: not args and _are(op.results, FLAG),
     "print": lambda args, op: not op.results and isinstance(op.attrs["text"], str),
 }
 

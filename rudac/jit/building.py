@@ -11,6 +11,7 @@ import numpy as np
 
 from rudac.dsl.entry import Traced
 from rudac.errors import CompileError, DeviceError
+from rudac.ir import faults
 from rudac.ir.core import Program
 from rudac.ir.interpreter import interpret
 from rudac.ir.machine import Demands, demands
@@ -37,14 +38,16 @@ def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
     # A process that finds everything in the cache never loads the back end.
     from rudac.lower import iree, module
 
-    signature, targets = replace(traces[0].signature, units=None), []
+    signature, targets, parts = replace(traces[0].signature, units=None), [], []
     for traced in traces:
         program, machine, ir = traced.program, traced.machine, to_text(traced.program)
         if replace(traced.signature, units=None) != signature:
             raise CompileError(f"'{program.name}' has different results on {traces[0].machine} and {machine}")
-        targets.append(description.describe_target(machine, _transform(traced), traced.signature.units, ir))
+        sites, needs = faults.Sites(program).table, _transform(traced)
+        targets.append(description.describe_target(machine, needs, traced.signature.units, ir, sites if dense else []))
+        messages = [faults.message(number, site if dense else None) for number, site in enumerate(sites)]
+        parts.append(module.Part(program, machine, messages))
     refusals = sorted({op.attrs["message"] for x in traces for op in x.program.body.walk() if op.name == "require"})
-    parts = [module.Part(traced.program, traced.machine) for traced in traces]
     mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
     ir = "\n".join(target["ir"] for target in targets)
     flags = iree.flags_for([traced.machine.driver for traced in traces])
@@ -80,5 +83,7 @@ def launcher(traced: Traced, device: Device) -> Launcher:
             _transform(traced)
         return Launcher(traced.signature, interpreter(traced.program, device.strict), device)
     versions = description.iree_version(), _compiler_digest()
-    key = disk.key_of(to_text(traced.program), traced.signature.to_json(), astuple(traced.machine), versions)
-    return disk.fetch(key, device, lambda: build([traced])._data)
+    sites = faults.Sites(traced.program)
+    program = to_text(traced.program), list(sites.numbers.values())
+    key = disk.key_of(program, traced.signature.to_json(), astuple(traced.machine), versions)
+    return disk.fetch(key, device, lambda: build([traced])._data, sites.table)

@@ -40,7 +40,7 @@ def kernel_function(launch: Op, interface: Interface, machine: Machine) -> tuple
     units, shape = launch.attrs.get("units"), ""
     if not machine.is_gpu:
         target = TARGETS[machine.architecture]
-        body = emit_unit_kernel(launch, interface) if units else emit_tile_kernel(launch, interface, target)
+        body = (emit_unit_kernel if units else emit_tile_kernel)(launch, interface, target)
     else:
         # Without `subgroup_size`, a driver may pick another width, and sums over a plane are silently wrong.
         shape = f" workgroup_size = [{units}, 1, 1] subgroup_size = {machine.plane_dim}"

@@ -8,12 +8,18 @@ from rudac.ir.core import INDEX, Op, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
 from rudac.ir.machine import Machine
 from rudac.lower.mlir import Code, Register, names
+from rudac.lower.passes.checks import can_fault
 
 #: The words that IREE passes as constants, and the buffers that it binds besides the control block.
 _LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "metal": (32, 15), "cuda": (64, 15), "hip": (64, 15)}
 
-#: The control block opens with the count of cubes that CPU workers have taken, on a cache line of its own.
+#: A control block opens with a cache line of its own, and any words that have spilled follow.
 CONTROL_WORDS = 16
+#: On the CPU, that line has the count of cubes that workers have taken, in two words, and then the distance in bytes
+#: back to the call's fault word. On a GPU, launches take turns with one block, which opens with the fault word itself.
+COUNTER, FAULT_DISTANCE = 0, 2
+#: What the fault word holds until a thread lowers it to the number of a site.
+NO_FAULT = 2**31 - 1
 
 
 class Interface:
@@ -33,7 +39,9 @@ class Interface:
             )
         words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
         self.spills = words > max_words
-        self.has_control = self.spills or not machine.is_gpu
+        self.can_fault = can_fault(launch.regions[0])
+        self.has_control = self.spills or self.can_fault or not machine.is_gpu
+        self.control_bytes = 4 * CONTROL_WORDS * (1 + (-(-words // CONTROL_WORDS) if self.spills else 0))
         self.bindings = len(self.buffers) + self.has_control
         bindings = names(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
         self.layout = f"#hal.pipeline.layout<constants = {0 if self.spills else words}, bindings = [{bindings}]>"

@@ -50,51 +50,74 @@ def _clamp(x: Register, low: float, high: float) -> Register:
     return select(x > high, high, x)
 
 
+def _headroom(x: Register) -> int:
+    """The power of two that makes every denormal number normal, or 0 where they count as zero."""
+    return 0 if x.code.flush_denormals else _format(x).nmant + 1
+
+
 def remainder(a: Register, b: Register) -> Register:
-    """C's fmod, which is exact. Each trip takes off as many bits as one quotient can hold."""
-    format, divisor = _format(a), abs(b)
-    defined = (abs(a) < math.inf) & (divisor >= float(format.tiny))
-    rest = select(defined, abs(a), math.nan)
-    state = [(rest >= divisor).fold(Register.__or__), rest]
+    """C's fmod, which is exact."""
+    tiny, scale = float(_format(a).tiny), 2.0 ** _headroom(a)
+    is_denormal = abs(b) < tiny
+    divisor = select(is_denormal, abs(b) * scale, abs(b))
+    defined = (abs(a) < math.inf) & (divisor >= tiny)
+    rest = _normal_remainder(select(defined, abs(a), math.nan), divisor)
+    if not a.code.flush_denormals:
+        # What the larger divisor leaves is small enough to be scaled as well.
+        rest = select(is_denormal, _normal_remainder(select(is_denormal, rest * scale, 0), divisor) / scale, rest)
+    return with_sign(rest, a)
+
+
+def _normal_remainder(a: Register, divisor: Register) -> Register:
+    """Each trip takes off as many bits as one quotient can hold."""
+    format = _format(a)
+    state = [(a >= divisor).fold(Register.__or__), a]
     with a.code.repeat(state):
         excess = (_bits(rest := state[1]) - _bits(divisor) >> format.nmant) - (format.nmant - 2)
         scaled = (_bits(divisor) + (select(excess > 0, excess, 0) << format.nmant)).bitcast(a.dtype)
         less = fma(-floor(rest / scaled), scaled, rest)
         rest = select(rest >= divisor, select(less < 0, less + scaled, less), rest)
         state[:] = (rest >= divisor).fold(Register.__or__), rest
-    return with_sign(state[1], a)
+    return state[1]
 
 
 # Exponentials
 
 
-def _two_to(whole: Register) -> Register:
-    """The lowest exponent gives 0, and the highest infinity. Adding 2**nmant moves the integer into the low bits."""
+def _scaled(x: Register, whole: Register, headroom: int) -> Register:
+    """x * 2**whole. The lowest exponent, less the headroom, gives 0, and the highest infinity."""
     format = _format(whole)
-    return (_bits(whole + float(2**format.nmant + format.maxexp - 1)) << format.nmant).bitcast(whole.dtype)
+    # Adding 2**nmant moves the integer into the low bits.
+    bias = x.code.constant(float(2**format.nmant + format.maxexp - 1), x.dtype)
+    if not headroom:
+        return x * (_bits(whole + bias) << format.nmant).bitcast(x.dtype)
+    is_small = _bits(whole) < 0
+    power = (_bits(whole + select(is_small, bias + headroom, bias)) << format.nmant).bitcast(x.dtype)
+    return x * power * select(is_small, 2.0**-headroom, x.code.constant(1, x.dtype))
 
 
 def exp2(x: Register) -> Register:
-    x = _clamp(x, 1 - _format(x).maxexp, _format(x).maxexp)
+    x = _clamp(x, 1 - _format(x).maxexp - _headroom(x), _format(x).maxexp)
     whole = floor(x)
     rest = x - whole
-    return fma(_polynomial(rest, _exp2_slope, 0, 1), rest, 1) * _two_to(whole)
+    return _scaled(fma(_polynomial(rest, _exp2_slope, 0, 1), rest, 1), whole, _headroom(x))
 
 
 def _exp2_slope(x: Decimal) -> Decimal:
     return (2**x - 1) / x
 
 
-def exp(x: Register, correction: Register | None = None) -> Register:
+def exp(x: Register, correction: Register | None = None, may_underflow: bool = True) -> Register:
     """e to the power x, or to the power x + correction for a far smaller correction."""
     (high, low), limit = fitting.pieces(fitting.ln2(), x.dtype, 2), _format(x).maxexp
-    x = _clamp(x, (1.5 - limit) * high, (limit + 0.5) * high)
+    headroom = _headroom(x) if may_underflow else 0
+    x = _clamp(x, (1.5 - limit - headroom) * high, (limit + 0.5) * high)
     whole = floor(x * (1 / math.log(2)))
     # The correction may bring a result back below the largest float.
     whole = whole if correction is None else select(whole >= limit, limit - 1, whole)
     rest = fma(whole, -low, fma(whole, -high, x))
     rest = rest if correction is None else rest + correction
-    return fma(_polynomial(rest, _exp_slope, -0.001, 0.7), rest, 1) * _two_to(whole)
+    return _scaled(fma(_polynomial(rest, _exp_slope, -0.001, 0.7), rest, 1), whole, headroom)
 
 
 def _exp_slope(x: Decimal) -> Decimal:
@@ -104,7 +127,7 @@ def _exp_slope(x: Decimal) -> Decimal:
 def tanh(x: Register) -> Register:
     size, square = abs(x), x * x
     near = fma(size * square, _polynomial(square, _tanh_tail, 0, 0.4), size)
-    return with_sign(select(size < 0.625, near, 1 - 2 / (exp(size + size) + 1)), x)
+    return with_sign(select(size < 0.625, near, 1 - 2 / (exp(size + size, may_underflow=False) + 1)), x)
 
 
 def _tanh_tail(square: Decimal) -> Decimal:
@@ -118,7 +141,7 @@ def erf(x: Register) -> Register:
     square = size * size
     near = fma(size, _polynomial(square, _erf_tail, 0, 1), size)
     scaled = _polynomial(4 / (size + 2) - 1, _scaled_erfc, 4 / (limit + 2) - 1, 1 / 3)
-    return with_sign(select(size < 1, near, fma(-exp(-square), scaled, 1)), x)
+    return with_sign(select(size < 1, near, fma(-exp(-square, may_underflow=False), scaled, 1)), x)
 
 
 def _erf_growth(square: Decimal) -> Decimal:
@@ -141,9 +164,12 @@ def _scaled_erfc(inverse: Decimal) -> Decimal:
 
 def _split(x: Register) -> tuple[Register, Register]:
     """x as 2**exponent * (1 + rest), with 1 + rest within a factor sqrt(2) of 1."""
-    bits, shift = _bits(x), _format(x).nmant
+    shift, headroom = _format(x).nmant, _headroom(x)
+    is_denormal = x < float(_format(x).tiny)
+    bits = _bits(select(is_denormal, x * 2.0**headroom, x) if headroom else x)
     exponent = (bits - int(x.dtype(math.sqrt(0.5)).view(bits.dtype.numpy))) >> shift
     rest = (bits - (exponent << shift)).bitcast(x.dtype) - 1
+    exponent = select(is_denormal, exponent - headroom, exponent) if headroom else exponent
     return exponent.resize(I32).convert("arith.sitofp", x.dtype), rest
 
 
@@ -165,8 +191,8 @@ def _log_parts(x: Register) -> tuple[Register, Register]:
 
 
 def _log_limits(x: Register, ordinary: Register) -> Register:
-    tiny = float(_format(x).tiny)
-    return select(abs(x) < tiny, -math.inf, select(x < 0, math.nan, select(x < math.inf, ordinary, x)))
+    is_zero = abs(x) < float(_format(x).tiny) if x.code.flush_denormals else x.equals(0)
+    return select(is_zero, -math.inf, select(x < 0, math.nan, select(x < math.inf, ordinary, x)))
 
 
 def log(x: Register, correction: Register | None = None) -> Register:

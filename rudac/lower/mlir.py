@@ -162,7 +162,9 @@ def fma(a: Register, b: Any, c: Any) -> Register:
 class Code:
     """The body of one function. Loops carry a `state` list, whose items they replace on the way in and out."""
 
-    def __init__(self) -> None:
+    def __init__(self, flush_denormals: bool = False) -> None:
+        #: Whether the maths may take denormal numbers to be zero, and give zero for them.
+        self.flush_denormals = flush_denormals
         self._lines: list[str] = []
         self._constants: dict[str, str] = {}
         self._numbers = itertools.count()

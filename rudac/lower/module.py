@@ -10,6 +10,7 @@ from rudac.ir.dtypes import BOOL, DType
 from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.lower.backends import executable_target, kernel_function
+from rudac.lower.batches import declarations
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.vulkan import float_modes
 from rudac.lower.hal import DEVICE
@@ -32,6 +33,8 @@ class Part(NamedTuple):
 
     program: Program
     machine: Machine
+    #: The message for each site at which it can fault.
+    faults: Sequence[str]
 
 
 def _braces(opening: str, *parts: object) -> str:
@@ -49,11 +52,13 @@ class _Kernels:
     """
 
     def __init__(self) -> None:
+        self.interfaces: list[Interface] = []
         self._names: list[str] = []
         self._variants: dict[Machine, list[Kernel]] = {}
 
     def export(self, machine: Machine, launch: Op, interface: Interface) -> str:
         """Launches that come to the same code share it."""
+        self.interfaces.append(interface)
         kernels = self._variants.setdefault(machine, [])
         if (kernel := (interface.layout, *kernel_function(launch, interface, machine))) not in kernels:
             kernels.append(kernel)
@@ -116,8 +121,8 @@ def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function
 
 def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
     kernels, machines, branches = _Kernels(), [part.machine for part in parts], []
-    for program, machine in parts:
-        entries = entry_points(program, signature, machine, partial(kernels.export, machine), dense)
+    for program, machine, faults in parts:
+        entries = entry_points(program, signature, machine, partial(kernels.export, machine), faults, dense)
         branches += [_text(f"{name}${machine.driver}", function) for name, function in entries.items()]
     if len(parts) > 1:
         entries = {name: _chooser(name, function, machines) for name, function in entries.items()}
@@ -131,6 +136,7 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
     module = _braces(
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
         f"util.global private {DEVICE} = {device}",
+        *declarations(machines, kernels.interfaces),
         *map(_text, entries, entries.values(), attributes),
         *(branches if len(parts) > 1 else ()),
         kernels,

@@ -8,6 +8,7 @@ from rudac.ir.machine import Machine
 from rudac.ir.verify import verify
 from rudac.lower.distribute.kernel import distribute
 from rudac.lower.passes.bounds import prove_bounds
+from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_sites
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.fuse import fuse
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
@@ -22,11 +23,18 @@ from rudac.lower.targets import TARGETS
 
 def passes(machine: Machine) -> list[Callable[[Program], None]]:
     everywhere: list[Callable[[Program], None]] = [
+        number_sites,
+        prove_bounds,
+        insert_checks,
         remove_dead_code,
         partial(limit_tensors, machine=machine),
         refuse_divergence,
+        flatten_grids,
+        sink_scalars,
+        insert_checks,
+        partial(end_faulty_loops, machine=machine),
+        remove_dead_code,
     ]
-    everywhere += [prove_bounds, flatten_grids, sink_scalars, remove_dead_code]
     if machine.is_gpu:
         return [*everywhere, partial(distribute, machine=machine), verify]
     target = TARGETS[machine.architecture]

@@ -16,17 +16,22 @@ HANDLE = DType(BUFFER, "p", 64)
 _IN_F64 = ("exp", "exp2", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "fma")
 
 
-def refuse_what_it_lacks(op: Op) -> None:
-    """It has no narrow registers, no wide multiplication, and a multiply-add that rounds twice."""
-    problem, remedy = None, "compute this in a kernel"
+def what_it_lacks(op: Op) -> tuple[str, str] | None:
+    """The problem and its remedy. It has no narrow registers, no wide multiplication, and no exact multiply-add."""
+    remedy = "compute this in a kernel"
     narrow = [value.dtype for value in (*op.args, *op.results) if value.type.is_scalar and 1 < value.dtype.bits < 32]
     if narrow:
-        problem, remedy = str(narrow[0]), "use a type of 32 or 64 bits"
-    elif op.name == "mul_hi" or (op.name == "fma" and op.result.dtype is F64):
-        problem = f"{op.name} on {op.result.dtype}"
-    elif op.name in ("floordiv", "mod") and op.result.dtype.is_float:
-        problem, remedy = "// or % on floats", f"use integers, or {remedy}"
-    if problem:
+        return str(narrow[0]), "use a type of 32 or 64 bits"
+    if op.name == "mul_hi" or (op.name == "fma" and op.result.dtype is F64):
+        return f"{op.name} on {op.result.dtype}", remedy
+    if op.name in ("floordiv", "mod") and op.result.dtype.is_float:
+        return "// or % on floats", f"use integers, or {remedy}"
+    return None
+
+
+def refuse_what_it_lacks(op: Op) -> None:
+    if lack := what_it_lacks(op):
+        problem, remedy = lack
         raise CompileError(f"a program's sizes, checks and control flow cannot use {problem}", remedy, op.location)
 
 

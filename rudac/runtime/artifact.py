@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rudac.errors import ArgumentError, ArtifactError, DeviceError
+from rudac.ir.faults import Site
 from rudac.ir.signature import Signature
 from rudac.runtime import description, devices, files, operands
 from rudac.runtime.launcher import Launcher
@@ -15,14 +16,18 @@ from rudac.runtime.launcher import Launcher
 _INPUTS = {".py", ".npy", ".npz", ".safetensors"}
 
 
-def open_module(data: bytes, origin: str, device: str | devices.Device | None) -> Launcher:
+def open_module(
+    data: bytes, origin: str, device: str | devices.Device | None, sites: list[Site] | None = None
+) -> Launcher:
+    """`sites` is for a module from the disk cache, which does not carry its own."""
     from rudac.runtime import vm  # IREE's runtime takes a while to import, and the interpreter does not use it.
 
     fields = description.read(data, origin)
     target, chosen = description.choose(fields, origin, device)
     signature = replace(Signature.from_json(fields["signature"]), units=target["units"])
-    module = (vm.CpuModule if chosen.name == "cpu" else vm.GpuModule)(data, signature, fields["refusals"], chosen)
-    return Launcher(signature, module, chosen)
+    sites = sites or [Site.from_json(site) for site in target.get("faults", ())]
+    kind = vm.CpuModule if chosen.name == "cpu" else vm.GpuModule
+    return Launcher(signature, kind(data, signature, fields["refusals"], sites, chosen), chosen)
 
 
 def check_destination(path: files.StrPath) -> None:

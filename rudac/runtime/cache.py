@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rudac.errors import ArtifactError, DeviceError
+from rudac.ir.faults import Site
 from rudac.runtime.artifact import open_module
 from rudac.runtime.devices import Device
 from rudac.runtime.files import write_atomically
@@ -71,10 +72,10 @@ def write(name: str, data: bytes) -> None:
         _trim(bound)
 
 
-def fetch(key: str, device: Device, build: Callable[[], bytes]) -> Launcher:
+def fetch(key: str, device: Device, build: Callable[[], bytes], sites: list[Site]) -> Launcher:
     """A damaged entry is rebuilt. Each ends with its key, since another kernel's file would pass the checksum."""
     with contextlib.suppress(OSError, ArtifactError):
         if (entry := read(f"{key}.vmfb")).endswith(key.encode()):
-            return open_module(entry[: -len(key)], key, device)
+            return open_module(entry[: -len(key)], key, device, sites)
     write(f"{key}.vmfb", (data := build()) + key.encode())
-    return open_module(data, "the compiled code", device)
+    return open_module(data, "the compiled code", device, sites)

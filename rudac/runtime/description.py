@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from rudac.errors import ArtifactError, DeviceError
+from rudac.ir.faults import Site
 from rudac.ir.machine import Demands, Machine
 from rudac.ir.signature import Signature
 from rudac.runtime import devices
@@ -22,10 +23,12 @@ def iree_version() -> str:
     return ".".join(version.VERSION.split(".")[:2])
 
 
-def describe_target(machine: Machine, demands: Demands, units: int | None, ir: str) -> dict[str, Any]:
+def describe_target(
+    machine: Machine, demands: Demands, units: int | None, ir: str, sites: list[Site]
+) -> dict[str, Any]:
     features = devices.CPU_FEATURES.get(machine.architecture, ())
     needs = {"target": str(machine), "cpu_features": features, "demands": demands._asdict(), "units": units}
-    return {**needs, "machine": vars(machine), "ir": ir}
+    return {**needs, "machine": vars(machine), "ir": ir, "faults": [site.to_json() for site in sites]}
 
 
 def describe(signature: Signature, targets: list[dict[str, Any]], refusals: list[str]) -> str:

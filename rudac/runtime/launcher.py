@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rudac.errors import ArgumentError
+from rudac.errors import ArgumentError, KernelFault
 from rudac.ir.dtypes import I64
 from rudac.ir.signature import Parameter, Signature
 from rudac.runtime.device_arrays import DeviceArray, to_device
@@ -105,6 +105,12 @@ class Launcher:
         shapes = ", ".join(f"{self.signature.parameters[at].name} {operands[at][0].shape}" for at in self._tensors)
         return f"the shapes are {shapes}" if shapes else None
 
+    def _mark_written(self, operands: Sequence[Any]) -> None:
+        """Autograd notices that a saved tensor was changed only through its version."""
+        for at in self._written:
+            if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
+                sys.modules["torch"].autograd.graph.increment_version(owner)
+
     def __call__(self, operands: Sequence[Any], cubes: Any = None, elements: Any = None) -> Any:
         """`operands` holds an `Operand` for each tensor and a Python object for each scalar."""
         signature, parameters = self.signature, self.signature.parameters
@@ -144,11 +150,11 @@ class Launcher:
         except ArgumentError as error:
             error.remedy = self._shapes(operands)
             raise
+        except KernelFault:
+            self._mark_written(operands)
+            raise
         for parameter, original, copy in staged:
             if parameter.mutable:
                 original[...] = copy
-        for at in self._written:
-            if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
-                # Autograd notices that a saved tensor was changed only through this counter.
-                sys.modules["torch"].autograd.graph.increment_version(owner)
+        self._mark_written(operands)
         return self._returned(operands, results) if results or signature.returns_tuple else None

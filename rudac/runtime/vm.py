@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from rudac.errors import ArgumentError, DeviceError
+from rudac.ir import faults
 from rudac.ir.dtypes import DType
+from rudac.ir.faults import Site
 from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
 from rudac.runtime import cuda, process, sections, teams, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
@@ -49,10 +51,12 @@ class _Context:
 
 
 class _Module:
-    """An `Executor` for compiled code. `refusals` are the messages of the checks inside it."""
+    """An `Executor` for compiled code. `refusals` are the messages of its checks, and `sites` where it can fault."""
 
-    def __init__(self, data: bytes, signature: Signature, refusals: list[str], device: Device) -> None:
-        self._data, self._signature, self._device = data, signature, device
+    def __init__(
+        self, data: bytes, signature: Signature, refusals: list[str], sites: list[Site], device: Device
+    ) -> None:
+        self._data, self._signature, self._sites, self._device = data, signature, sites, device
         self._refusals = sorted(refusals, key=len, reverse=True)
         self._contexts: dict[str | Device, _Context] = {}
 
@@ -76,6 +80,8 @@ class _Module:
         refusal = next((message for message in self._refusals if message.split("\0")[0] in report), None)
         if refusal is not None and "INVALID_ARGUMENT" in report:
             return ArgumentError(refusal)
+        if (number := faults.number_in(report)) is not None:
+            return self._sites[number].error()
         problem = "ran out of memory" if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in report else "failed"
         return DeviceError(f"'{self._signature.name}' {problem}: {report.splitlines()[0]}")
 
@@ -87,8 +93,10 @@ def _room(size: int) -> Any:
 
 
 class CpuModule(_Module):
-    def __init__(self, data: bytes, signature: Signature, refusals: list[str], device: Device) -> None:
-        super().__init__(data, signature, refusals, device)
+    def __init__(
+        self, data: bytes, signature: Signature, refusals: list[str], sites: list[Site], device: Device
+    ) -> None:
+        super().__init__(data, signature, refusals, sites, device)
         self._placements: dict[int, Placement] = {}
 
     def __call__(self, values: list[Any], size: int) -> list[Any]:

@@ -70,26 +70,37 @@ class Access:
         def masked() -> list[Register]:
             return [self.window.read(self.point, self._enabled())]
 
+        def outside() -> list[Register]:
+            self.plane.note_fault(self.op)
+            return [zero]
+
         if self.is_uniform:
-            return self.code.branch(likely(self.inside()), plain, lambda: [zero])[0]
+            return self.code.branch(likely(self.inside()), plain, outside)[0]
         if self.is_adjacent and self.plane.mask is None:
             return self.code.branch(self._wholly_inside(), plain, masked)[0]
         return masked()[0]
 
     def write(self) -> None:
         value, mask, store = self.plane.lanes(self.op.args[-1]), self.plane.mask, partial(self.window.write, self.point)
+
+        def uniform() -> None:
+            if self.is_local:
+                store(select(mask, value, self.window.read(self.point)) if mask else value)
+            else:
+                store(value.lane(first_lane(mask)) if value.lanes else value)
+
         if self.is_uniform:
-            with self.code.when(likely(self.inside())):
-                if self.is_local and mask:
-                    value = select(mask, value, self.window.read(self.point))
-                store(value if self.is_local or not value.lanes else value.lane(first_lane(mask)))
+            self.code.branch(likely(self.inside()), uniform, partial(self.plane.note_fault, self.op))
         elif self.is_adjacent and mask is None:
             self.code.branch(self._wholly_inside(), lambda: store(value), lambda: store(value, self._enabled()))
         else:
             store(value, self._enabled())
 
     def _enabled(self) -> Register:
-        return self.plane.active(self.inside())
+        """The lanes that take part. One that is active but out of range is a fault."""
+        inside = self.inside()
+        self.plane.note_lanes(self.op, inside)
+        return self.plane.active(inside)
 
     def update(self) -> Register:
         """An atomic, for one lane after another."""

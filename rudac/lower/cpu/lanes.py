@@ -11,7 +11,7 @@ from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import I64, DType, accumulator
 from rudac.ir.ops import ELEMENTWISE
 from rudac.lower.arithmetic import compute
-from rudac.lower.emitter import Emitter
+from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir import Code, Register, likely, select
 from rudac.lower.passes.spread import Level, Spreads
 
@@ -35,7 +35,7 @@ def first_lane(flags: Register | None) -> int | Register:
     return 0 if flags is None else _bits(flags).resize(I64).apply("math.cttz")
 
 
-class Lanes(Emitter):
+class Lanes(KernelEmitter):
     """`mask` has the lanes that are active, of which there is always one. It is None if all are."""
 
     def __init__(self, code: Code, spreads: Spreads) -> None:
@@ -75,6 +75,14 @@ class Lanes(Emitter):
             self.lanes(value).spread(self.width) if self.spreads.pattern(receiver) is None else self.scalar(value)
             for value, receiver in zip(values, receivers, strict=True)
         ]
+
+    def note_lanes(self, op: Op, fine: Register) -> None:
+        """Note a fault unless every active lane is fine."""
+        if "site" in op.attrs:
+            self.note_fault(op, any_lane(self.active(~fine) if fine.lanes else ~fine))
+
+    def emit_check(self, op: Op) -> None:
+        self.note_lanes(op, self.lanes(op.args[0]))
 
     def emit_shuffle(self, op: Op) -> None:
         (held, lane), known = map(self.lanes, op.args), self.spreads.lanes(op.args[1])

@@ -3,14 +3,14 @@
 Each tile asks once whether it is clear of the tensor's edges. Only those that are not take the masked path.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 from rudac.ir.core import Op
-from rudac.ir.dtypes import BOOL, accumulator
+from rudac.ir.dtypes import accumulator
 from rudac.ir.ops import view_of
 from rudac.lower.cpu.memory import Index, Point, Ramp, Window, advance
 from rudac.lower.cpu.tiles import Tiles
-from rudac.lower.mlir import Register, select
+from rudac.lower.mlir import Register, likely, select
 
 
 class _Access:
@@ -43,19 +43,29 @@ class _Access:
         axes = zip(self.offsets, shape, self.sizes, strict=True)
         return reduce(Register.__and__, ((at >= 0) & (at <= size - count) for at, count, size in axes), self.valid)
 
-    def reaches_element(self, op: Op) -> Register:
-        return self.code.constant(True, BOOL) if op.attrs.get("safe") else self.contains(self.point)
+    def reaches_element(self) -> Register:
+        return likely(self.contains(self.point))
 
 
 def read(tiles: Tiles, op: Op) -> Register:
-    access, zero = _Access(tiles, op), tiles.code.constant(0, accumulator(op.result.dtype))
-    return tiles.code.branch(access.reaches_element(op), lambda: [access.window.read(access.point)], lambda: [zero])[0]
+    access = _Access(tiles, op)
+    if op.attrs.get("safe"):
+        return access.window.read(access.point)
+
+    def outside() -> list[Register]:
+        tiles.note_fault(op)
+        return [tiles.code.constant(0, accumulator(op.result.dtype))]
+
+    return tiles.code.branch(access.reaches_element(), lambda: [access.window.read(access.point)], outside)[0]
 
 
 def write(tiles: Tiles, op: Op) -> None:
     access = _Access(tiles, op)
-    with tiles.code.when(access.reaches_element(op)):
-        access.window.write(access.point, tiles.scalar(op.args[-1]))
+    inside = partial(access.window.write, access.point, tiles.scalar(op.args[-1]))
+    if op.attrs.get("safe"):
+        inside()
+    else:
+        tiles.code.branch(access.reaches_element(), inside, partial(tiles.note_fault, op))
 
 
 def place(tiles: Tiles, op: Op) -> Window:

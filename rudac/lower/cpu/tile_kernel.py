@@ -17,9 +17,9 @@ from rudac.lower.targets import Target
 
 class _TileKernel(Tiles):
     def __init__(self, launch: Op, interface: Interface, target: Target) -> None:
-        super().__init__(Code(), target)
+        super().__init__(Code(launch.attrs.get("flush_denormals", False)), target)
         self.body, self.upcoming = launch.regions[0], list[Upcoming]()
-        self.worker, plan = Worker(self.code, launch, interface), plan_scratch(launch, target)
+        self.worker, plan = Worker(self, launch, interface, target), plan_scratch(launch, target)
         self.scalars.update(self.worker.arguments)
         self.panel = self.worker.scratch(plan.size)
         pointers = {offset: advance(self.panel, offset, U8) for offset in sorted(set(plan.offsets.values()))}

@@ -10,7 +10,7 @@ from rudac.ir.ops import ELEMENTWISE, axis_map, interleaves
 from rudac.lower.arithmetic import compute
 from rudac.lower.cpu import loops
 from rudac.lower.cpu.memory import Index, Point, Ramp, Window
-from rudac.lower.emitter import Emitter
+from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir import Code, Register, select
 from rudac.lower.passes.nests import expression
 from rudac.lower.targets import Target
@@ -21,7 +21,7 @@ Known = dict[tuple[Value, Point], Register]
 _SHORT_NEST = 6
 
 
-class Tiles(Emitter):
+class Tiles(KernelEmitter):
     def __init__(self, code: Code, target: Target) -> None:
         super().__init__(code)
         self.target = target

@@ -15,7 +15,7 @@ from rudac.lower.cpu.worker import Worker
 from rudac.lower.dispatch import Interface
 from rudac.lower.mlir import POINTER, Code, Register
 from rudac.lower.passes.spread import Level, Spreads
-from rudac.lower.targets import CACHE_LINE
+from rudac.lower.targets import CACHE_LINE, Target
 
 #: Local arrays up to this size in all go on the stack, from which LLVM moves them into registers if it can.
 _STACK_BYTES = 16 << 10
@@ -28,10 +28,10 @@ def _has_barrier(op: Op) -> bool:
 class _UnitKernel(Lanes):
     """`homes` holds, for each plane, the values that outlive one loop over the planes."""
 
-    def __init__(self, launch: Op, interface: Interface) -> None:
-        super().__init__(Code(), Spreads(launch))
+    def __init__(self, launch: Op, interface: Interface, target: Target) -> None:
+        super().__init__(Code(launch.attrs.get("flush_denormals", False)), Spreads(launch))
         self.units, (self.body,) = launch.attrs["units"], launch.regions
-        self.worker = Worker(self.code, launch, interface)
+        self.worker = Worker(self, launch, interface, target)
         self.scalars.update(self.worker.arguments)
         self.is_split = self.spreads.planes > 1 and _has_barrier(launch)
         self.first_unit: int | Register = 0
@@ -56,15 +56,20 @@ class _UnitKernel(Lanes):
             if value not in arrays:
                 self.homes[value] = Window(pointer, accumulator(value.dtype), (1,))
             else:
+                # An element that nothing sets must not show what an earlier kernel left there.
+                self._clear(pointer, sizes[value])
                 (self.locals if value in private else self.scalars)[value] = pointer
 
     def _on_stack(self, size: int) -> Register:
         """It starts as zeros: LLVM would take an index read from unset memory to be whatever passes its check."""
         code, count = self.code, self.code.integer(size)
         pointer = code.value(f"llvm.alloca {count} x i8 {{alignment = {CACHE_LINE}}} : (i64) -> !llvm.ptr", POINTER)
-        operands = f"{pointer}, {code.constant(0, U8)}, {count}"
-        code.emit(f'"llvm.intr.memset"({operands}) <{{isVolatile = false}}> : (!llvm.ptr, i8, i64) -> ()')
+        self._clear(pointer, size)
         return pointer
+
+    def _clear(self, pointer: Register, size: int) -> None:
+        operands = f"{pointer}, {self.code.constant(0, U8)}, {self.code.integer(size)}"
+        self.code.emit(f'"llvm.intr.memset"({operands}) <{{isVolatile = false}}> : (!llvm.ptr, i8, i64) -> ()')
 
     def _needs(self, ops: list[Op]) -> list[Value]:
         """The scalars that these ops take from elsewhere. A view stands for its operands."""
@@ -115,7 +120,7 @@ class _UnitKernel(Lanes):
         rest = []
         for op in ops:
             is_ready = all(arg.const is not None or arg in self.scalars for arg in op.args)
-            if (op.name in ELEMENTWISE or op.name == "cube_pos") and is_ready:
+            if (op.name in ELEMENTWISE or op.name in ("cube_pos", "check")) and is_ready:
                 self.op(op)
             elif op.name != "yield":
                 rest.append(op)
@@ -203,5 +208,5 @@ class _UnitKernel(Lanes):
         return str(self.code)
 
 
-def emit_unit_kernel(launch: Op, interface: Interface) -> str:
-    return _UnitKernel(launch, interface).emit()
+def emit_unit_kernel(launch: Op, interface: Interface, target: Target) -> str:
+    return _UnitKernel(launch, interface, target).emit()

@@ -6,6 +6,7 @@ from functools import partial
 
 from rudac.errors import DeviceError
 from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
+from rudac.ir.faults import problem_of
 from rudac.ir.machine import Machine
 from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
 from rudac.lower.distribute import barriers, folds, overflow, products
@@ -60,6 +61,8 @@ class _Kernel:
             )
         if op.name in ("for", "if", "store", "write"):
             getattr(self, f"lower_{op.name}")(op)
+        elif op.name == "check":
+            writer.builder.block.ops.append(op.clone(tiles.scalars))
         elif op.name == "dot":
             products.multiply(tiles, self.copies, op, stages=self.comfort > 0)
         elif op.name in ("reduce", "cumsum"):
@@ -77,7 +80,12 @@ class _Kernel:
             writer.builder.block.ops.append(op.clone(tiles.scalars))
 
     def lower_write(self, op: Op) -> None:
+        """One unit writes, but all check, so that they agree on whether there has been a fault."""
         copy, writer = op.clone(self.tiles.scalars), self.writer
+        if "site" in copy.attrs:
+            view = view_of(copy.args[0])
+            inside = writer.all(view.valid, self.tiles.inside(copy.args[1:-1], view.sizes))
+            writer.builder.emit("check", [inside], site=copy.attrs.pop("site"), problem=problem_of(copy))
         writer.branch(writer.apply("eq", writer.unit.value, 0), lambda: writer.builder.block.ops.append(copy))
 
     def lower_store(self, op: Op) -> None:

@@ -53,7 +53,8 @@ class CudaKernel(LlvmKernel):
         """One instruction does what takes several in portable arithmetic."""
         is_f32, is_recent = all(arg.dtype is F32 for arg in op.args), self.machine.has_matrix_units
         if is_f32 and op.name == "exp2":
-            self.scalars[op.result] = self._instruction("ex2.approx.ftz.f32 $0, $1;", F32, op)
+            mode = ".ftz" if self.code.flush_denormals else ""
+            self.scalars[op.result] = self._instruction(f"ex2.approx{mode}.f32 $0, $1;", F32, op)
         elif is_f32 and is_recent and op.name in ("min", "max"):
             self.scalars[op.result] = self._instruction(f"{op.name}.NaN.f32 $0, $1, $2;", F32, op)
         elif is_f32 and is_recent and op.name == "cast" and op.result.dtype is BF16:

@@ -12,7 +12,7 @@ from rudac.ir.ops import view_of, written_buffers
 from rudac.lower.arithmetic import decode, encode
 from rudac.lower.atomics import atomic
 from rudac.lower.dispatch import Interface
-from rudac.lower.emitter import Emitter
+from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir import ROLLED, Code, Register, names, select, type_name
 
 #: Cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
@@ -33,16 +33,16 @@ def _bits_of(dtype: DType) -> DType:
     return UNSIGNED[8 * dtype.itemsize]
 
 
-class GpuKernel(Emitter, ABC):
-    local_space = keep_rolled = ""
+class GpuKernel(KernelEmitter, ABC):
+    keep_rolled = ""
 
     def __init__(self, code: Code, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(code)
         self.launch, self.interface, self.machine = launch, interface, machine
         self.plane_dim = launch.attrs["plane_dim"]
         self.memrefs = {buffer: self._binding(at, buffer.dtype) for at, buffer in enumerate(interface.buffers)}
-        control = self._binding(len(interface.buffers), U32) if interface.spills else None
-        self.scalars.update(interface.unpack(code, lambda at: self._load(control, at)))
+        self._control = self._binding(len(interface.buffers), U32) if interface.has_control else None
+        self.scalars.update(interface.unpack(code, partial(self._load, self._control)))
         for op in launch.regions[0].walk():
             if op.name in ("local", "shared"):
                 self.memrefs[op.result] = self._array(op)
@@ -70,8 +70,13 @@ class GpuKernel(Emitter, ABC):
     def emit(self) -> str:
         x, y = (self.code.from_index(f"hal.interface.workgroup.id[{axis}] : index") for axis in (0, 1))
         self.cube = y * GRID_ROW + x
+        if self.interface.can_fault:
+            self.watch_for_faults()
         with self.code.when(self.cube < self.scalars[self.interface.cubes]):
             self.block(self.launch.regions[0])
+            if self.interface.can_fault:
+                assert self._control
+                self.report_fault(partial(self.primitive, self._control, self.code.integer(0), "min"))
         return str(self.code)
 
     def emit_for(self, op: Op) -> None:
@@ -106,6 +111,8 @@ class GpuKernel(Emitter, ABC):
         tests = (index.indexes(self.scalar(size)) for index, size in zip(indices, view.sizes, strict=True))
         safe = op.attrs.get("safe")
         inside = self.code.constant(True, BOOL) if safe else reduce(Register.__and__, tests, self.scalar(view.valid))
+        if "site" in op.attrs:
+            self.note_fault(op, ~inside)
         return self.memrefs[view.buffer], sum(terms, self.scalar(view.offset)), inside
 
     def emit_read(self, op: Op) -> None:
@@ -164,7 +171,7 @@ class LlvmKernel(GpuKernel):
     keep_rolled = ROLLED
 
     def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
-        super().__init__(Code(), launch, interface, machine)
+        super().__init__(Code(launch.attrs.get("flush_denormals", False)), launch, interface, machine)
         if any(op.name in ("sync_cube", "sync_plane") for op in launch.regions[0].walk()):
             # IREE marks buffers `noalias`, so LLVM may move an access across a barrier unless they escape.
             for buffer in filter(written_buffers(launch).__contains__, interface.buffers):

@@ -51,7 +51,7 @@ class VulkanKernel(GpuKernel):
     local_space = ", #spirv.storage_class<Function>"
 
     def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
-        super().__init__(_ExactCode(), launch, interface, machine)
+        super().__init__(_ExactCode(launch.attrs.get("flush_denormals", False)), launch, interface, machine)
 
     def emit_atomic(self, op: Op) -> None:
         if op.result.dtype.bits == 64:

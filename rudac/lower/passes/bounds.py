@@ -1,11 +1,11 @@
-"""Marks as `safe` each access to an element that is certain to be in range, so that it carries no check."""
+"""Marks as `safe` each access to an element that is certain to be in range, and drops the sites that cannot fault."""
 
 from collections import ChainMap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rudac.ir.core import INDEX, Block, Op, Program, Value
 from rudac.ir.dtypes import I64
-from rudac.ir.ops import MAX_CUBES, view_of
+from rudac.ir.ops import ELEMENT_ACCESSES, MAX_CUBES, view_of
 
 
 class _Range(NamedTuple):
@@ -38,6 +38,8 @@ def _arithmetic(name: str, a: _Range, b: _Range) -> _Range:
         return _Range(a.low // b.high, a.high // b.low, a.below)
     if name in ("mod", "and") and b.low >= (name == "mod"):
         return _Range(0, b.high - (name == "mod"))
+    if name == "xor" and min(a.low, b.low) >= 0:
+        return _Range(0, (1 << max(a.high, b.high).bit_length()) - 1)
     return _Range()
 
 
@@ -68,13 +70,33 @@ def _is_safe(op: Op, facts: Facts) -> bool:
     return fits and view.valid.const is True
 
 
-def _mark(block: Block, facts: Facts, launch: Op) -> None:
+def mark_safe(access: Op) -> None:
+    access.attrs["safe"] = True
+    access.attrs.pop("site", None)
+
+
+def _cannot_fault(op: Op, facts: Facts, launch: dict[str, Any]) -> bool:
+    if op.name in ("floordiv", "mod"):
+        return _of(op.args[1], facts).low > 0
+    if op.name in ("extract", "insert", "shuffle"):
+        size = launch["plane_dim"] if op.name == "shuffle" else op.args[0].shape[op.attrs["axis"]]
+        index = _of(op.args[-1], facts)
+        return index.low >= 0 and index.high < size
+    return False
+
+
+def _mark(block: Block, facts: Facts, launch: dict[str, Any]) -> None:
+    """`launch` has the attributes of the launch that the block is in."""
     for op in block.ops:
-        if op.name in ("read", "write", "atomic"):
-            if not launch.attrs.get("checked", True) or _is_safe(op, facts):
-                op.attrs["safe"] = True
+        if "site" in op.attrs and _cannot_fault(op, facts, launch):
+            del op.attrs["site"]
+        if op.name in ELEMENT_ACCESSES:
+            if not launch.get("checked", True) or _is_safe(op, facts):
+                mark_safe(op)
+        elif op.name == "launch":
+            _mark(op.regions[0], facts.new_child(), op.attrs)
         elif op.name in ("cube_pos", "unit_pos"):
-            facts[op.result] = _Range(0, launch.attrs["units"] - 1 if op.name == "unit_pos" else MAX_CUBES)
+            facts[op.result] = _Range(0, launch["units"] - 1 if op.name == "unit_pos" else MAX_CUBES)
         elif op.name == "if":
             for region, holds in zip(op.regions, (True, False), strict=True):
                 _assume(op.args[0], holds, inner := facts.new_child())
@@ -88,5 +110,4 @@ def _mark(block: Block, facts: Facts, launch: Op) -> None:
 
 
 def prove_bounds(program: Program) -> None:
-    for launch in program.launches():
-        _mark(launch.regions[0], ChainMap(), launch)
+    _mark(program.body, ChainMap(), {})

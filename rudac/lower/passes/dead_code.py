@@ -4,6 +4,11 @@ from rudac.ir.core import Op, Program, Value
 from rudac.ir.ops import EFFECTS, carried
 
 
+def _has_effect(op: Op) -> bool:
+    """A read that can fault has one."""
+    return op.name in EFFECTS or (op.name == "read" and "site" in op.attrs)
+
+
 def _needed(program: Program) -> set[Op | Value]:
     depends: dict[Op | Value, list[Op | Value]] = {}
     for op in program.body.walk():
@@ -16,7 +21,7 @@ def _needed(program: Program) -> set[Op | Value]:
             for receiver in web[::2] if op.name == "for" else web[:1]:
                 depends[receiver] = [op, *web]
     needed: set[Op | Value] = set()
-    pending: list[Op | Value] = [*program.body.yields, *(op for op in program.body.walk() if op.name in EFFECTS)]
+    pending: list[Op | Value] = [*program.body.yields, *filter(_has_effect, program.body.walk())]
     while pending:
         if (item := pending.pop()) not in needed:
             needed.add(item)

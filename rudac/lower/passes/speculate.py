@@ -11,7 +11,8 @@ import numpy as np
 from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Program, Value, constant
 from rudac.ir.dtypes import BOOL, I64
-from rudac.ir.ops import view_of
+from rudac.ir.ops import ELEMENT_ACCESSES, view_of
+from rudac.lower.passes.bounds import mark_safe
 from rudac.lower.passes.scalars import derivation
 from rudac.lower.passes.spread import Level, Spreads
 
@@ -81,10 +82,11 @@ def _speculate(block: Block, spreads: Spreads, units: int) -> None:
     fast, decided, saved = Block([], [op.clone(copies) for op in block.ops]), {}, 0
     conditions = {op.args[0] for op in block.walk() if op.name == "if"}
     for op, copy in zip(block.walk(), fast.walk(), strict=True):
-        if op.name in ("read", "write", "atomic") and not op.attrs.get("safe"):
+        if op.name in ELEMENT_ACCESSES and not op.attrs.get("safe"):
             view = view_of(op.args[0])
             if all(map(guard.in_range, op.args[1:], view.sizes)) and guard.holds(view.valid):
-                copy.attrs["safe"], saved = True, saved + 1
+                mark_safe(copy)
+                saved += 1
         elif op.name in ("lt", "le") and op.result in conditions and spreads[op.result].level is Level.UNIT:
             if guard.in_range(*(op.args if op.name == "lt" else op.args[::-1])):
                 decided[copy.result] = constant(op.name == "lt", BOOL)

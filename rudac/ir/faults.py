@@ -1,0 +1,99 @@
+"""The ops that can fault on a device, and the numbers by which compiled code reports them."""
+
+import re
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from rudac.errors import KernelFault, Location
+from rudac.ir.core import Block, Op, Program
+from rudac.ir.ops import view_of
+
+#: A `while` loop that has made so many trips ends if there has been a fault. It may be waiting for a value that a read
+#: out of range will never give.
+TRIPS_AFTER_FAULT = 1024
+
+_VIEW = "an index that made this view is out of range"
+_DIVISION = "integer division by zero"
+_ELEMENTS = {
+    "read": "an element is read out of range",
+    "write": "an element is written out of range",
+    "atomic": "an element is updated out of range",
+    "extract": "an index into a tile is out of range",
+    "insert": "an index into a tile is out of range",
+    "shuffle": "a lane is out of range",
+}
+
+
+class Site(NamedTuple):
+    """What can go wrong, and where in the user's source."""
+
+    problem: str
+    location: Location | None
+
+    def error(self) -> KernelFault:
+        remedy = 'device="interpret" shows the values and the cube'
+        if self.problem == _DIVISION:
+            remedy += "; a divisor that is loaded past its tensor's end needs fill=1"
+        return KernelFault(self.problem, remedy, self.location)
+
+    def to_json(self) -> dict[str, Any]:
+        """An artifact is shipped, so it gets the lines, but not the folders that their files were in."""
+        frames, location = [], self.location
+        while location:
+            frame = {name: value for name, value in vars(location).items() if name != "caller"}
+            frames.append(frame | {"file": PurePath(location.file).name})
+            location = location.caller
+        return {"problem": self.problem, "frames": frames}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Site":
+        location = None
+        for frame in reversed(data["frames"]):
+            location = Location(**frame, caller=location)
+        return cls(data["problem"], location)
+
+    def __str__(self) -> str:
+        if self.location is None:
+            return self.problem
+        return f"{self.problem}, at line {self.location.line} of {PurePath(self.location.file).name}"
+
+
+def message(number: int, site: Site | None) -> str:
+    """What a module fails with. One in the disk cache serves equal kernels at any line, so it names no site."""
+    return f"kernel fault {number}" + (f": {site}" if site else "")
+
+
+def number_in(report: str) -> int | None:
+    """The site that a failure of IREE's runtime names."""
+    found = re.search(r"OUT_OF_RANGE; kernel fault (\d+)", report)
+    return int(found[1]) if found else None
+
+
+def problem_of(op: Op, is_checked: bool = True) -> str | None:
+    """What can go wrong in an op, if anything can."""
+    if op.name in ("floordiv", "mod"):
+        return _DIVISION if op.result.dtype.is_integer and not op.args[1].const else None
+    if not is_checked:
+        return None
+    if op.name == "check":
+        return op.attrs["problem"]
+    if op.name in ("load", "store", "gather"):
+        return None if view_of(op.args[0]).valid.const else _VIEW
+    return _ELEMENTS.get(op.name)
+
+
+class Sites:
+    """A program's sites in order, and the number of each op's. An unrolled loop's copies of an op share one."""
+
+    def __init__(self, program: Program) -> None:
+        self.numbers: dict[Op, int] = {}
+        self._known: dict[Site, int] = {}
+        self._visit(program.body, is_checked=True)
+        self.table = list(self._known)
+
+    def _visit(self, block: Block, is_checked: bool) -> None:
+        for op in block.ops:
+            if problem := problem_of(op, is_checked):
+                self.numbers[op] = self._known.setdefault(Site(problem, op.location), len(self._known))
+            for region in op.regions:
+                self._visit(region, op.attrs.get("checked", is_checked))
