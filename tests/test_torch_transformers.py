@@ -1,7 +1,11 @@
 """transformers models with our ops, against the same models without."""
 
 import copy
+import gc
 import pickle
+import subprocess
+import sys
+import weakref
 
 import pytest
 
@@ -10,6 +14,7 @@ import rudac as rd
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+import small_models  # noqa: E402
 import torch_references  # noqa: E402
 
 from rudac.torch import accelerate, register_transformers  # noqa: E402
@@ -48,6 +53,22 @@ def pair(name, **options):
     ours = build(name, **options)
     assert accelerate(ours)
     return ours, build(name, **options)
+
+
+def ops_used(model, *args, **inputs):
+    with torch.profiler.profile() as profile:
+        model(*args, **inputs)
+    return {event.name.removeprefix("rudac::") for event in profile.events() if event.name.startswith("rudac::")}
+
+
+def small(name, implementation=None):
+    config = next(small_models.configs(name))()
+    return small_models.build(small_models.model_class(name), config, implementation)
+
+
+def switched(model):
+    ours = copy.deepcopy(model)
+    return ours, accelerate(ours)
 
 
 def assert_close(ours, theirs):
@@ -142,11 +163,8 @@ def test_only_that_model_changes():
     assert other.config._attn_implementation == "eager" and torch.equal(other(IDS).logits, before)
 
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin.get_submodule(layer).forward.args[0] is twin.get_submodule(layer)
-    with torch.profiler.profile() as profile:
-        twin(IDS[:1])
-    used = {event.name.removeprefix("rudac::") for event in profile.events() if event.name.startswith("rudac::")}
-    assert used == {"attention", "chunk_gated_delta_rule", "causal_conv1d", "gated_rms_norm"}
+        assert type(twin.get_submodule(layer)) is type(model.get_submodule(layer))
+    assert ops_used(twin, IDS[:1]) == {"attention", "chunk_gated_delta_rule", "causal_conv1d", "gated_rms_norm"}
 
 
 def test_loading_with_the_name():
@@ -155,14 +173,6 @@ def test_loading_with_the_name():
     assert_close(model(**PADDED).logits, build("mistral", attn_implementation="sdpa")(**PADDED).logits)
     with pytest.raises(rd.ArgumentError, match="output_attentions"):
         model(IDS, output_attentions=True)
-
-
-@slow
-def test_a_model_with_attention_of_its_own_is_not_made_wrong():
-    config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
-    assert accelerate(transformers.BloomModel(config)) == {}
-    with pytest.raises(rd.ArgumentError, match="bloom"):
-        transformers.AutoModel.from_config(config, attn_implementation="rudac")(IDS)
 
 
 @slow
@@ -227,3 +237,153 @@ def test_a_real_model_generates_the_same_tokens():
     ]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     assert torch.equal(*(model.generate(**inputs, max_new_tokens=32, do_sample=False) for model in (ours, theirs)))
+
+
+@torch.no_grad()
+def test_a_decoder_that_relies_on_its_mask_stays_causal():
+    """Pegasus-X's modules do not say that they are causal, and its encoder has attention of its own."""
+    register_transformers()
+    theirs, inputs = small("pegasus_x"), {"input_ids": IDS[:1], "decoder_input_ids": IDS[:1]}
+    ours, changes = switched(theirs)
+    assert {name.split(".")[1] for name in changes["attention"]} == {"decoder"}
+    for model in ours, small("pegasus_x", "rudac"):
+        assert_close(model(**inputs).logits, theirs(**inputs).logits)
+
+
+@torch.no_grad()
+def test_the_offsets_of_the_text_are_not_those_of_an_image():
+    theirs = small("llava")
+    (ours, _), image = switched(theirs), torch.randn(1, 3, 32, 32)
+    rows = [[theirs.config.image_token_id] * 16, [7]]  # As many tokens as the tower has, with its class token.
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": x} for x in rows])
+    apart = theirs(torch.tensor(rows[:1]), pixel_values=image).logits, theirs(torch.tensor(rows[1:])).logits
+    assert_close(ours(**batch, pixel_values=image).logits, torch.cat(apart, 1))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_sparse_attention(implementation):
+    """Its code makes a mask for "sdpa" by name, and gives any other name that of "eager"."""
+    theirs = small("deepseek_v32", implementation)
+    ours, changes = switched(theirs)
+    assert bool(changes) == (implementation == "eager") == bool(ops_used(ours, IDS[:1]))
+    assert_close(ours(**PADDED).logits, theirs(**PADDED).logits)
+
+
+@torch.no_grad()
+def test_an_eager_model_still_gives_its_attention_weights():
+    ours, theirs = pair("llama")
+    assert_close(*(model(IDS, output_attentions=True).attentions[0] for model in (ours, theirs)))
+    theirs.config.output_attentions = True
+    assert accelerate(theirs) == {} and len(theirs(IDS).attentions) == 1
+
+
+def test_attention_of_a_models_own_is_not_reported_and_cannot_be_named():
+    register_transformers()
+    for name in "sam_vision_model", "deberta-v2", "bloom":
+        model = small(name)
+        before = model.config._attn_implementation
+        assert accelerate(model) == {} and model.config._attn_implementation == before
+        with pytest.raises(rd.ArgumentError, match=name):
+            small(name, "rudac")
+
+
+@torch.no_grad()
+def test_setting_the_name_on_a_loaded_model():
+    register_transformers()
+    inputs = {"input_ids": IDS[:1], "decoder_input_ids": IDS[:1]}
+    checked, assigned, theirs = (small("pegasus_x") for _ in range(3))
+    checked.set_attn_implementation("rudac")
+    assigned.config._attn_implementation = "rudac"
+    for model in checked, assigned:
+        assert ops_used(model, **inputs) == {"attention"}
+        assert_close(model(**inputs).logits, theirs(**inputs).logits)
+    checked.set_attn_implementation("eager")
+    assert not ops_used(checked, **inputs)
+
+
+@torch.no_grad()
+def test_an_eager_function_that_computes_something_else_is_left_alone(monkeypatch):
+    source = transformers.models.llama.modeling_llama
+    plain = source.eager_attention_forward
+
+    def eager_attention_forward(module, query, key, value, attention_mask, scaling, dropout=0.0, **kwargs):
+        return plain(module, query.clamp(-5, 5), key, value, attention_mask, scaling, dropout)
+
+    monkeypatch.setattr(source, "eager_attention_forward", eager_attention_forward)
+    assert accelerate(build("llama")) == {}
+
+
+@torch.no_grad()
+def test_classes_without_source_are_switched():
+    scope = {"__name__": "notebook", "llama": transformers.models.llama.modeling_llama}
+    cell = """
+class Model(llama.LlamaForCausalLM):
+    pass
+
+class Doubled(llama.LlamaAttention):
+    def forward(self, *args, **kwargs):
+        return 2 * super().forward(*args, **kwargs)[0], None
+
+class Silent(llama.LlamaAttention):
+    def forward(self, hidden_states, **kwargs):
+        return hidden_states, None
+"""
+    exec(cell, scope)
+    theirs = scope["Model"](transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 2}))
+    for layer, kind in zip(theirs.model.layers, ["Doubled", "Silent"], strict=True):
+        layer.self_attn.__class__ = scope[kind]
+    ours, changes = switched(theirs)
+    assert changes == {"attention": ["model.layers.0.self_attn"]}
+    assert_close(ours(IDS).logits, theirs(IDS).logits)
+
+
+@torch.no_grad()
+def test_wrappers_stay():
+    def halve(module):
+        inner = module.forward
+        module.forward = lambda *args, **kwargs: inner(*args, **kwargs) / 2
+
+    before, after, theirs = (build("qwen3_5_text") for _ in range(3))
+    assert "delta_rule" in accelerate(after)
+    for model in before, after, theirs:
+        halve(model.model.layers[0].linear_attn)
+    # The wrapper holds the function that it found, so the layer in it cannot be switched.
+    assert accelerate(before).keys() == {"attention", "gated_norm"}
+    assert ops_used(before, IDS) == {"attention", "gated_rms_norm"}
+    for model in before, after:
+        assert_close(model(IDS).logits, theirs(IDS).logits)
+
+
+@torch.no_grad()
+def test_a_replica_uses_its_own_weights():
+    ours, theirs = (model.model.layers[0].linear_attn for model in pair("qwen3_5_text"))
+    replica, x = ours._replicate_for_data_parallel(), torch.randn(1, 5, 16)
+    replica.A_log, replica.dt_bias = theirs.A_log.add_(1).detach(), theirs.dt_bias.detach()
+    assert_close(replica(x), theirs(x))
+    assert "chunk_gated_delta_rule" in ops_used(replica, x)
+
+
+def test_del_frees_the_weights_without_the_collector():
+    model = pair("qwen3_5_text")[0]
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+@slow
+def test_a_pickle_runs_in_a_process_that_has_not_imported_rudac(tmp_path):
+    ours, theirs = pair("qwen3_5_text")
+    torch.save((ours, IDS, theirs(IDS).logits.detach()), tmp_path / "saved.pt")
+    code = """
+import sys, torch
+model, ids, expected = torch.load(sys.argv[1], weights_only=False)
+with torch.profiler.profile() as profile:
+    torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
+assert {"rudac::attention", "rudac::causal_conv1d"} <= {event.name for event in profile.events()}
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "saved.pt"], check=True, timeout=300)

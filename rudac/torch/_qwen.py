@@ -1,22 +1,25 @@
 """The linear attention layer of Qwen3-Next and Qwen3.5.
 
 Its `forward` finds the convolution and the delta rule among its module's globals, which all models share. A switched
-layer runs a copy of that `forward` that sees ours instead, so the projections and the cache stay transformers' own.
+layer gets a subclass with a copy of that `forward` that sees ours instead, so the projections and the cache stay
+transformers' own.
 """
 
 import inspect
-from functools import partial
-from types import CellType, FunctionType
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from rudac.errors import ArgumentError
 from rudac.torch import _fla, ops
 from rudac.torch._arguments import require
+from rudac.torch._switching import runs_here
 
 _LAYERS = "Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"
+_NORMS = "Qwen3NextRMSNormGated", "Qwen3_5RMSNormGated", "Qwen3_5MoeRMSNormGated"
 _SILU = "silu", "swish"
 
 
@@ -60,65 +63,85 @@ _REPLACEMENTS = {
     "torch_chunk_gated_delta_rule": partial(_delta_rule, _fla.chunk_gated_delta_rule),
     "torch_recurrent_gated_delta_rule": partial(_delta_rule, _fla.fused_recurrent_gated_delta_rule),
 }
-_FORWARDS: dict[type, Any] = {}
 
 
-def _rebound(function: Any) -> Any:
-    """A copy of a function, inside copies of its decorators, that sees the replacements."""
-    scope, cells = function.__globals__, function.__closure__
+def _rebound(function: FunctionType) -> FunctionType | None:
+    """A copy of a function, inside copies of its decorators, that sees the replacements. None if it would not."""
+    scope, cells = function.__globals__, function.__closure__ or ()
     if inner := getattr(function, "__wrapped__", None):
-        cells = tuple(CellType(_rebound(inner)) if cell.cell_contents is inner else cell for cell in cells)
-    else:
+        if not any(cell.cell_contents is inner for cell in cells) or (rebound := _rebound(inner)) is None:
+            return None
+        cells = tuple(CellType(rebound) if cell.cell_contents is inner else cell for cell in cells)
+    elif _REPLACEMENTS.keys() <= set(function.__code__.co_names):
         # Given the module's name, torch.compile would look the globals up in that module.
         scope = {name: value for name, value in scope.items() if name != "__name__"} | _REPLACEMENTS
+    else:
+        return None
     copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _forward_of(kind: Any) -> Any:
-    if kind not in _FORWARDS:
-        if not _REPLACEMENTS.keys() <= set(inspect.unwrap(kind.forward).__code__.co_names):
-            raise ArgumentError(
-                f"this version of transformers has a {kind.__name__} that rudac does not know",
-                "install the version that 'rudac[transformers]' asks for",
-            )
-        _FORWARDS[kind] = _rebound(kind.forward)
-    return _FORWARDS[kind]
-
-
-def _layer_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _forward_of(type(layer))(layer, *args, **kwargs)
-
-
-def _norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+def _norm_forward(norm: Module, hidden_states: Tensor, gate: Tensor) -> Tensor:
     return ops.gated_rms_norm(hidden_states, gate, norm.weight, eps=norm.variance_epsilon)
 
 
-def _replace_forward(module: Any, forward: Any) -> bool:
-    """Whether it changed anything. Unlike a closure, a partial follows its module through `deepcopy` and `pickle`."""
-    # The hooks of a `device_map` have taken `forward`, and call this.
-    slot = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-    if getattr(getattr(module, slot), "func", None) is forward:
-        return False
-    setattr(module, slot, partial(forward, module))
-    return True
+@cache
+def _subclass(kind: Any, forward: object) -> type[Module] | None:
+    """It has its base's name, by which device maps and sharding policies know a layer."""
+    if not isinstance(forward, FunctionType):
+        return None
+    ours: object = None
+    if kind.__name__ in _LAYERS:
+        ours = _rebound(forward)
+    elif forward.__code__.co_filename == inspect.getfile(kind):
+        ours = _norm_forward
+    if ours is None:  # Another library has patched the class.
+        return None
+
+    def reduce(module: Module, protocol: int) -> tuple[object, ...]:
+        return _blank, (kind,), module.__getstate__()
+
+    return type(kind.__name__, (kind,), {"forward": ours, "__reduce_ex__": reduce, "__module__": __name__})
 
 
-def find_layers(model: torch.nn.Module) -> dict[str, Any]:
-    """It refuses a layer that it cannot switch, before anything has been changed."""
-    layers = {name: module for name, module in model.named_modules() if type(module).__name__ in _LAYERS}
-    for layer in layers.values():
-        _forward_of(type(layer))
-    return layers
+def _blank(kind: Any) -> Module:
+    """What unpickles a switched module, whose class cannot be imported."""
+    return object.__new__(_subclass(kind, kind.forward) or kind)
 
 
-def switch(layers: dict[str, Any]) -> dict[str, list[str]]:
+def _new_class(module: Module) -> type[Module] | None:
+    kind: Any = type(module)
+    if not kind.__module__.startswith("transformers.") or not runs_here(module):
+        return None
+    # The hooks of a `device_map` have taken `forward`, and call `_old_forward`. Any other wrapper holds on to the
+    # function that it found, and would never call ours.
+    called = module._old_forward if hasattr(module, "_hf_hook") else module.forward
+    return _subclass(kind, kind.forward) if called == MethodType(kind.forward, module) else None
+
+
+def plan(model: Module) -> dict[str, tuple[Module, type[Module]]]:
+    """The modules that can be switched, by name, each with its new class. It changes nothing."""
+    found = {}
+    for name, layer in model.named_modules():
+        if type(layer).__name__ in _LAYERS:
+            found[name] = layer
+            if type(layer.norm).__name__ in _NORMS and layer.norm.activation in _SILU:
+                found[f"{name}.norm".lstrip(".")] = layer.norm
+    return {name: (module, kind) for name, module in found.items() if (kind := _new_class(module))}
+
+
+def apply(planned: dict[str, tuple[Module, type[Module]]]) -> dict[str, list[str]]:
     changes: dict[str, list[str]] = {"delta_rule": [], "convolution": [], "gated_norm": []}
-    for name, layer in layers.items():
-        if _replace_forward(layer, _layer_forward):
+    for name, (module, kind) in planned.items():
+        module.__class__ = kind
+        if hasattr(module, "_hf_hook"):
+            module._old_forward = MethodType(kind.forward, module)
+        elif "forward" in vars(module):  # A wrapper that was taken off has left the plain method there.
+            del module.forward
+        if kind.__name__ in _LAYERS:
             changes["delta_rule"].append(name)
             changes["convolution"].append(f"{name}.conv1d".lstrip("."))
-        if getattr(layer.norm, "activation", None) in _SILU and _replace_forward(layer.norm, _norm_forward):
-            changes["gated_norm"].append(f"{name}.norm".lstrip("."))
+        else:
+            changes["gated_norm"].append(name)
     return changes
