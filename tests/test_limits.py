@@ -12,6 +12,7 @@ from rudac import Array, Comptime, Mut
 from rudac.dsl import statements
 
 TARGETS = ["cpu", "vulkan:plane32", "cuda:sm_80"]
+CPUS = [f"cpu:{name}" for name in rd.runtime.devices.CPU_FEATURES]
 
 FUNCTIONS = """
 @rd.func
@@ -175,13 +176,12 @@ def reserving(space, size):
 
 
 @pytest.mark.parametrize("space", ["local", "shared"])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, *CPUS])
 def test_local_and_shared_memory_is_limited(space, target):
     machine = rd.runtime.devices.named_machine(target)
     local = 64 << 10 if machine.is_gpu else (8 << 20) // machine.plane_dim
     most = (local if space == "local" else machine.shared_bytes) // 4
-    # A CPU loses a little to alignment.
-    lower(reserving(space, most - (not machine.is_gpu)), target, machine.plane_dim)
+    lower(reserving(space, most), target, machine.plane_dim)
     for size in most + 1, 2**24, 2**24 + 1, (2**40, 2**40):
         error = refusal(None, reserving(space, size), target, machine.plane_dim, (rd.CompileError, rd.DeviceError))
         assert error.remedy.startswith("use smaller")
@@ -189,16 +189,18 @@ def test_local_and_shared_memory_is_limited(space, target):
 
 
 @rd.launch
-def reserve(make: Comptime, x: Mut[Array[int]]):
-    array = make(4096, int)
-    array[x[0]] = 1
-    x[1] = array[x[1]]
+def reserve(make: Comptime, size: Comptime[int], x: Mut[Array[int]]):
+    array = make(size, int)
+    array[x[rd.CUBE_POS]] = 1
+    x[rd.CUBE_POS] = array[size - 1]
 
 
 @pytest.mark.parametrize("make", [rd.local, rd.shared])
-def test_a_large_array_has_its_last_element(make):
-    reserve(make, x := np.array([4095, 4095]), cubes=1, units=1, device="cpu")
-    assert x[1] == 1
+def test_the_largest_array_has_its_last_element(make):
+    size = ((8 << 20) // rd.device("cpu").plane_dim if make is rd.local else 4 << 20) // 8
+    for room in 4, 1 << 20:  # On the caller, and on the workers.
+        reserve(make, size, x := np.full(room, size - 1), cubes=4, units=1, device="cpu")
+        assert (x[:4] == 1).all()
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -17,6 +17,8 @@ __all__ = ["current", "rt"]
 
 #: A program's temporaries reuse each other's memory, up to so many bytes and buffers. New memory is zeroed on one core.
 _POOL = "caching:*=*;128mib;64"
+#: A kernel asks for a little more than its scratch memory, in order to align it, and IREE counts in pages.
+_WORKER_MEMORY = MAX_SCRATCH_BYTES + 4096
 
 
 def _keep_forever(value: Any) -> Any:
@@ -43,7 +45,7 @@ class Process:
                 kind, _, workers = name.partition(":")
                 rt.parse_flags(
                     f"--task_topology_group_count={workers or thread_count()}",
-                    f"--task_worker_local_memory={MAX_SCRATCH_BYTES}",
+                    f"--task_worker_local_memory={_WORKER_MEMORY}",
                 )
                 self._drivers[name] = _keep_forever(rt.create_hal_driver(kind))
             return self._drivers[name]

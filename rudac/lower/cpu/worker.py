@@ -41,10 +41,10 @@ class Worker:
 
     def scratch(self, size: int) -> Register:
         """Memory of this worker's own, on a cache line. Its stack is only 128 KiB."""
-        if size + CACHE_LINE > MAX_SCRATCH_BYTES:
+        if size > MAX_SCRATCH_BYTES:
             what = "arrays" if "units" in self._launch.attrs else "tiles"
             raise CompileError(
-                f"the {what} of '{self._launch.attrs['name']}' take {size >> 10} KiB,"
+                f"the {what} of '{self._launch.attrs['name']}' take {-(-size // 1024)} KiB,"
                 f" and a cube has {MAX_SCRATCH_BYTES >> 10}",
                 f"use smaller {what}, and loop over them",
                 self._launch.location,

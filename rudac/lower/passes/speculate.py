@@ -9,7 +9,7 @@ from functools import partial, reduce
 import numpy as np
 
 from rudac.ir.builder import Builder
-from rudac.ir.core import Block, Program, Value, constant
+from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.dtypes import BOOL, I64
 from rudac.ir.ops import ELEMENT_ACCESSES, view_of
 from rudac.lower.passes.bounds import mark_safe
@@ -17,6 +17,8 @@ from rudac.lower.passes.scalars import derivation
 from rudac.lower.passes.spread import Level, Spreads
 
 _MAX_OFFSET = 1 << 32
+#: Up to so many bytes for a unit, the copy gets local arrays of its own, which LLVM may then keep in registers.
+_COPIED_LOCAL_BYTES = 2 << 10
 
 
 class _Guard:
@@ -97,9 +99,21 @@ def _speculate(block: Block, spreads: Spreads, units: int) -> None:
         block.ops = guard.builder.block.ops
 
 
+def _take_large_locals(body: Block) -> list[Op]:
+    """Take the local arrays out of a kernel, if a second set of them could pass the limit on its memory."""
+    arrays = [op for op in body.walk() if op.name == "local"]
+    if sum(op.attrs["size"] * op.result.dtype.itemsize for op in arrays) <= _COPIED_LOCAL_BYTES:
+        return []
+    for block in body, *(region for op in body.walk() for region in op.regions):
+        block.ops = [op for op in block.ops if op.name != "local"]
+    return arrays
+
+
 def speculate(program: Program) -> None:
     for launch in [launch for launch in program.launches() if "units" in launch.attrs]:
         spreads, loops = Spreads(launch), [op for op in launch.regions[0].walk() if op.name == "for"]
+        arrays = _take_large_locals(launch.regions[0])
         for (block,) in (op.regions for op in (launch, *loops)):
             if not any(op.name in ("for", "sync_cube", "shared") for op in block.walk()):
                 _speculate(block, spreads, launch.attrs["units"])
+        launch.regions[0].ops[:0] = arrays
