@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +16,15 @@ from rudac.jit import building
 from rudac.lower import iree
 from rudac.runtime import devices, process, transfers
 from rudac.runtime.devices import Device
+
+
+def pytest_addoption(parser):
+    parser.addoption("--list-skipped", metavar="FILE", help="write the skipped tests there, for `pytest @FILE` to run")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--list-skipped"):
+        Path(path).write_text("".join(f"{report.nodeid}\n" for report in terminalreporter.stats.get("skipped", ())))
 
 
 @pytest.fixture(scope="session", autouse=True)
