@@ -24,6 +24,8 @@ def apply(x: Array, y: Array, out: Mut[Tensor], function: Comptime):
 
 @rd.launch
 def apply_in_units(x: Array, y: Array, out: Mut[Tensor], function: Comptime):
+    if rd.ABSOLUTE_POS >= len(x):
+        return
     for row, result in enumerate(function(x[rd.ABSOLUTE_POS], y[rd.ABSOLUTE_POS])):
         out[row, rd.ABSOLUTE_POS] = rd.cast(result, out.dtype)
 
@@ -60,11 +62,15 @@ def pairs(dtype):
     return [grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype))]
 
 
+def may_flush(device):
+    """A Vulkan driver chooses whether it keeps denormal numbers."""
+    return device.name == "vulkan"
+
+
 def assert_same_as_interpreter(function, count, x, y, device, dtype=None):
     found, wanted = (run(function, count, x, y, on, dtype) for on in (device, rd.device("interpret", strict=False)))
     if found.dtype.kind not in "iu":
-        # The CPU flushes denormal results.
-        tiny = np.finfo(np.float64 if x.itemsize == 8 else np.float32).tiny
+        tiny = np.finfo(np.float64 if x.itemsize == 8 else np.float32).tiny if may_flush(device) else 0
         found, wanted = (np.where(abs(wide) < tiny, 0, wide) for wide in (found.astype(float), wanted.astype(float)))
     np.testing.assert_array_equal(found, wanted)
 
@@ -72,7 +78,8 @@ def assert_same_as_interpreter(function, count, x, y, device, dtype=None):
 @rd.func
 def common(x, y):
     comparisons = x < y, x <= y, x == y, x != y, rd.minimum(x, y), rd.maximum(x, y)
-    return x + y, x - y, x * y, x // y, x % y, -x, abs(x), *comparisons
+    divisor = y if y.dtype.is_float else rd.where(y == 0, 1, y)
+    return x + y, x - y, x * y, x // divisor, x % divisor, -x, abs(x), *comparisons
 
 
 @rd.func
@@ -132,12 +139,13 @@ def erf(x):
 REFERENCES = [np.exp, np.exp2, np.log, np.log2, np.log1p, np.tanh, erf, np.sin, np.cos]
 
 
-def ulps(found, wanted, dtype):
-    """Denormal results count as zero. What is not finite has to match exactly, but the largest float may overflow."""
+def ulps(found, wanted, dtype, flushes=False):
+    """What is not finite has to match exactly, but the largest float may overflow."""
     info, rounded = np.finfo(dtype), wanted.astype(dtype)
     found = np.where(abs(rounded) == info.max, np.clip(found, -info.max, info.max), found)
     error = abs(found - wanted) / np.spacing(np.minimum(abs(rounded), np.nextafter(info.max, dtype(0))))
-    same = (found == rounded) | (np.isnan(found) & np.isnan(rounded)) | ((abs(wanted) < 2 * info.tiny) & (found == 0))
+    same = (found == rounded) | (np.isnan(found) & np.isnan(rounded))
+    same |= flushes & (abs(wanted) < 2 * info.tiny) & (found == 0)
     return np.where(same, 0, np.nan_to_num(error, nan=math.inf))
 
 
@@ -152,8 +160,48 @@ def test_maths_is_within_a_few_ulp(dtype, compiled):
     with np.errstate(all="ignore"):
         exact = x.astype(np.longdouble)
         wanted = [*(f(exact) for f in REFERENCES), np.where(np.isfinite(x), exact**y, np.float_power(x, y))]
-        worst = [ulps(*results, dtype).max() for results in zip(run(maths, 10, x, y, compiled), wanted, strict=True)]
+        found = run(maths, 10, x, y, compiled)
+        worst = [ulps(*results, dtype, may_flush(compiled)).max() for results in zip(found, wanted, strict=True)]
     assert max(worst) <= 3, np.float32(worst)
+
+
+def denormals(dtype):
+    """Denormal numbers and their neighbours, each paired with the others and with some ordinary ones."""
+    info = ml_dtypes.finfo(dtype)
+    least, tiny = float(info.smallest_subnormal), float(info.tiny)
+    numbers = np.array([least, 3 * least, -7 * least, tiny / 2, tiny - least, tiny, -1.5 * tiny, 0.25, 1, 3]).astype(
+        dtype
+    )
+    return [grid.ravel() for grid in np.meshgrid(numbers, numbers)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_cpu_keeps_denormals(dtype):
+    assert_same_as_interpreter(of_floats, 19, *denormals(dtype), rd.device("cpu"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_maths_takes_and_gives_denormals(dtype):
+    x, y = denormals(dtype)
+    exponents = np.linspace(np.finfo(dtype).minexp - np.finfo(dtype).nmant - 2, np.finfo(dtype).minexp + 2, 200)
+    x = np.concatenate([x, exponents, exponents * math.log(2), np.full(200, 2)]).astype(dtype)
+    y = np.concatenate([y, np.ones(400), exponents]).astype(dtype)
+    with np.errstate(all="ignore"):
+        wanted = [*(f(x.astype(np.longdouble)) for f in REFERENCES), x.astype(np.longdouble) ** y]
+        found = run(maths, 10, x, y, rd.device("cpu"))
+        worst = [ulps(*results, dtype).max() for results in zip(found, wanted, strict=True)]
+    assert max(worst) <= 3, np.float32(worst)
+
+
+@pytest.mark.parametrize("count", [1, 1 << 20], ids=["on_the_caller", "on_workers"])
+def test_a_kernel_flushes_denormals_only_if_it_asks_to(count):
+    def halve(x: Mut[Array]):
+        x.store(rd.CUBE_POS * 64, x.load(rd.CUBE_POS * 64, 64) / 2)
+
+    tiny = np.finfo(np.float32).tiny
+    for flush, wanted in (False, tiny / 2), (True, 0), (False, tiny / 2):
+        rd.launch(flush_denormals=flush)(halve)(x := np.full(count, tiny), cubes=rd.cdiv(count, 64))
+        assert (x == wanted).all() and tiny / 2 > 0
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

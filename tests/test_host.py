@@ -35,8 +35,7 @@ def compare(function, count, x, y, out_dtype=float, rtol=0):
         for at in range(len(x)):
             on_host(x, x[at], y[at], out[at], 1, function, device=device)
     if out_dtype is float:
-        # Kernels flush denormals.
-        assert_allclose(found, wanted, rtol=rtol, atol=np.finfo(np.float64 if x.itemsize == 8 else np.float32).tiny)
+        assert_allclose(found, wanted, rtol=rtol)
     else:
         assert_array_equal(found, wanted)
 
@@ -57,7 +56,8 @@ def common(x, y):
 
 @rd.func
 def of_integers(x, y):
-    return *common(x, y), x // y, x % y, x // 3, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, x * 7 % 7
+    divisor = rd.where(y == 0, 1, y)
+    return *common(x, y), x // divisor, x % divisor, x // 3, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, x * 7 % 7
 
 
 @rd.func

@@ -354,10 +354,11 @@ SLIPS = [
 
 
 @pytest.mark.parametrize(("arguments", "expected"), SLIPS)
-def test_out_of_range_reads_give_zero_and_writes_are_dropped(arguments, expected, device):
+def test_a_slip_is_raised_and_touches_no_other_memory(arguments, expected, device):
     lenient = rd.device(device, strict=False) if device == "interpret" else device
     x, memory = np.arange(1, 7).reshape(3, 2), np.full(4, 9)
-    move(x[:2], memory[1:3], *arguments, cubes=1, device=lenient)
+    with pytest.raises(rd.KernelFault):
+        move(x[:2], memory[1:3], *arguments, cubes=1, device=lenient)
     assert memory.tolist() == [9, *expected, 9]
 
 

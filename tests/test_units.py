@@ -126,11 +126,12 @@ def shifted(x: Array[int], out: Mut[Array[int]], by: int):
     out[rd.UNIT_POS + by] = x[rd.UNIT_POS - by] + x[rd.UNIT_POS * by * by] + x[by] + 100 // (by - 3)
 
 
-def test_out_of_range_reads_give_zero_and_writes_are_dropped(unit_device):
+def test_a_slip_is_raised_and_touches_no_other_memory(unit_device):
     x = np.arange(1, 21)
     for by in (-30, -5, 0, 3, 11, 2**32, -(2**63)):
         out, at = np.zeros(30, int), lambda i: int(x[i]) if 0 <= i < 20 else 0
-        shifted(x, out[5:25], by, cubes=1, units=24, device=lenient(unit_device))
+        with pytest.raises(rd.KernelFault):
+            shifted(x, out[5:25], by, cubes=1, units=24, device=lenient(unit_device))
         wanted = [at(u - by) + at(u * by * by) + at(by) + (by != 3 and 100 // (by - 3)) for u in range(-by, 20 - by)]
         assert out.tolist() == [0] * 5 + [w * (0 <= u < 24) for u, w in enumerate(wanted, -by)] + [0] * 5
 

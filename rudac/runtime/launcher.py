@@ -105,10 +105,13 @@ class Launcher:
         shapes = ", ".join(f"{self.signature.parameters[at].name} {operands[at][0].shape}" for at in self._tensors)
         return f"the shapes are {shapes}" if shapes else None
 
-    def _mark_written(self, operands: Sequence[Any]) -> None:
-        """Autograd notices that a saved tensor was changed only through its version."""
+    def _write_back(self, operands: Sequence[Any], staged: list[tuple[Parameter, Any, Any]]) -> None:
+        for parameter, original, copy in staged:
+            if parameter.mutable:
+                original[...] = copy
         for at in self._written:
             if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
+                # Autograd notices that a saved tensor was changed only through this counter.
                 sys.modules["torch"].autograd.graph.increment_version(owner)
 
     def __call__(self, operands: Sequence[Any], cubes: Any = None, elements: Any = None) -> Any:
@@ -151,10 +154,7 @@ class Launcher:
             error.remedy = self._shapes(operands)
             raise
         except KernelFault:
-            self._mark_written(operands)
+            self._write_back(operands, staged)
             raise
-        for parameter, original, copy in staged:
-            if parameter.mutable:
-                original[...] = copy
-        self._mark_written(operands)
+        self._write_back(operands, staged)
         return self._returned(operands, results) if results or signature.returns_tuple else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rudac.errors import ArgumentError, DeviceError
+from rudac.errors import ArgumentError, DeviceError, KernelFault
 from rudac.ir import faults
 from rudac.ir.dtypes import DType
 from rudac.ir.faults import Site
@@ -19,7 +19,7 @@ from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
 from rudac.runtime import cuda, process, sections, teams, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
 from rudac.runtime.devices import Device
-from rudac.runtime.operands import as_array, memory
+from rudac.runtime.operands import Layout, as_array, memory
 from rudac.runtime.placement import Placement
 from rudac.runtime.process import rt
 
@@ -191,9 +191,14 @@ class GpuModule(_Module):
                     sys.modules["torch"].cuda.current_stream(device.number).synchronize()
                 context.invoke(context.run, arguments, context.no_results)
             except _FAILURES as error:
-                raise self._explain(error) from None
+                if isinstance(explained := self._explain(error), KernelFault):
+                    self._download(changed)
+                raise explained from None
+        self._download(changed)
+        return results
+
+    def _download(self, changed: list[tuple[Layout, int, Any]]) -> None:
         for layout, address, buffer in changed:
             # Only the array's own elements: what lies between them may be another argument's.
-            span = transfers.download(device, buffer)
+            span = transfers.download(self._device, buffer)
             as_array(layout, address)[...] = as_array(layout, span.ctypes.data - layout.low)
-        return results
