@@ -10,7 +10,8 @@ from rudac.dsl.hints import Bindings, Hint
 from rudac.dsl.merging import Struct
 from rudac.dsl.tensors import Memory
 from rudac.errors import CompileError
-from rudac.ir.dtypes import F32, DType
+from rudac.ir.core import Value
+from rudac.ir.dtypes import F32, F64, WEAK, WEAK32, DType
 
 
 def _refuse(name: str, wanted: str, value: Any) -> CompileError:
@@ -18,8 +19,23 @@ def _refuse(name: str, wanted: str, value: Any) -> CompileError:
 
 
 def _match(hint: Hint, dtype: DType, bindings: Bindings, name: str) -> None:
+    wanted = bindings.get(hint.of, hint.of)
+    if isinstance(wanted, DType) and wanted.alone is dtype.alone:
+        return
     if wanted := hints.mismatch(hint.of, dtype, bindings):
         raise CompileError(f"'{name}' holds {dtype}, but must hold {wanted}")
+
+
+def _fitted(hint: Hint, dtype: DType, bindings: Bindings, name: str) -> DType:
+    """The type that the hint gives to elements. A weak float takes the one that is asked for, if that is not narrow."""
+    if dtype.is_weak:
+        wanted = bindings.get(hint.of, hint.of)
+        if isinstance(wanted, DType) and (wanted in (F32, F64) or wanted.is_weak):
+            return wanted
+        options = WEAK32 if dtype is WEAK else dtype, dtype.alone, F32
+        dtype = next((option for option in options if not hints.mismatch(hint.of, option, dict(bindings))), dtype)
+    _match(hint, dtype, bindings, name)
+    return dtype
 
 
 def _comptime(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
@@ -32,7 +48,7 @@ def _comptime(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
 def _tensor(value: Any, hint: Hint, bindings: Bindings, name: str) -> Memory:
     if not isinstance(value, Memory):
         raise _refuse(name, "a tensor", value)
-    _match(hint, value.buffer.dtype, bindings, name)
+    value = replace(value, buffer=rules.retyped(value.buffer, _fitted(hint, value.buffer.dtype, bindings, name)))
     if hint.mutable and not value.mutable:
         raise CompileError(f"'{name}' is Mut, but '{value.name}' is read-only", f"declare '{value.name}' as Mut[...]")
     return replace(tensors.flatten(value) if hint.flat else value, mutable=hint.mutable)
@@ -41,8 +57,7 @@ def _tensor(value: Any, hint: Hint, bindings: Bindings, name: str) -> Memory:
 def _tile(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
     if not rules.is_tile(value):
         raise _refuse(name, "a tile", value)
-    _match(hint, value.dtype, bindings, name)
-    return value
+    return rules.convert(value, _fitted(hint, value.dtype, bindings, name))
 
 
 def scalar_dtype(hint: Hint, values: list[Any], bindings: Bindings, name: str) -> DType:
@@ -51,9 +66,8 @@ def scalar_dtype(hint: Hint, values: list[Any], bindings: Bindings, name: str) -
         return bindings.get(hint.of, hint.of)
     dtype = rules.common_dtype(*values)
     if all(map(rules.is_literal, values)) and hints.mismatch(hint.of, dtype, dict(bindings)):
-        dtype = F32
-    _match(hint, dtype, bindings, name)
-    return dtype
+        dtype = WEAK
+    return _fitted(hint, dtype, bindings, name)
 
 
 def _scalar(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
@@ -108,10 +122,16 @@ def result(value: Any, hint: Hint, bindings: Bindings) -> Any:
     return conform(value, hint, bindings, "the result") if hint.kind == "scalar" and rules.is_number(value) else value
 
 
+def _is_weak(value: Any) -> bool:
+    held = value.buffer if isinstance(value, Memory) else value
+    return isinstance(held, Value) and held.dtype.is_weak
+
+
 def conform_all(values: dict[str, Any], wanted: dict[str, Hint], bindings: Bindings) -> dict[str, Any]:
-    """Tensors and tiles bind type variables first; the scalars that share a free one then promote together."""
+    """Tensors and tiles bind type variables first, weak ones last; the scalars that share one promote together."""
     scalars = {name: value for name, value in values.items() if wanted[name].kind == "scalar"}
-    result = {name: conform(values[name], wanted[name], bindings, name) for name in values if name not in scalars}
+    arrays = sorted((name for name in values if name not in scalars), key=lambda name: _is_weak(values[name]))
+    result = {name: conform(values[name], wanted[name], bindings, name) for name in arrays}
     for name, value in scalars.items():
         variable = wanted[name].of
         if isinstance(variable, TypeVar) and rules.is_number(value):

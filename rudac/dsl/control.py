@@ -7,10 +7,10 @@ from typing import Any
 from rudac.dsl import merging
 from rudac.dsl.context import Cell, current
 from rudac.dsl.merging import DEAD, Cells, Join, Unusable
-from rudac.dsl.typing_rules import convert, is_literal, is_number, is_tile, known
+from rudac.dsl.typing_rules import convert, is_literal, is_number, is_tile, known, overflows
 from rudac.errors import CompileError
-from rudac.ir.core import INDEX, Block, Value
-from rudac.ir.dtypes import BOOL
+from rudac.ir.core import INDEX, Block, Type, Value
+from rudac.ir.dtypes import BOOL, F16, WEAK32
 
 UNSET = Unusable("is not assigned on every path that leads here", "give it a value before the branch or loop")
 
@@ -68,6 +68,13 @@ def branch(
         _assign(templates, trace.builder.emit("if", [condition], [pair[0].type for pair in pairs], blocks).results)
 
 
+def _on_entry(join: Join, value: Any, cells: Cells) -> Any:
+    """The template of what a loop starts from. A maximum that starts at -1e30 is kept in 32 bits, where that fits."""
+    if isinstance(value, float) and overflows(value, F16):
+        return merging.Slot(Type(WEAK32), loose=True)
+    return join.widen(DEAD, value, cells)
+
+
 def loop(
     bounds: list[Value], body: Callable[[Value], Any], assigned: list[Cell], outputs: Callable[[], Iterable[Cell]]
 ) -> None:
@@ -95,7 +102,7 @@ def loop(
         widened = dict(templates)
         for cell in changed:
             if cell in late or not isinstance(before.get(cell, UNSET), Unusable):
-                first = DEAD if cell in late else join.widen(DEAD, before[cell], before)
+                first = DEAD if cell in late else _on_entry(join, before[cell], before)
                 widened[cell] = join.widen(templates.get(cell, first), end[cell], end)
         # A first trip sees counters as constants, and may trip over one. It counts only if nothing more is carried.
         if failure and all(cell in templates or not is_number(before.get(cell)) for cell in widened):

@@ -14,6 +14,7 @@ from rudac.dsl.guards import Guards
 from rudac.dsl.hints import Bindings
 from rudac.dsl.operators import apply, product
 from rudac.dsl.tensors import Memory
+from rudac.dsl.widths import settle_widths
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
@@ -147,10 +148,12 @@ class _Entry:
 
         examples = {param: example for param, example in self.trace.examples.items() if param in self.trace.pinned}
         self.block.replace({param: constant(example, param.dtype) for param, example in examples.items()})
+        program = Program(definition.name, self.block)
+        settle_widths(program, has_f64="shaderFloat64" not in self.trace.machine.lacks)
         kinds = tuple((result.dtype, len(result.shape)) for result in results)
         count = math.prod(cube) if cube else None
         return Traced(
-            Program(definition.name, self.block),
+            program,
             Signature(definition.name, tuple(self.parameters), kinds, isinstance(returned, tuple), is_kernel, count),
             self.trace.machine,
             self.trace.guards,

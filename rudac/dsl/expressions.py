@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rudac.dsl import calls, control, objects, tensors
+from rudac.dsl import calls, control, objects, tensors, totals
 from rudac.dsl.comptime import Text, is_run_time, limit_items, run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.frames import Frame
@@ -78,6 +78,8 @@ class Expressions:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self._comprehension: ChainMap[str, Any] = ChainMap()
+        #: The running totals of the assignment that is being traced.
+        self._totals: set[str] = set()
 
     def visit(self, node: ast.expr | ast.stmt) -> Any:
         if type(node) is ast.Constant:
@@ -138,7 +140,10 @@ class Expressions:
         return tuple(values)
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return self._comprehension[node.id] if node.id in self._comprehension else self.frame.read(node.id)
+        if node.id in self._comprehension:
+            return self._comprehension[node.id]
+        value = self.frame.read(node.id)
+        return totals.marked(value) if node.id in self._totals else value
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         self.frame[node.target.id] = value = self.visit(node.value)
@@ -175,7 +180,8 @@ class Expressions:
         return run(lambda: field.format(to_python(value, "a formatted value")))
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        return objects.get_attribute(self.visit(node.value), node.attr)
+        value = objects.get_attribute(self.visit(node.value), node.attr)
+        return totals.marked(value) if self._totals and totals.place(node) in self._totals else value
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         return objects.get_item(self.visit(node.value), self.visit(node.slice))

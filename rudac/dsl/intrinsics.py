@@ -100,7 +100,7 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     """A tile or tensor of one value."""
     if in_program():
         return objects.whole_methods().full(shape, value, dtype)
-    type = rules.tile_type(rules.dtype_of(value) if dtype is None else rules.as_dtype(dtype), shape)
+    type = rules.tile_type(rules.own_dtype(value) if dtype is None else rules.as_dtype(dtype), shape)
     tile: Any = rules.broadcast(rules.assign(value, type.dtype, "this tile"), type.shape)
     return tile
 
@@ -167,7 +167,9 @@ def bitcast(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width."""
     if objects.has_tensors(value):
         return objects.each(lambda element: bitcast(element, dtype), value)
-    source, target = rules.dtype_of(value), rules.as_dtype(dtype)
+    source, target = rules.dtype_of(value), rules.as_dtype(dtype).alone
+    if source.is_weak:
+        source = F64 if target.bits == 64 else F32
     if source.bits != target.bits or BOOL in (source, target):
         raise CompileError(f"cannot bitcast {source} to {target}: they must be numbers of one width")
     return builder().apply("bitcast", rules.convert(value, source), dtype=target)

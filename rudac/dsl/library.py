@@ -35,9 +35,11 @@ def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x)), without overflow."""
     typed = where(True, x * 1.0, 0.0)
     wide = cast(typed, F32) if typed.dtype in (F16, BF16) else typed
+    # Either formula is right close to zero, so the sign of an f32 will do, and a weak float needs no f64 for it.
+    is_positive = cast(wide, F32) >= 0
     # With `abs`, the derivative at zero would come out as zero.
-    small = exp(where(wide >= 0, -wide, wide))
-    return cast(where(wide >= 0, 1.0, small) / (1 + small), typed.dtype)
+    small = exp(where(is_positive, -wide, wide))
+    return cast(where(is_positive, 1.0, small) / (1 + small), typed.dtype)
 
 
 @func

@@ -48,7 +48,7 @@ class _Lifter:
             return self._loop(op.regions[0], args, active)
         if op.name == "read":
             return [self._read(args[0], args[1:], active)]
-        if op.name in ("view", "cube_pos", "cube_count") and not any(arg.type.is_tile for arg in args):
+        if op.name in ("view", "retype", "cube_pos", "cube_count") and not any(arg.type.is_tile for arg in args):
             return [builder().shared(op.name, args, op.result.type, **op.attrs)]
         remedy = "give all the indices in one subscript" if op.name == "view" else "return a value instead"
         raise CompileError(f"a function that is applied to each element cannot use '{op.name}'", remedy, op.location)

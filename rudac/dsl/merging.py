@@ -4,16 +4,17 @@ A *template* is a value with a `Slot` in place of each part that differs between
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rudac.dsl import totals
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.context import Cell, builder, current, in_program
 from rudac.dsl.guards import fingerprint
 from rudac.dsl.tensors import Memory
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value, constant, serials
-from rudac.ir.dtypes import BOOL
+from rudac.ir.dtypes import BOOL, DType
 
 Cells = dict[Cell, Any]
 
@@ -77,7 +78,7 @@ def _open(value: Any, cells: Cells) -> _Node | None:
         return _Node((tuple, len(value)), tuple(value), (value,))
     if isinstance(value, Memory):
         # Only a program can choose between buffers.
-        tag = (value.buffer.dtype if in_program() else value.buffer, len(value.sizes))
+        tag = (None if in_program() else value.buffer, len(value.sizes))
         parts = value.buffer, value.origin, value.is_scalar, value.valid, value.offset, *value.sizes, *value.strides
         return _Node(tag, parts, (value,))
     if isinstance(value, Struct):
@@ -86,7 +87,7 @@ def _open(value: Any, cells: Cells) -> _Node | None:
 
 
 def _key(value: Any) -> Any:
-    return value.key if isinstance(value, Value) else fingerprint(value)
+    return value.key if isinstance(value, Value) else fingerprint(totals.unmarked(value))
 
 
 def slot(value: Any) -> Slot:
@@ -95,11 +96,31 @@ def slot(value: Any) -> Slot:
     return Slot(Type(rules.dtype_of(value)), loose=True)
 
 
+def _covering(a: Type, b: Type) -> DType | None:
+    """The one type for two that differ, if one is weak, or is what a running total of the other has."""
+    if a.dtype is b.dtype:
+        return a.dtype
+    if a.dtype.is_float and b.dtype.is_float and (a.dtype.is_weak or b.dtype.is_weak):
+        dtype = rules.float_dtype(Value(a), Value(b))
+        return None if a.memory and min(a.dtype.bits, b.dtype.bits) < 32 else dtype
+    for narrow, wide in ((a, b), (b, a)):
+        if not a.memory and rules.total_dtype(narrow.dtype) is wide.dtype:
+            return wide.dtype
+    return None
+
+
 def _unify(old: Slot, new: Slot) -> Slot | None:
     if old.type == new.type:
         return old
+    if not (old.loose or new.loose):
+        is_alike = (old.type.shape, old.type.memory) == (new.type.shape, new.type.memory)
+        dtype = _covering(old.type, new.type) if is_alike else None
+        return Slot(replace(old.type, dtype=dtype)) if dtype else None
     for loose, other in ((old, new), (new, old)):
         kind, wanted = loose.type.dtype, other.type.dtype
+        if loose.loose and kind.is_float and wanted.is_float:
+            dtype = rules.float_dtype(Value(loose.type), Value(other.type))
+            return Slot(replace(other.type, dtype=dtype), other.loose)
         if loose.loose and (wanted.is_float or kind is BOOL or (kind.is_integer and wanted.is_integer)):
             return other
     return None
@@ -156,6 +177,10 @@ class Join:
             raise _Conflict(Unusable("was allocated in a run-time branch or loop", "allocate it beforehand"))
         if template is not DEAD and not (isinstance(template, _Node) and template.tag == node.tag):
             raise self._conflict(getattr(template, "value", template), value)
+        if isinstance(value, Memory) and template is not DEAD:
+            for source in template.sources:
+                if not _covering(source.buffer.type, value.buffer.type):
+                    raise self._conflict(source, value)
         if isinstance(value, Struct):
             # A struct that only this path can name, and that leaves it under one name, has no alias to fall behind.
             is_private = not self.is_outer(value) or value.holder in cells
@@ -198,7 +223,7 @@ def operands(template: Any, value: Any, cells: Cells) -> list[Value]:
         return [*map(_placeholder, slots(template))]
     if isinstance(template, Slot):
         if template.type.memory:
-            return [value]
+            return [rules.retyped(value, template.type.dtype)]
         return [rules.broadcast(rules.convert(value, template.type.dtype), template.type.shape)]
     node = _open(value, cells) if isinstance(template, _Node) else None
     if node is None:

@@ -214,7 +214,8 @@ def contains(container: Any, item: Any) -> Any:
 
 def identical(left: Any, right: Any) -> bool:
     if isinstance(left, DType) or isinstance(right, DType):
-        return dtypes.lookup(left) is dtypes.lookup(right)
+        first, second = dtypes.lookup(left), dtypes.lookup(right)
+        return first is not None and second is not None and first.alone is second.alone
     if left is not None and right is not None and is_run_time((left, right)):
         raise CompileError("'is' compares a run-time value only with None", "use == for values")
     return known(left) is known(right)

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from rudac.dsl import objects
+from rudac.dsl import objects, totals
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.calls import BUILTINS
 from rudac.dsl.comptime import Range, Text, consult, is_run_time, run, to_python
 from rudac.dsl.context import current, kernel_builder
 from rudac.dsl.merging import Struct
-from rudac.dsl.operators import apply, ceil_div, select
+from rudac.dsl.operators import apply, ceil_div, select, working_dtype
 from rudac.dsl.typing_rules import known
 from rudac.errors import CompileError
 from rudac.ir.core import Value
-from rudac.ir.dtypes import BOOL, F32, I64, DType
+from rudac.ir.dtypes import BOOL, F32, I64, WEAK32, DType
 
 
 def _range(first: Any, stop: Any = None, step: Any = 1, /) -> Any:
@@ -41,19 +41,29 @@ def _extreme(comparison: str, first: Any, /, *others: Any) -> Any:
         raise CompileError("min and max take one or more scalars", "for tiles use rd.minimum, rd.maximum or .max()")
 
     def better(best: Any, value: Any) -> Any:
+        name, dtype = "min" if comparison == "lt" else "max", None
+        if rules.is_number(best) and rules.is_number(value) and is_run_time((best, value)):
+            dtype = rules.common_dtype(best, value)
+        if dtype and dtype.is_weak:
+            # Comparing weak floats would take f64, and finding a NaN does not.
+            rounded = rules.cast(value, F32)
+            return select(apply("ne", rounded, rounded), best, apply(name, best, value))
         wins = objects.operate(comparison, value, best)
         if isinstance(wins, bool):
             return value if wins else best
-        if rules.common_dtype(best, value).is_float:
-            return select(wins, value, best)
-        return apply("min" if comparison == "lt" else "max", best, value)
+        if (dtype := rules.common_dtype(best, value)).is_float:
+            working = working_dtype(name, (best, value), dtype)
+            return rules.cast(select(wins, rules.cast(value, working), rules.cast(best, working)), dtype)
+        return apply(name, best, value)
 
     return reduce(better, values)
 
 
 def _convert(kind: type, dtype: DType, value: Any = 0, /) -> Any:
     if isinstance(value, Value):
-        return rules.cast(value, dtype)
+        # `float` of what an f32 cannot hold stays exact until it meets a typed float.
+        is_long = kind is float and value.dtype.bits >= 32 and value.dtype is not F32
+        return rules.cast(value, WEAK32 if is_long else dtype)
     if kind is bool:
         return objects.truth(value)
     return rules.cast(value, dtype) if is_run_time(value) else consult(kind, value)
@@ -72,7 +82,7 @@ def _zip(*sequences: Any, strict: bool = False) -> Any:
 
 
 def _fold(name: str, sequence: Any, start: Any) -> Any:
-    return reduce(partial(objects.operate, name), objects.items(sequence), start)
+    return totals.unmarked(reduce(partial(objects.operate, name), objects.items(sequence), totals.marked(start)))
 
 
 def _truths(sequence: Any) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rudac.dsl import binding, control, lost_changes, objects, tensors, tiles
+from rudac.dsl import binding, control, lost_changes, objects, tensors, tiles, totals
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import Range, to_python
 from rudac.dsl.context import Cell, current, program_builder
@@ -73,6 +73,7 @@ class Statements(Expressions):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         self.loops: list[_Loop] = []
+        self._cycles = totals.Cycles()
 
     def function(self, arguments: dict[str, Any]) -> Any:
         definition = self.frame.definition
@@ -153,16 +154,23 @@ class Statements(Expressions):
     def _assign(self, target: ast.expr, value: Any) -> None:
         unpack(target, value, lambda part, item: self._place(part)[1](item))
 
+    def _right_side(self, node: ast.stmt, evaluate: Callable[[], Any]) -> Any:
+        self._totals = self._cycles.through(node, self.loops[0].node if self.loops else None)
+        try:
+            return totals.unmarked(evaluate()) if self._totals else evaluate()
+        finally:
+            self._totals = set()
+
     def visit_Assign(self, node: ast.Assign) -> None:
         unpacked = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
-        value = self.consume(node.value) if unpacked else self.visit(node.value)
+        value = self._right_side(node, partial(self.consume if unpacked else self.visit, node.value))
         for target in node.targets:
             self._assign(target, value)
         self._warn_if_lost(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            value = self.visit(node.value)
+            value = self._right_side(node, partial(self.visit, node.value))
             if rules.is_number(value) and isinstance(node.annotation, ast.Name | ast.Attribute):
                 dtype = dtypes.lookup(self.visit(node.annotation))
                 value = rules.assign(value, dtype, "this variable") if dtype else value
@@ -170,7 +178,13 @@ class Statements(Expressions):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         read, write = self._place(node.target)
-        write(self._update(OPERATORS[type(node.op)], read(), self.visit(node.value)))
+        left, right = read(), self._right_side(node, partial(self.visit, node.value))
+        if isinstance(left, Value) and left.dtype is dtypes.I64 and isinstance(right, Value) and right.dtype.is_float:
+            # A count that goes on as a total of floats.
+            right = rules.convert(right, dtypes.accumulator(right.dtype))
+        if rules.is_number(left) and not isinstance(node.target, ast.Subscript):
+            left = totals.marked(left)
+        write(totals.unmarked(self._update(OPERATORS[type(node.op)], left, right)))
         self._warn_if_lost(node)
 
     def _update(self, name: str, left: Any, right: Any) -> Any:

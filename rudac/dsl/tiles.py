@@ -11,7 +11,7 @@ from rudac.dsl.operators import apply, select
 from rudac.dsl.typing_rules import comptime_int, convert, describe, reshape
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value
-from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, accumulator
+from rudac.ir.dtypes import BOOL, I32, I64, accumulator
 
 E = TypeVar("E", covariant=True)
 Axis = int | tuple[int, ...] | None
@@ -116,6 +116,8 @@ def with_item(tile: Value, key: Any, part: Any) -> Value:
     items = expand_key(key, len(tile.shape))
     if any(item is None for item in items):
         raise CompileError("None cannot appear in the target of an assignment")
+    if tile.dtype.is_weak and rules.dtype_of(part).is_float:
+        tile = convert(tile, rules.common_dtype(tile, part))
     return _replace(tile, 0, items, rules.assign(part, tile.dtype, "this tile"))
 
 
@@ -190,7 +192,7 @@ def matmul(left: Any, right: Any) -> Value:
     if left.shape[-1] != right.shape[0]:
         raise CompileError(f"cannot multiply shapes {left.shape} and {right.shape}: the inner sizes differ")
     dtype, depth = rules.common_dtype(left, right), right.shape[0]
-    total = F64 if dtype is F64 else F32 if dtype.is_float else I32 if dtype.max <= I32.max else I64
+    total = accumulator(dtype) if dtype.is_float else I32 if dtype.max <= I32.max else I64
     rows, columns = math.prod(left.shape[:-1]), math.prod(right.shape[1:])
     operands = [reshape(convert(left, dtype), (rows, depth)), reshape(convert(right, dtype), (depth, columns))]
     result = builder().value("dot", operands, rules.tile_type(total, (rows, columns)))
@@ -252,9 +254,9 @@ class Tile(Generic[E]):
         return _reduce("add", _for_adding(self._value), axis, keepdims)
 
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
-        """It is in f32 for integers."""
-        dtype = self.dtype if self.dtype.is_float else F32
-        total = _reduce("add", convert(self._value, accumulator(rules.summed_as(self.dtype))), axis, keepdims)
+        """For integers it has the type that `/` gives them."""
+        summed, dtype = rules.mean_dtypes(self.dtype)
+        total = convert(_reduce("add", convert(self._value, summed), axis, keepdims), accumulator(dtype))
         count = math.prod(self.shape[number] for number in reduced_axes(axis, self.ndim))
         return convert(apply("div", total, count), dtype)
 

@@ -66,7 +66,7 @@ def differentiate(function: Any, x: Any, *others: Any) -> tuple[Any, Any]:
             result = calls.call(function, [first, *rest])
             if not rules.is_number(result):
                 raise CompileError(f"the function must return a number, not {rules.describe(result)}")
-            is_typed = isinstance(result, Value) and result.dtype.is_float
+            is_typed = isinstance(result, Value) and result.dtype.is_float and not result.dtype.is_weak
             return result if is_typed else rules.convert(result, dtype)
 
         return with_derivative(_traced(of_first, [Value(Type(dtype))])[0], rules.convert(at, dtype))

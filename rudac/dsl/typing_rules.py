@@ -1,20 +1,23 @@
 """Promotion, conversion and broadcasting.
 
 While tracing, a number is a Python literal, which has no type yet, or an IR value: a scalar or a tile.
+A float that no typed float has gone into is weak, and `rudac.dsl.widths` gives it its width when the trace is done.
 """
 
 import math
 import reprlib
 from collections.abc import Iterable
+from functools import partial, reduce
 from itertools import zip_longest
 from types import MethodType
 from typing import Any
 
+from rudac.dsl.choices import by_cases, choices
 from rudac.dsl.context import builder, kernel_builder
 from rudac.errors import CompileError
 from rudac.ir import dtypes
-from rudac.ir.core import Type, Value, constant
-from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, DType
+from rudac.ir.core import Type, Value, buffer_type, constant
+from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, WEAK, WEAK32, WEAK64, WEAK_TYPES, DType, accumulator
 
 MAX_TILE_ELEMENTS = 1 << 22
 #: NumPy's own limit, and so that of the interpreter and of results.
@@ -118,7 +121,7 @@ def dtype_of(value: Any) -> DType:
             raise value.not_a_number()
         remedy = "pass the array as a Tensor argument, and load it" if getattr(value, "ndim", 0) else None
         raise CompileError(f"expected a number or a tile, not {describe(value)}", remedy)
-    return BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
+    return BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else WEAK
 
 
 def _wider(left: DType, right: DType) -> DType:
@@ -131,14 +134,64 @@ def _wider(left: DType, right: DType) -> DType:
     raise CompileError(f"cannot mix {left} with {right}", f"convert one of them, as in rd.{left}(x)")
 
 
+def _weak_dtype(value: Any) -> DType:
+    """The weak float that a number gives. Only what Python would hold as its own int or float gives the weakest."""
+    dtype = dtype_of(value)
+    if dtype in (WEAK, I64, BOOL) and not is_tile(value):
+        return WEAK
+    return WEAK64 if dtype is WEAK64 or (dtype.is_integer and dtype.bits >= 32) else WEAK32
+
+
+def float_dtype(*values: Any) -> DType:
+    """The type of a float that is computed from these operands."""
+    dtypes = [dtype_of(value) for value in values if not is_literal(value)]
+    if typed := [dtype for dtype in dtypes if dtype.is_float and not dtype.is_weak]:
+        result = reduce(_wider, typed)
+        holds_more = any(dtype_of(value).is_weak and _weak_dtype(value) is not WEAK for value in values)
+        return accumulator(result) if holds_more else result
+    if 1 < max((dtype.bits for dtype in dtypes), default=0) < 32:
+        return F32
+    return max(map(_weak_dtype, values), key=WEAK_TYPES.index)
+
+
 def common_dtype(*values: Any) -> DType:
     """The type that operands are promoted to. A literal follows the typed operands unless it is of a higher kind."""
+    if any(dtype_of(value).is_float for value in values):
+        return float_dtype(*values)
     result = BOOL
     for value in sorted(values, key=is_literal):
-        dtype = dtype_of(value)
-        if not is_literal(value) or result is BOOL or (dtype.is_float and not result.is_float):
-            result = _wider(result, dtype)
+        if not is_literal(value) or result is BOOL:
+            result = _wider(result, dtype_of(value))
     return result
+
+
+def own_dtype(value: Any) -> DType:
+    """The type of an array or a type variable that is made from a number. It is never narrower than f32 for a float."""
+    return WEAK32 if dtype_of(value) is WEAK else dtype_of(value)
+
+
+def total_dtype(dtype: DType) -> DType:
+    """The type of a running total of such numbers, which starts as a literal."""
+    return I64 if dtype.is_integer and dtype.bits < 32 else WEAK32 if dtype is WEAK else accumulator(dtype)
+
+
+def literals_in(value: Any) -> list[Any]:
+    """What a literal is, or each thing that a weak choice between literals can be."""
+    if is_literal(value):
+        return [value]
+    return [case.const for case in choices(value)] if value.dtype.is_weak else []
+
+
+def overflows(number: float, dtype: DType) -> bool:
+    """Whether a finite number is beyond the range of a float type."""
+    if isinstance(number, int) and abs(number) > 1e308:
+        return True
+    return math.isfinite(number) and math.isinf(constant(number, dtype).const)
+
+
+def is_lost_in(number: float, dtype: DType) -> bool:
+    """Whether a float type turns the number into an infinity or a zero."""
+    return overflows(number, dtype) or (number != 0 and constant(number, dtype).const == 0)
 
 
 def summed_as(dtype: DType) -> DType:
@@ -146,23 +199,53 @@ def summed_as(dtype: DType) -> DType:
     return dtype if dtype.is_float else U64 if dtype.kind == "u" else I64
 
 
+def mean_dtypes(dtype: DType) -> tuple[DType, DType]:
+    """The type in which a mean is summed, and its own. Long integers are summed as floats, so they never wrap."""
+    if dtype.is_float:
+        return accumulator(dtype), dtype
+    return (WEAK64, WEAK64) if dtype.bits >= 32 else (summed_as(dtype), F32)
+
+
 def cast(value: Any, dtype: DType) -> Value:
-    """An explicit conversion. Integers wrap."""
+    """An explicit conversion. Integers wrap, and floats overflow to infinity."""
+    source = dtype_of(value)
     if isinstance(value, int) and dtype.is_integer:
         return constant((value - dtype.min) % (1 << dtype.bits) + dtype.min, dtype)
     if isinstance(value, float) and dtype.is_integer:
         value = constant(value, F64)
-    return convert(value, dtype)
+    if not isinstance(value, Value):
+        return constant(convert(value, F64).const if dtype.is_float else value, dtype)
+    if source is dtype:
+        return value
+    if source is BOOL and dtype.is_weak:
+        return builder().apply("select", value, constant(1, dtype), constant(0, dtype))
+    if (source.is_weak and not dtype.is_float) or (dtype.is_weak and source.is_integer):
+        return broadcast(by_cases(partial(builder().apply, "cast", dtype=dtype), [value]), value.shape)
+    return builder().apply("cast", value, dtype=dtype)
+
+
+def _require_fit(number: Any, dtype: DType) -> None:
+    if dtype.is_float and overflows(number, dtype):
+        remedy = "convert the other operand to a wider type first, or write math.inf if that is meant"
+        raise CompileError(f"{describe(number)} does not fit {dtype}", remedy)
+    if dtype.is_integer and isinstance(number, int) and not dtype.min <= number <= dtype.max:
+        raise CompileError(
+            f"{describe(number)} does not fit {dtype}", "convert the other operand to a wider type first"
+        )
 
 
 def convert(value: Any, dtype: DType) -> Value:
     """A promotion. A literal has to fit."""
-    dtype_of(value)
-    if isinstance(value, Value):
-        return value if value.dtype is dtype else builder().apply("cast", value, dtype=dtype)
-    if isinstance(value, int) and dtype is not BOOL and not max(dtype.min, -1e308) <= value <= min(dtype.max, 1e308):
-        raise CompileError(f"{describe(value)} does not fit {dtype}", "convert the other operand to a wider type first")
-    return constant(value, dtype)
+    if dtype_of(value) is dtype and isinstance(value, Value):
+        return value
+    for number in literals_in(value):
+        _require_fit(number, dtype)
+    return cast(value, dtype) if isinstance(value, Value) else constant(value, dtype)
+
+
+def retyped(buffer: Value, dtype: DType) -> Value:
+    """A weak buffer, which from now on has to have this type wherever it is used."""
+    return buffer if buffer.dtype is dtype else builder().shared("retype", [buffer], buffer_type(dtype))
 
 
 def assign(value: Any, dtype: DType, what: str) -> Value:
@@ -171,6 +254,10 @@ def assign(value: Any, dtype: DType, what: str) -> Value:
     narrows = (source.is_float and not dtype.is_float) or (dtype is BOOL and source is not BOOL)
     if narrows and not (dtype is BOOL and isinstance(value, int) and value in (0, 1)):
         raise CompileError(f"{what} holds {dtype}, and cannot take {describe(value)}", f"write rd.cast(x, rd.{dtype})")
+    if source is I64 and dtype is not I64 and isinstance(value, Value) and value.const is None:
+        # A choice between integer literals is an i64, which would wrap.
+        for case in choices(value):
+            _require_fit(case.const, dtype)
     return convert(value, dtype)
 
 
@@ -212,4 +299,7 @@ def broadcast(value: Value, shape: tuple[int, ...]) -> Value:
 def elementwise(name: str, *operands: Value) -> Value:
     """Apply an op to operands that are already of the right types."""
     shape = common_shape(*(operand.shape for operand in operands))
-    return builder().apply(name, *(broadcast(operand, shape) if operand.shape else operand for operand in operands))
+    stretched = [broadcast(operand, shape) if operand.shape else operand for operand in operands]
+    if name != "select" and operands[0].dtype.is_weak:
+        return broadcast(by_cases(partial(builder().apply, name), stretched), shape)
+    return builder().apply(name, *stretched)

@@ -15,7 +15,7 @@ from rudac.dsl.tensors import Memory, allocate, require
 from rudac.dsl.whole_shapes import Sizes, common_sizes, same, stretched
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Type, Value, constant
-from rudac.ir.dtypes import BOOL, I32, I64, DType, accumulator
+from rudac.ir.dtypes import BOOL, I32, I64, WEAK, WEAK64, DType, accumulator
 
 #: The elements of a row that one cube takes.
 _PIECE = 8192
@@ -62,7 +62,12 @@ def fill(out: Memory, rule: Rule, operands: Sequence[Any], what: str) -> Memory:
 def _dtype_of(rule: Rule, operands: Sequence[Any]) -> DType:
     """Found by tracing the rule once, into a block that is thrown away."""
     with region(Block(), current().cells):
-        return rules.dtype_of(rule(*(Value(Type(x.buffer.dtype)) if isinstance(x, Memory) else x for x in operands)))
+        result = rule(*(Value(Type(x.buffer.dtype)) if isinstance(x, Memory) else x for x in operands))
+    # The rule cannot tell an element of 64 bits from a size.
+    is_long = any(isinstance(x, Memory) and x.buffer.dtype is I64 for x in operands)
+    if is_long and rules.dtype_of(result) is WEAK and not rules.literals_in(result):
+        return WEAK64
+    return rules.own_dtype(result)
 
 
 def _names(operands: Sequence[Any]) -> str:

@@ -12,7 +12,7 @@ from rudac.dsl.tiles import Axis, as_axis, reduced_axes
 from rudac.dsl.whole_shapes import Sizes, new_sizes, regrouped, same
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value, constant
-from rudac.ir.dtypes import BOOL, F32, DType, accumulator
+from rudac.ir.dtypes import BOOL, DType, accumulator
 
 
 @calls.builtin
@@ -62,9 +62,11 @@ class Whole(Tensor[Any]):
         return _converted(self._reduce("add", dtype, axis, keepdims), dtype)
 
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
-        dtype, count = self.dtype if self.dtype.is_float else F32, product(self.shape[at] for at in self._axes(axis))
-        total = self._reduce("add", rules.summed_as(self.dtype), axis, keepdims)
-        return whole.each(lambda value: rules.cast(apply("div", value, count), dtype), [total])
+        summed, dtype = rules.mean_dtypes(self.dtype)
+        total, count = self._reduce("add", summed, axis, keepdims), product(self.shape[at] for at in self._axes(axis))
+        return whole.each(
+            lambda value: rules.cast(apply("div", rules.cast(value, accumulator(dtype)), count), dtype), [total]
+        )
 
     def max(self, axis: Axis = None, keepdims: bool = False) -> Any:
         return self._extreme("max", axis, keepdims)
@@ -80,7 +82,7 @@ class Whole(Tensor[Any]):
 
 
 def full(shape: Any, value: Any, dtype: Any) -> Memory:
-    own = value.buffer.dtype if isinstance(value, Memory) else rules.dtype_of(value)
+    own = value.buffer.dtype if isinstance(value, Memory) else rules.own_dtype(value)
     out = tensors.empty("rd.full", shape, own if dtype is None else rules.as_dtype(dtype))
     whole.assign(out, value)
     return out

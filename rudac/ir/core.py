@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rudac.errors import Location
-from rudac.ir.dtypes import ALL, BOOL, I64, DType
+from rudac.ir.dtypes import ALL, BOOL, I64, WEAK_TYPES, DType
 
 #: Numbers values in order of creation, so "was this made before that region began?" is a comparison.
 serials = itertools.count()
@@ -47,7 +47,7 @@ class Type:
 
 
 #: Constants are many, and share these.
-SCALARS = {dtype: Type(dtype) for dtype in ALL.values()}
+SCALARS = {dtype: Type(dtype) for dtype in (*ALL.values(), *WEAK_TYPES)}
 INDEX, FLAG = SCALARS[I64], SCALARS[BOOL]
 
 

@@ -10,11 +10,23 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """An element type. `kind` is "b" (bool), "i" (signed), "u" (unsigned) or "f" (float)."""
+    """An element type. `kind` is "b" (bool), "i" (signed), "u" (unsigned) or "f" (float).
+
+    A weak type exists only while tracing. It has no width yet, and `stands_for` is the type that it has on its own.
+    """
 
     name: str
     kind: str
     bits: int
+    stands_for: "DType | None" = None
+
+    @cached_property
+    def is_weak(self) -> bool:
+        return self.stands_for is not None
+
+    @cached_property
+    def alone(self) -> "DType":
+        return self.stands_for or self
 
     @cached_property
     def numpy_name(self) -> str:
@@ -64,7 +76,7 @@ class DType:
         return by_name, (self.name,)
 
     def __repr__(self) -> str:
-        return self.name
+        return self.alone.name
 
 
 BOOL = DType("bool", "b", 1)
@@ -72,6 +84,12 @@ I8, I16, I32, I64 = (DType(f"i{bits}", "i", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (DType(f"u{bits}", "u", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (DType(f"f{bits}", "f", bits) for bits in (16, 32, 64))
 BF16 = DType("bf16", "f", 16)
+
+#: Like Python's float: made of literals and sizes, it is exact to f64 until it takes the type of a float that it meets.
+WEAK = DType("weak", "f", 64, F32)
+#: The same, but with a 16-bit float these give f32. The second is what 32- and 64-bit elements give.
+WEAK32, WEAK64 = DType("weak32", "f", 64, F32), DType("weak64", "f", 64, F64)
+WEAK_TYPES = WEAK, WEAK32, WEAK64
 
 ALL = {dtype.name: dtype for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
 UNSIGNED = {dtype.bits: dtype for dtype in (U8, U16, U32, U64)}

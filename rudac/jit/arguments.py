@@ -140,7 +140,7 @@ class Describer:
     def _scalar(self, value: Any, hint: Hint, name: str) -> Any:
         samples = self.peers[hint.of] if isinstance(hint.of, TypeVar) else [self._sample(value, name)]
         try:
-            dtype = binding.scalar_dtype(hint, samples, self.bindings, name)
+            dtype = binding.scalar_dtype(hint, samples, self.bindings, name).alone
         except CompileError as error:
             raise ArgumentError(error.message) from None
         if self.ahead_of_time and (given := dtypes.lookup(value)):

@@ -46,8 +46,10 @@ def limit_tensors(program: Program, machine: Machine) -> None:
             block.ops.append(op)
 
 
-def _narrows_argument(op: Op) -> bool:
-    """A float argument arrives as an f64, which not every GPU has."""
+def _stays_on_host(op: Op) -> bool:
+    """A float argument arrives as an f64, and arithmetic on sizes is done in f64, which not every GPU has."""
+    if op.attrs.get("on_host"):
+        return True
     return op.name == "cast" and op.args[0].op is None and (op.args[0].dtype, op.result.dtype) == (F64, F32)
 
 
@@ -58,6 +60,6 @@ def sink_scalars(program: Program) -> None:
     """
     for launch in program.launches():
         (body,), copies = launch.regions, dict[Value, Value]()
-        prologue = [op.clone(copies) for op in derivation(body.captures(), _narrows_argument)[0]]
+        prologue = [op.clone(copies) for op in derivation(body.captures(), _stays_on_host)[0]]
         body.replace(copies)
         body.ops[:0] = prologue
