@@ -1,6 +1,7 @@
 """The `rudac` command."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -130,11 +131,16 @@ def test_inspect_a_file_for_other_machines(rudac):
         assert part in summary
 
 
+def without_source_lines(text):
+    """A file's IR does not say where in the source its ops came from, as the reports of faults do."""
+    return re.sub(r'\\22frames\\22: \[(\{.*?\})?\]|, at line \d+ of [^"]+', "", text)
+
+
 @pytest.mark.parametrize(("stage", "mark"), [("ir", "launch"), ("mlir", "hal.executable"), ("assembly", ".text")])
 def test_a_file_gives_the_stages_of_its_source(rudac, stage, mark):
     text = rudac(f"compile user_kernels.py:axpy {{n}}xf32 {{n}}xf32 f32 --units 32 --emit {stage}")
     assert mark in text
-    assert rudac(f"inspect axpy.vmfb --emit {stage}") == text
+    assert without_source_lines(rudac(f"inspect axpy.vmfb --emit {stage}")) == without_source_lines(text)
 
 
 def test_an_op_by_its_name(rudac):

@@ -26,6 +26,12 @@ import rudac as rd
 def step(x: rd.Tensor, total: rd.Mut[rd.Tensor]):
     total += x
     return x * 2
+
+
+@rd.launch
+def divide(x: rd.Mut[rd.Array], at: int, by: int):
+    x[0] = 7
+    x[at] = 6 // by
 """
 X, TOTAL = np.float32([1, 2]), np.float32([10, 20])
 PRINTED = "result[0]: 2xf32=2 4\ntotal: 2xf32=11 22\n"
@@ -126,13 +132,12 @@ def test_a_write_that_fails_replaces_no_file(rudac):
         rudac(f"{RUN} -o first.npy /dev/fd/{unwritable.fileno()}", "cannot write /dev/fd/")
 
 
-def test_a_fault_is_one_message_and_writes_nothing(rudac, monkeypatch):
-    def fault(*_):
-        raise rd.KernelFault("an index is out of range")
-
-    monkeypatch.setattr("rudac.runtime.vm.CpuModule.__call__", fault)
-    for options in "", "-o a.npy b.npy":
-        rudac(f"{RUN} {options}", "rudac: an index is out of range\n")
+def test_a_fault_is_one_message_and_writes_nothing(rudac):
+    rudac("compile kernels.py:divide ?xi64 int int -o divide.vmfb")
+    assert rudac("run divide.vmfb 2xi64=0 1 2 --cubes 1") == "x: 2xi64=7 3\n"
+    for options in "", "-o new.npy", "-o total.npy":
+        for scalars in "2 1", "1 0":
+            rudac(f"run divide.vmfb 2xi64=0 {scalars} --cubes 1 {options}", "x[at] = 6 // by")
 
 
 def test_links_are_followed_and_permissions_are_kept(rudac, artifact):
