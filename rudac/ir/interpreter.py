@@ -167,6 +167,10 @@ class _Run:
             self.unwritten[id(buffer)] = unwritten
         return buffer
 
+    def run_clear(self, op: Op, buffer: Any, count: Any) -> None:
+        if not self.rehearsal:
+            buffer[:count] = 0
+
     def run_launch(self, op: Op, *cubes: Any) -> Sequence[Any]:
         self.cubes = tuple(map(int, cubes))
         if self.rehearsal:

@@ -38,7 +38,7 @@ REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"}
 
 #: Ops that must run even if nothing uses a result of theirs.
 EFFECTS = frozenset({"write", "store", "atomic", "sync_cube", "sync_plane", "print", "prefetch", "trim", "require"})
-EFFECTS |= {"copy_async", "copy_commit", "copy_wait", "copy_out", "check"}
+EFFECTS |= {"copy_async", "copy_commit", "copy_wait", "copy_out", "check", "clear"}
 
 #: Ops that take a view and an index for each of its axes, and reach one element.
 ELEMENT_ACCESSES = frozenset({"read", "write", "atomic"})

@@ -207,6 +207,7 @@ RULES: dict[str, dict[str, Rule]] = {
         **_ANYWHERE,
         "require": lambda args, op: _are(args, FLAG) and not op.results and isinstance(op.attrs["message"], str),
         "alloc": lambda args, op: _are(args, INDEX) and _are(op.results, buffer_type(op.result.dtype)),
+        "clear": lambda args, op: _are(args, buffer_type(args[0].dtype), INDEX) and not op.results,
         "launch": _launch,
     },
     "unit kernel": {

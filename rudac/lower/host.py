@@ -69,6 +69,9 @@ class _Rehearsal(_Host):
     def emit_alloc(self, op: Op) -> None:
         self.scalars[op.result] = self.null()
 
+    def emit_clear(self, op: Op) -> None:
+        pass
+
     def emit_launch(self, op: Op) -> None:
         pass
 
@@ -116,11 +119,12 @@ class _Run(_Host):
     emit_check = emit_require
 
     def emit_alloc(self, op: Op) -> None:
-        count, dtype = self.scalar(op.args[0]), op.result.dtype
         if op.result not in self.given:
-            self.scalars[op.result] = self.handle(self.batches.allocate(count, dtype))
-        if op.attrs.get("clear"):
-            self.batches.clear(self.scalars[op.result].name, count * dtype.itemsize)
+            self.scalars[op.result] = self.handle(self.batches.allocate(self.scalar(op.args[0]), op.result.dtype))
+
+    def emit_clear(self, op: Op) -> None:
+        buffer, count = op.args
+        self.batches.clear(self.scalars[buffer].name, self.scalar(count) * buffer.dtype.itemsize)
 
     def emit_launch(self, op: Op) -> None:
         code, interface = self.code, self.interfaces[op]

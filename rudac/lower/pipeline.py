@@ -9,6 +9,7 @@ from rudac.ir.verify import verify
 from rudac.lower.distribute.kernel import distribute
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_sites
+from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.fuse import fuse
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
@@ -24,6 +25,7 @@ from rudac.lower.targets import TARGETS
 def passes(machine: Machine) -> list[Callable[[Program], None]]:
     everywhere: list[Callable[[Program], None]] = [
         number_sites,
+        clear_tensors,
         prove_bounds,
         insert_checks,
         remove_dead_code,
