@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rudac.dsl.guards import Guards
-from rudac.errors import CompileError
+from rudac.errors import CompileError, Location
 from rudac.ir.builder import Builder
 from rudac.ir.core import Value
 from rudac.ir.machine import Machine
@@ -28,6 +28,12 @@ class Trace:
     examples: dict[Value, Any] = field(default_factory=dict)
     #: The parameters on whose example values `rd.static` has specialised the code.
     pinned: set[Value] = field(default_factory=set)
+    #: What each scalar that a loop being traced carries is on its first trip.
+    firsts: dict[Value, Value] = field(default_factory=dict)
+    #: Those that `rd.static` has taken never to change, each with the value that it was asked for, and where.
+    assumed: dict[Value, tuple[Value, Location | None]] = field(default_factory=dict)
+    #: For the length of a slice, its bounds and step as they were written.
+    slices: dict[Value, tuple[Value, Value, int]] = field(default_factory=dict)
     #: How many run-time branches and loops enclose the code being traced.
     regions: int = 0
     origins: int = 0

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rudac.dsl import merging
+from rudac.dsl import merging, specialise
 from rudac.dsl.context import Cell, current
 from rudac.dsl.merging import DEAD, Cells, Join, Unusable
-from rudac.dsl.typing_rules import convert, is_literal, is_number, is_tile, known, overflows
+from rudac.dsl.typing_rules import cast, convert, is_literal, is_number, is_tile, known, overflows
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Block, Type, Value
 from rudac.ir.dtypes import BOOL, F16, WEAK32
@@ -75,6 +75,15 @@ def _on_entry(join: Join, value: Any, cells: Cells) -> Any:
     return join.widen(DEAD, value, cells)
 
 
+def _firsts(templates: Cells, cells: Cells, params: list[Value]) -> dict[Value, Value]:
+    """What the scalars that a loop carries start as."""
+    held = {cell: DEAD if isinstance(cells.get(cell, UNSET), Unusable) else cells[cell] for cell in templates}
+    leaves = [leaf for cell, template in templates.items() for leaf in merging.leaves(template, held[cell], cells)]
+    pairs = [(param, leaf) for param, leaf in zip(params, leaves, strict=True) if param.type.is_scalar]
+    starts = {param: cast(leaf, param.dtype) if is_literal(leaf) else leaf for param, leaf in pairs if is_number(leaf)}
+    return {param: start for param, start in starts.items() if start.type == param.type}
+
+
 def loop(
     bounds: list[Value], body: Callable[[Value], Any], assigned: list[Cell], outputs: Callable[[], Iterable[Cell]]
 ) -> None:
@@ -90,7 +99,8 @@ def loop(
     while True:
         types = [type for template in templates.values() for type in merging.slots(template)]
         block = Block([Value(type) for type in (INDEX, *types)])
-        failure = None
+        failure, firsts = None, _firsts(templates, before, block.params[1:])
+        trace.firsts.update(firsts)
         with region(block, before) as end:
             _assign(templates, block.params[1:])
             end.update({cell: UNSET for cell in templates if cell not in before})
@@ -98,6 +108,8 @@ def loop(
                 more = convert(body(block.params[0]), BOOL)
             except CompileError as error:
                 failure = error
+        for param in firsts:
+            del trace.firsts[param]
         changed, late = _changed(join, before, end), set(outputs())
         widened = dict(templates)
         for cell in changed:
@@ -117,4 +129,6 @@ def loop(
         trace.builder.emit("yield", [more, *_operands(templates, end)])
     inits = _operands(templates, {cell: value for cell, value in before.items() if cell not in late})
     before.update(dict.fromkeys(changed, UNSET))
-    _assign(templates, trace.builder.emit("for", [*bounds, *inits], types, [block]).results)
+    op = trace.builder.emit("for", [*bounds, *inits], types, [block])
+    specialise.confirm_steady(op)
+    _assign(templates, op.results)

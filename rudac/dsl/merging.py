@@ -217,18 +217,27 @@ def _placeholder(type: Type) -> Value:
     return rules.broadcast(rules.convert(0, type.dtype), type.shape)
 
 
-def operands(template: Any, value: Any, cells: Cells) -> list[Value]:
-    """What one path passes for the template's slots."""
-    if value is DEAD:
-        return [*map(_placeholder, slots(template))]
-    if isinstance(template, Slot):
-        if template.type.memory:
-            return [rules.retyped(value, template.type.dtype)]
-        return [rules.broadcast(rules.convert(value, template.type.dtype), template.type.shape)]
+def leaves(template: Any, value: Any, cells: Cells) -> list[Any]:
+    """What one path has in the place of each slot, before any conversion."""
+    if value is DEAD or isinstance(template, Slot):
+        return [value] * len(slots(template))
     node = _open(value, cells) if isinstance(template, _Node) else None
     if node is None:
         return []
-    return [item for pair in zip(template.parts, node.parts, strict=True) for item in operands(*pair, cells)]
+    return [item for pair in zip(template.parts, node.parts, strict=True) for item in leaves(*pair, cells)]
+
+
+def _operand(type: Type, leaf: Any) -> Value:
+    if leaf is DEAD:
+        return _placeholder(type)
+    if type.memory:
+        return rules.retyped(leaf, type.dtype)
+    return rules.broadcast(rules.convert(leaf, type.dtype), type.shape)
+
+
+def operands(template: Any, value: Any, cells: Cells) -> list[Value]:
+    """What one path passes for the template's slots."""
+    return [_operand(*pair) for pair in zip(slots(template), leaves(template, value, cells), strict=True)]
 
 
 def fill(template: Any, values: Iterator[Value], holder: Cell | None = None) -> Any:

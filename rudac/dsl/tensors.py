@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.context import builder, current, in_program, kernel_builder
 from rudac.dsl.operators import apply, ceil_div, product, select
-from rudac.dsl.specialise import static
+from rudac.dsl.specialise import longest, static
 from rudac.dsl.tiles import Tile, as_tile, expand_key, permutation
 from rudac.errors import ArgumentError, CompileError
-from rudac.ir.core import Type, Value, buffer_type, constant, view_type
+from rudac.ir.core import Block, Type, Value, buffer_type, constant, view_type
 from rudac.ir.dtypes import BOOL, I64, DType
 
 E = TypeVar("E", covariant=True)
@@ -161,7 +161,12 @@ def _span(item: slice, size: Value) -> tuple[Any, Any, int]:
     if item.start is None and item.stop is None and step == 1:
         return start, size, step
     distance = apply("sub", stop, start) if step > 0 else apply("sub", start, stop)
-    return start, apply("max", distance if abs(step) == 1 else ceil_div(distance, abs(step)), 0), step
+    length = apply("max", distance if abs(step) == 1 else ceil_div(distance, abs(step)), 0)
+    written = 0 if item.start is None and step > 0 else item.start, item.stop
+    if written[0] is not None and written[1] is not None:
+        first, last = (rules.index(given, "a slice's bound") for given in written)
+        current().slices[length] = first, last, step
+    return start, length, step
 
 
 def element_indices(memory: Memory, key: Any) -> list[Value] | None:
@@ -244,8 +249,25 @@ def _as_one_axis(memory: Memory, indices: list[Value]) -> tuple[Memory, Value]:
 
 def gather(memory: Memory, indices: list[Value], fill: Value) -> Value:
     memory, rows = _as_one_axis(memory, indices) if len(indices) > 1 else (memory, indices[0])
-    type = rules.tile_type(memory.buffer.dtype, rows.shape + static(memory.sizes[1:]))
-    return builder().value("gather", [memory.view(), rows, fill], type)
+    bounds = [longest(size) for size in memory.sizes[1:]]
+    row = tuple(bound or static(size) for bound, size in zip(bounds, memory.sizes[1:], strict=True))
+    type = rules.tile_type(memory.buffer.dtype, rows.shape + row)
+    if not any(bounds):
+        return builder().value("gather", [memory.view(), rows, fill], type)
+    # Only a slice that its tensor's end cuts short has to be read element by element.
+    is_whole, arms = TRUE, [Block(), Block()]
+    for size, length in zip(memory.sizes[1:], row, strict=True):
+        is_whole = apply("and", is_whole, apply("eq", size, length))
+    with builder().inside(arms[0]):
+        whole = replace(memory, sizes=(memory.sizes[0], *map(constant, row)))
+        builder().emit("yield", [builder().value("gather", [whole.view(), rows, fill], type)])
+    with builder().inside(arms[1]):
+        places = [rules.reshape(rows, rows.shape + (1,) * len(row))]
+        for axis, length in enumerate(row):
+            counting = builder().value("iota", [], Type(I64, (length,)))
+            places.append(rules.reshape(counting, (length,) + (1,) * (len(row) - axis - 1)))
+        builder().emit("yield", [gather(memory, places, fill)])
+    return builder().emit("if", [is_whole], [type], arms).result
 
 
 class Tensor(Generic[E]):
