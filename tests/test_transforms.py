@@ -93,7 +93,7 @@ def test_reading_tensors_by_element(device):
     @rd.launch
     def kernel(x: Tensor[int], out: Mut[Tensor[int]]):
         i, j = rd.arange(-1, 6)[:, None], rd.arange(5)
-        out[0].store((0, 0), rd.elementwise(pick, x[1], i, j))
+        out[0].store((1, 0), rd.elementwise(pick, x[1], i[1:6], j[:4]))
         out[1].store((0, 0), x.gather((1, i, j), fill=-1))
         out[2].store((0, 0), x.gather((i[:, 0] % 2, i[:, 0]))[:, :1] + 0 * j)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rudac.dsl import typing_rules as rules
@@ -102,6 +103,18 @@ def _refuse_lost_changes(definition: Definition, arguments: dict[str, Any], befo
                 )
 
 
+@contextmanager
+def kernel_region(block: Block, units: tuple[int, ...] | None) -> Iterator[Block]:
+    """Trace into `block` as a kernel's code."""
+    trace = current()
+    trace.in_kernel, trace.units = True, units
+    try:
+        with region(block, trace.cells):
+            yield block
+    finally:
+        trace.in_kernel, trace.units = False, None
+
+
 def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool, flush_denormals: bool = False) -> None:
     trace = current()
     total, fits = constant(1), True
@@ -112,15 +125,10 @@ def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool, flush_
     # A check that is made at run time has only its message, so that holds the remedy.
     limit = f"must come to at most {MAX_CUBES}: for more work, loop in each cube"
     require(fits, f"cubes of '{name}' must not be negative, and {limit}")
-    block = Block()
-    trace.in_kernel, trace.units = True, grid.units
-    try:
-        with region(block, trace.cells):
-            if body() is not None:
-                raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
-            trace.builder.emit("yield", [])
-    finally:
-        trace.in_kernel, trace.units = False, None
+    with kernel_region(Block(), grid.units) as block:
+        if body() is not None:
+            raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
+        trace.builder.emit("yield", [])
     shape = {"units": math.prod(grid.units), "plane_dim": trace.machine.plane_dim} if grid.units else {}
     for op in block.walk() if grid.units else ():
         if any(result.type.is_tile for result in op.results):

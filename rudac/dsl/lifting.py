@@ -12,6 +12,12 @@ from rudac.ir.core import INDEX, Block, Op, Value, constant
 from rudac.ir.dtypes import BOOL, I64
 from rudac.ir.ops import ELEMENTWISE, view_of
 
+_OUT_OF_RANGE = "an element is read out of range"
+
+
+def _all(flags: Value) -> Value:
+    return Tile(flags).all() if flags.shape else flags
+
 
 class _Lifter:
     """`active` says which elements have reached the block being replayed."""
@@ -46,12 +52,31 @@ class _Lifter:
             return [select(args[0], *pair) for pair in zip(*arms, strict=True)]
         if op.name == "for":
             return self._loop(op.regions[0], args, active)
+        if op.name == "check":
+            self._check(args[0], active, op.attrs["problem"])
+            return []
         if op.name == "read":
             return [self._read(args[0], args[1:], active)]
         if op.name in ("view", "retype", "cube_pos", "cube_count") and not any(arg.type.is_tile for arg in args):
             return [builder().shared(op.name, args, op.result.type, **op.attrs)]
         remedy = "give all the indices in one subscript" if op.name == "view" else "return a value instead"
         raise CompileError(f"a function that is applied to each element cannot use '{op.name}'", remedy, op.location)
+
+    def _check(self, holds: Value, active: Value, problem: str) -> None:
+        """Fault unless the condition holds for every active element. Mostly it holds for the others too."""
+        everywhere = _all(holds)
+        if everywhere.const:
+            return
+        if active.const:
+            builder().emit("check", [everywhere], problem=problem)
+            return
+        arms = [Block(), Block()]
+        with builder().inside(arms[0]):
+            builder().emit("yield", [])
+        with builder().inside(arms[1]):
+            builder().emit("check", [_all(apply("or", holds, apply("not", active)))], problem=problem)
+            builder().emit("yield", [])
+        builder().emit("if", [everywhere], [], arms)
 
     def _read(self, view: Value, indices: list[Value], active: Value) -> Value:
         buffer, valid, offset, sizes, strides = view_of(view)
@@ -60,6 +85,10 @@ class _Lifter:
             memory, indices = replace(memory, sizes=(constant(1),), strides=(constant(0),)), [constant(0)]
         if active.const and not any(index.shape for index in indices):
             return tensors.get_item(memory, tuple(indices))
+        # A gather clips, but faults on a view that is not valid, even if no element is active. So that one is emptied.
+        memory = replace(memory, valid=tensors.TRUE, sizes=(select(valid, memory.sizes[0], 0), *memory.sizes[1:]))
+        for index, size in zip(indices, memory.sizes, strict=True):
+            self._check(apply("and", apply("le", 0, index), apply("lt", index, size)), active, _OUT_OF_RANGE)
         return tensors.gather(memory, [broadcast(index, self.shape) for index in indices], constant(0, buffer.dtype))
 
     def _loop(self, body: Block, args: list[Value], active: Value) -> list[Value]:

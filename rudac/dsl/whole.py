@@ -9,13 +9,13 @@ from rudac.dsl import calls, launching, tensors, units
 from rudac.dsl import typing_rules as rules
 from rudac.dsl import whole_kernels as kernels
 from rudac.dsl.context import current
-from rudac.dsl.control import region
 from rudac.dsl.operators import apply, ceil_div, product
 from rudac.dsl.tensors import Memory, allocate, require
 from rudac.dsl.whole_shapes import Sizes, common_sizes, same, stretched
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Type, Value, constant
 from rudac.ir.dtypes import BOOL, I32, I64, WEAK, WEAK64, DType, accumulator
+from rudac.ir.ops import ELEMENT_ACCESSES
 
 #: The elements of a row that one cube takes.
 _PIECE = 8192
@@ -23,20 +23,22 @@ _PIECE = 8192
 Rule = Callable[..., Any]
 
 
-def _launch(kernel: Any, cubes: Sequence[Any], shape: tuple[int, ...] | None, *args: Any) -> None:
+def _launch(
+    kernel: Any, cubes: Sequence[Any], shape: tuple[int, ...] | None, *args: Any, checked: bool = False
+) -> None:
     for argument in args:
         for x in rules.as_tuple(argument):
             if isinstance(x, Memory):
                 require(x.valid, f"an index into '{x.name}' is out of range")
     grid = launching.Grid([rules.index(count, "cubes") for count in (*cubes, 1)[:3]], shape and (*shape, 1, 1)[:3])
-    launching.launch(kernel.__name__, grid, lambda: calls.call(kernel, args), checked=False)
+    launching.launch(kernel.__name__, grid, lambda: calls.call(kernel, args), checked)
 
 
-def _along_rows(kernel: Any, out: Memory, rows: Sizes, length: int, *args: Any) -> None:
+def _along_rows(kernel: Any, out: Memory, rows: Sizes, length: int, *args: Any, checked: bool = False) -> None:
     machine = current().machine
     width = min(128, machine.max_units) if machine.is_gpu else machine.plane_dim
     length = max(length, width)
-    _launch(kernel, (ceil_div(out.sizes[-1], length), product(rows)), (width,), out, *args, length)
+    _launch(kernel, (ceil_div(out.sizes[-1], length), product(rows)), (width,), out, *args, length, checked=checked)
 
 
 def _layout(x: Memory) -> list[Any]:
@@ -47,27 +49,31 @@ def _is_dense(x: Memory) -> bool:
     return _layout(x) == _layout(replace(x, strides=tensors.dense_strides(x.sizes)))
 
 
-def fill(out: Memory, rule: Rule, operands: Sequence[Any], what: str) -> Memory:
-    """Set each element from the rule, which takes the position in the row and then an element of each operand."""
+def fill(out: Memory, rule: Rule, operands: Sequence[Any], what: str, checked: bool = False) -> Memory:
+    """Set each element from the rule, which takes the position in the row and then an element of each operand.
+
+    It has to be `checked` if the rule indexes anything itself.
+    """
     target, arrays = out, [x for x in operands if isinstance(x, Memory)]
     is_flat = all(_is_dense(x) and [*map(same, x.sizes, out.sizes)] == [True] * len(x.sizes) for x in (out, *arrays))
     if is_flat and {len(x.sizes) for x in arrays} <= {len(out.sizes)}:
         target, *operands = (tensors.flatten(x) if isinstance(x, Memory) else x for x in (out, *operands))
     target = target if target.sizes else tensors.view_item(target, None)
     views = tuple(stretched(x, target.sizes, what, kept=1) if isinstance(x, Memory) else x for x in operands)
-    _along_rows(kernels.apply_rule, target, target.sizes[:-1], _PIECE, rule, views)
+    _along_rows(kernels.apply_rule, target, target.sizes[:-1], _PIECE, rule, views, checked=checked)
     return out
 
 
-def _dtype_of(rule: Rule, operands: Sequence[Any]) -> DType:
-    """Found by tracing the rule once, into a block that is thrown away."""
-    with region(Block(), current().cells):
+def _try_out(rule: Rule, operands: Sequence[Any]) -> tuple[DType, bool]:
+    """The type of the rule's results, and whether it needs checks. It is traced into a block that is thrown away."""
+    with launching.kernel_region(Block(), (1, 1, 1)) as block:
         result = rule(*(Value(Type(x.buffer.dtype)) if isinstance(x, Memory) else x for x in operands))
+    needs_checks = any(op.name in (*ELEMENT_ACCESSES, "check") for op in block.walk())
     # The rule cannot tell an element of 64 bits from a size.
     is_long = any(isinstance(x, Memory) and x.buffer.dtype is I64 for x in operands)
     if is_long and rules.dtype_of(result) is WEAK and not rules.literals_in(result):
-        return WEAK64
-    return rules.own_dtype(result)
+        return WEAK64, needs_checks
+    return rules.own_dtype(result), needs_checks
 
 
 def _names(operands: Sequence[Any]) -> str:
@@ -76,10 +82,11 @@ def _names(operands: Sequence[Any]) -> str:
 
 def each(rule: Rule, operands: Sequence[Any]) -> Memory:
     """A new tensor of the rule's results."""
-    dtype, what = _dtype_of(rule, operands), _names(operands)
+    (dtype, can_fault), what = _try_out(rule, operands), _names(operands)
     sizes = common_sizes([x.sizes for x in operands if isinstance(x, Memory)], what)
     name = next(x.name for x in operands if isinstance(x, Memory))
-    return tensors.as_result(fill(allocate(name, sizes, dtype), lambda at, *values: rule(*values), operands, what))
+    out = fill(allocate(name, sizes, dtype), lambda at, *values: rule(*values), operands, what, checked=can_fault)
+    return tensors.as_result(out)
 
 
 def copy(x: Memory) -> Memory:
@@ -97,7 +104,7 @@ def store(target: Memory, rule: Rule, operands: Sequence[Any]) -> None:
         overlaps = isinstance(x, Memory) and tensors.may_share(x, target) and _layout(x) != _layout(target)
         return copy(x) if overlaps else x
 
-    _dtype_of(converted, operands)
+    _try_out(converted, operands)
     fill(target, lambda at, *values: converted(*values), [*map(apart, operands)], _names([target, *operands]))
 
 
