@@ -132,8 +132,8 @@ def test_inspect_a_file_for_other_machines(rudac):
 
 
 def without_source_lines(text):
-    """A file's IR does not say where in the source its ops came from, as the reports of faults do."""
-    return re.sub(r'\\22frames\\22: \[(\{.*?\})?\]|, at line \d+ of [^"]+', "", text)
+    """A file's IR does not say where its ops came from, as the description and the messages of faults do."""
+    return re.sub(r'rudac_format.*|, at line \d+ of [^"]+', "", text)
 
 
 @pytest.mark.parametrize(("stage", "mark"), [("ir", "launch"), ("mlir", "hal.executable"), ("assembly", ".text")])
