@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, Tile
 from rudac.ops._rows import require_like, silu_and_slope, times_sigmoid, widest
-from rudac.ops._sequences import Sequences, checking_offsets, sequences_of
+from rudac.ops._sequences import Sequence, Sequences, checking_offsets, sequences_of
 
 F = TypeVar("F", bound=rd.Float)
 
@@ -49,19 +49,19 @@ class Filter:
     def tap(self, tap: int) -> Tile[Any]:
         return self.load(self.weight.T, tap, 1)
 
-    def inputs(self, sequence: int, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
-        block = self.load(self.sequences.rows(self.x, sequence), start, count)
-        return block if state is None else block + self.load(state[sequence], state.shape[1] + start, count)
+    def inputs(self, sequence: Sequence, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
+        block = self.load(sequence.rows(self.x), start, count)
+        return block if state is None else block + self.load(state[sequence.number], state.shape[1] + start, count)
 
     def taps(self) -> Any:
         """Unrolled, a few taps are one pass over a block. Many would take long to compile."""
         return rd.unroll(self.config.taps) if self.config.taps <= 8 else range(self.config.taps)
 
-    def window(self, tap: int, sequence: int, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
+    def window(self, tap: int, sequence: Sequence, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
         """What a tap reads for some tokens."""
         return self.inputs(sequence, start + tap - (self.config.taps - 1), count, state)
 
-    def convolve(self, sequence: int, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
+    def convolve(self, sequence: Sequence, start: int, count: Comptime[int], state: Any) -> Tile[Any]:
         total: Any = rd.zeros((count, self.config.channels), self.config.wide)
         if self.bias is not None:
             total += self.load(self.bias[None], 0, 1)
@@ -74,9 +74,9 @@ class Filter:
 
 
 @rd.func
-def convolve_block(conv: Filter, out: Any, sequence: int, start: int, state: Any) -> None:
+def convolve_block(conv: Filter, out: Any, sequence: Sequence, start: int, state: Any) -> None:
     total = conv.convolve(sequence, start, conv.config.tokens, state)
-    conv.store(conv.sequences.rows(out, sequence), start, times_sigmoid(total, total) if conv.config.silu else total)
+    conv.store(sequence.rows(out), start, times_sigmoid(total, total) if conv.config.silu else total)
 
 
 @rd.launch
@@ -91,17 +91,17 @@ def convolve(conv: Filter, out: Mut[Tensor[Any]]) -> None:
 @rd.launch
 def keep_last(conv: Filter, final: Mut[Tensor[Any]], length: Comptime[int], in_place: Comptime[bool]) -> None:
     """Fill `final` with each sequence's last inputs. With `in_place`, it holds the earlier ones."""
-    sequence = rd.CUBE_POS_Y
-    start = len(conv.sequences.rows(conv.x, sequence)) - length
-    conv.store(final[sequence], 0, conv.inputs(sequence, start, length, final if in_place else conv.state))
+    sequence = conv.sequences.find(rd.CUBE_POS_Y)
+    start = len(sequence.rows(conv.x)) - length
+    conv.store(final[sequence.number], 0, conv.inputs(sequence, start, length, final if in_place else conv.state))
 
 
 @rd.func
 def convolve_block_back(
-    conv: Filter, grad: Any, grad_state: Any, sequence: int, start: int, count: Comptime[int], state: Any
+    conv: Filter, grad: Any, grad_state: Any, sequence: Sequence, start: int, count: Comptime[int], state: Any
 ) -> tuple[Any, Any]:
     """The gradient of some inputs, and that of the same tokens' sums before the activation."""
-    taps, grads = conv.config.taps, conv.sequences.rows(grad, sequence)
+    taps, grads = conv.config.taps, sequence.rows(grad)
     # An input reaches its own token and the next few.
     reach = count + taps - 1
     d_sums = conv.load(grads, start, reach)
@@ -111,17 +111,17 @@ def convolve_block_back(
         d_sums = rd.where((tokens >= 0) & (tokens < len(grads)), d_sums * slopes, 0.0)
     dx = sum([d_sums[taps - 1 - tap : reach - tap] * conv.tap(tap) for tap in rd.unroll(taps)])
     if grad_state is not None:
-        dx += conv.load(grad_state[sequence], start - len(grads) + taps - 1, count)
+        dx += conv.load(grad_state[sequence.number], start - len(grads) + taps - 1, count)
     return dx, d_sums[:count]
 
 
 @rd.func
 def write_block_back(
-    conv: Filter, grad: Any, grad_state: Any, dx: Any, shares: Any, sequence: int, start: int, state: Any
+    conv: Filter, grad: Any, grad_state: Any, dx: Any, shares: Any, sequence: Sequence, start: int, state: Any
 ) -> None:
     count = conv.config.tokens
     d_inputs, d_sums = convolve_block_back(conv, grad, grad_state, sequence, start, count, state)
-    conv.store(conv.sequences.rows(dx, sequence), start, d_inputs)
+    conv.store(sequence.rows(dx), start, d_inputs)
     for tap in conv.taps():
         window = conv.window(tap, sequence, start, count, state)
         conv.store(shares[rd.CUBE_POS_Y], tap, (d_sums * window).sum(axis=0, keepdims=True))
@@ -142,10 +142,9 @@ def convolve_back(
 
 @rd.launch
 def state_back(conv: Filter, grad: Tensor[Any], grad_state: Tensor[Any] | None, dstate: Mut[Tensor[Any]]) -> None:
-    sequence, length = rd.CUBE_POS_Y, conv.config.taps - 1
-    conv.store(
-        dstate[sequence], 0, convolve_block_back(conv, grad, grad_state, sequence, -length, length, conv.state)[0]
-    )
+    sequence, length = conv.sequences.find(rd.CUBE_POS_Y), conv.config.taps - 1
+    d_inputs, _ = convolve_block_back(conv, grad, grad_state, sequence, -length, length, conv.state)
+    conv.store(dstate[sequence.number], 0, d_inputs)
 
 
 @rd.func
@@ -181,6 +180,7 @@ def check_state(conv: Filter, state: Any, name: Comptime[str]) -> None:
 def outputs(conv: Filter) -> Any:
     out = rd.empty(conv.x.shape, conv.x.dtype)
     convolve(conv, out, cubes=conv.grid(conv.sequences.slots(conv.config.tokens)))
+    conv.sequences.clear_gaps(out)
     return out
 
 
@@ -259,6 +259,7 @@ def causal_conv1d_backward(
     dx, dstate = rd.empty(x.shape, x.dtype), rd.empty(state_shape(conv), x.dtype)
     shares = rd.empty((slots, taps + 1, x.shape[2]), conv.config.wide)
     convolve_back(conv, grad, grad_state, dx, shares, cubes=conv.grid(slots))
+    conv.sequences.clear_gaps(dx)
     if taps > 1:
         state_back(conv, grad, grad_state, dstate, cubes=conv.grid(len(dstate)))
     totals = shares.sum(axis=0)

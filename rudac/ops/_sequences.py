@@ -6,7 +6,27 @@ from typing import Any
 import numpy as np
 
 import rudac as rd
-from rudac import Comptime, Tensor
+from rudac import Comptime, Mut, Tensor
+
+
+#: The elements that a cube clears at a time.
+_CLEARED = 256
+
+
+@rd.struct
+class Sequence:
+    """The tokens from `start` to `stop`, in the only row of the batch if it `is_packed`, or else in row `number`."""
+
+    number: int
+    start: int
+    stop: int
+    is_packed: Comptime[bool]
+
+    def rows(self, x: Any) -> Any:
+        return x[0, self.start : self.stop] if self.is_packed else x[self.number]
+
+    def first_slot(self, block: Comptime[int]) -> int:
+        return self.start // block + self.number if self.is_packed else self.number * rd.cdiv(self.stop, block)
 
 
 @rd.struct
@@ -17,35 +37,57 @@ class Sequences:
     count: int
     tokens: int
 
-    def offset(self, sequence: int) -> int:
-        """It is clamped, because an artifact cannot check its arguments' elements."""
-        return 0 if self.offsets is None else min(max(rd.i64(self.offsets[sequence]), 0), self.tokens)
-
-    def rows(self, x: Any, sequence: int) -> Any:
-        return x[sequence] if self.offsets is None else x[0, self.offset(sequence) : self.offset(sequence + 1)]
-
     def slots(self, block: Comptime[int]) -> int:
         """Packed sequences may leave one slot each unused, which saves a running sum of their blocks."""
         return self.count * rd.cdiv(self.tokens, block) if self.offsets is None else self.tokens // block + self.count
 
-    def first_slot(self, sequence: int, block: Comptime[int]) -> int:
+    def find(self, number: int) -> Sequence:
+        """The tokens before the first packed sequence count as number -1, and those after the last as `count`."""
         if self.offsets is None:
-            return sequence * rd.cdiv(self.tokens, block)
-        return self.offset(sequence) // block + sequence
+            return Sequence(number, 0, self.tokens, False)
+        return _bisect(self.offsets, self.tokens, number, -1, 1)
 
-    def locate(self, slot: int, block: Comptime[int]) -> tuple[int, int]:
-        """A slot's sequence, and its first token there. An unused slot starts at or past the sequence's end."""
+    def locate(self, slot: int, block: Comptime[int]) -> tuple[Sequence, int]:
+        """A slot's sequence, and its first token there. The block of an unused slot lies outside the sequence."""
         if self.offsets is None:
-            sequence = slot // rd.cdiv(self.tokens, block)
+            sequence = self.find(slot // rd.cdiv(self.tokens, block))
         else:
-            sequence, beyond = 0, self.count
-            while beyond - sequence > 1:
-                middle = (sequence + beyond) // 2
-                if self.first_slot(middle, block) <= slot:
-                    sequence = middle
-                else:
-                    beyond = middle
-        return sequence, (slot - self.first_slot(sequence, block)) * block
+            sequence = _bisect(self.offsets, self.tokens, 0, slot, block)
+        return sequence, (slot - sequence.first_slot(block)) * block
+
+    def clear_gaps(self, *results: Any) -> None:
+        """Give zeros to the tokens that no sequence covers, which only an artifact or a calling program can have."""
+        if self.offsets is not None:
+            for x in results:
+                rows = x[0, :, None] if x.ndim == 3 else x[0]
+                clear_gap(self, rows, cubes=(2, rows.shape[1]))
+
+
+@rd.func
+def _bisect(offsets: Tensor[Any], tokens: int, least: int, slot: int, block: Comptime[int]) -> Sequence:
+    """The last sequence whose slots start by `slot`, or number `least` if that is later.
+
+    An artifact cannot check its arguments' elements. So each offset is clamped between those that the search met on
+    its way there, which changes no valid one, and makes any others rise: sequences never share a token or a slot.
+    """
+    found, beyond = Sequence(-1, 0, tokens, True), len(offsets)
+    while beyond - found.number > 1:
+        middle = (found.number + beyond) // 2
+        later = Sequence(middle, min(max(rd.i64(offsets[middle]), found.start), found.stop), found.stop, True)
+        if middle <= least or (middle < len(offsets) - 1 and later.first_slot(block) <= slot):
+            found.number, found.start = later.number, later.start
+        else:
+            beyond, found.stop = middle, later.start
+    return found
+
+
+@rd.launch
+def clear_gap(sequences: Sequences, x: Mut[Tensor[Any]]) -> None:
+    """A cube takes one end of one head of x[token, head, feature]."""
+    gap = sequences.find(-1 if rd.CUBE_POS_X == 0 else sequences.count)
+    for token in range(gap.start, gap.stop):
+        for first in range(0, x.shape[2], _CLEARED):
+            x[token, rd.CUBE_POS_Y].store(first, rd.zeros(_CLEARED, x.dtype))
 
 
 @rd.func

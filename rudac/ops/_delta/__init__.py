@@ -39,6 +39,7 @@ def gated_delta_rule(
     config = inputs.configure("recurrent", normalize_qk)
     out, final = rd.empty(v.shape, v.dtype), rd.empty(inputs.state_shape(), config.wide)
     recur(inputs, initial_state, tokens_first(out, layout), final, False, config, cubes=inputs.grid(config))
+    inputs.sequences.clear_gaps(tokens_first(out, layout))
     return out, final
 
 
@@ -61,6 +62,7 @@ def gated_delta_rule_update(
     inputs.check_state(state, "state")
     config, out = inputs.configure("recurrent", normalize_qk), rd.empty(v.shape, v.dtype)
     recur(inputs, None, tokens_first(out, layout), state, True, config, cubes=inputs.grid(config))
+    inputs.sequences.clear_gaps(tokens_first(out, layout))
     return out
 
 
@@ -94,6 +96,7 @@ def chunk_gated_delta_rule(
     else:
         squares, factors = solve_ahead(inputs, config)
         scan(inputs, squares, factors, initial_state, rows, final, None, config, cubes=inputs.grid(config))
+    inputs.sequences.clear_gaps(rows)
     return out, final
 
 
@@ -128,4 +131,5 @@ def gated_delta_rule_backward(
     dstate = rd.empty(inputs.state_shape(), config.wide)
     gradients = [tokens_first(x, layout) for x in results]
     differentiate(inputs, initial_state, tokens_first(grad, layout), grad_state, gradients, dstate, config)
+    inputs.sequences.clear_gaps(*gradients)
     return (*results, dstate)

@@ -40,8 +40,8 @@ def scan_back(
     config: Comptime[Config],
 ) -> None:
     """Shares are [2, batch, token, share, ...]: for the scaled queries and keys, and for g and beta."""
-    first, number, sequence = rd.CUBE_POS_X * config.values, rd.CUBE_POS_Y, rd.CUBE_POS_Z
-    head, first_slot = inputs.head(sequence, number), inputs.sequences.first_slot(sequence, config.chunk)
+    first, number, sequence = rd.CUBE_POS_X * config.values, rd.CUBE_POS_Y, inputs.sequences.find(rd.CUBE_POS_Z)
+    head, first_slot = inputs.head(sequence, number), sequence.first_slot(config.chunk)
     size, wide, operand = config.chunk, config.wide, config.operand
     share, steps = number * rd.CUBE_COUNT_X + rd.CUBE_POS_X, rd.cdiv(len(head.v), size)
     d_state = load_state(grad_state, config).T

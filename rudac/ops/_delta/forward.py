@@ -71,8 +71,8 @@ def scan(
     config: Comptime[Config],
 ) -> None:
     """`history[slot, head]` gets the state at the start of each chunk."""
-    first, number, sequence = rd.CUBE_POS_X * config.values, rd.CUBE_POS_Y, rd.CUBE_POS_Z
-    head, first_slot = inputs.head(sequence, number), inputs.sequences.first_slot(sequence, config.chunk)
+    first, number, sequence = rd.CUBE_POS_X * config.values, rd.CUBE_POS_Y, inputs.sequences.find(rd.CUBE_POS_Z)
+    head, first_slot = inputs.head(sequence, number), sequence.first_slot(config.chunk)
     state, operand = load_state(initial, config).T, config.operand
     for step in range(rd.cdiv(len(head.v), config.chunk)):
         start, slot = step * config.chunk, first_slot + step

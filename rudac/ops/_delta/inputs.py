@@ -7,7 +7,7 @@ import rudac as rd
 from rudac import Comptime, Tensor, Tile
 from rudac.ops._delta.config import MAX_KEY_SIZE, Config, configure
 from rudac.ops._rows import check_layout, wide_type
-from rudac.ops._sequences import Sequences, sequences_of
+from rudac.ops._sequences import Sequence, Sequences, sequences_of
 
 #: It goes under the root, so a key far shorter than 1e-3 is not stretched to unit length.
 EPSILON = 1e-6
@@ -46,10 +46,10 @@ class Inputs:
     scale: Any
     sequences: Sequences
 
-    def rows(self, x: Any, sequence: int, head: int) -> Any:
-        return self.sequences.rows(x, sequence)[:, head]
+    def rows(self, x: Any, sequence: Sequence, head: int) -> Any:
+        return sequence.rows(x)[:, head]
 
-    def head(self, sequence: int, head: int) -> Head:
+    def head(self, sequence: Sequence, head: int) -> Head:
         shared = head // (self.v.shape[2] // self.k.shape[2])
         q, k = [self.rows(x, sequence, shared) for x in (self.q, self.k)]
         v, g, beta = [self.rows(x, sequence, head) for x in (self.v, self.g, self.beta)]

@@ -45,7 +45,8 @@ def recur(
     config: Comptime[Config],
 ) -> None:
     """With `in_place`, the state starts from what `final` holds."""
-    head, outputs = inputs.head(rd.CUBE_POS_Z, rd.CUBE_POS_Y), inputs.rows(out, rd.CUBE_POS_Z, rd.CUBE_POS_Y)
+    sequence = inputs.sequences.find(rd.CUBE_POS_Z)
+    head, outputs = inputs.head(sequence, rd.CUBE_POS_Y), inputs.rows(out, sequence, rd.CUBE_POS_Y)
     source = final if in_place else initial
     if source is not None and not rd.ON_GPU and len(outputs) == 1:
         # A state that no loop carries goes from tensor to tensor without a copy.
