@@ -79,7 +79,7 @@ def convolve_block(conv: Filter, out: Any, sequence: Sequence, start: int, state
     conv.store(sequence.rows(out), start, times_sigmoid(total, total) if conv.config.silu else total)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def convolve(conv: Filter, out: Mut[Tensor[Any]]) -> None:
     sequence, start = conv.sequences.locate(rd.CUBE_POS_Y, conv.config.tokens)
     if conv.state is not None and start < conv.config.taps - 1:
@@ -128,7 +128,7 @@ def write_block_back(
     conv.store(shares[rd.CUBE_POS_Y], conv.config.taps, d_sums.sum(axis=0, keepdims=True))
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def convolve_back(
     conv: Filter, grad: Tensor[Any], grad_state: Tensor[Any] | None, dx: Mut[Tensor[Any]], shares: Mut[Tensor[Any]]
 ) -> None:
@@ -140,7 +140,7 @@ def convolve_back(
         write_block_back(conv, grad, grad_state, dx, shares, sequence, start, None)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def state_back(conv: Filter, grad: Tensor[Any], grad_state: Tensor[Any] | None, dstate: Mut[Tensor[Any]]) -> None:
     sequence, length = conv.sequences.find(rd.CUBE_POS_Y), conv.config.taps - 1
     d_inputs, _ = convolve_block_back(conv, grad, grad_state, sequence, -length, length, conv.state)
@@ -178,7 +178,7 @@ def check_state(conv: Filter, state: Any, name: Comptime[str]) -> None:
 
 @rd.func
 def outputs(conv: Filter) -> Any:
-    out = rd.empty(conv.x.shape, conv.x.dtype)
+    out = rd.empty(conv.x.shape, conv.x.dtype, clear=False)
     convolve(conv, out, cubes=conv.grid(conv.sequences.slots(conv.config.tokens)))
     conv.sequences.clear_gaps(out)
     return out
@@ -202,7 +202,7 @@ def causal_conv1d(
     """
     conv = checked(x, weight, bias, activation, initial_state, cu_seqlens)
     check_state(conv, initial_state, "initial_state")
-    out, final = outputs(conv), rd.empty(state_shape(conv), x.dtype)
+    out, final = outputs(conv), rd.empty(state_shape(conv), x.dtype, clear=False)
     if conv.config.taps > 1:
         keep_last(conv, final, conv.config.taps - 1, False, cubes=conv.grid(len(final)))
     return out, final
@@ -256,8 +256,8 @@ def causal_conv1d_backward(
     check_state(conv, initial_state, "initial_state")
     check_state(conv, grad_state, "grad_state")
     taps, slots = conv.config.taps, conv.sequences.slots(conv.config.tokens)
-    dx, dstate = rd.empty(x.shape, x.dtype), rd.empty(state_shape(conv), x.dtype)
-    shares = rd.empty((slots, taps + 1, x.shape[2]), conv.config.wide)
+    dx, dstate = rd.empty(x.shape, x.dtype, clear=False), rd.empty(state_shape(conv), x.dtype, clear=False)
+    shares = rd.empty((slots, taps + 1, x.shape[2]), conv.config.wide, clear=False)
     convolve_back(conv, grad, grad_state, dx, shares, cubes=conv.grid(slots))
     conv.sequences.clear_gaps(dx)
     if taps > 1:

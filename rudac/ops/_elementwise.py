@@ -27,7 +27,7 @@ def apply_at(rule: Any, outputs: Any, inputs: Any, places: Any) -> None:
             out[at] = result
 
 
-@rd.launch(checked=False)
+@rd.launch(checked=False, flush_denormals=True)
 def apply_to_blocks(
     rule: Comptime[Any],
     out: Mut[Tensor[Any]],

@@ -50,7 +50,7 @@ def split_q_gate(packed: Tensor[T], q_dim: int, group_dim: int | None = None) ->
     gate_dim = packed.shape[-1] - q_dim
     rd.require(q_dim > 0 and gate_dim > 0, "'q_dim' must be positive, and less than the last axis of 'packed'")
     groups = count_groups(q_dim, gate_dim, group_dim)
-    q, gate = [rd.empty((*packed.shape[:-1], size), packed.dtype) for size in (q_dim, gate_dim)]
+    q, gate = [rd.empty((*packed.shape[:-1], size), packed.dtype, clear=False) for size in (q_dim, gate_dim)]
     apply(copied, (grouped(q, groups),), (grouped(packed, groups)[..., : q_dim // groups],))
     apply(copied, (grouped(gate, groups),), (grouped(packed, groups)[..., q_dim // groups :],))
     return q, gate
@@ -65,7 +65,7 @@ def split_q_gate_backward(dq: Tensor[T], dgate: Tensor[T], group_dim: int | None
     q_dim, gate_dim = dq.shape[-1], dgate.shape[-1]
     rd.require(q_dim > 0 and gate_dim > 0, "the last axes of 'dq' and 'dgate' must not be empty")
     groups = count_groups(q_dim, gate_dim, group_dim)
-    packed = rd.empty((*dq.shape[:-1], q_dim + gate_dim), dq.dtype)
+    packed = rd.empty((*dq.shape[:-1], q_dim + gate_dim), dq.dtype, clear=False)
     apply(copied, (grouped(packed, groups)[..., : q_dim // groups],), (grouped(dq, groups),))
     apply(copied, (grouped(packed, groups)[..., q_dim // groups :],), (grouped(dgate, groups),))
     return packed
@@ -140,7 +140,7 @@ def sigmoid_gate(
     With `round_bf16`, the inputs, the sigmoid and the product are each rounded to bf16, as a bf16 model rounds them.
     """
     require_like(gate, "gate", x, "x")
-    result = rd.empty(x.shape, x.dtype) if out is None else out
+    result = rd.empty(x.shape, x.dtype, clear=False) if out is None else out
     sigmoid_gate_in_place(x, gate, out=result, round_bf16=round_bf16)
     return result if out is None else None
 
@@ -150,7 +150,7 @@ def sigmoid_gate_backward(grad: Tensor[rd.Float], x: Tensor[rd.Float], gate: Ten
     """`(dx, dgate)` of `sigmoid_gate`."""
     require_like(gate, "gate", x, "x")
     require_like(grad, "grad", x, "x")
-    dx, dgate = rd.empty(x.shape, x.dtype), rd.empty(x.shape, gate.dtype)
+    dx, dgate = rd.empty(x.shape, x.dtype, clear=False), rd.empty(x.shape, gate.dtype, clear=False)
     apply(gate_gradients, (dx, dgate), (grad, x, gate))
     return dx, dgate
 
@@ -158,7 +158,7 @@ def sigmoid_gate_backward(grad: Tensor[rd.Float], x: Tensor[rd.Float], gate: Ten
 # The softplus gate
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def softplus_rows(
     x: Tensor[Any],
     gate: Tensor[Any],
@@ -194,7 +194,7 @@ def launch_softplus(x: Any, gate: Any, grad: Any, out: Any, dgate: Any) -> None:
 @rd.program
 def softplus_gate(x: Tensor[rd.Float], gate: Tensor[rd.Float]) -> Any:
     """x * softplus(gate), with one gate for each head: `x` is [..., head, feature] and `gate` is [..., head]."""
-    out = rd.empty(x.shape, x.dtype)
+    out = rd.empty(x.shape, x.dtype, clear=False)
     launch_softplus(x, gate, None, out, None)
     return out
 
@@ -203,6 +203,6 @@ def softplus_gate(x: Tensor[rd.Float], gate: Tensor[rd.Float]) -> Any:
 def softplus_gate_backward(grad: Tensor[rd.Float], x: Tensor[rd.Float], gate: Tensor[rd.Float]) -> Any:
     """`(dx, dgate)` of `softplus_gate`."""
     require_like(grad, "grad", x, "x")
-    dx, dgate = rd.empty(x.shape, x.dtype), rd.empty(gate.shape, gate.dtype)
+    dx, dgate = rd.empty(x.shape, x.dtype, clear=False), rd.empty(gate.shape, gate.dtype, clear=False)
     launch_softplus(x, gate, grad, dx, dgate)
     return dx, dgate

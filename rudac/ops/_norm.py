@@ -17,7 +17,7 @@ def inverse_rms(x: Tile[Any], eps: Any) -> Tile[Any]:
     return rd.rsqrt((x * x).sum(axis=1) / x.shape[1] + eps)[:, None]
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def normalise(
     x: Tensor[Any],
     gate: Tensor[Any],
@@ -31,7 +31,7 @@ def normalise(
     out.store(place, rows * inverse_rms(rows, eps) * weight.load(0, shape[1]).astype(wide) * times_sigmoid(z, z))
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def normalise_back(
     grad: Tensor[Any],
     x: Tensor[Any],
@@ -73,7 +73,7 @@ def configure(x: Any, gate: Any, weight: Any, eps: f64) -> Any:
 @rd.program
 def gated_rms_norm(x: Tensor[rd.Float], gate: Tensor[rd.Float], weight: Tensor[rd.Float], *, eps: f64 = 1e-6) -> Any:
     """x / sqrt(mean(x * x) + eps) * weight * silu(gate), with the mean along the last axis."""
-    shape, out, rows = configure(x, gate, weight, eps), rd.empty(x.shape, x.dtype), as_rows(x)
+    shape, out, rows = configure(x, gate, weight, eps), rd.empty(x.shape, x.dtype, clear=False), as_rows(x)
     epsilon = rd.cast(eps, widest(x, gate, weight))
     normalise(rows, as_rows(gate), weight, as_rows(out), epsilon, shape, cubes=rd.cdiv(len(rows), shape[0]))
     return out
@@ -86,9 +86,9 @@ def gated_rms_norm_backward(
     """`(dx, dgate, dweight)` of `gated_rms_norm`."""
     shape, wide = configure(x, gate, weight, eps), widest(x, gate, weight)
     require_like(grad, "grad", x, "x")
-    dx, dgate = rd.empty(x.shape, x.dtype), rd.empty(x.shape, gate.dtype)
+    dx, dgate = rd.empty(x.shape, x.dtype, clear=False), rd.empty(x.shape, gate.dtype, clear=False)
     grads, rows, gates, dx_rows, dgate_rows = [as_rows(tensor) for tensor in (grad, x, gate, dx, dgate)]
-    shares = rd.empty((rd.cdiv(len(rows), BLOCKS * shape[0]), shape[1]), wide)
+    shares = rd.empty((rd.cdiv(len(rows), BLOCKS * shape[0]), shape[1]), wide, clear=False)
     normalise_back(
         grads, rows, gates, weight, dx_rows, dgate_rows, shares, rd.cast(eps, wide), shape, cubes=len(shares)
     )

@@ -2,8 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
 import rudac as rd
 from rudac import Comptime, f32, f64
+
+
+def elements(array: Any) -> Any:
+    """A small array of any kind and on any device, in NumPy, for a wrapper to check."""
+    if isinstance(array, rd.DeviceArray):
+        return array.numpy()
+    return np.asarray(array.tolist()) if hasattr(array, "tolist") else np.from_dlpack(array)
 
 
 @rd.func

@@ -7,7 +7,7 @@ import numpy as np
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor
-
+from rudac.ops._rows import elements
 
 #: The elements that a cube clears at a time.
 _CLEARED = 256
@@ -100,12 +100,6 @@ def sequences_of(x: Any, cu_seqlens: Any) -> Sequences:
     return Sequences(cu_seqlens, len(cu_seqlens) - 1, x.shape[1])
 
 
-def _elements(array: Any) -> Any:
-    if isinstance(array, rd.DeviceArray):
-        return array.numpy()
-    return np.asarray(array.tolist()) if hasattr(array, "tolist") else np.from_dlpack(array)
-
-
 def checking_offsets(name: str, position: int) -> Callable[..., Any]:
     """A program's wrapper that checks `cu_seqlens` against the tokens of the argument with this name and position."""
 
@@ -113,7 +107,7 @@ def checking_offsets(name: str, position: int) -> Callable[..., Any]:
         if (given := kwargs.get("cu_seqlens")) is None:
             return run(*args, **kwargs)
         try:
-            offsets, x = _elements(given), args[position] if position < len(args) else kwargs[name]
+            offsets, x = elements(given), args[position] if position < len(args) else kwargs[name]
             shape = x.shape if hasattr(x, "shape") else np.from_dlpack(x).shape
             tokens = shape[2 if kwargs.get("layout") == "bhsd" else 1]
         except (AttributeError, LookupError, BufferError, RuntimeError, TypeError, ValueError):

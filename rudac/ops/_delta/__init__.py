@@ -37,7 +37,7 @@ def gated_delta_rule(
     inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
     inputs.check_state(initial_state, "initial_state")
     config = inputs.configure("recurrent", normalize_qk)
-    out, final = rd.empty(v.shape, v.dtype), rd.empty(inputs.state_shape(), config.wide)
+    out, final = rd.empty(v.shape, v.dtype, clear=False), rd.empty(inputs.state_shape(), config.wide, clear=False)
     recur(inputs, initial_state, tokens_first(out, layout), final, False, config, cubes=inputs.grid(config))
     inputs.sequences.clear_gaps(tokens_first(out, layout))
     return out, final
@@ -60,7 +60,7 @@ def gated_delta_rule_update(
     """`gated_delta_rule` for decoding: it advances `state` in place, and returns only `out`."""
     inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
     inputs.check_state(state, "state")
-    config, out = inputs.configure("recurrent", normalize_qk), rd.empty(v.shape, v.dtype)
+    config, out = inputs.configure("recurrent", normalize_qk), rd.empty(v.shape, v.dtype, clear=False)
     recur(inputs, None, tokens_first(out, layout), state, True, config, cubes=inputs.grid(config))
     inputs.sequences.clear_gaps(tokens_first(out, layout))
     return out
@@ -88,7 +88,7 @@ def chunk_gated_delta_rule(
     inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
     inputs.check_state(initial_state, "initial_state")
     config = inputs.configure("forward", normalize_qk, chunk_size)
-    out, final = rd.empty(v.shape, v.dtype), rd.empty(inputs.state_shape(), config.wide)
+    out, final = rd.empty(v.shape, v.dtype, clear=False), rd.empty(inputs.state_shape(), config.wide, clear=False)
     rows = tokens_first(out, layout)
     if chunk_size is None and inputs.sequences.tokens <= config.brief:
         stepwise = inputs.configure("recurrent", normalize_qk)
@@ -127,8 +127,8 @@ def gated_delta_rule_backward(
     inputs.check_state(initial_state, "initial_state")
     inputs.check_state(grad_state, "grad_state")
     config = inputs.configure("backward", normalize_qk, chunk_size)
-    results = [rd.empty(x.shape, x.dtype) for x in (q, k, v, g, beta)]
-    dstate = rd.empty(inputs.state_shape(), config.wide)
+    results = [rd.empty(x.shape, x.dtype, clear=False) for x in (q, k, v, g, beta)]
+    dstate = rd.empty(inputs.state_shape(), config.wide, clear=False)
     gradients = [tokens_first(x, layout) for x in results]
     differentiate(inputs, initial_state, tokens_first(grad, layout), grad_state, gradients, dstate, config)
     inputs.sequences.clear_gaps(*gradients)

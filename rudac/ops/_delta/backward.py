@@ -26,7 +26,7 @@ def decay_gradients(pairs: Tile[Any], reads: Tile[Any], writes: Tile[Any]) -> Ti
     return rd.where(lag >= 0, from_earlier + reads[:, None], writes[:, None]).sum(axis=0)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def scan_back(
     inputs: Inputs,
     grad: Tensor[Any],
@@ -150,9 +150,11 @@ def differentiate(
     (batch, tokens, key_heads, key_size), (blocks, heads, sequences) = inputs.k.shape, inputs.grid(config)
     group = heads // max(key_heads, 1)
     together = max(min(rd.cdiv(config.cubes, max(blocks * group * sequences, 1)), key_heads), 1)
-    history = rd.empty((inputs.sequences.slots(config.chunk), together * group, *dstate.shape[2:]), config.operand)
-    all_rows = rd.empty((2, batch, together * group * blocks, tokens, key_size), config.wide).transpose(0, 1, 3, 2, 4)
-    all_gates = rd.empty((2, batch, together * group * blocks, tokens), config.wide).mT
+    slots, shares = inputs.sequences.slots(config.chunk), (2, batch, together * group * blocks, tokens)
+    history = rd.empty((slots, together * group, *dstate.shape[2:]), config.operand, clear=False)
+    # A token that no sequence covers gets no shares. Its sums reach no other token, and the caller clears them.
+    all_rows = rd.empty((*shares, key_size), config.wide, clear=False).transpose(0, 1, 3, 2, 4)
+    all_gates = rd.empty(shares, config.wide, clear=False).mT
     for turn in range(rd.cdiv(key_heads, together)):
         first, stop = turn * together, (turn + 1) * together
         q, k, dq, dk = [x[:, :, first:stop] for x in (inputs.q, inputs.k, *gradients[:2])]

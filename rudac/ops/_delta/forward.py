@@ -14,7 +14,7 @@ from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Inputs, load_state, store_state
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def solve_all(inputs: Inputs, squares: Mut[Tensor[Any]], factors: Mut[Tensor[Any]], config: Comptime[Config]) -> None:
     """The results are [slot, head, ...], with the fields of a `Solution` in order."""
     slot, number = rd.CUBE_POS_Y, rd.CUBE_POS_X
@@ -33,8 +33,8 @@ def solve_ahead(inputs: Inputs, config: Comptime[Config]) -> tuple[Any, Any]:
     if not config.ahead:
         return None, None
     slots, heads = inputs.sequences.slots(config.chunk), inputs.v.shape[2]
-    squares = rd.empty((slots, heads, 2, config.chunk, config.chunk), config.operand)
-    factors = rd.empty((slots, heads, 5, config.chunk), config.wide)
+    squares = rd.empty((slots, heads, 2, config.chunk, config.chunk), config.operand, clear=False)
+    factors = rd.empty((slots, heads, 5, config.chunk), config.wide, clear=False)
     solve_all(inputs, squares, factors, config, cubes=(heads, slots))
     return squares, factors
 
@@ -59,7 +59,7 @@ def from_first_nan(block: Tile[Any]) -> Tile[bool]:
     return tokens >= rd.where(rd.isfinite(block), len(tokens), tokens).min(axis=1, keepdims=True)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def scan(
     inputs: Inputs,
     squares: Tensor[Any] | None,

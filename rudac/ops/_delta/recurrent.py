@@ -35,7 +35,7 @@ def step(state: Tile[Any], head: Head, outputs: Any, token: int, config: Comptim
     return decay * state + key.T * correction
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def recur(
     inputs: Inputs,
     initial: Tensor[Any] | None,
