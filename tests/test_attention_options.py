@@ -152,6 +152,98 @@ def test_a_bias_that_hides_keys_or_is_the_lowest_float():
     assert all(np.isfinite(x).all() for x in gradients)
 
 
+def softmax_gradients(grad, q, k, v, bias):
+    """dq, dk, dv and dbias for one head, from scores that are rounded as the op's are."""
+    grad, q, k, v = (x[0, :, 0].astype(float) for x in (grad, q, k, v))
+    wide = np.promote_types(bias.dtype, np.float32)
+    scores = ((q @ k.T).astype(wide) + bias.astype(wide)).astype(float)
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    weights /= weights.sum(axis=1, keepdims=True)
+    pulls = grad @ v.T
+    dbias = weights * (pulls - (weights * pulls).sum(axis=1, keepdims=True))
+    return [x[None, :, None] for x in (dbias @ k, dbias.T @ q, weights.T @ grad)] + [dbias]
+
+
+def with_hidden_rows(low, dtype=np.float32):
+    """Products are whole numbers, so that adding the bias rounds them alike in any order of summation."""
+    arrays = [x.round() for x in normal(*[(1, 70, 1, SIZE)] * 4)]
+    bias = np.zeros((70, 70), dtype)
+    bias[:3] = bias[66:] = bias[5, 9:] = low
+    return arrays, bias
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_rows_of_the_lowest_float_get_the_plain_gradients(dtype):
+    arrays, bias = with_hidden_rows(ml_dtypes.finfo(dtype).min, dtype)
+    *found, dbias = in_one_call(*arrays, scale=1, bias=bias, device="interpret")[2:]
+    *wanted, wanted_dbias = softmax_gradients(*arrays, bias)
+    assert_allclose(found, wanted, atol=1e-4)
+    assert_allclose(dbias.astype(float), wanted_dbias, rtol=float(ml_dtypes.finfo(dtype).eps), atol=1e-4)
+
+
+def test_rows_of_any_huge_bias_get_the_plain_gradients(op_device):
+    for low in -1e4, -1e7, -1e9, 1e20, np.finfo(np.float32).min:
+        arrays, bias = with_hidden_rows(low)
+        found = in_one_call(*arrays, scale=1, bias=bias, device=op_device)[2:]
+        for ours, wanted in zip(found, softmax_gradients(*arrays, bias), strict=True):
+            assert_allclose(ours, wanted, atol=1e-4)
+
+
+def test_streamed_rows_of_a_huge_bias_need_the_state():
+    (grad, q, k, v), bias = with_hidden_rows(np.finfo(np.float32).min)
+    state, blocks = ops.attention_start(q, v, device="interpret"), (slice(0, 20), slice(20, 70))
+
+    def options(block):
+        return {"k_start": block.start, "k_total": 70, "scale": 1, "bias": bias[:, block], "device": "interpret"}
+
+    def gradients(sums):
+        dq, dk, dv = found = np.zeros((3, *q.shape), np.float32)
+        for block in blocks:
+            keys = k[:, block], v[:, block]
+            ops.attention_backward_step(dq, dk[:, block], dv[:, block], grad, q, *keys, out, sums, **options(block))
+        return found
+
+    for block in blocks:
+        ops.attention_step(state, q, k[:, block], v[:, block], **options(block))
+    out, lse = ops.attention_finish(state, device="interpret")
+    assert_allclose(gradients(state), softmax_gradients(grad, q, k, v, bias)[:3], atol=1e-4)
+    with pytest.raises(rd.ArgumentError, match="'lse' is so large"):
+        gradients(lse)
+    grad[:, :3] = grad[:, 66:] = 0
+    assert_allclose(gradients(lse), softmax_gradients(grad, q, k, v, bias)[:3], atol=1e-4)
+
+
+@pytest.mark.parametrize("queries", [3, 70])
+def test_slopes_equal_their_bias(op_device, queries):
+    arrays = normal(*[(2, queries, 4, SIZE)] * 2, *[(2, 130, 2, SIZE)] * 2)
+    slopes, options = np.float32([[0.5, 0.1, 0, 0.02], [0.01, 1, 0.2, 0.3]]), {"align": "bottom_right"}
+    distances = abs(np.arange(queries)[:, None] + 130 - queries - np.arange(130))
+    *wanted, dbias = plain(*arrays, float, bias=-slopes[..., None, None] * distances, **options)
+    options |= {"alibi_slopes": slopes, "device": op_device}
+    saved = ops.attention(*arrays[1:], **options, return_lse=True)
+    *found, dslopes = *saved, *ops.attention_backward(*arrays, *saved, **options, alibi_grad=True)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_allclose(ours, theirs, atol=1e-5)
+    assert_allclose(dslopes, -(dbias * distances).sum(axis=(2, 3)), rtol=1e-4, atol=1e-3)
+
+
+@rd.func
+def only_for_causal_pairs(score, b, h, i, j):
+    return score + 4 // (9 - j) + 7 // (i - j + 1) + 5 // (70 - i) + 3 // (3 - h)
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize("device", ["interpret", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_a_score_mod_meets_no_padding_and_no_hidden_pair(device, queries):
+    arrays = normal(*[(1, queries, 3, SIZE)] * 2, *[(1, 9, 1, SIZE)] * 2)
+    h, i, j = np.indices((3, queries, 9))
+    options = {"causal": True, "align": "top_left"}
+    bias = 4 // (9 - j) + 7 // np.maximum(i - j + 1, 1) + 5 // (70 - i) + 3 // (3 - h)
+    found = in_one_call(*arrays, **options, score_mod=only_for_causal_pairs, device=device)
+    for ours, wanted in zip(found, plain(*arrays, float, bias=bias, **options), strict=False):
+        assert_allclose(ours, wanted, atol=2e-5)
+
+
 def test_the_reference_agrees_with_autograd():
     torch = pytest.importorskip("torch")
     grad, *arrays = normal((2, 4, 5, 3), (2, 4, 5, 6), (2, 2, 7, 6), (2, 2, 7, 3), (4, 1, 7), dtype=float)
@@ -242,6 +334,43 @@ def test_hidden_blocks_are_skipped(kind, monkeypatch):
     assert 0 < sum(products) < 7 * 960 * 960 * SIZE / 3
 
 
+@pytest.mark.parametrize("numbering", ["rising", "shuffled"])
+def test_packed_documents_search_only_their_neighbours(numbering, monkeypatch):
+    """The interpreter counts the loads of labels, with a search that takes as many tokens at a time as a block."""
+    loads, run_load = [], interpreter._Run.run_load
+
+    def counting(run, op, *arguments):
+        loads.append(op.result.dtype.is_integer)
+        return run_load(run, op, *arguments)
+
+    def narrowed(chosen):
+        return replace(chosen, scan=16, cubes=1)
+
+    @rd.func
+    def configure(*arguments):
+        return narrowed(config.configure(*arguments))
+
+    def cost(count):
+        names = np.arange(count) if numbering == "rising" else np.random.default_rng(0).permutation(count) * 2**40
+        labels = dict.fromkeys(("q_documents", "k_documents"), names.repeat(32)[None])
+        loads.clear()
+        v = names.repeat(32).astype(np.float32).reshape(1, -1, 1, 1)
+        assert_allclose(in_one_call(v, 0 * v, v, v, **labels, device="interpret")[0], v, rtol=1e-6)
+        return sum(loads)
+
+    monkeypatch.setattr(problem, "configure", configure)
+    monkeypatch.setattr(interpreter._Run, "run_load", counting)
+    assert 0 < cost(32) <= 4.2 * cost(8)
+
+
+def test_documents_without_keys_or_queries(run):
+    """Whole blocks on each side have nothing to meet."""
+    labels = {"q_documents": np.repeat([[5, -1, 7]], 70, axis=1), "k_documents": np.repeat([[7, 3, -1]], 70, axis=1)}
+    v = tokens(1, 2, 3).repeat(70, axis=1)
+    out, *_, dv = run(0 * v, v, v, **labels)
+    assert firsts(out) == pytest.approx([0] * 140 + [1] * 70) and firsts(dv) == pytest.approx([1] * 70 + [0] * 140)
+
+
 @pytest.mark.parametrize("queries", [1, 3, 16])
 def test_decoding_from_a_slice_of_a_cache(op_device, queries):
     q, cache = normal((2, queries, 6, SIZE), (2, 2, 2, 3000, SIZE))
@@ -300,6 +429,9 @@ LABELS = {"q_documents": zeros(2, 3, dtype=int), "k_documents": zeros(2, 5, dtyp
         {"k_positions": zeros(2, 3, dtype=int)},
         {"score_mod": lambda score, b, h, i, j: score},
         {"bias_grad": True},
+        {"alibi_grad": True},
+        *({"alibi_slopes": zeros(*shape), "align": "top_left"} for shape in ((), (2,), (1, 4), (2, 4, 5))),
+        {"alibi_slopes": zeros(4)},
         *({name: x} for name in ("grad", "out") for x in (K, Q[0], Q.astype(np.float16))),
         *({"lse": x} for x in (LSE.swapaxes(1, 2), LSE[0], LSE.astype(np.float16))),
     ],

@@ -3,16 +3,39 @@
 import math
 from typing import Any
 
+import numpy as np
+
 import rudac as rd
-from rudac import Comptime, Tensor, Tile, i64, u32, u64
+from rudac import Comptime, Tensor, Tile, f32, f64, i64, u32, u64
 from rudac.ops._attention.problem import Problem
-from rudac.ops._attention.reach import Run, earliest, is_padding, latest, positions
+from rudac.ops._attention.reach import Run, earliest, latest, positions
+
+_LARGEST_F32 = float(np.finfo(np.float32).max)
 
 
 @rd.func
 def exp(x: Any) -> Any:
     """Cheaper than `rd.exp`, and as good for weights: it loses digits only where the result is tiny."""
     return rd.exp2(x * math.log2(math.e))
+
+
+@rd.func
+def _as_score(x: Tile[Any], wide: Any) -> Tile[Any]:
+    """What is finite stays so: a row of the lowest f64 has a softmax, and a row of minus infinity has none."""
+    if x.dtype == f64 and wide == f32:
+        x = rd.where(rd.isfinite(x), rd.clip(x, -_LARGEST_F32, _LARGEST_F32), x)
+    return x.astype(wide)
+
+
+@rd.func
+def _where_seen(score: Any, score_mod: Comptime[Any], is_seen: bool, b: int, h: int, i: int, j: int) -> Any:
+    """A `score_mod` may well divide by zero for a pair that is hidden."""
+    return score_mod(score, b, h, i, j) if is_seen else 0
+
+
+@rd.func
+def _on_each(function: Any, operands: Any, slopes: Comptime[bool]) -> tuple[Tile[Any], Any]:
+    return rd.differentiate(function, *operands) if slopes else (rd.elementwise(function, *operands), None)
 
 
 @rd.struct
@@ -88,7 +111,7 @@ class Block:
         seen &= self.by_key(self.keys.indices() < keys.share.count)
         if queries.documents is not None and keys.documents is not None:
             document = self.queries.labels(queries.documents)
-            seen &= self.by_query(~is_padding(queries, document))
+            seen &= self.by_query(document >= 0)
             seen &= self.by_query(document) == self.by_key(self.keys.labels(keys.documents))
         own, other = positions(queries, self.queries), self.by_key(positions(keys, self.keys))
         if queries.before is not None:
@@ -102,7 +125,33 @@ class Block:
         problem, queries = self.problem, self.queries
         return queries.batch, problem.heads.start + queries.heads(), problem.queries.share.start + queries.indices()
 
-    def scores(self, q: Tile[Any], k: Tile[Any], slopes: Comptime[bool] = False) -> tuple[Tile[Any], Any, Any]:
+    def distances(self) -> Tile[Any]:
+        """How many positions lie between each query and key. Unsigned, the difference cannot wrap."""
+        own = self.by_query(positions(self.problem.queries, self.queries))
+        other = self.by_key(positions(self.problem.keys, self.keys))
+        later, earlier = rd.maximum(own, other).astype(u64), rd.minimum(own, other).astype(u64)
+        return (later - earlier).astype(self.problem.config.wide)
+
+    def _alibi(self, slopes: Tensor[Any]) -> Tile[Any]:
+        queries = self.queries
+        slopes, heads = slopes[min(queries.batch, len(slopes) - 1)], queries.heads() + rd.zeros(queries.count, i64)
+        own = slopes.gather((heads, rd.minimum(queries.indices(), slopes.shape[1] - 1)))
+        return self.by_query(own.astype(self.problem.config.wide)) * self.distances()
+
+    def _modified(self, scores: Tile[Any], is_whole: bool, slopes: Comptime[bool]) -> tuple[Tile[Any], Any]:
+        """Even a whole block may have rows past the last query or head, so the indices are clamped."""
+        problem, (batch, heads, queries) = self.problem, self._ordinals()
+        heads = rd.minimum(heads, problem.heads.start + problem.heads.count - 1)
+        queries = rd.minimum(queries, problem.queries.share.start + problem.queries.share.count - 1)
+        keys = problem.keys.share.start + rd.minimum(self.keys.indices(), problem.keys.share.count - 1)
+        indices = batch, self.by_query(heads), self.by_query(queries), self.by_key(keys)
+        if is_whole:
+            return _on_each(problem.score_mod, (scores, *indices), slopes)
+        return _on_each(_where_seen, (scores, problem.score_mod, self.visible(), *indices), slopes)
+
+    def scores(
+        self, q: Tile[Any], k: Tile[Any], is_whole: bool, slopes: Comptime[bool] = False
+    ) -> tuple[Tile[Any], Any, Any]:
         """The scores. With `slopes`, also the derivatives of the softcap and of `score_mod`, where there are those."""
         problem, wide = self.problem, self.problem.config.wide
         scores, cap_slope, mod_slope = problem.scaled(self.products(q, k)), None, None
@@ -110,16 +159,12 @@ class Block:
             squashed = rd.tanh(scores * (1 / problem.softcap))
             scores, cap_slope = squashed * problem.softcap, 1 - squashed * squashed
         if problem.bias is not None:
-            scores += self.pairs(problem.bias).astype(wide)
+            scores += _as_score(self.pairs(problem.bias), wide)
+        if problem.alibi_slopes is not None:
+            scores -= self._alibi(problem.alibi_slopes)
         if problem.score_mod is not None:
-            batch, heads, queries = self._ordinals()
-            keys = problem.keys.share.start + self.keys.indices()
-            where = batch, self.by_query(heads), self.by_query(queries), self.by_key(keys)
-            if slopes:
-                scores, mod_slope = rd.differentiate(problem.score_mod, scores, *where)
-            else:
-                scores = rd.elementwise(problem.score_mod, scores, *where)
-        return scores.astype(wide), cap_slope, mod_slope
+            scores, mod_slope = self._modified(scores, is_whole, slopes)
+        return _as_score(scores, wide), cap_slope, mod_slope
 
     def dropout(self) -> Any:
         """What each weight is multiplied by. Weight n of the whole problem takes word n % 4 of counter n // 4."""

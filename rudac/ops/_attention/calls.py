@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import rudac as rd
 from rudac import Comptime, Tensor, f64, u64
-from rudac.ops._attention.backward import backward
+from rudac.ops._attention.backward import alibi_gradient, backward, bias_gradient
 from rudac.ops._attention.forward import forward
-from rudac.ops._attention.problem import Window, describe, heads_first, laid_out, per_pair, whole
+from rudac.ops._attention.problem import Window, describe, heads_first, laid_out, whole
 
 F = TypeVar("F", bound=rd.Float)
 
@@ -25,6 +25,7 @@ def attention(
     softcap: f64 | None = None,
     mask: Tensor[bool] | None = None,
     bias: Tensor[rd.Float] | None = None,
+    alibi_slopes: Tensor[rd.Float] | None = None,
     q_documents: Tensor[rd.Integer] | None = None,
     k_documents: Tensor[rd.Integer] | None = None,
     q_positions: Tensor[rd.Integer] | None = None,
@@ -38,8 +39,9 @@ def attention(
     """softmax(scale * q k^T) v for each head, without ever holding the matrix of scores.
 
     `layout` is "bshd" or "bhsd": batch, sequence, head and feature. `k` and `v` may have fewer heads than `q`, and `v`
-    another feature size. `scale` defaults to 1 / sqrt(features). A score then goes through `softcap`, gains `bias`, and
-    goes through `score_mod(score, batch, head, query, key)`, which is an `@rd.func`.
+    another feature size. `scale` defaults to 1 / sqrt(features). A score then goes through `softcap`, gains `bias`,
+    loses `alibi_slopes` times the distance from the query to the key, and goes through
+    `score_mod(score, batch, head, query, key)`, which is an `@rd.func`.
 
     A query sees the keys that `causal`, `window=(left, right)`, the documents and `mask` all allow, or else gives 0.
     With unequal lengths and no positions, `align` says whether the diagonal runs from the "top_left" or to the
@@ -50,12 +52,12 @@ def attention(
     """
     q, k, v = heads_first(q, "q", layout), heads_first(k, "k", layout), heads_first(v, "v", layout)
     shares = whole(q.shape[1]), whole(q.shape[2]), whole(k.shape[2])
-    tables = (mask, bias), (q_documents, k_documents), (q_positions, k_positions)
+    tables = (mask, bias, alibi_slopes), (q_documents, k_documents), (q_positions, k_positions)
     problem = describe(
         (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
     )
     out, view = laid_out((*q.shape[:3], problem.config.value_size), q.dtype, layout)
-    lse = rd.empty(q.shape[:3], problem.config.wide) if return_lse else None
+    lse = rd.empty(q.shape[:3], problem.config.wide, clear=False) if return_lse else None
     forward(problem, q, k, v, view, lse)
     return (out, lse) if return_lse else out
 
@@ -70,6 +72,7 @@ def attention_backward(
     lse: Tensor[rd.Float],
     *,
     bias_grad: Comptime[bool] = False,
+    alibi_grad: Comptime[bool] = False,
     layout: Comptime[str] = "bshd",
     scale: f64 | None = None,
     causal: Comptime[bool] = False,
@@ -78,6 +81,7 @@ def attention_backward(
     softcap: f64 | None = None,
     mask: Tensor[bool] | None = None,
     bias: Tensor[rd.Float] | None = None,
+    alibi_slopes: Tensor[rd.Float] | None = None,
     q_documents: Tensor[rd.Integer] | None = None,
     k_documents: Tensor[rd.Integer] | None = None,
     q_positions: Tensor[rd.Integer] | None = None,
@@ -90,20 +94,25 @@ def attention_backward(
 ) -> Any:
     """`(dq, dk, dv)` from the gradient of the result of `attention`, and that call's arguments and results.
 
-    With `bias_grad`, the gradient of `bias` follows, in its shape. `return_lse` changes nothing here: it is taken so
-    that one set of options serves both calls. The same arguments always give the same bits.
+    With `bias_grad`, the gradient of `bias` follows, and with `alibi_grad` then that of `alibi_slopes`. `return_lse`
+    changes nothing here: it is taken so that one set of options serves both calls. The same arguments always give the
+    same bits.
     """
     rd.require(bias is not None or not bias_grad, "'bias_grad' needs a 'bias'")
+    rd.require(alibi_slopes is not None or not alibi_grad, "'alibi_grad' needs 'alibi_slopes'")
     q, k, v = heads_first(q, "q", layout), heads_first(k, "k", layout), heads_first(v, "v", layout)
     shares = whole(q.shape[1]), whole(q.shape[2]), whole(k.shape[2])
-    tables = (mask, bias), (q_documents, k_documents), (q_positions, k_positions)
+    tables = (mask, bias, alibi_slopes), (q_documents, k_documents), (q_positions, k_positions)
     problem = describe(
         (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
     )
     tensors = heads_first(grad, "grad", layout), q, k, v, heads_first(out, "out", layout), lse
     summed_as = problem.config.wide if problem.config.is_fused else q.dtype
     sums, views = zip(*[laid_out(x.shape, summed_as, layout) for x in (q, k, v)], strict=True)
-    dbias = rd.empty(bias.shape, bias.dtype) if bias is not None and bias_grad else None
-    backward(problem, tensors, views, per_pair(dbias, "bias", (*q.shape[:3], k.shape[2])), adds=False)
+    saved = backward(problem, tensors, views, adds=False)
     gradients = sums if summed_as == q.dtype else tuple([x.astype(q.dtype) for x in sums])
-    return (*gradients, dbias) if bias_grad else gradients
+    if bias_grad:
+        gradients += (bias_gradient(problem, saved, bias),)
+    if alibi_grad:
+        gradients += (alibi_gradient(problem, saved, alibi_slopes),)
+    return gradients

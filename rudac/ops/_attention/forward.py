@@ -31,7 +31,7 @@ class Softmax:
     def attend(self, block: Block, q: Tile[Any], k: Tensor[Any], v: Tensor[Any], is_whole: bool) -> None:
         config = block.problem.config
         keys = block.keys.rows(k, config.key_size).astype(config.operand)
-        scores = block.scores(q, keys)[0]
+        scores = block.scores(q, keys, is_whole)[0]
         if not is_whole:
             scores = rd.where(block.visible(), scores, -math.inf)
         peak = rd.maximum(self.peak, scores.max(axis=1))
@@ -88,7 +88,7 @@ def _inverse(total: Any) -> Any:
     return rd.where(total == 0, 0.0, 1 / total)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def attend(
     problem: Problem,
     q: Tensor[Any],
@@ -106,7 +106,7 @@ def attend(
         lse[queries.batch, queries.head].store(queries.first, softmax.peak + rd.log(softmax.total))
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def attend_more(problem: Problem, q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], state: Mut[Tensor[Any]]) -> None:
     """Go on from state[batch, head]."""
     config, queries = problem.config, _own_queries(problem)
@@ -119,7 +119,7 @@ def attend_more(problem: Problem, q: Tensor[Any], k: Tensor[Any], v: Tensor[Any]
         softmax.save(own, queries.first)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def attend_part(problem: Problem, q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], states: Mut[Tensor[Any]]) -> None:
     """Decoding. The rows of states[part, batch, head of keys] are the queries of all heads that share those keys."""
     config, tiling, parts = problem.config, problem.config.decode, len(states)
@@ -134,7 +134,7 @@ def attend_part(problem: Problem, q: Tensor[Any], k: Tensor[Any], v: Tensor[Any]
     softmax.save(states[part, batch, head], queries.first)
 
 
-@rd.launch
+@rd.launch(flush_denormals=True)
 def finish(states: Tensor[Any], out: Mut[Tensor[Any]], lse: Mut[Tensor[Any]] | None, size: Comptime[int]) -> None:
     """Join one query's rows of states[part, batch, head, query]."""
     query, head, batch = rd.CUBE_POS_X, rd.CUBE_POS_Y, rd.CUBE_POS_Z
@@ -166,7 +166,7 @@ def forward(problem: Problem, q: Any, k: Any, v: Any, out: Any, lse: Any) -> Non
         rows = problem.group * length
         blocks = rd.cdiv(rows, config.decode.queries)
         parts = max(min(config.cubes // max(blocks * key_heads * batch, 1), keys // config.least_keys), 1)
-        states = rd.empty((parts, batch, heads, length, config.value_size + 2), config.wide)
+        states = rd.empty((parts, batch, heads, length, config.value_size + 2), config.wide, clear=False)
         folded = states.reshape(parts, batch, key_heads, rows, config.value_size + 2)
         attend_part(problem, q, k, v, folded, cubes=(blocks, parts * key_heads, batch))
         finish(states, out, lse, config.value_size, cubes=(length, heads, batch))

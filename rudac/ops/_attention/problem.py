@@ -3,8 +3,9 @@
 from typing import Any
 
 import rudac as rd
-from rudac import Comptime, Tensor, Tile, f32, f64, u64
+from rudac import Comptime, Tensor, Tile, f32, f64, i32, u64
 from rudac.ops._attention.config import Config, configure
+from rudac.ops._attention.documents import index_documents
 from rudac.ops._rows import check_layout
 
 Window = tuple[int | None, int | None] | None
@@ -27,11 +28,13 @@ class Share:
 class Tokens:
     """The queries or the keys. Without `positions`, token i is at `origin + i`.
 
-    It meets the other side's tokens from `before` positions earlier to `after` positions later.
+    It meets the other side's tokens from `before` positions earlier to `after` positions later. With
+    documents, those all lie from `spans[batch, 0, token]` to before `spans[batch, 1, token]`.
     """
 
     share: Share
-    documents: Tensor[Any] | None
+    documents: Tensor[i32] | None
+    spans: Tensor[i32] | None
     positions: Tensor[Any] | None
     origin: int
     before: int | None
@@ -47,7 +50,10 @@ class Dropout:
 
 @rd.struct
 class Problem:
-    """All of a call but q, k and v. `mask` and `bias` have four axes, and `group` heads share each head of keys."""
+    """All of a call but q, k and v. `mask` and `bias` have four axes, and `group` heads share each head of keys.
+
+    `alibi_slopes` are [batch, head, query], where the batch and the queries may broadcast.
+    """
 
     config: Comptime[Config]
     heads: Share
@@ -56,10 +62,15 @@ class Problem:
     keys: Tokens
     mask: Tensor[bool] | None
     bias: Tensor[Any] | None
+    alibi_slopes: Tensor[Any] | None
     scale: Any
     softcap: Any
     score_mod: Comptime[Any]
     dropout: Dropout | None
+
+    def shifts_scores(self) -> bool:
+        """Whether a whole row of scores may be far from 0, which is how many models hide it."""
+        return self.bias is not None or self.score_mod is not None
 
     def read_queries(self, run: Any, q: Tensor[Any]) -> Tile[Any]:
         rows = run.rows(q, self.config.key_size).astype(self.config.operand)
@@ -82,7 +93,7 @@ def heads_first(x: Any, name: Comptime[str], layout: Comptime[str]) -> Any:
 def laid_out(shape: Any, dtype: Any, layout: Comptime[str]) -> tuple[Any, Any]:
     """A new tensor in the caller's layout, and its view of this shape."""
     batch, heads, length, size = shape
-    x = rd.empty((batch, length, heads, size) if layout == "bshd" else shape, dtype)
+    x = rd.empty((batch, length, heads, size) if layout == "bshd" else shape, dtype, clear=False)
     return x, heads_first(x, "", layout)
 
 
@@ -111,6 +122,23 @@ def per_pair(x: Any, name: Comptime[str], shape: Any) -> Any:
 
 
 @rd.func
+def _per_query(slopes: Any, q: Any) -> Any:
+    if slopes is None:
+        return None
+    fits = 0 < slopes.ndim <= 3 and slopes.shape == (q.shape[1:2] if slopes.ndim == 1 else q.shape[: slopes.ndim])
+    rd.require(fits, "'alibi_slopes' must have the shape [heads], [batch, heads] or [batch, heads, queries]")
+    return slopes[None, :, None] if slopes.ndim == 1 else slopes[..., None] if slopes.ndim == 2 else slopes
+
+
+@rd.func
+def _documents_and_spans(documents: Any, q: Any, k: Any) -> Any:
+    if documents[0] is None:
+        return (None, None), (None, None)
+    sides = index_documents(_per_token(documents[0], "q_documents", q), _per_token(documents[1], "k_documents", k))
+    return [(labels[:, 0], labels[:, 1:]) for labels in sides]
+
+
+@rd.func
 def _check_sizes(q: Any, k: Any, v: Any) -> None:
     rd.require(0 < rd.static(q.shape[3]) <= 4096, "'q' must have between 1 and 4096 features")
     rd.require(0 < rd.static(v.shape[3]) <= 4096, "'v' must have between 1 and 4096 features")
@@ -136,8 +164,8 @@ def describe(
     dropout: tuple[f64, u64, u64],
     score_mod: Comptime[Any],
 ) -> Problem:
-    """`shares` are of the heads, the queries and the keys. `pairs` is the mask and the bias."""
-    (q, k, v), (heads, queries, keys), (mask, bias) = qkv, shares, pairs
+    """`shares` are of the heads, the queries and the keys. `pairs` is the mask, the bias and ALiBi's slopes."""
+    (q, k, v), (heads, queries, keys), (mask, bias, slopes) = qkv, shares, pairs
     _check_sizes(q, k, v)
     rd.require(
         align in (None, "top_left", "bottom_right"), f"'align' must be 'top_left' or 'bottom_right', not {align!r}"
@@ -147,11 +175,11 @@ def describe(
         rd.require(side is None or side >= 0, "a side of 'window' must not be negative; None leaves it open")
     right = 0 if causal else right
     banded = left is not None or right is not None
-    if banded and align is None and positions[0] is None and positions[1] is None:
+    if (banded or slopes is not None) and align is None and positions[0] is None and positions[1] is None:
+        option = "causal" if causal else "window" if banded else "alibi_slopes"
         rd.require(
             queries.total == keys.total,
-            f"'q' and 'k' differ in length, so '{'causal' if causal else 'window'}' needs"
-            " align='top_left' or align='bottom_right', or positions",
+            f"'q' and 'k' differ in length, so '{option}' needs align='top_left' or align='bottom_right', or positions",
         )
     rd.require((documents[0] is None) == (documents[1] is None), "'q_documents' and 'k_documents' go together")
     rd.require(score_mod is None or isinstance(score_mod, _FUNC), "'score_mod' must be a function marked @rd.func")
@@ -166,8 +194,9 @@ def describe(
         rd.require(1e-30 <= softcap <= 1e30, "'softcap' must be positive and finite, or None")
     diagonal = keys.total - queries.total if align == "bottom_right" else 0
     shape = (*q.shape[:3], k.shape[2])
-    q_labels = _per_token(documents[0], "q_documents", q), _per_token(positions[0], "q_positions", q)
-    k_labels = _per_token(documents[1], "k_documents", k), _per_token(positions[1], "k_positions", k)
+    (q_documents, q_spans), (k_documents, k_spans) = _documents_and_spans(documents, q, k)
+    q_labels = q_documents, q_spans, _per_token(positions[0], "q_positions", q)
+    k_labels = k_documents, k_spans, _per_token(positions[1], "k_positions", k)
     return Problem(
         config,
         heads,
@@ -176,6 +205,7 @@ def describe(
         Tokens(keys, *k_labels, keys.start, right, left),
         per_pair(mask, "mask", shape),
         per_pair(bias, "bias", shape),
+        _per_query(slopes, q),
         scale,
         softcap,
         score_mod,

@@ -3,7 +3,8 @@
 from typing import Any
 
 import rudac as rd
-from rudac import Comptime, Tensor, Tile, i32, i64, u64
+from rudac import Comptime, Tensor, Tile, i32, i64
+from rudac.ops._attention.documents import NOWHERE
 from rudac.ops._attention.problem import MAX_TOKENS, Tokens
 
 _LOWEST, _HIGHEST = -(1 << 63), (1 << 63) - 1
@@ -31,12 +32,6 @@ class Run:
     def rows(self, x: Tensor[Any], width: Comptime[int]) -> Tile[Any]:
         """From x[batch, head, token, feature]."""
         return x[self.batch, self.head].load((self.first, 0), (self.count, width))
-
-
-@rd.func
-def is_padding(tokens: Tokens, document: Tile[int]) -> Tile[bool]:
-    """A u64 is never negative, though it may be as an i64."""
-    return (document < 0) & (tokens.documents is None or tokens.documents.dtype != u64)
 
 
 @rd.func
@@ -82,7 +77,7 @@ class Extent:
 def _extent(tokens: Tokens, run: Run) -> Extent:
     present = run.indices() < tokens.share.count
     document = rd.zeros(run.count, i64) if tokens.documents is None else run.labels(tokens.documents)
-    live = present & ~is_padding(tokens, document)
+    live = present & (document >= 0)
     documents, places = [
         (rd.where(live, labels, _HIGHEST).min(), rd.where(live, labels, _LOWEST).max())
         for labels in (document, positions(tokens, run))
@@ -126,17 +121,34 @@ def _search(extent: Extent, others: Tokens, batch: int, start: int, stop: int, s
 
 
 @rd.func
-def find_reach(tokens: Tokens, run: Run, others: Tokens, scan: Comptime[int]) -> Reach:
-    length, banded = others.share.count, tokens.before is not None or tokens.after is not None
+def _is_placed(tokens: Tokens, others: Tokens) -> bool:
+    """Whether a band follows given positions, and not the tokens' order."""
+    banded = tokens.before is not None or tokens.after is not None
+    return banded and (tokens.positions is not None or others.positions is not None)
+
+
+@rd.func
+def bounds(tokens: Tokens, run: Run, others: Tokens) -> tuple[int, int, int, int]:
+    """The four numbers of a `Reach`, as far as they are known without a search. `begin` and `end` always hold."""
+    length = others.share.count
     begin, low, high, end = 0, 0, length, length
-    placed = banded and (tokens.positions is not None or others.positions is not None)
-    if banded and not placed:
+    if not _is_placed(tokens, others):
         first = tokens.origin + run.first - others.origin
         last = first + min(run.count, tokens.share.count - run.first) - 1
         if tokens.before is not None:
             begin, low = [min(max(at - min(tokens.before, 4 * MAX_TOKENS), 0), length) for at in (first, last)]
         if tokens.after is not None:
             high, end = [min(max(at + min(tokens.after, 4 * MAX_TOKENS) + 1, 0), length) for at in (first, last)]
-    if placed or tokens.documents is not None:
+    if tokens.spans is not None:
+        begin = max(begin, i64(tokens.spans[run.batch, 0].load(run.first, run.count, fill=NOWHERE).min()))
+        end = min(end, i64(tokens.spans[run.batch, 1].load(run.first, run.count).max()))
+        begin = min(begin, end)
+    return begin, low, high, end
+
+
+@rd.func
+def find_reach(tokens: Tokens, run: Run, others: Tokens, scan: Comptime[int]) -> Reach:
+    begin, low, high, end = bounds(tokens, run, others)
+    if _is_placed(tokens, others) or tokens.documents is not None:
         return _search(_extent(tokens, run), others, run.batch, begin, end, scan)
     return Reach(begin, low, high, end, None)

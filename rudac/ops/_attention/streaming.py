@@ -4,9 +4,10 @@ from typing import Any, TypeVar
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, bf16, f16, f32, f64, u64
-from rudac.ops._attention.backward import backward
+from rudac.ops._attention.backward import backward, bias_gradient
 from rudac.ops._attention.forward import attend_more, block_cubes, finish
-from rudac.ops._attention.problem import MAX_TOKENS, Share, Window, describe, heads_first, laid_out, per_pair
+from rudac.ops._attention.lost_sums import refusing_lost_sums
+from rudac.ops._attention.problem import MAX_TOKENS, Share, Window, describe, heads_first, laid_out
 from rudac.ops._rows import wide_type
 
 F = TypeVar("F", bound=rd.Float)
@@ -56,6 +57,7 @@ def attention_step(
     softcap: f64 | None = None,
     mask: Tensor[bool] | None = None,
     bias: Tensor[rd.Float] | None = None,
+    alibi_slopes: Tensor[rd.Float] | None = None,
     q_documents: Tensor[rd.Integer] | None = None,
     k_documents: Tensor[rd.Integer] | None = None,
     q_positions: Tensor[rd.Integer] | None = None,
@@ -72,7 +74,7 @@ def attention_step(
     """
     q, k, v = heads_first(q, "q", layout), heads_first(k, "k", layout), heads_first(v, "v", layout)
     shares = _shares(q, k, (head_start, q_start, k_start), (head_total, q_total, k_total))
-    tables = (mask, bias), (q_documents, k_documents), (q_positions, k_positions)
+    tables = (mask, bias, alibi_slopes), (q_documents, k_documents), (q_positions, k_positions)
     problem = describe(
         (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
     )
@@ -91,12 +93,12 @@ def attention_finish(state: Tensor[rd.Float], *, layout: Comptime[str] = "bshd",
     (batch, heads, length, _), size = state.shape, rd.static(state.shape[3]) - 2
     rd.require(0 < size <= 4096, message)
     out, view = laid_out((batch, heads, length, size), state.dtype if dtype is None else dtype, layout)
-    lse = rd.empty((batch, heads, length), state.dtype)
+    lse = rd.empty((batch, heads, length), state.dtype, clear=False)
     finish(state[None], view, lse, size, cubes=(length, heads, batch))
     return out, lse
 
 
-@rd.program
+@rd.program(wrapper=refusing_lost_sums)
 def attention_backward_step(
     dq: Mut[Tensor[rd.Float]],
     dk: Mut[Tensor[rd.Float]],
@@ -123,6 +125,7 @@ def attention_backward_step(
     softcap: f64 | None = None,
     mask: Tensor[bool] | None = None,
     bias: Tensor[rd.Float] | None = None,
+    alibi_slopes: Tensor[rd.Float] | None = None,
     q_documents: Tensor[rd.Integer] | None = None,
     k_documents: Tensor[rd.Integer] | None = None,
     q_positions: Tensor[rd.Integer] | None = None,
@@ -136,11 +139,13 @@ def attention_backward_step(
 
     `out` and `lse` are the finished results over all the keys, and the options are those of the block's
     `attention_step`. With `bias_grad`, it returns the gradient of this block's `bias`.
+
+    The finished state, or its last two columns, can stand for `lse`. It must if a huge bias may hide whole rows.
     """
     rd.require(bias is not None or not bias_grad, "'bias_grad' needs a 'bias'")
     q, k, v = heads_first(q, "q", layout), heads_first(k, "k", layout), heads_first(v, "v", layout)
     shares = _shares(q, k, (head_start, q_start, k_start), (head_total, q_total, k_total))
-    tables = (mask, bias), (q_documents, k_documents), (q_positions, k_positions)
+    tables = (mask, bias, alibi_slopes), (q_documents, k_documents), (q_positions, k_positions)
     problem = describe(
         (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
     )
@@ -150,6 +155,5 @@ def attention_backward_step(
     for name, view, x in zip("qkv", views, (q, k, v), strict=True):
         rd.require(view.dtype == wide, f"'d{name}' holds {view.dtype}, but must hold {wide}")
         rd.require(view.shape == x.shape, f"'d{name}' must have the shape of '{name}'")
-    dbias = rd.empty(bias.shape, bias.dtype) if bias is not None and bias_grad else None
-    backward(problem, tensors, views, per_pair(dbias, "bias", (*q.shape[:3], k.shape[2])), adds=True)
-    return dbias
+    saved = backward(problem, tensors, views, adds=True)
+    return bias_gradient(problem, saved, bias) if bias_grad else None
