@@ -4,6 +4,7 @@ import math
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import rudac as rd
@@ -12,6 +13,7 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
 import torch_references as plain  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch_references import assert_matches, delta_inputs, qkv, random  # noqa: E402
 
@@ -74,10 +76,32 @@ def test_sdpa_masks(shape, kind):
     assert_matches(scaled_dot_product_attention, torch_attention, [*with_leading(*[(2, 2, 2)] * 3), mask])
 
 
-def test_sdpa_row_of_the_lowest_float_is_uniform():
-    inputs, mask = with_leading(*[(1, 2)] * 3), torch.zeros(5, 7)
-    mask[1] = mask[2, 3:] = torch.finfo(mask.dtype).min
-    torch.testing.assert_close(scaled_dot_product_attention(*inputs, mask), torch_attention(*inputs, mask))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_sdpa_row_of_the_lowest_float(dtype):
+    mask = torch.zeros(5, 7, dtype=dtype)
+    mask[1] = mask[2, 3:] = torch.finfo(dtype).min
+    inputs = [x.detach().to(dtype).requires_grad_() for x in (*with_leading(*[(1, 2)] * 3), mask)]
+    assert_matches(scaled_dot_product_attention, torch_attention, inputs)
+
+
+@pytest.mark.parametrize("empty", [(0, 1), (2,)], ids=["keys", "values"])
+def test_sdpa_without_features(empty):
+    inputs = [x[..., :0] if at in empty else x for at, x in enumerate(with_leading(*[(1, 2)] * 3))]
+    torch.testing.assert_close(scaled_dot_product_attention(*inputs), torch_attention(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_sdpa_on_nested_tensors(layout):
+    def nested(x):
+        x = torch.nested.as_nested_tensor([x[:2], x[2:]], layout=layout).transpose(1, 2)
+        out = scaled_dot_product_attention(x, x, x, is_causal=True)
+        return tuple((out if layout == torch.strided else out + x - x).unbind())
+
+    def apart(x):
+        return tuple(torch_attention(*[part.transpose(0, 1)] * 3, is_causal=True) for part in (x[:2], x[2:]))
+
+    assert_matches(nested, apart, [random(7, 2, 8)])
 
 
 def test_sdpa_mask_and_causal_both_apply():
@@ -164,6 +188,62 @@ def test_flash_varlen(options):
     assert_matches(partial(varlen, **options), partial(one_by_one, **options), qkv(1))
 
 
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (4, 4)], ids=str)
+def test_flash_gives_slopes_their_gradient(shape):
+    def with_slopes(function):
+        return lambda q, k, v, slopes: function(q, k, v, alibi_slopes=slopes.abs() / 4)
+
+    functions = (flash_attn_func, flash) if shape == (1, 4) else (varlen, one_by_one)
+    assert_matches(*map(with_slopes, functions), [*qkv(1), random(*shape)])
+
+
+def test_flash_makes_no_tensor_of_queries_by_keys():
+    q, offsets = torch.zeros(96, 4, 1, device="meta"), torch.zeros(4, dtype=torch.int32, device="meta")
+    slopes = torch.zeros(3, 4, device="meta")
+
+    def both(q, offsets, slopes):
+        packed = flash_attn_varlen_func(q, q, q, offsets, offsets, 32, 32, alibi_slopes=slopes)
+        return packed, flash_attn_func(q[None], q[None], q[None], alibi_slopes=slopes[0])
+
+    values = [node.meta.get("val") for node in make_fx(both)(q, offsets, slopes).graph.nodes]
+    assert max(x.numel() for x in values if isinstance(x, torch.Tensor)) == q.numel()
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list, lambda pair: [*torch.tensor(pair)]])
+def test_flash_takes_any_pair_as_a_window(kind):
+    torch.testing.assert_close(flash_attn_func(*qkv(1), window_size=kind((2, -1))), flash(*qkv(1), window_size=(2, -1)))
+
+
+def test_flash_returns_the_log_sum_exp():
+    q, k, v = qkv(1, 3, 2)
+    out, lse, probabilities = flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    wanted = plain.attention(q, k, v, torch.ones(3, 2).tril(-1))
+    torch.testing.assert_close((out, lse[..., 1:]), (wanted[0], wanted[1][..., 1:]))
+    assert (lse[..., 0] == math.inf).all() and probabilities.shape == (0,)
+    offsets = torch.tensor([[0, 3], [0, 2]])
+    packed = flash_attn_varlen_func(q[0], k[0], v[0], *offsets, 3, 2, causal=True, return_attn_probs=True)
+    torch.testing.assert_close(packed[:2], (out[0], lse[0]))
+
+
+def test_flash_varlen_leaves_unused_keys_alone():
+    def padded(q, k, v):
+        k, v = (F.pad(x[0], (0, 0, 0, 0, 2, 3), value=math.nan) for x in (k, v))
+        return flash_attn_varlen_func(q[0], k, v, CU_Q, CU_K + 2, 10, 16, causal=True)[None]
+
+    assert_matches(padded, partial(one_by_one, causal=True), qkv(1))
+
+
+def test_flash_varlen_reads_pages():
+    q, (k, v), table = random(3, 4, 8), random(2, 5, 4, 2, 8), torch.tensor([[3, 1], [4, -1]])
+    paged = partial(flash_attn_varlen_func, q, k, v, torch.tensor([0, 2, 3]), torch.tensor([0, 6, 9]), 2, 6)
+    first = flash(q[None, :2], *(torch.cat([x[3], x[1, :2]])[None] for x in (k, v)), causal=True)
+    second = flash(q[None, 2:], k[None, 4, :3], v[None, 4, :3], causal=True)
+    torch.testing.assert_close(paged(causal=True, block_table=table), torch.cat([first[0], second[0]]))
+    for wrong in table + 1, table.flip(0), table[:, :1], table[:1]:
+        with pytest.raises(rd.ArgumentError, match="block_table"):
+            paged(block_table=wrong)
+
+
 def test_flash_varlen_with_empty_sequences():
     q, v = torch.zeros(3, 1, 1), torch.tensor([1.0, 2, 7]).view(3, 1, 1).requires_grad_()
     out = flash_attn_varlen_func(q, q, v, torch.tensor([0, 0, 2, 3]), torch.tensor([0, 2, 2, 3]), 2, torch.tensor(2))
@@ -183,7 +263,8 @@ def test_flash_varlen_with_empty_sequences():
         {"cu_seqlens_k": CU_K.tolist()},
         {"max_seqlen_k": 15},
         {"block_table": torch.zeros(4, 1)},
-        {"return_attn_probs": True},
+        {"return_attn_probs": True, "dropout_p": 0.1},
+        {"cu_seqlens_k": CU_K + 1},
         {"alibi_slopes": SLOPES[:3]},
         {"window_size": (1, 2, 3)},
     ],
@@ -229,7 +310,7 @@ def test_fla_defaults():
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
-    "name", ["gk", "gv", "head_first", "cp_context", "chunk_indices", "allow_neg_eigval", "A_log", "misspelt"]
+    "name", ["gk", "gv", "head_first", "cp_context", "chunk_indices", "allow_neg_eigval", "misspelt"]
 )
 def test_fla_refusals(rule, name):
     q, k, v, g, beta, _ = delta_inputs()
@@ -237,12 +318,34 @@ def test_fla_refusals(rule, name):
         rule(q, k, v, g=g, beta=beta, **{name: True})
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_fla_ignores_what_the_originals_do(rule):
+    q, k, v, g, beta, state = delta_inputs(1, 3)
+    unused = {"A_log": random(4), "dt_bias": random(4), "position_ids": torch.arange(3), "use_cache": True}
+    unused |= {"cu_seqlens_cpu": torch.tensor([0, 3]), "chunk_indices": torch.zeros(1, 2).long(), "unknown": None}
+    found = rule(q, k, v, g=g, beta=beta, initial_state=state, **KEPT, **unused)
+    torch.testing.assert_close(found, plain.delta_rule(q, k, v, g, beta, state))
+
+
+@pytest.mark.parametrize(("rule", "like"), list(zip(RULES, (0, 2), strict=True)))
+def test_fla_with_mixed_types(rule, like):
+    def ours(q, k, v, g, beta, state):
+        return rule(q, k, v, g=g, beta=beta, initial_state=state, **KEPT)
+
+    def reference(*inputs):
+        out, state = plain.delta_rule(*(x.to(inputs[5].dtype) for x in inputs))
+        return out.to(inputs[like].dtype), state
+
+    q, k, v, *others = delta_inputs(1, 3)
+    assert_matches(ours, reference, [q.half(), k, v.bfloat16(), *others])
+
+
 def every_drop_in(q, k, v, g, beta, state):
     heads_first = (x.transpose(1, 2) for x in (v, q, k))
     offsets = torch.tensor([0, 1, q.shape[1]])
     return (
         scaled_dot_product_attention(*heads_first, g[0, :, 0] > -1, enable_gqa=True),
-        flash_attn_func(v, q, k, causal=True),
+        flash_attn_func(v, q, k, causal=True, alibi_slopes=beta[0, 0]),
         flash_attn_varlen_func(v[0], q[0], k[0], offsets, offsets, q.shape[1], q.shape[1], causal=True),
         *chunk_gated_delta_rule(q, k, v, g, beta, initial_state=state, **KEPT),
         *fused_recurrent_gated_delta_rule(q, k, v, g, beta=beta, initial_state=state, **KEPT),

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_references import assert_matches, delta_inputs, qkv, random, results_and_gradients  # noqa: E402
 
+import rudac.torch as drop_ins  # noqa: E402
 from rudac.runtime import teams  # noqa: E402
 from rudac.torch import ops  # noqa: E402
 
@@ -263,6 +264,45 @@ def test_forward_mode_is_refused():
 def test_bad_options(options):
     with pytest.raises(rd.ArgumentError, match=next(iter(options))):
         ops.attention(*qkv(), **options)
+
+
+def square():
+    return qkv(1, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "name"),
+    [
+        *((ops.attention, square, name) for name in ("scale", "softcap", "dropout")),
+        *((drop_ins.flash_attn_func, square, name) for name in ("softmax_scale", "softcap", "dropout_p")),
+        *((drop_ins.scaled_dot_product_attention, lambda: [random(2, 3, 8)] * 3, x) for x in ("scale", "dropout_p")),
+        (ops.gated_delta_rule, lambda: delta_inputs(1, 2)[:5], "scale"),
+        (drop_ins.chunk_gated_delta_rule, lambda: delta_inputs(1, 2)[:5], "scale"),
+        (ops.gated_rms_norm, CASES["gated_rms_norm"][2], "eps"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_number_that_needs_a_gradient_is_refused(function, inputs, name):
+    def call(number):
+        torch.manual_seed(0)
+        return function(*inputs(), **{name: number})
+
+    learned, wanted = torch.tensor(0.5, requires_grad=True), call(0.5)
+    with pytest.raises(rd.ArgumentError, match=f"'{name}' needs a gradient"):
+        call(learned * 1)
+    torch.testing.assert_close(call(learned.detach()), wanted)
+    with torch.no_grad():
+        torch.testing.assert_close(call(learned), wanted)
+
+
+def test_slopes_and_a_bias_get_gradients_from_both_results():
+    def ours(q, k, v, bias, slopes):
+        return ops.attention(q, k, v, bias=bias, alibi_slopes=slopes / 8, align="top_left", return_lse=True)
+
+    def reference(q, k, v, bias, slopes):
+        return plain.attention(q, k, v, bias=bias - slopes[:, None, None] / 8 * distances(q, k))
+
+    assert_matches(ours, reference, [*qkv(1, 5, 7), random(7), random(4)])
 
 
 def test_the_dispatcher_names_an_option_of_the_wrong_type():

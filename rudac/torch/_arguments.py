@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -67,7 +68,21 @@ def integer(value: Any, name: str) -> int:
         raise ArgumentError(f"'{name}' must be an integer, not {value!r}") from None
 
 
+def number(value: Any, name: str) -> Any:
+    """A tensor of one element stands for its number, unless that would lose a gradient."""
+    if not isinstance(value, Tensor):
+        return value
+    require_tensors(**{name: value})
+    require(value.numel() == 1, f"'{name}' must be a number, not a tensor of {value.numel()} elements")
+    if value.requires_grad and torch.is_grad_enabled():
+        remedy = "detach it, or to learn it, apply it to the tensors yourself"
+        raise ArgumentError(f"'{name}' needs a gradient, but is taken as a plain number", remedy)
+    return value.item()
+
+
 def sides(window: Any, name: str) -> list[int | None]:
+    if isinstance(window, Tensor | np.ndarray):
+        window = window.tolist()
     require(isinstance(window, tuple | list) and len(window) == 2, f"'{name}' must be a pair, (left, right)")
     return [None if side is None else integer(side, name) for side in window]
 

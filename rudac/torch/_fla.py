@@ -9,18 +9,26 @@ from rudac.errors import ArgumentError
 from rudac.torch import ops
 from rudac.torch._arguments import optional_tensors, refuse, require, require_tensors, wide_type
 
+#: The originals ignore every keyword that they do not know, which hides a misspelt one. These are the ones that callers
+#: rely on that for: what transformers passes down to each layer, and the chunked rule's hints.
+_IGNORED = frozenset(
+    """cache_position cu_seq_lens_k is_causal max_length_k max_length_q num_items_in_batch output_attentions
+    output_hidden_states output_router_logits position_ids return_dict seq_idx use_cache
+    chunk_indices chunk_size cu_seqlens_cpu""".split()
+)
+
 
 def _decay(g: Any, in_kernel: bool, a_log: Any, dt_bias: Any) -> Any:
     if not in_kernel:
-        require(a_log is None and dt_bias is None, "'A_log' and 'dt_bias' need use_gate_in_kernel=True")
         return g
     require_tensors(3, g=g)
     require_tensors(A_log=a_log)
     optional_tensors(dt_bias=dt_bias)
-    fits = all(x is None or x.shape == g.shape[2:] for x in (a_log, dt_bias))
+    fits = all(x is None or x.numel() == g.shape[2] for x in (a_log, dt_bias))
     require(fits, "'A_log' and 'dt_bias' must hold one number for each value head")
     g = g.to(wide_type(g))
-    return -a_log.to(g.dtype).exp() * torch.nn.functional.softplus(g if dt_bias is None else g + dt_bias)
+    steps = torch.nn.functional.softplus(g if dt_bias is None else g + dt_bias.flatten())
+    return -a_log.flatten().to(g.dtype).exp() * steps
 
 
 def _rate(beta: Any, in_kernel: bool, allow_neg_eigval: bool) -> Any:
@@ -31,18 +39,30 @@ def _rate(beta: Any, in_kernel: bool, allow_neg_eigval: bool) -> Any:
     return beta.to(wide_type(beta)).sigmoid() * (2 if allow_neg_eigval else 1)
 
 
+def _of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The originals widen each of them as they load it."""
+    require_tensors(4, q=q, k=k, v=v)
+    if q.dtype == k.dtype == v.dtype or not all(x.is_floating_point() for x in (q, k, v)):
+        return q, k, v
+    dtype = torch.float64 if torch.float64 in (q.dtype, k.dtype, v.dtype) else torch.float32
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
 def _run(
     op: Any, tensors: Any, state: Any, keeps_state: bool, v_first: bool, kwargs: dict[str, Any], **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """`kwargs` holds what is left of the caller's, among which the original would ignore what it does not know."""
+    """`kwargs` holds what is left of the caller's."""
     refuse(head_first=kwargs.pop("head_first", None))
     if "transpose_state_layout" in kwargs:
         require(not v_first, "give 'state_v_first' or its old name 'transpose_state_layout', not both")
         v_first = kwargs.pop("transpose_state_layout")
-    if kwargs:
-        raise ArgumentError(f"rudac does not support '{next(iter(kwargs))}'")
+    for name, value in kwargs.items():
+        if name not in _IGNORED and value is not None:
+            raise ArgumentError(f"rudac does not support '{name}'")
+    optional_tensors(chunk_indices=kwargs.get("chunk_indices"))
+    tensors = *_of_one_type(*tensors[:3]), *tensors[3:]
     if state is not None:
-        require_tensors(4, initial_state=state, v=tensors[2])
+        require_tensors(4, initial_state=state)
         state = state.to(wide_type(tensors[2])) if state.is_floating_point() else state
         state = state.mT if v_first else state
     out, final = op(*tensors, initial_state=state, **options)
@@ -70,21 +90,23 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`fla.ops.gated_delta_rule.chunk_gated_delta_rule`: `(out, final_state)`, on [batch, token, head, feature].
 
-    `kwargs` takes `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size`. `chunk_indices` and `cp_context` are
-    refused.
+    `kwargs` takes `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size`. `chunk_indices` is not needed, and
+    `cp_context` is refused. `out` has the type of `q`.
     """
-    refuse(chunk_indices=chunk_indices, cp_context=cp_context)
-    if cu_seqlens_cpu is not None:
+    refuse(cp_context=cp_context)
+    optional_tensors(chunk_indices=chunk_indices)
+    if cu_seqlens is not None and cu_seqlens_cpu is not None:
         require_tensors(cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
-        agree = torch.compiler.is_compiling() or cu_seqlens_cpu.tolist() == cu_seqlens.tolist()  # type: ignore[union-attr]
+        agree = torch.compiler.is_compiling() or cu_seqlens_cpu.tolist() == cu_seqlens.tolist()
         require(agree, "'cu_seqlens_cpu' must be a copy of 'cu_seqlens'")
     g = _decay(g, kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None))
     tensors = q, k, v, g, _rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
     options["chunk_size"] = kwargs.pop("chunk_size", None)
-    return _run(
+    out, final = _run(
         ops.chunk_gated_delta_rule, tensors, initial_state, output_final_state, state_v_first, kwargs, **options
     )
+    return out.to(q.dtype), final
 
 
 def fused_recurrent_gated_delta_rule(
@@ -118,6 +140,7 @@ def fused_recurrent_gated_delta_rule(
     g = v.new_zeros(v.shape[:3], dtype=wide_type(v)) if g is None else g
     beta = _rate(v.new_ones(v.shape[:3]) if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
-    return _run(
+    out, final = _run(
         ops.gated_delta_rule, (q, k, v, g, beta), initial_state, output_final_state, state_v_first, kwargs, **options
     )
+    return out.to(v.dtype), final

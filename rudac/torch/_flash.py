@@ -1,38 +1,63 @@
 """The two main functions of flash-attention 2."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rudac.torch import ops
-from rudac.torch._arguments import integer, refuse, require, require_tensors, sides
+from rudac.torch._arguments import integer, number, require, require_tensors, sides
 
 
 def _options(dropout_p: float, scale: float | None, causal: bool, window_size: Any, softcap: float) -> dict[str, Any]:
     """A negative side of the window leaves it open, and a cap that is not positive is no cap."""
+    dropout_p, scale = number(dropout_p, "dropout_p"), number(scale, "softmax_scale")
+    softcap = number(softcap, "softcap")
     window = tuple([None if side is None or side < 0 else side for side in sides(window_size, "window_size")])
     cap = None if softcap is None or softcap <= 0 else softcap
     return {"dropout": dropout_p, "scale": scale, "causal": causal, "window": window, "softcap": cap}
 
 
-def _slopes(slopes: Tensor, sequences: int, heads: int) -> Tensor:
-    """As [1 or sequences, heads]. The original gives them no gradient."""
+def _check_slopes(slopes: Tensor, sequences: int, heads: int) -> None:
     require_tensors(alibi_slopes=slopes)
     fits = slopes.is_floating_point() and (slopes.shape == (heads,) or slopes.shape == (sequences, heads))
     require(fits, "'alibi_slopes' must hold floats, in the shape [heads] or [batch, heads]")
-    slopes = slopes.detach().to(torch.promote_types(slopes.dtype, torch.float32))
-    return slopes if slopes.ndim == 2 else slopes[None]
 
 
-def _alibi(slopes: Tensor, q_positions: Tensor, k_positions: Tensor) -> Tensor:
-    return -slopes * (q_positions[:, None] - k_positions).abs()
+def _check_probabilities(wanted: bool, dropout_p: float) -> None:
+    require(not (wanted and dropout_p), "rudac does not support 'return_attn_probs' with dropout")
 
 
-def packed_labels(cu_seqlens: Any, tokens: int, longest: Any, name: str, device: torch.device) -> Any:
+def _with_probabilities(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As in the original, a query that sees no key has an `lse` of infinity, and without dropout the rest is empty."""
+    return out, lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0)
+
+
+def _unpaged(k: Tensor, v: Tensor, block_table: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
+    """The sequences' keys and values, end to end, from caches of [page, token, head, feature]."""
+    require_tensors(2, block_table=block_table)
+    require_tensors(1, cu_seqlens_k=cu_seqlens)
+    require(k.ndim == v.ndim == 4 and k.shape[:2] == v.shape[:2], "with 'block_table', 'k' and 'v' must hold pages")
+    fits = block_table.dtype in (torch.int32, torch.int64) and len(block_table) == len(cu_seqlens) - 1
+    require(fits, "'block_table' must hold integers, in a row for each sequence")
+    (pages, page_size), tokens = k.shape[:2], int(cu_seqlens[-1])
+    room = block_table.shape[1] * page_size
+    require(0 <= tokens <= len(block_table) * room, "'block_table' has too few pages for 'cu_seqlens_k'")
+    sequences, _ = packed_labels(cu_seqlens, tokens, None, "cu_seqlens_k", k.device)
+    places = torch.arange(tokens, device=k.device) - cu_seqlens.to(k.device)[sequences]
+    require((places < room).all(), "'block_table' has too few pages for 'cu_seqlens_k'")
+    page = block_table.to(k.device)[sequences, places // page_size]
+    require(((page >= 0) & (page < pages)).all(), f"'block_table' names a page that is not among the {pages} of 'k'")
+    return k[page, places % page_size], v[page, places % page_size]
+
+
+def packed_labels(
+    cu_seqlens: Any, tokens: int, longest: Any, name: str, device: torch.device, covers: bool = True
+) -> Any:
     require_tensors(**{name: cu_seqlens})
     longest = None if longest is None else integer(longest, "max_seqlen")
-    return torch.ops.rudac._packed_labels(cu_seqlens.to(device), tokens, longest, name)
+    return torch.ops.rudac._packed_labels(cu_seqlens.to(device), tokens, longest, name, covers)
 
 
 def flash_attn_func(
@@ -47,19 +72,19 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn.flash_attn_func`, on tensors of [batch, token, head, feature].
 
     `causal` and `window_size` pair the last query with the last key. The backward pass is deterministic whatever
-    `deterministic` says. `return_attn_probs` is refused.
+    `deterministic` says. `return_attn_probs` is refused with dropout.
     """
-    refuse(return_attn_probs=bool(return_attn_probs))
+    _check_probabilities(return_attn_probs, dropout_p)
     require_tensors(4, q=q, k=k, v=v)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap)
     if alibi_slopes is not None:
-        places = [torch.arange(-x.shape[1], 0, device=q.device) for x in (q, k)]
-        options["bias"] = _alibi(_slopes(alibi_slopes, q.shape[0], q.shape[2])[..., None, None], *places)
-    return ops.attention(q, k, v, align="bottom_right", **options)
+        _check_slopes(alibi_slopes, q.shape[0], q.shape[2])
+    out, lse = ops.attention(q, k, v, align="bottom_right", alibi_slopes=alibi_slopes, **options, return_lse=True)
+    return _with_probabilities(out, lse) if return_attn_probs else out
 
 
 def flash_attn_varlen_func(
@@ -79,21 +104,25 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """`flash_attn.flash_attn_varlen_func`, on sequences that lie end to end in tensors of [token, head, feature].
 
-    The options are those of `flash_attn_func`, within each sequence. `block_table` is refused.
+    The options are those of `flash_attn_func`, within each sequence. With `block_table`, `k` and `v` are caches of
+    [page, token, head, feature], and the tokens in use are copied out of them.
     """
-    refuse(return_attn_probs=bool(return_attn_probs), block_table=block_table)
+    _check_probabilities(return_attn_probs, dropout_p)
+    if block_table is not None:
+        require_tensors(k=k, v=v)
+        k, v = _unpaged(k, v, block_table, cu_seqlens_k)
     require_tensors(3, q=q, k=k, v=v)
     q_documents, q_positions = packed_labels(cu_seqlens_q, q.shape[0], max_seqlen_q, "cu_seqlens_q", q.device)
-    k_documents, k_positions = packed_labels(cu_seqlens_k, k.shape[0], max_seqlen_k, "cu_seqlens_k", q.device)
+    k_documents, k_positions = packed_labels(cu_seqlens_k, k.shape[0], max_seqlen_k, "cu_seqlens_k", q.device, False)
     require(cu_seqlens_q.shape == cu_seqlens_k.shape, "'cu_seqlens_q' and 'cu_seqlens_k' must have the same length")
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap)
     if alibi_slopes is not None:
-        slopes = _slopes(alibi_slopes, cu_seqlens_q.shape[0] - 1, q.shape[1])
-        slopes = slopes[q_documents] if alibi_slopes.ndim == 2 else slopes
-        options["bias"] = _alibi(slopes.T[..., None], q_positions, k_positions)
+        _check_slopes(alibi_slopes, cu_seqlens_q.shape[0] - 1, q.shape[1])
+        options["alibi_slopes"] = alibi_slopes if alibi_slopes.ndim == 1 else alibi_slopes[q_documents].T[None]
     options.update(q_documents=q_documents[None], k_documents=k_documents[None])
     options.update(q_positions=q_positions[None], k_positions=k_positions[None])
-    return ops.attention(q[None], k[None], v[None], **options).squeeze(0)
+    out, lse = ops.attention(q[None], k[None], v[None], **options, return_lse=True)
+    return _with_probabilities(out.squeeze(0), lse.squeeze(0)) if return_attn_probs else out.squeeze(0)

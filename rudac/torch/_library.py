@@ -104,6 +104,9 @@ _ATTENTION = (
     " str? align=None, SymInt? window_left=None, SymInt? window_right=None, float? softcap=None, float dropout=0.0,"
     " Tensor? seed=None, SymInt offset=0, int? score_mod=None"
 )
+_SLOPES = "Tensor? alibi_slopes=None"
+#: The tensors whose gradients cost a pass of their own, and the options that ask for those.
+_ON_REQUEST = {"bias": "bias_grad", "alibi_slopes": "alibi_grad"}
 
 
 def _options(
@@ -130,59 +133,75 @@ def _attention_fake(call: Call) -> Any:
 
 
 def _attention_backward(**arguments: Any) -> Any:
-    """The number of results is fixed, so the bias's gradient is empty unless it is asked for."""
-    found = ops.attention_backward(**_options(**arguments))
-    return found if arguments["bias_grad"] else (*found, found[0].new_empty(0))
+    """The number of results is fixed, so a gradient that is not asked for is empty."""
+    dq, dk, dv, *others = ops.attention_backward(**_options(**arguments))
+    return dq, dk, dv, *(others.pop(0) if arguments[option] else dq.new_empty(0) for option in _ON_REQUEST.values())
+
+
+def _attention_backward_fake(call: Call) -> Any:
+    others = (getattr(call, name) if getattr(call, on) else call.q.new_empty(0) for name, on in _ON_REQUEST.items())
+    return _like(call.q, call.k, call.v, *others)
 
 
 def _attention_gradients(arguments: Any, needs: Any, grad: Tensor | None, grad_lse: Tensor | None) -> Any:
-    arguments["bias_grad"], found = needs.get("bias", False), {}
+    arguments |= {option: needs.get(name, False) for name, option in _ON_REQUEST.items()}
+    names, found = ("q", "k", "v", *_ON_REQUEST), {}
     if grad is not None:
-        found = dict(zip(("q", "k", "v", "bias"), _RUDAC.attention_backward(grad, **arguments), strict=True))
+        found = dict(zip(names, _RUDAC.attention_backward(grad, **arguments), strict=True))
     if grad_lse is not None:
         # A score's gradient is its weight times grad . (v - out), which these make the weight times `grad_lse`.
         out = -(grad_lse if arguments["layout"] == "bhsd" else grad_lse.transpose(1, 2))[..., None]
         v = arguments["v"].new_zeros((*arguments["v"].shape[:3], 1))
         more = _RUDAC.attention_backward(v.new_ones(out.shape), **arguments | {"v": v, "out": out, "dropout": 0.0})
-        for name, share in (("q", more[0]), ("k", more[1]), ("bias", more[3])):
-            found[name] = found[name] + share if name in found else share
+        for name, share in zip(names, more, strict=True):
+            if name != "v":
+                found[name] = found[name] + share if name in found else share
     return found
 
 
 _differentiate(
     "attention",
-    _define("attention", f"Tensor q, Tensor k, Tensor v, {_ATTENTION}", 2, _attention_fake, _attention),
+    _define("attention", f"Tensor q, Tensor k, Tensor v, {_ATTENTION}, {_SLOPES}", 2, _attention_fake, _attention),
     _attention_gradients,
     keeps=("out", "lse"),
 )
 _define(
     "attention_backward",
-    f"Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ATTENTION}, bool bias_grad=False",
-    4,
-    lambda call: _like(call.q, call.k, call.v, call.bias if call.bias_grad else call.q.new_empty(0)),
+    f"Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ATTENTION}, bool bias_grad=False,"
+    f" {_SLOPES}, bool alibi_grad=False",
+    5,
+    _attention_backward_fake,
     _attention_backward,
 )
 
 
-def _packed_labels(cu_seqlens: Tensor, tokens: int, longest: int | None, name: str) -> tuple[Tensor, Tensor]:
+def _packed_labels(
+    cu_seqlens: Tensor, tokens: int, longest: int | None, name: str, covers: bool
+) -> tuple[Tensor, Tensor]:
     """Each packed token's sequence, and its position counted back from that sequence's end.
 
-    It is an op because it checks elements, which a compiled graph cannot.
+    Unless `covers` forbids them, the tokens before the first sequence and after the last are padding. It is an op
+    because it checks elements, which a compiled graph cannot.
     """
     is_integer = cu_seqlens.dtype in (torch.int32, torch.int64)
     require(is_integer and cu_seqlens.ndim == 1 and len(cu_seqlens), f"'{name}' must be a row of int32 or int64")
     offsets = cu_seqlens.long()
     lengths = offsets.diff()
-    rises = offsets[0] == 0 and offsets[-1] == tokens and (offsets >= 0).all() and (lengths >= 0).all()
-    require(rises, f"'{name}' must start at 0, never fall, and end at the {tokens} tokens")
+    first, last = int(offsets[0]), int(offsets[-1])
+    rises = last <= tokens and (offsets >= 0).all() and (lengths >= 0).all()
+    if covers:
+        fits = rises and (first, last) == (0, tokens)
+        require(fits, f"'{name}' must start at 0, never fall, and end at the {tokens} tokens")
+    require(rises, f"'{name}' must never fall, and must lie between 0 and the {tokens} tokens")
     require(longest is None or (lengths <= longest).all(), f"'{name}' has a sequence above its 'max_seqlen', {longest}")
-    documents = torch.repeat_interleave(lengths, output_size=tokens)
-    return documents, torch.arange(tokens, device=offsets.device) - offsets[1:][documents]
+    documents = offsets.new_full((tokens,), -1)
+    documents[first:last] = torch.repeat_interleave(lengths, output_size=last - first)
+    return documents, torch.arange(tokens, device=offsets.device) - offsets[documents + 1]
 
 
 _define(
     "_packed_labels",
-    "Tensor cu_seqlens, SymInt tokens, SymInt? longest, str name",
+    "Tensor cu_seqlens, SymInt tokens, SymInt? longest, str name, bool covers=True",
     2,
     lambda call: tuple(call.cu_seqlens.new_empty(call.tokens, dtype=torch.int64) for _ in range(2)),
     _packed_labels,

@@ -15,7 +15,7 @@ from torch import Tensor
 from rudac import ops
 from rudac.errors import ArgumentError
 from rudac.runtime.teams import following_torch
-from rudac.torch._arguments import autocast, dropout_seed, require, require_tensors, sides, unsigned
+from rudac.torch._arguments import autocast, dropout_seed, number, require, require_tensors, sides, unsigned
 from rudac.torch._peers import Ring
 
 #: Tensors by the names that the streaming ops give them, each with its tokens along axis 1.
@@ -68,9 +68,10 @@ class _RingAttention(torch.autograd.Function):
             state = ops.attention_start(queries["q"], keys["v"])
             for arguments in plan.steps(keys):
                 ops.attention_step(state, **queries, **arguments)
-            out, lse = ops.attention_finish(state)
+            out, _ = ops.attention_finish(state)
         ctx.plan, ctx.names = plan, names
-        ctx.save_for_backward(out, lse, *tensors)
+        # These stand for `lse`, which would lose the sums of rows that a `score_mod` hides with a huge number.
+        ctx.save_for_backward(out, state[..., -2:].clone(), *tensors)
         return out.to(queries["q"].dtype)
 
     @staticmethod
@@ -130,6 +131,7 @@ def _agree(ring: Ring, given: dict[str, Any], layout: str, options: dict[str, An
     """Tell the other ranks of this one's shard. If any rank's arguments are refused, all of them raise."""
     try:
         tensors = _checked(given, layout)
+        options = options | {name: number(options[name], name) for name in ("scale", "softcap", "dropout")}
         window = (None, None) if options["window"] is None else tuple(sides(options["window"], "window"))
         options = options | {"window": window}
         seed = dropout_seed(options["dropout"], options["seed"], tensors["q"].device)

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rudac.torch import ops
-from rudac.torch._arguments import autocast, require, require_tensors
+from rudac.torch._arguments import autocast, number, require, require_tensors
 
 
 def _with_axes(x: Tensor, count: int) -> Tensor:
@@ -76,6 +77,21 @@ def _mask_options(mask: Any, q: Tensor, k: Tensor, batch: list[int], axes: int) 
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
 
 
+def _nested(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Each entry of the batch is [head, token, feature], with its own number of tokens."""
+    require(query.ndim == key.ndim == value.ndim == 4, "nested 'query', 'key' and 'value' must have 4 axes")
+    require(query.size(0) == key.size(0) == value.size(0), "nested 'query', 'key' and 'value' need one batch size")
+    entries = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+    outs = [scaled_dot_product_attention(*entry, **options) for entry in entries]
+    if query.layout == torch.strided:
+        return torch.nested.as_nested_tensor(outs)
+    is_packed = query.lengths() is None and isinstance(query.shape[2], torch.SymInt)
+    require(is_packed, "a jagged 'query' must be ragged in its tokens, and have no holes")
+    # With the queries' own offsets, the result has their shape, and can be added to them.
+    rows = torch.cat([out.transpose(0, 1) for out in outs])
+    return torch.nested.nested_tensor_from_jagged(rows, query.offsets()).transpose(1, 2)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -92,11 +108,19 @@ def scaled_dot_product_attention(
     Leading axes broadcast. `is_causal` pairs the first query with the first key. A boolean `attn_mask` keeps where it
     is True, and one of floats is added to the scores. A query that sees no key gives 0.
     """
+    dropout_p = number(dropout_p, "dropout_p")
+    if all(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
+        require(attn_mask is None, "'attn_mask' cannot go with nested tensors")
+        return _nested(query, key, value, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
     require_tensors(query=query, key=key, value=value)
     least = 3 if enable_gqa else 2
     require(min(query.ndim, key.ndim, value.ndim) >= least, f"'query', 'key' and 'value' need {least} axes or more")
     axes = max(query.ndim, key.ndim, value.ndim)
     (q, k, v), batch = broadcast(*autocast(query, key, value), enable_gqa)  # type: ignore[call-arg]
+    if q.shape[3] == k.shape[3] == 0:
+        q, k = pad(q, (0, 1)), pad(k, (0, 1))
+    if has_no_values := v.shape[3] == 0:
+        v = pad(v, (0, 1))
     options: dict[str, Any] = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout": dropout_p}
     if attn_mask is not None:
         masking = _mask_options(attn_mask, q, k, batch, axes)
@@ -107,4 +131,5 @@ def scaled_dot_product_attention(
         out = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
     else:
         out = ops.attention(q, k, v, layout="bhsd", **options)
+    out = out[..., :0] if has_no_values else out
     return out if axes == 4 else out.view((*batch, *out.shape[1:])[-axes:])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rudac.torch import _arguments, _library
+from rudac.torch._arguments import number
 
 __all__ = [
     "attention",
@@ -37,6 +38,7 @@ def attention(
     softcap: float | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     q_documents: Tensor | None = None,
     k_documents: Tensor | None = None,
     q_positions: Tensor | None = None,
@@ -47,13 +49,14 @@ def attention(
     score_mod: Any = None,
     return_lse: bool = False,
 ) -> Any:
-    """`rudac.ops.attention`. Gradients flow from `out` and `lse` to `q`, `k`, `v` and `bias`.
+    """`rudac.ops.attention`. Gradients flow from `out` and `lse` to `q`, `k`, `v`, `bias` and `alibi_slopes`.
 
     Without a `seed`, dropout draws one from torch's generator for the device. It follows `torch.autocast`.
     """
     _arguments.require_tensors(4, q=q, k=k, v=v)
     _arguments.optional_tensors(mask=mask, bias=bias, q_documents=q_documents, k_documents=k_documents)
-    _arguments.optional_tensors(q_positions=q_positions, k_positions=k_positions)
+    _arguments.optional_tensors(q_positions=q_positions, k_positions=k_positions, alibi_slopes=alibi_slopes)
+    scale, softcap, dropout = number(scale, "scale"), number(softcap, "softcap"), number(dropout, "dropout")
     out, lse = _library.invoke(
         "attention",
         *_arguments.autocast(q, k, v),
@@ -62,6 +65,7 @@ def attention(
         *_arguments.sides((None, None) if window is None else window, "window"),
         *(softcap, dropout, _arguments.dropout_seed(dropout, seed, q.device), _arguments.signed(offset, "offset")),
         _arguments.score_mod_key(score_mod),
+        alibi_slopes,
     )
     return (out, lse) if return_lse else out
 
@@ -88,7 +92,7 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """`(out, final_state)`, a token at a time. Gradients flow from both to all six inputs."""
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return _library.invoke("gated_delta_rule", *tensors, layout, scale, bool(normalize_qk))
+    return _library.invoke("gated_delta_rule", *tensors, layout, number(scale, "scale"), bool(normalize_qk))
 
 
 def chunk_gated_delta_rule(
@@ -107,7 +111,9 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """The results of `gated_delta_rule`, from matrix products over chunks of tokens."""
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return _library.invoke("chunk_gated_delta_rule", *tensors, layout, scale, bool(normalize_qk), chunk_size)
+    return _library.invoke(
+        "chunk_gated_delta_rule", *tensors, layout, number(scale, "scale"), bool(normalize_qk), chunk_size
+    )
 
 
 def _refuse_gradients(name: str, *tensors: Tensor | None) -> None:
@@ -132,7 +138,7 @@ def gated_delta_rule_update(
     _arguments.require_tensors(state=state)
     tensors = _delta_tensors(q, k, v, g, beta, state=state, cu_seqlens=cu_seqlens)
     _refuse_gradients("gated_delta_rule", *tensors)
-    return _library.invoke("gated_delta_rule_update", *tensors, layout, scale, bool(normalize_qk))
+    return _library.invoke("gated_delta_rule_update", *tensors, layout, number(scale, "scale"), bool(normalize_qk))
 
 
 def causal_conv1d(
@@ -169,7 +175,7 @@ def causal_conv1d_update(
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight * silu(gate), with the mean along the last axis."""
     _arguments.require_tensors(x=x, gate=gate, weight=weight)
-    return _library.invoke("gated_rms_norm", x, gate, weight, eps)
+    return _library.invoke("gated_rms_norm", x, gate, weight, number(eps, "eps"))
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor, *, round_bf16: bool = False) -> Tensor:
