@@ -40,7 +40,8 @@ WIDTHS = {
     ),
     **each(2 * WIDTH // HEADS, "mamba_d_head mamba_head_dim"),
     **each(2 * WIDTH, "mamba_d_ssm"),
-    **each(8, "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size chunk_size block_size num_global_tokens"),
+    **each(8, "qk_rope_head_dim qk_nope_head_dim rotary_dim"),
+    **each(8, "mamba_chunk_size chunk_size block_size index_topk num_global_tokens"),
     **each(
         HEADS,
         """num_attention_heads num_key_value_heads num_heads n_head n_heads attention_heads encoder_attention_heads
@@ -49,18 +50,27 @@ WIDTHS = {
         linear_num_value_heads linear_num_heads mamba_n_heads mamba_num_heads""",
     ),
     **each(4, "num_experts num_local_experts n_routed_experts moe_num_experts num_experts_per_tok moe_topk moe_k"),
-    **each(4, "sliding_window attention_chunk_size index_topk"),
+    **each(4, "sliding_window attention_chunk_size"),
     **each(1, "n_group topk_group first_k_dense_replace mamba_n_groups n_groups"),
 }
 IMAGES = {"image_size": IMAGE, "patch_size": 8}
+#: What a default config may leave for its user to give.
+UNSET = {"vocab_size": WORDS, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+UNSET |= {"vocabulary_map": {"<image>": WORDS - 1}, "prediction_length": 4}
 
 
-def shrunk(values, sizes):
+def shrunk(given, sizes):
     """A config's settings, with none above its size in `sizes`."""
-    values, layers = dict(values), next((values[name] for name in DEPTHS if name in values and name in sizes), None)
+    values, layers = dict(given), next((given[name] for name in DEPTHS if name in given and name in sizes), None)
     for name, value in values.items():
-        if name == "per_layer_config" and layers:
+        if name in ("per_layer_config", "out_features", "out_indices") and layers:
             values[name] = None
+        elif value is None:
+            values[name] = UNSET.get(name)
+        elif name == "head_dim" and name in sizes and value == given.get("qk_rope_head_dim"):
+            values[name] = sizes["qk_rope_head_dim"]
+        elif name == "depths" and isinstance(value, list):
+            values[name] = [min(depth, LAYERS) for depth in value]
         elif isinstance(value, dict):
             values[name] = shrunk(value, sizes)
         elif type(value) is int and name in sizes:
@@ -73,7 +83,8 @@ def shrunk(values, sizes):
             # One layer of each of the first two kinds.
             values[name] = [value[0], next((x for x in value if x != value[0]), value[0])]
     rope = values.get("rope_parameters")
-    if isinstance(rope, dict) and "mrope_section" in rope:
+    if isinstance(rope, dict) and "head_dim" in sizes and "rope_type" in rope:
+        # Some models have a default in their code, for larger heads.
         pairs = int(WIDTH // HEADS * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     return values
@@ -95,6 +106,8 @@ def model_class(model_type):
     config = configuration_auto.CONFIG_MAPPING[model_type]
     module = importlib.import_module(config.__module__.replace(".configuration_", ".modeling_"))
     kinds = [x for x in vars(module).values() if getattr(x, "config_class", None) is config and "forward" in vars(x)]
+    if not kinds:
+        raise LookupError("it is a part of another model, with no class of its own")
     return kinds[-1]
 
 
@@ -116,7 +129,7 @@ def build(kind, config, implementation):
     torch.manual_seed(0)
     model = kind._from_config(copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32).eval()
     for weight in model.parameters():
-        if weight.is_floating_point() and 0 < weight.numel() < 100_000:
+        if weight.is_floating_point() and weight.numel() < 100_000 and (weight.ndim > 1 or weight.abs().sum() < 0.01):
             weight.detach().add_(torch.randn_like(weight), alpha=0.1)
     return model
 
@@ -136,7 +149,7 @@ def media(config):
     return {
         "pixel_values": [(channels, *size), (frames, channels, *size)],
         "pixel_values_videos": [(frames, channels, *size)],
-        "input_values": [(2000,), (1, 8000)],
+        "input_values": [(2000,), (1, 8000), (setting(config, "max_length", 1), bins)],
         "input_features": [(64, bins), (bins, steps)],
         "inputs_embeds": [(TOKENS, WIDTH)],
     }
@@ -149,6 +162,11 @@ def inputs(model):
     ids = torch.randint(3, 20, (2, TOKENS), generator=generator)
     text = {"input_ids": ids} if "input_ids" in names else {}
     decoder = {"decoder_input_ids": ids[:, :5].flip(1)} if "decoder_input_ids" in names else {}
+    if grid := next((name for name in names if name.endswith("grid_thw") and not text), None):
+        # The patches of two images, in one row.
+        patch = setting(model.config, "patch_size", 1)
+        for shape in (3 * patch * patch,), (6 * patch * patch,), (3, patch, patch):
+            yield {next(iter(names)): torch.randn(32, *shape, generator=generator), grid: torch.tensor([[1, 4, 4]] * 2)}
     for name, shapes in media(model.config).items():
         for shape in shapes if name in names and not (text and name == "inputs_embeds") else ():
             yield text | decoder | {name: torch.randn(2, *shape, generator=generator)}

@@ -35,11 +35,12 @@ def results(call, model):
     return [x for x in tree_leaves(call(model)) if isinstance(x, torch.Tensor) and x.is_floating_point()]
 
 
-def works(call, model):
+def attempt(call, model):
+    """The inputs are guesses, so a model without rudac may refuse them."""
     try:
-        return bool(results(call, model))
-    except Exception:  # The inputs are guesses.
-        return False
+        return results(call, model)
+    except Exception:
+        return []
 
 
 def working_calls(model):
@@ -48,7 +49,9 @@ def working_calls(model):
     for name, part in model.named_modules():
         if not isinstance(part, transformers.PreTrainedModel) or id(part.config) in seen:
             continue
-        batch = next((x for x in small_models.inputs(part) if works(partial(forward, part=name, batch=x), model)), None)
+        batch = next(
+            (x for x in small_models.inputs(part) if attempt(partial(forward, part=name, batch=x), model)), None
+        )
         if batch is None:
             continue
         seen |= {id(part.config), id(part.config.get_text_config())} if "input_ids" in batch else {id(part.config)}
@@ -58,7 +61,7 @@ def working_calls(model):
         calls |= {f"{name} {label}": partial(forward, part=name, batch=x) for label, x in batches.items()}
         if part is model and model.can_generate():
             calls |= {f"generate {label}": partial(generate, batch=batches[label]) for label in ("whole", "left")}
-    return {label: call for label, call in calls.items() if works(call, model)}
+    return {label: call for label, call in calls.items() if attempt(call, model)}
 
 
 def small_model(model_type):
@@ -106,7 +109,9 @@ def watching(model, reported):
 
 def assert_alike(ours, theirs, calls):
     for label, call in calls.items():
-        for found, expected in zip(results(call, ours), results(call, theirs), strict=True):
+        if not (wanted := attempt(call, theirs)):
+            continue
+        for found, expected in zip(results(call, ours), wanted, strict=True):
             scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
             message = partial("{}: {}".format, label)
             torch.testing.assert_close(found, expected, rtol=0, atol=2e-4 * scale, equal_nan=True, msg=message)
@@ -134,7 +139,7 @@ def test_architecture(model_type, record_property):
         reported = accelerate(ours).get("attention", [])
         record_property("reported", len(reported))
         with watching(ours, reported):
-            assert_alike(ours, theirs, {label: call for label, call in calls.items() if works(call, theirs)})
+            assert_alike(ours, theirs, calls)
 
     try:
         named = small_models.build(kind, config, "rudac")
@@ -143,5 +148,4 @@ def test_architecture(model_type, record_property):
         record_property("named", False)
     else:
         record_property("named", True)
-        theirs = default if reported else eager
-        assert_alike(named, theirs, {label: call for label, call in calls.items() if works(call, theirs)})
+        assert_alike(named, default if reported else eager, calls)

@@ -387,3 +387,24 @@ with torch.profiler.profile() as profile:
 assert {"rudac::attention", "rudac::causal_conv1d"} <= {event.name for event in profile.events()}
 """
     subprocess.run([sys.executable, "-c", code, tmp_path / "saved.pt"], check=True, timeout=300)
+
+
+@torch.no_grad()
+def test_a_hook_sees_the_mask_of_eager():
+    masks = []
+    for model in pair("llama"):
+        layer = model.model.layers[0]
+        layer.register_forward_hook(lambda _, args, named, out: masks.append(named["attention_mask"]), with_kwargs=True)
+        model(IDS)
+    ours, theirs = masks
+    assert ours.floats is None and ours.tolist() == theirs.tolist()
+    assert torch.equal(pickle.loads(pickle.dumps(ours)), theirs) and torch.equal(ours[:, :, 1:], theirs[:, :, 1:])
+
+
+@slow
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_layers_compiled_one_by_one(implementation):
+    ours, theirs = pair("llama", attn_implementation=implementation)
+    ours.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    for inputs in PADDED, {"input_ids": IDS}:
+        assert_close(*(model(**inputs, use_cache=False).logits for model in (ours, theirs)))

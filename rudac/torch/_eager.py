@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: The keywords that change the scores, where a function heeds them. `s_aux` and `sinks` are two names for one thing.
-SCORE_OPTIONS = frozenset({"scaling", "position_bias", "softcap", "s_aux", "sinks"})
+#: The keywords that change the scores, where a function heeds them. `s_aux` holds the sinks.
+SCORE_OPTIONS = frozenset({"scaling", "position_bias", "softcap", "s_aux"})
 _HEADS, _QUERIES, _KEYS, _FEATURES = 4, 6, 7, 8
 
 
@@ -32,7 +32,7 @@ def _expected(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, 
         scores = (scores / options["softcap"]).tanh() * options["softcap"]
     scores = scores + options.get("position_bias", 0) + mask
     total = scores.logsumexp(3, keepdim=True)
-    if (sinks := options.get("s_aux", options.get("sinks"))) is not None:
+    if (sinks := options.get("s_aux")) is not None:
         total = total.logaddexp(sinks[:, None, None])
     return ((scores - total).exp() @ v).transpose(1, 2)
 
@@ -47,7 +47,7 @@ def _agrees(eager: FunctionType, heeded: frozenset[str], groups: int) -> bool:
     q = normal(2, _HEADS, _QUERIES, _FEATURES) * torch.logspace(-0.5, 2, _QUERIES, dtype=torch.float64)[:, None]
     k, v = normal(2, 2, _HEADS // groups, _KEYS, _FEATURES)
     mask, bias, sinks = normal(2, 1, _QUERIES, _KEYS), normal(1, _HEADS, _QUERIES, _KEYS), normal(_HEADS)
-    values = {"scaling": 0.3, "position_bias": bias, "softcap": 3.0, "s_aux": sinks, "sinks": sinks}
+    values = {"scaling": 0.3, "position_bias": bias, "softcap": 3.0, "s_aux": sinks}
     options = {name: values[name] for name in heeded}
     for training in False, True:
         ignored = {"scaling": 0.3, "dropout": 0.0 if training else 0.5, "is_causal": True, "sliding_window": 2}
@@ -73,7 +73,7 @@ def score_options(eager: object) -> frozenset[str] | None:
     named = frozenset(arguments.args[5:])
     if not named <= SCORE_OPTIONS | {"dropout", "is_causal", "sliding_window"} or _reads(eager, arguments.varkw):
         return None
-    # A function that reads the sinks from its module is also passed them, as `s_aux`.
+    # Most functions read the sinks from their module.
     options = (named & SCORE_OPTIONS) | ({"s_aux"} if "sinks" in eager.__code__.co_names else set())
     # A model may be under construction on the meta device.
     with torch.device("cpu"), torch.no_grad():

@@ -56,6 +56,8 @@ class Implementation(str):
 
 #: For a config in which the name was simply assigned. Any model understands the masks of "eager".
 _UNCHECKED = Convention()
+#: "eager" and "sdpa" ignore these, but code that has not been examined may rely on them.
+_UNSUPPORTED = "head_mask", "sinks", "indices", "block_indices", "block_table"
 
 
 def _convention(config: object) -> Convention:
@@ -88,6 +90,22 @@ class AdditiveMask(Tensor):
             else:
                 self.floats = hidden.masked_fill_(self.visible, 0)
         return self.floats
+
+    # These reach for the elements without going through an op.
+    def tolist(self) -> list[Any]:
+        return self.materialise().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.materialise().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.materialise().data_ptr()
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.materialise().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.materialise().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_dispatch__(cls, op: Callable[..., object], types: object, args: Any = (), kwargs: Any = None) -> object:
@@ -153,7 +171,10 @@ def _wants_weights(keywords: dict[str, Any]) -> bool:
     """Some models do not pass `output_attentions` down, and collect the weights with hooks."""
     from transformers.utils.output_capturing import _active_collector
 
-    return keywords.get("output_attentions") or any("attentions" in name for name in _active_collector.get() or ())
+    # A layer that is compiled on its own cannot read the collector.
+    readable = _active_collector.compiling or not torch.compiler.is_compiling()
+    collected = _active_collector.get() if readable else None
+    return keywords.get("output_attentions") or any("attentions" in name for name in collected or ())
 
 
 def attention_forward(
@@ -173,7 +194,7 @@ def attention_forward(
     if convention.eager is None:
         refuse(output_attentions=keywords.get("output_attentions"))
         if convention is _UNCHECKED:
-            refuse(**{name: keywords.get(name) for name in ("head_mask", "indices", "block_indices", "block_table")})
+            refuse(**{name: keywords.get(name) for name in _UNSUPPORTED})
     elif _wants_weights(keywords):
         # Only the model's own function ever holds the weights.
         require(offsets is None, "'output_attentions' and 'cu_seq_lens_q' cannot go together")
@@ -191,7 +212,7 @@ def attention_forward(
     if offsets is not None:
         options.update(_documents(q, k, offsets, keywords.get("cu_seq_lens_k")))
     out, lse = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options, return_lse=True)
-    if (sinks := scores.get("s_aux", scores.get("sinks"))) is not None:
+    if "s_aux" in convention.options and (sinks := scores.get("s_aux", getattr(module, "sinks", None))) is not None:
         # A sink is one more score for each head, whose value is 0.
         out = out * (lse - sinks.reshape(-1, 1)).sigmoid().transpose(1, 2)[..., None].to(out.dtype)
     widened = v.dtype != value.dtype and out.dtype == v.dtype

@@ -63,7 +63,7 @@ def _reached(roots: list[object], module: torch.nn.Module) -> set[FunctionType]:
     pending = list(roots)
     while pending:
         value = pending.pop()
-        if isinstance(value, MethodType | staticmethod | classmethod):
+        if isinstance(value, MethodType | staticmethod):
             pending.append(value.__func__)
         elif isinstance(value, partial):
             pending += [value.func, *value.args, *value.keywords.values()]
@@ -100,7 +100,7 @@ def _attention_functions(function: FunctionType) -> Iterator[tuple[str, object]]
 def read(module: torch.nn.Module) -> Reading:
     from transformers import PreTrainedModel
 
-    # Overrides of the base class's methods set a model up, and have already run.
+    # Class methods, and overrides of the base class's methods, set a model up and have already run.
     members = [member for kind in _own_classes(module) for member in vars(kind).items()]
     methods = [value for name, value in members if name == "forward" or not hasattr(PreTrainedModel, name)]
     forward, reading = _reached([module.forward], module), Reading()

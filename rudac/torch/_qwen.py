@@ -29,7 +29,6 @@ def _convolve(
     """`x`, the cache's state and the result are [batch, channel, token]."""
     tokens, weight, offsets = x.shape[2], conv1d.weight.squeeze(1), kwargs.get("cu_seq_lens_q")
     state = None if cache is None else cache.get_conv_state(layer, state_idx=state_idx)
-    require(offsets is not None or kwargs.get("seq_idx") is None, "packed sequences need 'cu_seq_lens_q'")
     require(offsets is None or state is None, "packed sequences cannot continue from a cache")
     fused = "silu" if activation in _SILU else None
     steps = state is not None and tokens == 1 and state.dtype == x.dtype and not cache.is_recording_past(layer)

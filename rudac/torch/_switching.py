@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 #: Unless under "sdpa" the others drop queries, which moves the diagonal, and so they need their masks made.
 _SAME_RESULT = "GPT2Attention.", "DecisionTransformerGPT2Attention."
 _NEED_MASKS = "Gemma4TextModel.", "Gemma4UnifiedTextModel."
+_FUSED = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn", "_supports_attention_backend"
 
 
 @dataclass
@@ -86,8 +87,8 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
         if reading.functions and (part := parts.get(id(getattr(module, "config", None)))):
             for implementation, functions in reading.functions.items():
                 part.functions.setdefault(implementation, set()).update(functions)
-            # A model that can run either of these has no use for the attention weights.
-            fused = any(owner._supports_sdpa or owner._supports_flex_attn for owner in around[name][-1:])
+            # A model that can run any of these has no use for the attention weights.
+            fused = any(getattr(owner, flag, False) for owner in around[name][-1:] for flag in _FUSED)
             part.switchable &= fused and runs_here(module)
             if reading.attends:
                 part.attention[name] = module
