@@ -13,7 +13,7 @@ from rudac.dsl import calls, control, objects, tensors, totals
 from rudac.dsl.comptime import Text, is_run_time, limit_items, run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.frames import Frame
-from rudac.dsl.merging import usable
+from rudac.dsl.merging import Struct, usable
 from rudac.dsl.typing_rules import List
 from rudac.errors import CompileError, Location
 from rudac.ir.core import Value
@@ -78,8 +78,8 @@ class Expressions:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self._comprehension: ChainMap[str, Any] = ChainMap()
-        #: The running totals of the assignment that is being traced.
-        self._totals: set[str] = set()
+        #: The assignment whose right side is being traced, and the outermost loop around it.
+        self._assignment: tuple[ast.stmt, ast.stmt | None] | None = None
 
     def visit(self, node: ast.expr | ast.stmt) -> Any:
         if type(node) is ast.Constant:
@@ -139,11 +139,16 @@ class Expressions:
                 values.append(self.consume(node) if of_call else self.visit(node))
         return tuple(values)
 
+    def _marked_if_total(self, node: ast.expr, value: Any) -> Any:
+        if self._assignment and totals.can_start(value) and totals.place(node) in totals.fed_back(*self._assignment):
+            return totals.marked(value)
+        return value
+
     def visit_Name(self, node: ast.Name) -> Any:
-        if node.id in self._comprehension:
+        if any(self._comprehension.maps) and node.id in self._comprehension:
             return self._comprehension[node.id]
         value = self.frame.read(node.id)
-        return totals.marked(value) if node.id in self._totals else value
+        return self._marked_if_total(node, value) if node.id in self.frame.locals else value
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         self.frame[node.target.id] = value = self.visit(node.value)
@@ -180,8 +185,9 @@ class Expressions:
         return run(lambda: field.format(to_python(value, "a formatted value")))
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        value = objects.get_attribute(self.visit(node.value), node.attr)
-        return totals.marked(value) if self._totals and totals.place(node) in self._totals else value
+        owner = self.visit(node.value)
+        value = objects.get_attribute(owner, node.attr)
+        return self._marked_if_total(node, value) if isinstance(owner, Struct) else value
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         return objects.get_item(self.visit(node.value), self.visit(node.slice))

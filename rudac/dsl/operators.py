@@ -172,7 +172,7 @@ def apply(name: str, *operands: Any) -> Any:
         dtype = total_dtype(dtype)
     if dtype.is_float:
         return _on_floats(name, operands, dtype)
-    return elementwise(name, *(convert(operand, dtype) for operand in operands))
+    return elementwise(name, *[convert(operand, dtype) for operand in operands])
 
 
 def select(condition: Any, yes: Any, no: Any) -> Value:

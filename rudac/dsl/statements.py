@@ -73,7 +73,6 @@ class Statements(Expressions):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         self.loops: list[_Loop] = []
-        self._cycles = totals.Cycles()
 
     def function(self, arguments: dict[str, Any]) -> Any:
         definition = self.frame.definition
@@ -155,11 +154,11 @@ class Statements(Expressions):
         unpack(target, value, lambda part, item: self._place(part)[1](item))
 
     def _right_side(self, node: ast.stmt, evaluate: Callable[[], Any]) -> Any:
-        self._totals = self._cycles.through(node, self.loops[0].node if self.loops else None)
+        self._assignment = node, self.loops[0].node if self.loops else None
         try:
-            return totals.unmarked(evaluate()) if self._totals else evaluate()
+            return totals.unmarked(evaluate())
         finally:
-            self._totals = set()
+            self._assignment = None
 
     def visit_Assign(self, node: ast.Assign) -> None:
         unpacked = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)

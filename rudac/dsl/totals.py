@@ -6,6 +6,7 @@ While the update is traced, the literal is marked, and arithmetic on a marked li
 import ast
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from rudac.dsl import typing_rules as rules
 from rudac.ir.core import Value
@@ -24,7 +25,7 @@ class _FloatStart(float):
 
 
 def is_marked(value: Any) -> bool:
-    return isinstance(value, _IntegerStart | _FloatStart)
+    return type(value) in (_IntegerStart, _FloatStart)
 
 
 def _each(function: Any, value: tuple[Any, ...]) -> Any:
@@ -39,6 +40,11 @@ def marked(value: Any) -> Any:
     if isinstance(value, Value):
         return rules.convert(value, WEAK32) if value.dtype is WEAK else value
     return _IntegerStart(value) if type(value) is int else _FloatStart(value) if type(value) is float else value
+
+
+def can_start(value: Any) -> bool:
+    """Whether marking could change the value. Most cannot, which saves looking at the code around them."""
+    return value.dtype is WEAK if isinstance(value, Value) else type(value) in (int, float) or isinstance(value, tuple)
 
 
 def unmarked(value: Any) -> Any:
@@ -66,22 +72,19 @@ def _flows(node: ast.AST) -> Iterator[tuple[set[str], set[str]]]:
             yield _places(part.value, ast.Load), _places(part, ast.Store)
 
 
-class Cycles:
-    """Finds the places that an assignment reads, and that its result flows back into."""
+_FLOWS: WeakKeyDictionary[ast.AST, list[tuple[set[str], set[str]]]] = WeakKeyDictionary()
+_CYCLES: WeakKeyDictionary[ast.AST, frozenset[str]] = WeakKeyDictionary()
 
-    def __init__(self) -> None:
-        self._loops: dict[ast.AST, list[tuple[set[str], set[str]]]] = {}
-        self._found: dict[ast.AST, set[str]] = {}
 
-    def through(self, node: ast.stmt, loop: ast.stmt | None) -> set[str]:
-        """`loop` is the outermost one around the assignment."""
-        if node not in self._found:
-            if loop and loop not in self._loops:
-                self._loops[loop] = list(_flows(loop))
-            reached, count = _places(node, ast.Store), 0
-            while loop and count < len(reached):
-                count = len(reached)
-                for read, written in self._loops[loop]:
-                    reached |= written if read & reached else set()
-            self._found[node] = reached & _places(node, ast.Load)
-        return self._found[node]
+def fed_back(node: ast.stmt, loop: ast.stmt | None) -> frozenset[str]:
+    """The places that an assignment reads, and that its result flows back into. `loop` is the outermost around it."""
+    if node not in _CYCLES:
+        if loop and loop not in _FLOWS:
+            _FLOWS[loop] = list(_flows(loop))
+        reached, count = _places(node, ast.Store), 0
+        while loop and count < len(reached):
+            count = len(reached)
+            for read, written in _FLOWS[loop]:
+                reached |= written if read & reached else set()
+        _CYCLES[node] = frozenset(reached & _places(node, ast.Load))
+    return _CYCLES[node]

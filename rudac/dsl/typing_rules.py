@@ -22,6 +22,7 @@ from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, WEAK, WEAK32, WEAK64, WEAK
 MAX_TILE_ELEMENTS = 1 << 22
 #: NumPy's own limit, and so that of the interpreter and of results.
 MAX_AXES = 64
+_LITERALS, _NUMBERS = (int, float), (Value, int, float)
 
 
 class List(tuple[Any, ...]):
@@ -34,11 +35,11 @@ class List(tuple[Any, ...]):
 
 
 def is_literal(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, _LITERALS)
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Value | int | float)
+    return isinstance(value, _NUMBERS)
 
 
 def is_tile(value: Any) -> bool:
@@ -156,7 +157,10 @@ def float_dtype(*values: Any) -> DType:
 
 def common_dtype(*values: Any) -> DType:
     """The type that operands are promoted to. A literal follows the typed operands unless it is of a higher kind."""
-    if any(dtype_of(value).is_float for value in values):
+    dtypes = {*map(dtype_of, values)}
+    if len(dtypes) == 1 and not (only := next(iter(dtypes))).is_weak:
+        return only
+    if any(dtype.is_float for dtype in dtypes):
         return float_dtype(*values)
     result = BOOL
     for value in sorted(values, key=is_literal):
@@ -236,8 +240,9 @@ def _require_fit(number: Any, dtype: DType) -> None:
 
 def convert(value: Any, dtype: DType) -> Value:
     """A promotion. A literal has to fit."""
-    if dtype_of(value) is dtype and isinstance(value, Value):
+    if isinstance(value, Value) and value.dtype is dtype:
         return value
+    dtype_of(value)
     for number in literals_in(value):
         _require_fit(number, dtype)
     return cast(value, dtype) if isinstance(value, Value) else constant(value, dtype)
@@ -287,6 +292,8 @@ def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def broadcast(value: Value, shape: tuple[int, ...]) -> Value:
+    if value.shape == shape:
+        return value
     if common_shape(value.shape, shape) != shape:
         raise CompileError(f"shape {value.shape} does not broadcast to {shape}")
     if value.shape:
@@ -298,8 +305,8 @@ def broadcast(value: Value, shape: tuple[int, ...]) -> Value:
 
 def elementwise(name: str, *operands: Value) -> Value:
     """Apply an op to operands that are already of the right types."""
-    shape = common_shape(*(operand.shape for operand in operands))
-    stretched = [broadcast(operand, shape) if operand.shape else operand for operand in operands]
+    shape = common_shape(*[operand.type.shape for operand in operands])
+    stretched = [broadcast(operand, shape) if operand.shape else operand for operand in operands] if shape else operands
     if name != "select" and operands[0].dtype.is_weak:
         return broadcast(by_cases(partial(builder().apply, name), stretched), shape)
     return builder().apply(name, *stretched)

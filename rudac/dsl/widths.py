@@ -239,6 +239,6 @@ class _Rewriter:
 
 def settle_widths(program: Program, has_f64: bool) -> None:
     """On a device without f64, only the host's share is exact."""
-    if any(_weak((*op.args, *op.results)) for op in program.body.walk()):
+    if _weak(value for op in program.body.walk() for value in op.args + op.results):
         on_host = _hoist(program)
         _Rewriter(program, on_host, _Analysis(program).wide(on_host, has_f64)).run()

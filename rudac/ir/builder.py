@@ -94,9 +94,11 @@ class Builder:
     def shared(self, name: str, args: Sequence[Value], type: Type, **attrs: Any) -> Value:
         """Like `value`, for an op whose result depends on its operands alone: an earlier equal op is reused."""
         key = (name, type, *(arg.key for arg in args), *attrs.items())
-        if key not in self._known:
-            self._known[key] = self.value(name, args, type, **attrs)
-        return self._known[key]
+        for scope in self._known.maps:
+            if key in scope:
+                return scope[key]
+        self._known[key] = result = self.value(name, args, type, **attrs)
+        return result
 
     def apply(self, name: str, *args: Value, dtype: DType | None = None) -> Value:
         """An element-wise op. `dtype` is needed for the two casts only."""
