@@ -52,6 +52,11 @@ def test_the_tracer_agrees_with_cpython(seed):
     check("plain", seed, "interpret")
 
 
+@pytest.mark.parametrize(("seed", "name"), [*((seed, "interpret") for seed in range(12)), (0, "cpu"), (1, "vulkan")])
+def test_the_rules_for_numbers_agree_with_cpython(seed, name):
+    check("numbers", seed, name)
+
+
 def test_a_failure_shrinks_to_its_cause():
     from random_kernels.search import drawn, shrunk
 

@@ -4,8 +4,11 @@ A kernel is the text of a module, whose `run(device)` launches it and returns it
 `python -m tests.random_kernels --help` describes the long run.
 """
 
+from .number_rules import NumberWriter
 from .plain import PlainWriter
 from .tiles import TileWriter
 from .units import UnitWriter
 
-WRITERS = {"unit": UnitWriter, "tile": TileWriter, "plain": PlainWriter}
+WRITERS = {"unit": UnitWriter, "tile": TileWriter, "plain": PlainWriter, "numbers": NumberWriter}
+#: The kinds whose oracle is their own `run_in_python()`. For the others it is the interpreter.
+JUDGED_IN_PYTHON = ("plain", "numbers")

@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import Counter
 
-from . import WRITERS
+from . import JUDGED_IN_PYTHON, WRITERS
 from .search import drawn, shrunk
 from .worker import Worker, places
 
@@ -40,7 +40,7 @@ def compare(worker, kinds, first, count):
         failed += [f"{kind} {seed}"] * bool(found)
     for kind in kinds:
         counts = ", ".join(f"{number} on {name}" for (of, name), number in compared.items() if of == kind and name)
-        oracle = "CPython" if kind == "plain" else "the interpreter"
+        oracle = "CPython" if kind in JUDGED_IN_PYTHON else "the interpreter"
         print(f"{compared[kind, '']} distinct {kind} kernels, against {oracle}: {counts}")
     print(f"{len(failed)} of {len(seen)} failed", *failed, sep="; ")
     return bool(failed)

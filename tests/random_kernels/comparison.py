@@ -13,6 +13,8 @@ import rudac as rd
 from rudac.lower.targets import TARGETS
 from rudac.runtime.devices import host_target
 
+from . import JUDGED_IN_PYTHON
+
 BLOCKS = {target.lanes: (target.rows, target.columns) for target in TARGETS.values()}
 
 
@@ -57,7 +59,7 @@ def _assert_same_faults(found, wanted):
 
 
 class Comparison:
-    """The oracle is CPython for plain Python, and otherwise the interpreter."""
+    """The oracle is CPython for plain Python and the rules for numbers, and otherwise the interpreter."""
 
     def __init__(self, kind, source):
         self.kind, self.source, self._run, self._wanted = kind, source, _load(source)["run"], {}
@@ -71,7 +73,7 @@ class Comparison:
 
     def wanted(self, device):
         width = device.plane_dim if self.kind == "unit" else None
-        if width not in self._wanted and self.kind == "plain":
+        if width not in self._wanted and self.kind in JUDGED_IN_PYTHON:
             self._wanted[width] = _in_python(self.source), []
         elif width not in self._wanted:
             self._wanted[width] = self.run(rd.device("interpret", plane_dim=width, strict=False))

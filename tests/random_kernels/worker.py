@@ -9,6 +9,7 @@ from concurrent.futures.process import BrokenProcessPool
 import rudac as rd
 
 from ..conftest import vulkan_at_rest
+from . import JUDGED_IN_PYTHON
 from .comparison import Comparison, lanes_for
 
 #: A kernel that takes this many seconds counts as hung.
@@ -19,7 +20,7 @@ GPU_TARGETS = ("cuda:sm_80", None, None, None, "cuda:sm_80", None, None, None, "
 
 def places(kind, seed):
     """The interpreter is left out where it is the oracle."""
-    names = [device.name for device in rd.devices() if device.name != "interpret" or kind == "plain"]
+    names = [device.name for device in rd.devices() if device.name != "interpret" or kind in JUDGED_IN_PYTHON]
     return names + [target for target in [GPU_TARGETS[seed % len(GPU_TARGETS)]] if target and kind == "tile"]
 
 
