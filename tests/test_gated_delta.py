@@ -264,6 +264,28 @@ def test_an_artifact_takes_any_length_and_survives_any_offsets(tmp_path):
     assert_array_equal(clamped[0], loaded(*arrays[:5], np.array([0, 30]))[0])
 
 
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_gates_for_each_feature(device, layout):
+    random = np.random.default_rng(0)
+    q, k, v = (random.uniform(-1, 1, (2, 4, *shape)) for shape in ((1, 3), (1, 3), (2, 150)))
+    g, gk, gv, beta = (random.uniform(-1, 0, (2, 4, 2, *size)) for size in ((), (3,), (150,), (150,)))
+    state, rows = np.zeros((2, 2, 3, 150)), []
+    for t in range(4):
+        state *= np.exp(g[:, t, :, None, None] + gk[:, t, :, :, None] + gv[:, t, :, None])
+        error = v[:, t] - (k[:, t, :, :, None] * state).sum(2)
+        state += k[:, t, :, :, None] * (beta[:, t] * error)[:, :, None]
+        rows.append((q[:, t, :, :, None] * state).sum(2))
+    *inputs, gk, gv, out = (
+        x.astype(np.float32).swapaxes(1, 1 if layout == "bshd" else 2)
+        for x in (q, k, v, g, beta, gk, gv, np.stack(rows, 1))
+    )
+    found = ops.gated_delta_rule(*inputs, gk=gk, gv=gv, scale=1, layout=layout, device=device)
+    assert abs(found[0] - out).max() < 1e-5 and abs(found[1] - state).max() < 1e-5
+    for name, wrong in ("gk", gv), ("gv", gk), ("gv", inputs[3]):
+        with pytest.raises(rd.ArgumentError, match=f"'{name}' must have the shape"):
+            ops.gated_delta_rule(*inputs, **{name: wrong}, layout=layout, device="interpret")
+
+
 def floats(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)
 

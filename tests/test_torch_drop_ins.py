@@ -340,6 +340,16 @@ def test_fla_with_mixed_types(rule, like):
     assert_matches(ours, reference, [q.half(), k, v.bfloat16(), *others])
 
 
+@pytest.mark.parametrize("name", ["gk", "gv", "beta"])
+def test_fla_has_no_gradient_with_a_gate_for_each_feature(name):
+    q, k, v, g, beta, state = delta_inputs(1, 3)
+    neutral = beta[..., None].expand(v.shape) if name == "beta" else torch.zeros(v.shape)
+    found = fused_recurrent_gated_delta_rule(q, k, v, g, **{"beta": beta, name: neutral}, initial_state=state, **KEPT)
+    torch.testing.assert_close(found, plain.delta_rule(q, k, v, g, beta, state))
+    with pytest.raises(rd.ArgumentError, match="no gradient"):
+        found[0].sum().backward()
+
+
 def every_drop_in(q, k, v, g, beta, state):
     heads_first = (x.transpose(1, 2) for x in (v, q, k))
     offsets = torch.tensor([0, 1, q.shape[1]])

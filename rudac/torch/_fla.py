@@ -132,14 +132,14 @@ def fused_recurrent_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`fla.ops.gated_delta_rule.fused_recurrent_gated_delta_rule`, which here has a gradient too.
 
-    Without `g` nothing decays, and without `beta` the rate is 1. `gk`, `gv` and a `beta` for each feature are refused.
+    Without `g` nothing decays, and without `beta` the rate is 1. With `gk`, `gv` or a `beta` for each feature there
+    is no gradient.
     """
-    refuse(gk=gk, gv=gv)
     require_tensors(4, v=v)
     g = _decay(g, use_gate_in_kernel, A_log, dt_bias)
     g = v.new_zeros(v.shape[:3], dtype=wide_type(v)) if g is None else g
     beta = _rate(v.new_ones(v.shape[:3]) if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens, "gk": gk, "gv": gv}
     out, final = _run(
         ops.gated_delta_rule, (q, k, v, g, beta), initial_state, output_final_state, state_v_first, kwargs, **options
     )

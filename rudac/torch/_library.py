@@ -225,11 +225,16 @@ def _delta_fake(call: Call) -> Any:
 
 
 def _delta_gradients(arguments: Any, _: Any, grad: Tensor | None, grad_state: Tensor | None) -> Any:
+    by_feature = any(arguments.pop(name, None) is not None for name in ("gk", "gv")) or arguments["beta"].ndim == 4
+    require(not by_feature, "the delta rule has no gradient with 'gk', 'gv' or a 'beta' for each feature")
     found = _RUDAC.gated_delta_rule_backward(_or_zeros(grad, arguments["v"]), **arguments, grad_state=grad_state)
     return dict(zip(("q", "k", "v", "g", "beta", "initial_state"), found, strict=True))
 
 
-for _name, _more in (("gated_delta_rule", ""), ("chunk_gated_delta_rule", ", int? chunk_size=None")):
+for _name, _more in (
+    ("gated_delta_rule", ", Tensor? gk=None, Tensor? gv=None"),
+    ("chunk_gated_delta_rule", ", int? chunk_size=None"),
+):
     _differentiate(_name, _define(_name, _DELTA + _more, 2, _delta_fake), _delta_gradients)
 _define(
     "gated_delta_rule_backward",

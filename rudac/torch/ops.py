@@ -89,10 +89,16 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     normalize_qk: bool = False,
     cu_seqlens: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(out, final_state)`, a token at a time. Gradients flow from both to all six inputs."""
+    """`(out, final_state)`, a token at a time. Gradients flow from both to all six inputs.
+
+    With `gk`, `gv` or a `beta` for each feature, the backward pass raises.
+    """
+    _arguments.optional_tensors(gk=gk, gv=gv)
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return _library.invoke("gated_delta_rule", *tensors, layout, number(scale, "scale"), bool(normalize_qk))
+    return _library.invoke("gated_delta_rule", *tensors, layout, number(scale, "scale"), bool(normalize_qk), gk, gv)
 
 
 def chunk_gated_delta_rule(

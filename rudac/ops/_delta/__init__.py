@@ -6,7 +6,7 @@ import rudac as rd
 from rudac import Comptime, Mut, Tensor, f64
 from rudac.ops._delta.backward import differentiate
 from rudac.ops._delta.forward import scan, solve_ahead
-from rudac.ops._delta.inputs import checked, tokens_first
+from rudac.ops._delta.inputs import checked, tokens_first, with_feature_gates
 from rudac.ops._delta.recurrent import recur
 from rudac.ops._sequences import checking_offsets
 
@@ -26,6 +26,8 @@ def gated_delta_rule(
     initial_state: Tensor[rd.Float] | None = None,
     normalize_qk: Comptime[bool] = False,
     cu_seqlens: Tensor[rd.Integer] | None = None,
+    gk: Tensor[rd.Float] | None = None,
+    gv: Tensor[rd.Float] | None = None,
 ) -> Any:
     """`(out, final_state)` of the gated delta rule, a token at a time.
 
@@ -33,8 +35,13 @@ def gated_delta_rule(
     log of the decay, and `beta` have the shape of `v` less its last axis. A state is f32, and is [sequence, value head,
     key feature, value feature]. `scale` defaults to 1 / sqrt(key features). `normalize_qk` gives queries and keys unit
     length first. `cu_seqlens` cuts a batch of one row into sequences: it holds each one's start, and then the end.
+
+    `gk` and `gv` are the logs of further decays, for each key feature and each value feature of a value head. `beta`
+    may likewise have the shape of `v`. These three have no backward pass.
     """
-    inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
+    by_feature = beta if beta.ndim == 4 else None
+    inputs = checked(q, k, v, g, beta if by_feature is None else g, layout, scale, cu_seqlens)
+    inputs = with_feature_gates(inputs, by_feature, gk, gv, layout)
     inputs.check_state(initial_state, "initial_state")
     config = inputs.configure("recurrent", normalize_qk)
     out, final = rd.empty(v.shape, v.dtype, clear=False), rd.empty(inputs.state_shape(), config.wide, clear=False)

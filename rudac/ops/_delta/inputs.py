@@ -32,6 +32,8 @@ class Head:
     g: Tensor[Any]
     beta: Tensor[Any]
     scale: Any
+    gk: Tensor[Any] | None
+    gv: Tensor[Any] | None
 
 
 @rd.struct
@@ -45,6 +47,8 @@ class Inputs:
     beta: Tensor[Any]
     scale: Any
     sequences: Sequences
+    gk: Tensor[Any] | None = None
+    gv: Tensor[Any] | None = None
 
     def rows(self, x: Any, sequence: Sequence, head: int) -> Any:
         return sequence.rows(x)[:, head]
@@ -53,7 +57,8 @@ class Inputs:
         shared = head // (self.v.shape[2] // self.k.shape[2])
         q, k = [self.rows(x, sequence, shared) for x in (self.q, self.k)]
         v, g, beta = [self.rows(x, sequence, head) for x in (self.v, self.g, self.beta)]
-        return Head(q, k, v, g, beta, self.scale)
+        gk, gv = [None if x is None else self.rows(x, sequence, head) for x in (self.gk, self.gv)]
+        return Head(q, k, v, g, beta, self.scale, gk, gv)
 
     def configure(self, kernel: Comptime[str], normalize: Comptime[bool], chunk: Any = None) -> Config:
         if chunk is not None:
@@ -114,3 +119,17 @@ def checked(q: Any, k: Any, v: Any, g: Any, beta: Any, layout: Comptime[str], sc
     factor = rd.cast(1 / math.sqrt(key_size) if scale is None else scale, wide_type(q.dtype))
     rd.require(rd.isfinite(factor), "'scale' must be finite")
     return Inputs(q, k, v, g, beta, factor, sequences_of(q, cu_seqlens))
+
+
+@rd.func
+def with_feature_gates(inputs: Inputs, beta: Any, gk: Any, gv: Any, layout: Comptime[str]) -> Inputs:
+    """Only the recurrence takes a gate for each feature. Each of these that is None changes nothing."""
+    q, k, v = inputs.q, inputs.k, inputs.v
+    gates: Any = ()
+    for name, x, owner in ("beta", beta, v), ("gk", gk, k), ("gv", gv, v):
+        if x is not None:
+            fits = x.ndim == 4 and tokens_first(x, layout).shape == (*v.shape[:3], owner.shape[3])
+            rd.require(fits, f"'{name}' must have the shape of 'v'" + ", but the features of 'k'" * (name == "gk"))
+        gates += (None if x is None else tokens_first(x, layout),)
+    beta, gk, gv = gates
+    return Inputs(q, k, v, inputs.g, inputs.beta if beta is None else beta, inputs.scale, inputs.sequences, gk, gv)

@@ -15,6 +15,12 @@ def load_row(rows: Any, token: int, config: Comptime[Config]) -> Tile[Any]:
 
 
 @rd.func
+def load_values(rows: Any, token: int, config: Comptime[Config]) -> Tile[Any]:
+    """This cube's block of a token's value features."""
+    return rows[token].load(rd.CUBE_POS_X * config.values, config.values).astype(config.wide)
+
+
+@rd.func
 def recall(state: Tile[Any], query: Tile[Any], key: Tile[Any]) -> tuple[Any, Any]:
     """S^T q and S^T k. A CPU gets both from one pass as a product, which on a GPU would go through shared memory."""
     if rd.ON_GPU:
@@ -28,9 +34,14 @@ def step(state: Tile[Any], head: Head, outputs: Any, token: int, config: Comptim
     """Write a token's output, and return the next state. The output is put in terms of the old one, to read it once."""
     first, wide = rd.CUBE_POS_X * config.values, config.wide
     query, key = load_row(head.q, token, config), load_row(head.k, token, config)
-    decay, beta = rd.exp(rd.cast(head.g[token], wide)), rd.cast(head.beta[token], wide)
+    decay = rd.exp(rd.cast(head.g[token], wide))
+    beta = rd.cast(head.beta[token], wide) if head.beta.ndim == 1 else load_values(head.beta, token, config)
+    if head.gk is not None:
+        state = state * rd.exp(head.gk[token].load(0, config.key_size).astype(wide))[:, None]
+    if head.gv is not None:
+        state = state * rd.exp(load_values(head.gv, token, config))
     answer, predicted = recall(state, query, key)
-    correction = beta * (head.v[token].load(first, config.values).astype(wide) - decay * predicted)
+    correction = beta * (load_values(head.v, token, config) - decay * predicted)
     outputs[token].store(first, head.scale * (decay * answer + (query * key).sum() * correction))
     return decay * state + key.T * correction
 
