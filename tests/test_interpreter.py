@@ -40,3 +40,16 @@ def test_tiles_clip_without_a_fault_and_their_indices_do_not():
     assert out.tolist() == [0, 2, 2]
     with pytest.raises(rd.KernelFault, match=r"(?s)out of range.*tile\[far\]"):
         tile_slips(x, out, 4, True, cubes=1, device=LENIENT)
+
+
+@rd.program
+def aliases(x: Tensor[int], flag: bool):
+    y = x + 1
+    return y, y, y.T, y[0], y.reshape(-1), y if flag else x, x, x
+
+
+def test_results_that_were_one_tensor_come_back_apart(device):
+    x = np.arange(6).reshape(2, 3)
+    found = aliases(x, True, device=device)
+    assert [y.tolist() for y in found] == [y.tolist() for y in aliases.__wrapped__(x, True)]
+    assert not any(np.shares_memory(y, other) for at, y in enumerate(found) for other in (x, *found[:at]))

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from rudac.errors import ArgumentError, DeviceError, KernelFault, Location
 from rudac.ir import arithmetic
 from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.cube_races import CubeRaceDetector
 from rudac.ir.dtypes import I64
 from rudac.ir.faults import TRIPS_AFTER_FAULT
 from rudac.ir.ops import ELEMENTWISE, cube_position, written_buffers
@@ -25,6 +26,10 @@ class DeferredFault(KernelFault):
 class _View(NamedTuple):
     array: Any
     valid: bool
+    #: Where the array lies: its buffer, and its offset and strides in elements.
+    buffer: Any = None
+    offset: int = 0
+    strides: tuple[int, ...] = ()
 
 
 def _slice(op: Op, tile: Any) -> Any:
@@ -50,8 +55,9 @@ def _view(op: Op, buffer: Any, valid: Any, offset: Any, *layout: Any) -> _View:
     # NumPy's stride tricks do not carry bfloat16, so they are applied to the raw elements.
     raw = buffer[int(offset) :].view(f"u{buffer.itemsize}")
     # An axis of one element may have a stride too long for NumPy, as after x[::2**62].
-    strides = [int(step) * raw.itemsize if size > 1 else 0 for size, step in zip(sizes, layout[rank:], strict=True)]
-    return _View(as_strided(raw, sizes, strides).view(buffer.dtype), True)
+    strides = tuple(int(step) if size > 1 else 0 for size, step in zip(sizes, layout[rank:], strict=True))
+    array = as_strided(raw, sizes, [stride * raw.itemsize for stride in strides]).view(buffer.dtype)
+    return _View(array, True, buffer, int(offset), strides)
 
 
 #: Ops that cannot fault.
@@ -94,6 +100,7 @@ class _Run:
         self.unwritten: dict[int, Any] = {}
         #: Without `strict`, the first problem at each place where a device would fault.
         self.faults: dict[Location | None, str] = {}
+        self.races = CubeRaceDetector()
         self.is_checked = True
         self.number = 0
         self.cube: tuple[int, ...] = ()
@@ -135,6 +142,23 @@ class _Run:
         position = tuple(map(int, indices))
         fine = all(0 <= index < size for index, size in zip(position, shape, strict=True))
         return fine or self.check(op, False, f"index {position} is out of range for shape {shape}")
+
+    def touch(self, op: Op, kind: str, view: _View, axes: Sequence[Any], mask: Any = True) -> None:
+        """Look for a race on a block of the view's elements. `axes` has a slice, an index or indices for each axis."""
+        if not self.races.watches(view.buffer):
+            return
+        indices = [np.arange(x.start, x.stop) if isinstance(x, slice) else np.atleast_1d(x) for x in axes]
+        grid = np.ix_(*(index.astype(np.int64) for index in indices))
+        places = np.asarray(view.offset + sum(index * step for index, step in zip(grid, view.strides, strict=True)))
+        chosen = np.broadcast_to(mask, places.shape)
+        if race := self.races.access(view.buffer, kind, places[chosen]):
+            position = tuple(int(index[at]) for index, at in zip(indices, np.argwhere(chosen)[race.at], strict=True))
+            other = tuple(cube_position(race.other, self.cubes, axis) for axis in range(3))
+            raise KernelFault(
+                f"a race: cube {self.cube} {kind}s index {position}, which cube {other} {race.kind}s",
+                "cubes run in any order, so let each write its own part, and combine the parts in another launch",
+                op.location,
+            )
 
     def run_for(self, op: Op, start: Any, stop: Any, step: Any, *state: Any) -> Sequence[Any]:
         values = list(state)
@@ -184,7 +208,14 @@ class _Run:
                 launch.run_cube(number)
             return []
         self.is_checked = op.attrs.get("checked", True)
+        written = written_buffers(op) & self.values.keys() if self.strict and math.prod(self.cubes) > 1 else set()
+        try:
+            self.races.start_launch({buffer: self.values[buffer] for buffer in written})
+        except MemoryError:
+            problem, remedy = "there is no memory to look for races", 'use rd.device("interpret", strict=False)'
+            raise DeviceError(problem, remedy, op.location) from None
         for number in range(math.prod(self.cubes)):
+            self.races.start_cube()
             self.number = number
             self.cube = tuple(cube_position(self.number, self.cubes, axis) for axis in range(3))
             self.block(op.regions[0], [])
@@ -202,12 +233,14 @@ class _Run:
 
     def run_read(self, op: Op, view: _View, *indices: Any) -> Any:
         if self.reachable(op, view) and self.inside(op, indices, view.array.shape):
+            self.touch(op, "read", view, indices)
             return view.array[tuple(map(int, indices))]
         return op.result.dtype(0)
 
     def run_write(self, op: Op, view: _View, *operands: Any) -> None:
         *indices, value = operands
         if self.reachable(op, view) and self.inside(op, indices, view.array.shape):
+            self.touch(op, "write", view, indices)
             view.array[tuple(map(int, indices))] = value
 
     def run_load(self, op: Op, view: _View, *operands: Any) -> Any:
@@ -215,6 +248,7 @@ class _Run:
         self.reachable(op, view)
         tile = np.full(op.result.shape, fill, op.result.dtype.numpy)
         in_view, in_tile = _overlap(view, offsets, tile.shape)
+        self.touch(op, "read", view, in_view)
         tile[in_tile] = view.array[in_view]
         return tile
 
@@ -222,11 +256,14 @@ class _Run:
         *offsets, tile, mask = operands
         if self.reachable(op, view) and view.array.size:
             in_view, in_tile = _overlap(view, offsets, tile.shape)
-            np.copyto(view.array[in_view], tile[in_tile], where=np.broadcast_to(mask, tile.shape)[in_tile])
+            chosen = np.broadcast_to(mask, tile.shape)[in_tile]
+            self.touch(op, "write", view, in_view, chosen)
+            np.copyto(view.array[in_view], tile[in_tile], where=chosen)
 
     def run_gather(self, op: Op, view: _View, rows: Any, fill: Any) -> Any:
         tile = np.full(op.result.shape, fill, op.result.dtype.numpy)
         present = (rows >= 0) & (rows < len(view.array)) & self.reachable(op, view)
+        self.touch(op, "read", view, [rows[present], *(slice(0, size) for size in view.array.shape[1:])])
         tile[present] = view.array[rows[present]]
         return tile
 

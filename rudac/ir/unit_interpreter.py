@@ -42,7 +42,12 @@ class UnitLaunch:
         self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
         self.faults = faults
         self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
-        shared = {op.result for op in launch.regions[0].walk() if op.name == "shared"}
+        ops = set(launch.regions[0].walk())
+        shared = {op.result for op in ops if op.name == "shared"}
+        #: The operands of the views that the host made, since it holds those as arrays.
+        self.outer_views = {
+            arg: arg.op.args for op in ops for arg in op.args if arg.op and arg.op.name == "view" and arg.op not in ops
+        }
         self.watched = written_buffers(launch) | shared if strict else set()
         self.races = RaceDetector(-(-len(self.units) // self.plane_dim), self.plane_dim)
         self.shared: dict[Op, Any] = {}
@@ -58,6 +63,8 @@ class UnitLaunch:
         self.block(self.launch.regions[0], [], self.units >= 0)
 
     def get(self, value: Value) -> Any:
+        if value in self.outer_views:
+            return [self.get(arg) for arg in self.outer_views[value]]
         held = self.values[value] if value.const is None else value.dtype(value.const)
         return np.broadcast_to(held, self.units.shape) if value.type.is_scalar else held
 
