@@ -4,17 +4,18 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from rudac.dsl import binding, launching
 from rudac.dsl import typing_rules as rules
-from rudac.dsl.comptime import admit, collect, run, to_python
+from rudac.dsl.comptime import admit, collect, is_run_time, run, to_python
 from rudac.dsl.context import builder, current, program_builder
-from rudac.dsl.definitions import Decorated, Definition, Func
-from rudac.dsl.frames import Frame
-from rudac.dsl.guards import is_frozen
+from rudac.dsl.definitions import Decorated, Definition, Func, func
+from rudac.dsl.fingerprints import is_opaque
+from rudac.dsl.frames import Frame, read_member
+from rudac.dsl.guards import MISSING
 from rudac.dsl.hints import Bindings
 from rudac.dsl.merging import Struct
 from rudac.dsl.tensors import Tensor
@@ -43,6 +44,9 @@ def _bind(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: 
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         raise CompileError(f"in the call to '{name}': {error}") from None
+    for parameter in signature.parameters.values():
+        if parameter.name not in bound.arguments and parameter.default is not parameter.empty:
+            current().guards.watch(parameter.default)
     bound.apply_defaults()
     return {key: value if isinstance(value, tuple) else admit(value) for key, value in bound.arguments.items()}
 
@@ -87,6 +91,8 @@ def make_struct(cls: Any, fields: dict[str, Any], bindings: Bindings) -> Struct:
 
 
 def _construct(cls: Any, type_arguments: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Struct:
+    if read_member(cls, "__init__") is not cls.__rudac_struct__.initialiser:
+        raise CompileError(f"the struct {cls.__name__} cannot have an __init__ of its own", "write __post_init__")
     fields = _bind(cls.__name__, inspect.signature(cls), args, kwargs)
     for field in cls.__rudac_struct__.fields:
         if not field.init:
@@ -95,8 +101,8 @@ def _construct(cls: Any, type_arguments: tuple[Any, ...], args: Sequence[Any], k
             fields[field.name] = call(field.default_factory, [])
     variables = zip(getattr(cls, "__parameters__", ()), map(dtypes.lookup, type_arguments), strict=False)
     struct = make_struct(cls, fields, {variable: dtype for variable, dtype in variables if dtype})
-    if hasattr(cls, "__post_init__"):
-        call(cls.__post_init__, [struct])
+    if (finish := read_member(cls, "__post_init__")) is not MISSING:
+        call(func(finish), [struct])
     return struct
 
 
@@ -104,7 +110,27 @@ def _is_pure(callee: Any) -> bool:
     """Whether a Python callable's result depends on its arguments alone."""
     if isinstance(callee, BuiltinFunctionType):
         return callee.__module__ == "math" or isinstance(callee.__self__, str | int | float)
-    return isinstance(callee, type) and is_frozen(callee) and not hasattr(callee, "__post_init__")
+    return isinstance(callee, type) and _only_stores(callee)
+
+
+def _only_stores(cls: Any) -> bool:
+    """Whether this is a frozen dataclass whose constructor runs none of the user's code."""
+    options = vars(cls).get("__dataclass_params__")
+    if not (options and options.frozen and options.init) or cls.__new__ is not object.__new__:
+        return False
+    is_generated = getattr(cls.__init__, "__code__", None) and cls.__init__.__code__.co_filename == "<string>"
+    has_factories = any(field.default_factory is not dataclasses.MISSING for field in dataclasses.fields(cls))
+    return bool(is_generated) and not has_factories and read_member(cls, "__post_init__") is MISSING
+
+
+def _call_python(names: tuple[str, ...], callee: Any, *values: Any) -> Any:
+    """The last values go by keyword."""
+    if names:
+        result = callee(*values[: -len(names)], **dict(zip(names, values[-len(names) :], strict=True)))
+    else:
+        result = callee(*values)
+    # Each call gives a new iterator, so only its elements can show that nothing has changed.
+    return collect(result) if isinstance(result, Iterator) else result
 
 
 def _python(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -119,21 +145,20 @@ def _python(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     keywords = {
         key: to_python(value, f"'{key}' of the Python callable '{name}'", remedy) for key, value in kwargs.items()
     }
-
-    def compute() -> Any:
-        # Each call gives a new iterator, so only its elements can show that nothing has changed.
-        result = callee(*values, **keywords)
-        return collect(result) if isinstance(result, Iterator) else result
-
-    return run(compute) if _is_pure(callee) else run(lambda: current().guards.observe(compute))
+    # A guard that held a bound method would keep its object alive.
+    head = [callee.__func__, callee.__self__] if isinstance(callee, MethodType) else [callee]
+    compute, operands = partial(_call_python, tuple(keywords)), [*head, *values, *keywords.values()]
+    if _is_pure(callee) and not is_opaque(tuple(operands[1:])):
+        return run(lambda: compute(*operands))
+    return run(lambda: current().guards.observe(compute, *operands))
 
 
 def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
     kwargs = kwargs or {}
     if isinstance(callee, MethodType) and isinstance(callee.__func__, Func):
         callee, args = callee.__func__, [callee.__self__, *args]
-    if isinstance(callee, Struct) and isinstance(inspect.getattr_static(callee.cls, "__call__", None), Func):
-        callee, args = callee.cls.__call__, [callee, *args]
+    if isinstance(callee, Struct) and isinstance(method := read_member(callee.cls, "__call__"), Func | FunctionType):
+        callee, args = func(method), [callee, *args]
     if isinstance(callee, Decorated):
         return _function(callee._definition, args, kwargs)
     if typing.get_origin(callee) is typing.Annotated:
@@ -146,7 +171,10 @@ def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None)
             f"rd.{cls.__name__} is an annotation, and cannot be called", "use rd.zeros, rd.full, rd.local or rd.empty"
         )
     if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
-        return run(lambda: callee(*args, **kwargs))
+        constructing = next(base for base in callee.__mro__ if "__new__" in vars(base))
+        # A subclass's own `__new__` is plain Python.
+        if "_fields" in vars(constructing) or is_run_time((*args, *kwargs.values())):
+            return run(lambda: callee(*args, **kwargs))
     is_method = isinstance(callee, MethodType) and isinstance(callee.__self__, Tensor | Tile)
     if rule := callee if is_method else BUILTINS.get(id(callee)):
         _bind(callee.__name__, _signature(getattr(rule, "__func__", rule)), [callee, *args][not is_method :], kwargs)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from types import MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
 
 from rudac.dsl.context import current
-from rudac.dsl.guards import is_opaque
+from rudac.dsl.fingerprints import is_opaque
 from rudac.dsl.merging import Struct
 from rudac.dsl.tensors import Memory, Tensor
 from rudac.dsl.tiles import Tile
@@ -68,6 +68,9 @@ def admit(value: Any) -> Any:
         return value.read()
     if isinstance(value, np.generic) and (dtype := dtypes.from_numpy(value.dtype)):
         return value.item() if dtype in (dtypes.F64, dtypes.I64, dtypes.BOOL) else constant(value, dtype)
+    if isinstance(value, list | dict) and isinstance(type(value).__getitem__, FunctionType):
+        # A subclass's own indexing may read anything, so it is consulted like any other object's.
+        return value
     if isinstance(value, list) or type(value) is tuple:
         return (List if isinstance(value, list) else tuple)(map(admit, value))
     if isinstance(value, dict):
@@ -126,5 +129,5 @@ def run(compute: Callable[[], Any]) -> Any:
 def consult(compute: Callable[..., Any], *operands: Any) -> Any:
     """Like `run`, for an operator. If it asks an object with hidden state, it is asked again before each launch."""
     if is_opaque(operands):
-        return run(lambda: current().guards.observe(lambda: compute(*operands)))
+        return run(lambda: current().guards.observe(compute, *operands))
     return run(lambda: compute(*operands))

@@ -1,5 +1,7 @@
 """What the decorators make: functions and structs whose source the tracer reads."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -7,9 +9,9 @@ import sys
 from collections.abc import Callable
 from functools import cached_property
 from types import FunctionType, MethodType
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
-from rudac.dsl import hints
+from rudac.dsl import hints, pickling
 from rudac.dsl.hints import Hint
 from rudac.dsl.source import Source
 from rudac.errors import CompileError, Location
@@ -18,6 +20,13 @@ C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
 
 LAUNCH_KEYWORDS = ("cubes", "units", "elements", "device")
+
+
+def _own_signature(function: FunctionType, annotations: dict[str, Any]) -> inspect.Signature:
+    """The parameters of the def itself, whatever `__wrapped__` and `__signature__` say."""
+    bare = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__, bare.__annotations__ = function.__kwdefaults__, annotations
+    return inspect.signature(bare)
 
 
 class Definition:
@@ -32,8 +41,18 @@ class Definition:
         self.checked = checked
         self.flush_denormals = flush_denormals
         self.source = Source(function)
-        self.signature = inspect.signature(function, follow_wrapped=False)
-        self._scope = hints.defining_scope(function.__annotations__)
+        annotations = self._written_annotations() if hasattr(function, "__wrapped__") else function.__annotations__
+        self.signature = _own_signature(function, annotations)
+        self.scope = hints.defining_scope(annotations)
+
+    def _written_annotations(self) -> dict[str, Any]:
+        """`functools.wraps` replaces a wrapper's annotations with those of what it wraps, so they are read as text."""
+        # A function without source can still be called from Python.
+        with contextlib.suppress(CompileError):
+            tree = self.source.tree
+            nodes = {node.arg: node.annotation for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
+            return {name: ast.unparse(node) for name, node in (nodes | {"return": tree.returns}).items() if node}
+        return {}
 
     @property
     def location(self) -> Location:
@@ -57,11 +76,21 @@ class Definition:
 
     @cached_property
     def result_hint(self) -> Hint:
-        return hints.parse(self.signature.return_annotation, self.function.__globals__ | self._scope)
+        return hints.parse(self.signature.return_annotation, self.function.__globals__ | self.scope)
+
+    def _declared(self, parameter: inspect.Parameter) -> Hint:
+        """A kernel's parameter needs a type. If a wrapper gives it none, it has the one in the wrapped function."""
+        wrapped = getattr(self.function, "__wrapped__", None)
+        if parameter.annotation is parameter.empty and self.role != "func":
+            if isinstance(wrapped, Decorated | FunctionType):
+                inner = wrapped._definition if isinstance(wrapped, Decorated) else Definition(wrapped, self.role)
+                if namesake := inner.signature.parameters.get(parameter.name):
+                    return inner._declared(namesake)
+        return hints.parse(parameter.annotation, self.function.__globals__ | self.scope)
 
     def _hint(self, parameter: inspect.Parameter) -> Hint:
         plain = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        hint = hints.parse(parameter.annotation, self.function.__globals__ | self._scope) if plain else hints.ANY
+        hint = self._declared(parameter) if plain else hints.ANY
         if self.role != "func":
             if parameter.name in LAUNCH_KEYWORDS:
                 raise CompileError(f"'{parameter.name}' is a launch keyword, and cannot name a parameter")
@@ -76,12 +105,46 @@ class Definition:
 class Decorated:
     """The object that a decorator puts in a function's place."""
 
+    # `functools.wraps` copies `__dict__`, so all state is in slots. Otherwise a wrapper would become what it wraps.
+    __slots__ = ("__dict__", "__weakref__", "_definition")
+    __qualname__: str
+
     def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         self._definition = Definition(function, role, checked, flush_denormals)
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"<@rd.{self._definition.role} {self._definition.name}>"
+
+    def _options(self) -> tuple[Any, ...]:
+        """The arguments of `__init__` that follow the function."""
+        return self._definition.role, self._definition.checked, self._definition.flush_denormals
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if pickling.is_named(self):
+            return self.__qualname__
+        definition = self._definition
+        arguments = [*map(pickling.portable, (definition.function, *self._options()))]
+        scope = {name: pickling.portable(value) for name, value in definition.scope.items()}
+        attributes = {name: pickling.portable(value) for name, value in vars(self).items() if name != "__wrapped__"}
+        # These go as state, so that the function's closure may hold this object.
+        return _blank, (type(self),), (arguments, scope, attributes)
+
+    def __setstate__(self, state: tuple[list[Any], dict[str, Any], dict[str, Any]]) -> None:
+        arguments, scope, attributes = state
+        type(self).__init__(self, *arguments)
+        self._definition.scope = scope
+        vars(self).update(attributes)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def _blank(cls: type[Decorated]) -> Decorated:
+    return object.__new__(cls)
 
 
 class Func(Decorated):
@@ -101,13 +164,21 @@ def func(function: F) -> F:
 class StructInfo:
     def __init__(self, cls: Any) -> None:
         self.fields = dataclasses.fields(cls)
+        self.initialiser = cls.__init__
         self._cls = cls
+        self._members: dict[str, list[tuple[str, Hint, str]]] = {}
         self._scope = hints.defining_scope({field.name: field.type for field in self.fields})
 
     @cached_property
     def hints(self) -> dict[str, Hint]:
         namespace = getattr(sys.modules.get(self._cls.__module__), "__dict__", {}) | self._scope
         return {field.name: hints.parse(field.type, namespace) for field in self.fields}
+
+    def members(self, argument: str) -> list[tuple[str, Hint, str]]:
+        """For each field its name, its hint, and its name as a part of that argument. Every call asks for them."""
+        if argument not in self._members:
+            self._members[argument] = [(name, hint, f"{argument}.{name}") for name, hint in self.hints.items()]
+        return self._members[argument]
 
 
 @dataclass_transform(eq_default=False)

@@ -12,6 +12,7 @@ from rudac.dsl.definitions import Definition
 from rudac.dsl.expressions import too_deep
 from rudac.dsl.guards import Guards
 from rudac.dsl.hints import Bindings
+from rudac.dsl.merging import Struct, Unusable
 from rudac.dsl.operators import apply, product
 from rudac.dsl.tensors import Memory
 from rudac.dsl.widths import settle_widths
@@ -38,6 +39,8 @@ class Record:
 
     cls: type
     fields: dict[str, Any]
+    #: The members of the class that attributes of the instance hide.
+    hidden: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class _Entry:
 
     def argument(self, given: Any) -> Any:
         if isinstance(given, Record):
-            return calls.make_struct(given.cls, {name: self.argument(held) for name, held in given.fields.items()}, {})
+            return self.struct(given)
         if type(given) is tuple:
             return tuple(map(self.argument, given))
         if not isinstance(given, Input):
@@ -83,6 +86,13 @@ class _Entry:
         origin = tensors.new_origin()
         memory = Memory(parameter.name, buffer, parameter.mutable, tensors.TRUE, offset, sizes, strides, origin)
         return memory if parameter.mutable else replace(tensors.as_result(memory), is_input=True)
+
+    def struct(self, given: Record) -> Struct:
+        struct = calls.make_struct(given.cls, {name: self.argument(held) for name, held in given.fields.items()}, {})
+        for name in given.hidden:
+            problem = "is set on the instance, but is not declared in its class"
+            self.trace.cells[struct, name] = Unusable(problem, "only annotated fields reach a kernel, so declare it")
+        return struct
 
     def pinnable(self, param: Value, axis: int | None, example: Any) -> None:
         if example is not None:

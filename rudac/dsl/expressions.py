@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rudac.dsl import calls, control, objects, tensors, totals
-from rudac.dsl.comptime import Text, is_run_time, limit_items, run, to_python
+from rudac.dsl.comptime import Text, consult, is_run_time, limit_items, run, to_python
 from rudac.dsl.context import current
 from rudac.dsl.frames import Frame
 from rudac.dsl.merging import Struct, usable
@@ -182,7 +182,7 @@ class Expressions:
         if isinstance(value, Value) and value.const is None:
             run(lambda: field.format(np.zeros(value.shape, value.dtype.numpy)[()]))
             return Text(field, (value,))
-        return run(lambda: field.format(to_python(value, "a formatted value")))
+        return consult(field.format, to_python(value, "a formatted value"))
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)

@@ -16,6 +16,20 @@ from rudac.errors import CompileError, Location
 _UNCHANGING = ("rudac", "math", "numpy")
 
 
+def read_member(cls: type, name: str) -> Any:
+    """What a class or one of its bases defines, or `MISSING`. It is checked again as a global is."""
+    for base in cls.__mro__:
+        is_fixed = base.__module__.partition(".")[0] in (*_UNCHANGING, "builtins", "typing")
+        member = vars(base).get(name, MISSING) if is_fixed else current().guards.read_name(vars(base), name, base)
+        if member is not MISSING:
+            return member
+    return MISSING
+
+
+def _cell_contents(function: Any, at: int) -> Any:
+    return function.__closure__[at].cell_contents
+
+
 def read_global(namespace: dict[str, Any], name: str) -> Any:
     """A module's variable, or `MISSING`. It is checked again at each launch unless it belongs to a library."""
     if namespace.get("__name__", "").partition(".")[0] in _UNCHANGING:
@@ -33,7 +47,7 @@ def read_module(module: ModuleType, name: str) -> Any:
             f"rudac has no attribute '{name}'",
             f"did you mean {near}?" if near else "a reduction is a method, as in t.sum(), and abs is Python's own",
         )
-    return run(lambda: getattr(module, name)) if value is MISSING else admit(value)
+    return run(lambda: current().guards.observe(getattr, module, name)) if value is MISSING else admit(value)
 
 
 class Frame:
@@ -45,7 +59,7 @@ class Frame:
         self.caller = caller
         code = definition.function.__code__
         self.locals = {*code.co_varnames, *code.co_cellvars}
-        self._closure = dict(zip(code.co_freevars, definition.function.__closure__ or (), strict=True))
+        self._closure = code.co_freevars
 
     def __getitem__(self, name: str) -> Any:
         return current().cells.get((self, name), UNSET)
@@ -66,8 +80,9 @@ class Frame:
         if name in self.locals:
             return usable(self[name], f"'{name}'")
         if name in self._closure:
-            cell = self._closure[name]
-            value = run(lambda: current().guards.observe(lambda: cell.cell_contents))
+            # A guard that held the cell would keep alive whatever owns the function.
+            function, at = self.definition.function, self._closure.index(name)
+            value = run(lambda: current().guards.observe(_cell_contents, function, at))
         else:
             value = read_global(self.definition.function.__globals__, name)
             value = admit(getattr(builtins, name, MISSING) if value is MISSING else value)

@@ -1,5 +1,6 @@
 """Annotations: the markers that users write, and their parsed form."""
 
+import re
 import sys
 import types
 import typing
@@ -121,14 +122,15 @@ def parse(annotation: Any, namespace: dict[str, Any]) -> Hint:
 def defining_scope(annotations: dict[str, Any]) -> dict[str, Any]:
     """The local names that string annotations need, from the frame that applied a decorator."""
     text = " ".join(annotation for annotation in annotations.values() if isinstance(annotation, str))
+    names = set(re.findall(r"\w+", text))
     scope: dict[str, Any] = {}
     frame: Any = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith(("rudac.dsl.", "rudac.jit.")):
         frame = frame.f_back
     # A method's annotations may name what the function around its class defines.
     for _ in range(2):
-        if text and frame and frame.f_locals is not frame.f_globals:
-            scope = {name: value for name, value in frame.f_locals.items() if name in text} | scope
+        if names and frame and frame.f_locals is not frame.f_globals:
+            scope = {name: value for name, value in frame.f_locals.items() if name in names} | scope
             frame = frame.f_back
     return scope
 

@@ -10,7 +10,7 @@ from typing import Any
 from rudac.dsl import totals
 from rudac.dsl import typing_rules as rules
 from rudac.dsl.context import Cell, builder, current, in_program
-from rudac.dsl.guards import fingerprint
+from rudac.dsl.fingerprints import fingerprint
 from rudac.dsl.tensors import Memory
 from rudac.errors import CompileError
 from rudac.ir.core import Type, Value, constant, serials

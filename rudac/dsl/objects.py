@@ -1,12 +1,11 @@
 """Attributes, subscripts, operators and iteration, for every kind of traced value."""
 
-import inspect
 import math
 import operator
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from importlib import import_module
-from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from rudac.dsl import binding, calls, operators, tensors, tiles
@@ -14,8 +13,9 @@ from rudac.dsl import typing_rules as rules
 from rudac.dsl.comptime import admit, collect, consult, is_run_time, limit_items, run, to_python
 from rudac.dsl.context import current, in_program
 from rudac.dsl.definitions import Func, func
-from rudac.dsl.frames import read_module
-from rudac.dsl.guards import MISSING, is_frozen
+from rudac.dsl.fingerprints import fingerprint, is_frozen, own_attributes
+from rudac.dsl.frames import read_member, read_module
+from rudac.dsl.guards import MISSING
 from rudac.dsl.merging import Struct, usable
 from rudac.dsl.tensors import Memory, Shape, Tensor
 from rudac.dsl.tiles import Tile
@@ -50,14 +50,14 @@ def cast(value: Any, dtype: DType) -> Any:
 
 def _find_method(owner: Any, name: str) -> Any:
     """A struct's method, or None. One that comes from a plain base class or a protocol is traced like the rest."""
-    member: Any = inspect.getattr_static(owner.cls, name, None) if isinstance(owner, Struct) else None
+    member: Any = read_member(owner.cls, name) if isinstance(owner, Struct) else None
     return MethodType(func(member), owner) if isinstance(member, Func | FunctionType) else None
 
 
 def _struct_member(owner: Struct, name: str) -> Any:
     if (owner, name) in current().cells:
         return usable(current().cells[owner, name], f"the field '{name}'")
-    member = inspect.getattr_static(owner.cls, name, MISSING)
+    member = read_member(owner.cls, name)
     if member is MISSING:
         raise CompileError(f"{owner} has no field or method '{name}'")
     if isinstance(member, property):
@@ -84,17 +84,26 @@ def get_attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
         return admit(getattr(owner, name))
     owner = to_python(owner, f"the owner of '.{name}'")
-    is_field = is_frozen(owner) and not isinstance(owner, type) and name in owner.__dataclass_fields__
-    if is_field or isinstance(owner, DType | str | int | float):
+    if type(owner) in (DType, str, int, bool, float):
         return run(lambda: getattr(owner, name))
-    return run(lambda: current().guards.observe(lambda: getattr(owner, name)))
+    if _is_field(owner, name):
+        return run(lambda: current().guards.read_field(owner, name))
+    return run(lambda: current().guards.observe(getattr, owner, name))
+
+
+def _is_field(owner: Any, name: str) -> bool:
+    """Whether a frozen dataclass holds this itself, so that its fingerprint covers it."""
+    if not is_frozen(owner) or name not in own_attributes(owner):
+        return False
+    member = getattr(type(owner), name, None)
+    return isinstance(member, MemberDescriptorType) or not hasattr(member, "__set__")
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
     if not isinstance(owner, Struct):
         raise CompileError(f"cannot change an attribute of {describe(owner)}", "only the fields of a struct can change")
     info = owner.cls.__rudac_struct__
-    if isinstance(member := inspect.getattr_static(owner.cls, name, None), property) and member.fset:
+    if isinstance(member := read_member(owner.cls, name), property) and member.fset:
         calls.call(func(member.fset), [owner, value])
         return
     if name not in info.hints:
@@ -218,6 +227,9 @@ def identical(left: Any, right: Any) -> bool:
         return first is not None and second is not None and first.alone is second.alone
     if left is not None and right is not None and is_run_time((left, right)):
         raise CompileError("'is' compares a run-time value only with None", "use == for values")
+    if is_frozen(left) and type(left) is type(right) and fingerprint(left) == fingerprint(right):
+        # Equal ones share a variant, so nothing would notice if the next call passed a copy.
+        current().guards.expire()
     return known(left) is known(right)
 
 

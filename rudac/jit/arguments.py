@@ -11,7 +11,7 @@ import numpy as np
 from rudac.dsl import binding, hints
 from rudac.dsl.definitions import Definition
 from rudac.dsl.entry import Input, Record
-from rudac.dsl.guards import fingerprint
+from rudac.dsl.fingerprints import fingerprint
 from rudac.dsl.hints import Hint
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir import dtypes
@@ -57,7 +57,22 @@ def _members(value: Any, hint: Hint, name: str) -> list[tuple[Any, Hint, str]] |
             raise ArgumentError(f"'{name}' must be a tuple of {len(hint.parts)}")
         return [(item, hint.parts[at], f"{name}[{at}]") for at, item in enumerate(value)]
     info = None if hint.kind == "comptime" or isinstance(value, type) else getattr(value, "__rudac_struct__", None)
-    return info and [(getattr(value, field), part, f"{name}.{field}") for field, part in info.hints.items()]
+    return info and [(getattr(value, field), part, path) for field, part, path in info.members(name)]
+
+
+def _hidden(struct: Any) -> tuple[str, ...]:
+    """The instance's attributes that are not fields, and that hide a method or a variable of its class."""
+    fields = struct.__rudac_struct__.hints
+    return tuple(name for name in vars(struct) if name not in fields and hasattr(type(struct), name))
+
+
+def comptime_parts(value: Any, hint: Hint, name: str) -> list[Any]:
+    """The parts of an argument whose fingerprints `flatten` adds to the key."""
+    if hint.kind in ("tensor", "scalar") or value is None:
+        return []
+    if (members := _members(value, hint, name)) is None:
+        return [value]
+    return [part for member in members for part in comptime_parts(*member)]
 
 
 def _seen(layout: Layout, hint: Hint) -> Layout:
@@ -82,6 +97,8 @@ def flatten(value: Any, hint: Hint, name: str, key: list[Any], operands: list[An
         key.append(fingerprint(value))
     else:
         key.append(type(value))
+        if kind != "tuple" and len(value.__dict__) > len(members):
+            key.append(_hidden(value))
         for member in members:
             flatten(*member, key, operands)
 
@@ -135,7 +152,7 @@ class Describer:
         parts = tuple(self._argument(*member) for member in members)
         if hint.kind == "tuple":
             return parts
-        return Record(type(value), dict(zip(value.__rudac_struct__.hints, parts, strict=True)))
+        return Record(type(value), dict(zip(value.__rudac_struct__.hints, parts, strict=True)), _hidden(value))
 
     def _scalar(self, value: Any, hint: Hint, name: str) -> Any:
         samples = self.peers[hint.of] if isinstance(hint.of, TypeVar) else [self._sample(value, name)]

@@ -2,39 +2,21 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from threading import RLock
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from rudac.dsl import entry
 from rudac.dsl.definitions import Decorated
-from rudac.dsl.guards import Guards, fingerprint
+from rudac.dsl.fingerprints import fingerprint
 from rudac.dsl.hints import Hint
 from rudac.errors import ArgumentError, DeviceError
 from rudac.ir.machine import Machine
 from rudac.jit import building
-from rudac.jit.arguments import Describer, binder, flatten
+from rudac.jit.arguments import Describer, binder, comptime_parts, flatten
+from rudac.jit.variants import Variant, Variants
 from rudac.runtime import devices, sections
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.launcher import Launcher
 from rudac.runtime.operands import Layout
-from rudac.runtime.scalars import scalar
-
-
-class _Variant(NamedTuple):
-    guards: Guards
-    pins: list[tuple[int, int | None, Hashable]]
-    launcher: Launcher
-
-    def fits(self, operands: list[Any]) -> bool:
-        for at, axis, pinned in self.pins:
-            parameter = self.launcher.signature.parameters[at]
-            if axis is None:
-                value = fingerprint(scalar(operands[at], parameter.dtype, parameter.name))
-            else:
-                value = operands[at][0].count if parameter.flat else operands[at][0].shape[axis]
-            if value != pinned:
-                return False
-        return self.guards.hold()
 
 
 def is_tensor(operand: Any) -> bool:
@@ -50,10 +32,11 @@ def device_for(operands: list[Any], named: Any) -> devices.Device:
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
+    __slots__ = ("_binder", "_hints", "_variants")
+
     def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         super().__init__(function, role, checked, flush_denormals)
-        self._variants: dict[Hashable, tuple[_Variant, ...]] = {}
-        self._turns: dict[Hashable, RLock] = {}
+        self._variants = Variants()
         self._hints: list[tuple[int, Hint, str]] = []
         self._binder: Callable[..., tuple[Any, ...]] | None = None
 
@@ -90,37 +73,37 @@ class Kernel(Decorated):
         operands: list[Any] = []
         for at, hint, name in self._hints:
             flatten(values[at], hint, name, key, operands)
-        for variant in self._variants.get(found := tuple(key), ()):
-            if variant.fits(operands):
-                return variant.launcher, operands
-        with sections.compiling.entered(), self._turns.setdefault(found, RLock()):
-            # Another thread may have compiled it while this one waited for its turn.
-            known = self._variants.get(found, ())
-            fitting = next((variant for variant in known if variant.fits(operands)), None)
-            if fitting is None:
-                fitting = self._specialise(values, operands, device, units, elements)
-                self._variants[found] = fitting, *known
-        return fitting.launcher, operands
+        variant = self._variants.find(found := tuple(key), operands) or self._variants.make(
+            found, operands, partial(self._specialise, values, operands, device, units, elements)
+        )
+        return variant.launcher, operands
 
     def _specialise(
         self, values: tuple[Any, ...], operands: list[Any], device: Any, units: Any, elements: Any
-    ) -> _Variant:
+    ) -> Variant:
         chosen = device_for(operands, device)
         units = chosen.machine.default_units if units is None and elements is not None else units
         traced = self._trace(values, chosen.machine, units, ahead_of_time=False)
+        # The key has only the addresses of some of these, so the variant must end when one of them is freed.
+        for at, hint, name in self._hints:
+            for part in comptime_parts(values[at], hint, name):
+                traced.guards.record(part)
         pins = [(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]
-        return _Variant(traced.guards, pins, building.launcher(traced, chosen))
-
-    def __reduce__(self) -> str:
-        return self._definition.function.__qualname__
+        return Variant(traced.guards, pins, building.launcher(traced, chosen))
 
 
 class _Wrapped(Kernel):
     """A program whose calls from Python go through Python of its own."""
 
+    __slots__ = ("_call", "_wrapper")
+
     def __init__(self, function: Any, wrapper: Callable[..., Any]) -> None:
         super().__init__(function, "program")
+        self._wrapper = wrapper
         self._call = partial(wrapper, super().__call__)
+
+    def _options(self) -> tuple[Any, ...]:
+        return (self._wrapper,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)

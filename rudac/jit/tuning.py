@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rudac.dsl.definitions import LAUNCH_KEYWORDS
+from rudac.dsl.pickling import is_named
 from rudac.errors import ArgumentError, CompileError, DeviceError, RudacError
 from rudac.ir.dtypes import DType
 from rudac.jit.arguments import flatten
@@ -22,6 +23,8 @@ from rudac.runtime.devices import Device, thread_count
 from rudac.runtime.operands import Operand, memory, operand
 
 Config = Mapping[str, Any]
+#: How many choices a kernel keeps in memory. The others are read from disk again.
+_MAX_CHOICES = 4096
 
 
 def _label(value: Any) -> str:
@@ -48,13 +51,20 @@ def _copy(given: Operand) -> Operand:
 class Tuned(Kernel):
     """What `rd.autotune` makes. To a program and to `rd.compile` it is the plain `kernel`."""
 
+    __slots__ = ("_chosen", "_configs", "_name", "_seconds", "_tuned", "kernel")
+
     def __init__(self, kernel: Any, configs: list[Config], seconds: float) -> None:
         if not isinstance(kernel, Kernel):
             raise CompileError(f"@rd.autotune goes above @rd.launch or @rd.program, not on {kernel!r}")
         vars(self).update(vars(kernel))
+        self._definition, self._variants = kernel._definition, kernel._variants
+        self._hints, self._binder = kernel._hints, kernel._binder
         self.kernel, self._configs, self._seconds, self._name = kernel, configs, seconds, kernel._definition.name
         self._chosen: dict[Hashable, Config] = {}
         self._tuned = {name for config in configs for name in config}
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.__qualname__ if is_named(self) else (Tuned, (self.kernel, self._configs, self._seconds))
 
     def _keywords(self, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The call's keywords under a configuration. A grid may be a function of the arguments, by name."""
@@ -99,9 +109,11 @@ class Tuned(Kernel):
             elif isinstance(given, int | np.integer):
                 labels.append(int(given).bit_length())
         device = device_for(operands, kwargs.get("device"))
-        if (key := (device, *labels)) not in self._chosen:
-            self._chosen[key] = self._recall(device, labels, args, kwargs)
-        return dict(self._chosen[key])
+        if (config := self._chosen.get(key := (device, *labels))) is None:
+            if len(self._chosen) >= _MAX_CHOICES:
+                self._chosen.clear()
+            config = self._chosen[key] = self._recall(device, labels, args, kwargs)
+        return dict(config)
 
     def _recall(self, device: Device, labels: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         if device.name == "interpret":
