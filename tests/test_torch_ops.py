@@ -110,10 +110,13 @@ def opcheck(name, dtype, **options):
     inputs = [x.detach().to(dtype if at < 3 else x.dtype).requires_grad_() for at, x in enumerate(inputs())]
     if name == "causal_conv1d":
         inputs[3] = inputs[3].to(dtype)
-    calls = recorded(function, inputs)
+    calls = [call for call in recorded(function, inputs) if not call[0].name().startswith("rudac::_")]
     assert [op.name().endswith("_backward") for op, _, _ in calls[:2]] == [False, True]
     for at, (op, args, kwargs) in enumerate(calls[:2]):
-        args = [x.detach().requires_grad_(at == 0) if isinstance(x, torch.Tensor) else x for x in args]
+        args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+        for x in args:
+            if isinstance(x, torch.Tensor) and x.is_floating_point():
+                x.requires_grad_(at == 0)
         torch.library.opcheck(op, args, kwargs, **options)
 
 

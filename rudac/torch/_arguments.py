@@ -11,8 +11,6 @@ from torch.autograd import forward_ad
 from rudac.errors import ArgumentError
 
 _WORD = 1 << 64
-#: A schema has no type for a function, so a `score_mod` travels as its key here.
-SCORE_MODS: dict[int, Any] = {}
 
 
 def require(condition: Any, message: str) -> None:
@@ -103,18 +101,3 @@ def dropout_seed(dropout: float, seed: int | None, device: torch.device) -> Tens
     if seed is not None:
         return torch.tensor(signed(seed, "seed"), dtype=torch.int64, device=device)
     return torch.randint(_WORD // 2 - 1, (), dtype=torch.int64, device=device) if dropout else None
-
-
-def _enrol(score_mod: Any) -> None:
-    SCORE_MODS[id(score_mod)] = score_mod
-
-
-# What `torch.compiler.assume_constant_result` sets, without the seconds that it takes to import the compiler.
-_enrol._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def score_mod_key(score_mod: Any) -> int | None:
-    if score_mod is None:
-        return None
-    _enrol(score_mod)
-    return id(score_mod)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rudac import ops
 from rudac.runtime.teams import following_torch
-from rudac.torch._arguments import SCORE_MODS, require, unsigned, wide_type
+from rudac.torch import _score_mods
+from rudac.torch._arguments import require, unsigned, wide_type
 
 _RUDAC = torch.ops.rudac
 _KERNELS: dict[str, Callable[..., Any]] = {}
@@ -74,6 +75,8 @@ def _differentiate(name: str, op: Any, gradients: Callable[..., dict[str, Any]],
         ctx.tensor_names, ctx.others = list(tensors), {key: values[key] for key in values.keys() - tensors.keys()}
         ctx.save_for_backward(*tensors.values())
         ctx.set_materialize_grads(False)
+        # Its key alone would not keep it alive for the backward pass.
+        ctx.score_mod = _score_mods.find(values.get("score_mod"))
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = dict(zip(names, ctx.needs_input_grad, strict=False))
@@ -105,6 +108,7 @@ _ATTENTION = (
     " Tensor? seed=None, SymInt offset=0, int? score_mod=None"
 )
 _SLOPES = "Tensor? alibi_slopes=None"
+_DIGEST = "Tensor? score_mod_digest=None"
 #: The tensors whose gradients cost a pass of their own, and the options that ask for those.
 _ON_REQUEST = {"bias": "bias_grad", "alibi_slopes": "alibi_grad"}
 
@@ -114,12 +118,14 @@ def _options(
 ) -> dict[str, Any]:
     require(seed is not None or not others["dropout"], "'dropout' needs a 'seed'")
     require(seed is None or (seed.numel() == 1 and seed.dtype == torch.int64), "'seed' must hold one int64")
-    require(score_mod is None or score_mod in SCORE_MODS, "'score_mod' must be given through rudac.torch.ops.attention")
+    function, digest = _score_mods.find(score_mod), others.pop("score_mod_digest")
+    if function and digest is not None:
+        _score_mods.require_unchanged(function, others["q"], digest.item())
     return others | {
         "window": (window_left, window_right),
         "seed": 0 if seed is None else unsigned(seed.item()),
         "offset": unsigned(offset),
-        "score_mod": None if score_mod is None else SCORE_MODS[score_mod],
+        "score_mod": function,
     }
 
 
@@ -161,17 +167,27 @@ def _attention_gradients(arguments: Any, needs: Any, grad: Tensor | None, grad_l
 
 _differentiate(
     "attention",
-    _define("attention", f"Tensor q, Tensor k, Tensor v, {_ATTENTION}, {_SLOPES}", 2, _attention_fake, _attention),
+    _define(
+        "attention", f"Tensor q, Tensor k, Tensor v, {_ATTENTION}, {_SLOPES}, {_DIGEST}", 2, _attention_fake, _attention
+    ),
     _attention_gradients,
     keeps=("out", "lse"),
 )
 _define(
     "attention_backward",
     f"Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ATTENTION}, bool bias_grad=False,"
-    f" {_SLOPES}, bool alibi_grad=False",
+    f" {_SLOPES}, bool alibi_grad=False, {_DIGEST}",
     5,
     _attention_backward_fake,
     _attention_backward,
+)
+# The digest is a tensor, so that a compiled graph takes a new one in each call, and its backward pass finds the same.
+_define(
+    "_score_mod_digest",
+    "Tensor q, int score_mod",
+    1,
+    lambda call: call.q.new_empty((), dtype=torch.int64),
+    lambda q, score_mod: q.new_tensor(_score_mods.digest(_score_mods.find(score_mod), q), dtype=torch.int64),
 )
 
 

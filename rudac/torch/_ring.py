@@ -15,6 +15,7 @@ from torch import Tensor
 from rudac import ops
 from rudac.errors import ArgumentError
 from rudac.runtime.teams import following_torch
+from rudac.torch import _score_mods
 from rudac.torch._arguments import autocast, dropout_seed, number, require, require_tensors, sides, unsigned
 from rudac.torch._peers import Ring
 
@@ -69,7 +70,8 @@ class _RingAttention(torch.autograd.Function):
             for arguments in plan.steps(keys):
                 ops.attention_step(state, **queries, **arguments)
             out, _ = ops.attention_finish(state)
-        ctx.plan, ctx.names = plan, names
+        ctx.plan, ctx.names, score_mod = plan, names, plan.options["score_mod"]
+        ctx.digest = score_mod and _score_mods.digest(score_mod, queries["q"])
         # These stand for `lse`, which would lose the sums of rows that a `score_mod` hides with a huge number.
         ctx.save_for_backward(out, state[..., -2:].clone(), *tensors)
         return out.to(queries["q"].dtype)
@@ -80,6 +82,8 @@ class _RingAttention(torch.autograd.Function):
         plan, (out, lse, *tensors) = ctx.plan, ctx.saved_tensors
         queries, keys = _split(dict(zip(ctx.names, tensors, strict=True)))
         with plan.running():
+            if ctx.digest is not None:
+                _score_mods.require_unchanged(plan.options["score_mod"], queries["q"], ctx.digest)
             dq = out.new_zeros(queries["q"].shape)
             arrival: Callable[[], Shard] = dict
             for step, arguments in enumerate(plan.steps(keys)):

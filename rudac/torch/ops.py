@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rudac.torch import _arguments, _library
+from rudac.torch import _arguments, _library, _score_mods
 from rudac.torch._arguments import number
 
 __all__ = [
@@ -57,6 +57,10 @@ def attention(
     _arguments.optional_tensors(mask=mask, bias=bias, q_documents=q_documents, k_documents=k_documents)
     _arguments.optional_tensors(q_positions=q_positions, k_positions=k_positions, alibi_slopes=alibi_slopes)
     scale, softcap, dropout = number(scale, "scale"), number(softcap, "softcap"), number(dropout, "dropout")
+    key, digest = _score_mods.key_of(score_mod), None
+    if key is not None and torch.is_grad_enabled():
+        if any(x is not None and x.requires_grad for x in (q, k, v, bias, alibi_slopes)):
+            digest = _library.invoke("_score_mod_digest", q.detach(), key)
     out, lse = _library.invoke(
         "attention",
         *_arguments.autocast(q, k, v),
@@ -64,8 +68,7 @@ def attention(
         *(layout, scale, bool(causal), align),
         *_arguments.sides((None, None) if window is None else window, "window"),
         *(softcap, dropout, _arguments.dropout_seed(dropout, seed, q.device), _arguments.signed(offset, "offset")),
-        _arguments.score_mod_key(score_mod),
-        alibi_slopes,
+        *(key, alibi_slopes, digest),
     )
     return (out, lse) if return_lse else out
 
