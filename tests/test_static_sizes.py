@@ -91,6 +91,19 @@ def test_the_length_of_a_slice_at_a_run_time_place():
     assert (x == 1).all()
 
 
+def test_a_loop_may_carry_the_length_of_a_slice():
+    @rd.program
+    def scan(x: Tensor[f32]):
+        state = 0 * x[:4]
+        for at in range(0, len(x), 4):
+            state = x[at : at + 4] + plus_width(state).sum()
+        return plus_width(state)
+
+    assert run(scan, ones(8)).tolist() == [1 + 4 * (17 + 4) + 4] * 4
+    with pytest.raises(rd.ArgumentError, match="cut short"):
+        run(scan, ones(7))
+
+
 @pytest.mark.parametrize("name", ["interpret", "cpu"])
 def test_a_kernel_faults_if_a_slice_is_not_as_long_as_it_was_compiled_for(name):
     @rd.launch

@@ -50,8 +50,8 @@ class _Examples:
     """What values are in the call being compiled. The parameters that decide this are pinned."""
 
     def __init__(self, whole_slices: bool = False) -> None:
-        #: Whether a slice at a run-time place may be taken to be clear of its tensor's ends, and whether one was.
-        self.whole_slices, self.has_guessed = whole_slices, False
+        #: Whether a slice at a run-time place may be taken to be clear of its tensor's ends, and the lengths that were.
+        self.whole_slices, self.guessed = whole_slices, set[Value]()
         #: What loops that are still being traced carry, and is taken to be what it was on their first trip.
         self.assumed: set[Value] = set()
         self.found: dict[Value, Value | None] = {}
@@ -91,7 +91,7 @@ class _Examples:
             raise _Varies
         if self.whole_slices and value in trace.slices and None in map(self.attempt, op.args):
             length = constant(self.whole_length(value))
-            self.has_guessed = True
+            self.guessed.add(value)
             return length
         return fold(op.name, [*map(self.of, op.args)], value.dtype) or constant(0, value.dtype)
 
@@ -140,7 +140,8 @@ class _Trip(_Examples):
     """The values of a finished loop on its first trip, or on the one after `previous`."""
 
     def __init__(self, outer: _Examples, loop: Op, previous: "_Trip | None") -> None:
-        super().__init__()
+        super().__init__(outer.whole_slices)
+        self.guessed = outer.guessed
         self.outer, self.loop, self.previous = outer, loop, previous
         self.index, *self.params = loop.regions[0].params
         self.yields = loop.regions[0].yields[1:]
@@ -172,15 +173,30 @@ def _note(examples: _Examples, value: Value, location: Location | None) -> None:
         current().assumed.setdefault(param, (value, location))
 
 
+def _check_guess(value: Value, guess: Value) -> None:
+    holds = builder().apply("eq", value, guess)
+    problem = "code is specialised on the length of a slice, which the end of its tensor has cut short"
+    if in_program():
+        builder().emit("require", [holds], message=problem)
+    else:
+        builder().emit("check", [holds], problem=problem)
+
+
 def confirm_steady(loop: Op) -> None:
     """Refuse a finished loop if code in it was specialised on something that it changes."""
     trace = current()
-    for at, param in enumerate(loop.regions[0].params[1:]):
+    (body,) = loop.regions
+    for at, param in enumerate(body.params[1:]):
         if param in trace.assumed:
-            examples = _Examples()
+            examples = _Examples(whole_slices=True)
             if not _Trip(examples, loop, None).is_steady(at):
                 raise _refusal(*trace.assumed[param])
             _note(examples, *trace.assumed[param])
+            if examples.guessed:
+                ending = body.ops.pop()
+                with builder().inside(body):
+                    _check_guess(ending.args[1 + at], param)
+                body.ops.append(ending)
 
 
 def longest(size: Value) -> int | None:
@@ -205,11 +221,6 @@ def static(value: Any) -> Any:
     if (example := examples.attempt(value)) is None:
         raise _refusal(value)
     _note(examples, value, builder().location)
-    if examples.has_guessed:
-        holds = builder().apply("eq", value, example)
-        problem = "code is specialised on the length of a slice, which the end of its tensor has cut short"
-        if in_program():
-            builder().emit("require", [holds], message=problem)
-        else:
-            builder().emit("check", [holds], problem=problem)
+    if examples.guessed:
+        _check_guess(value, example)
     return example.const

@@ -94,7 +94,9 @@ class NumberWriter(Writer):
 
     def of_elements(self):
         # A quotient by a power of two may be taken in f32, and none of these is one.
-        return self.combined(lambda: self.pick(self.literal, self.size)(), lambda: self.pick("long[i]", "(word[i] / 7)"))
+        return self.combined(
+            lambda: self.pick(self.literal, self.size)(), lambda: self.pick("long[i]", "(word[i] / 7)")
+        )
 
     def of_anything(self):
         leaves = self.literal, self.size, self.choice, self.of_sizes, self.of_elements, lambda: "(i + 1)"
