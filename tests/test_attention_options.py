@@ -214,12 +214,13 @@ def test_streamed_rows_of_a_huge_bias_need_the_state():
 
 
 @pytest.mark.parametrize("queries", [3, 70])
-def test_slopes_equal_their_bias(op_device, queries):
+@pytest.mark.parametrize("device", ["interpret", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_slopes_equal_their_bias(device, queries):
     arrays = normal(*[(2, queries, 4, SIZE)] * 2, *[(2, 130, 2, SIZE)] * 2)
     slopes, options = np.float32([[0.5, 0.1, 0, 0.02], [0.01, 1, 0.2, 0.3]]), {"align": "bottom_right"}
     distances = abs(np.arange(queries)[:, None] + 130 - queries - np.arange(130))
     *wanted, dbias = plain(*arrays, float, bias=-slopes[..., None, None] * distances, **options)
-    options |= {"alibi_slopes": slopes, "device": op_device}
+    options |= {"alibi_slopes": slopes, "device": device}
     saved = ops.attention(*arrays[1:], **options, return_lse=True)
     *found, dslopes = *saved, *ops.attention_backward(*arrays, *saved, **options, alibi_grad=True)
     for ours, theirs in zip(found, wanted, strict=True):

@@ -49,6 +49,16 @@ def results(groups):
             assert_equals_one_call(group, counts, counts[::-1], documents, causal=True, dropout=0.25)
 
 
+@rd.func
+def hiding_early_rows(score, b, h, i, j):
+    return score - 1e30 if i < 3 else score
+
+
+def hidden_rows(groups):
+    if groups[0] != dist.GroupMember.NON_GROUP_MEMBER:
+        assert_equals_one_call(groups[0], [2, 4], [5, 3], score_mod=hiding_early_rows)
+
+
 def more_results(groups):
     order = torch.randperm(TOKENS, generator=torch.Generator().manual_seed(0))[None]
     for group, counts in zip(groups, ([17, 7], [5, 3, 16]), strict=False):
@@ -65,6 +75,8 @@ def refusals(groups):
     for change in ({"causal": odd}, {"v": v[:, odd:]}, {"q": q[..., : 4 - odd, :]}, {"dropout": 2.0}):
         with pytest.raises(rd.ArgumentError):
             ring_attention(**{"q": q, "k": k, "v": v, **change})
+    with pytest.raises(rd.ArgumentError, match="needs a gradient" if odd else "rank 1 refused"):
+        ring_attention(q, k, v, scale=torch.tensor(0.5, requires_grad=odd))
     with pytest.raises(rd.ArgumentError, match="disagree"), torch.set_grad_enabled(odd):
         ring_attention(q, k, v)
     dist.barrier()
@@ -117,7 +129,7 @@ def host(folder, device, *scenarios):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "interpret results refusals death",
+        "interpret results hidden_rows refusals death",
         pytest.param("cpu results more_results stall", marks=pytest.mark.slow),
     ],
 )
