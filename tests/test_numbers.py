@@ -81,6 +81,14 @@ def cancelling(x, n):
     return n / 3 - 566666667, 1 - rate, x[0] * (n * 1e-9 - 1.7), int(n / 2) % 10, rate > 0.99989999, n / 7 > 242857142.9
 
 
+def test_choices_that_f32_cannot_tell_apart():
+    @rd.func
+    def close(x, n):
+        return (((1e-9 if n < 0 else 2e-9 if x[0] > 0 else 3e-9) + 1 - 1) * 1e9,)
+
+    assert results(close, np.float32([1]), 0, 1, np.float32)[0] == np.float32(close([1], 0)[0])
+
+
 def test_sizes_and_choices_are_exact_even_in_an_f32_kernel(device, features):
     x, wanted = np.float32([1]), np.float32(cancelling([1.0], LATE + 1))
     assert_array_equal(results(cancelling, x, LATE + 1, 6, np.float32, device), wanted)

@@ -54,15 +54,17 @@ def by_cases(compute: Callable[..., Value], operands: Sequence[Value]) -> Value:
     """`compute(*operands)`, as a choice between constants if each operand is one. It may then lack their shape."""
     cases = [choices(operand) for operand in operands]
     at = next((at for at, operand in enumerate(operands) if operand.const is None), None)
-    if at is None or not 0 < math.prod(map(len, cases)) <= _MAX_CASES or not _are_distinct(cases[at]):
+    if at is None or not 0 < math.prod(map(len, cases)) <= _MAX_CASES:
         return compute(*operands)
     chosen, apply = operands[at], builder().apply
 
     def result_for(case: Value) -> Value:
         return by_cases(compute, [case if operand is chosen else operand for operand in operands])
 
-    if chosen.op and chosen.op.name == "select" and all(arm.const is not None for arm in chosen.op.args[1:]):
+    if chosen.op and chosen.op.name == "select" and any(arm.const is not None for arm in chosen.op.args[1:]):
         return apply("select", chosen.op.args[0], *map(result_for, chosen.op.args[1:]))
+    if not _are_distinct(cases[at]):
+        return compute(*operands)
     result, tag = result_for(cases[at][0]), _tag(chosen)
     for case in cases[at][1:]:
         result = apply("select", apply("eq", tag, _tag(case)), result_for(case), result)
