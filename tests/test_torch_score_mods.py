@@ -81,6 +81,62 @@ def test_a_compiled_function_tells_closures_apart():
         assert_gradient(out, x, gain)
 
 
+def test_one_graph_holds_several():
+    mods, x = [times(0.5), times(2.0)], sample().detach()
+    compiled = torch.compile(lambda x: [attend(x, mod) for mod in mods], fullgraph=True, backend="eager", dynamic=True)
+    torch.testing.assert_close(compiled(x), [(gain * x @ x.mT).softmax(-1) @ x for gain in (0.5, 2.0)])
+
+
+GAIN = 1.0
+
+
+class Layer(torch.nn.Module):
+    """It keeps its gain in the place that `how` names."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.gain, self.calls, gain = how, 1.0, 0, 1.0
+
+        def set_cell(value):
+            nonlocal gain
+            gain = value
+
+        def read():
+            return {"global": GAIN, "item": SETTINGS["gain"], "attribute": self.gain, "cell": gain}[how]
+
+        @rd.func
+        def score_mod(score, b, h, i, j):
+            return score * read()
+
+        self.set_cell, self.score_mod = set_cell, score_mod
+
+    def forward(self, x, gain):
+        global GAIN
+        self.calls += 1
+        if gain is None:
+            pass
+        elif self.how == "global":
+            GAIN = gain
+        elif self.how == "item":
+            SETTINGS["gain"] = gain
+        elif self.how == "attribute":
+            self.gain = gain
+        else:
+            self.set_cell(gain)
+        return attend(x, self.score_mod)
+
+
+@pytest.mark.parametrize("how", ["global", "item", "attribute", "cell"])
+def test_it_sees_what_compiled_code_has_just_changed(how, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "gain", 1.0)
+    torch.compiler.reset()
+    layer, x = Layer(how), sample().detach()
+    found = torch.compile(lambda x: (layer(x, 0.5), layer(x, 2.0)), backend="eager")(x)
+    torch.testing.assert_close(found, [(gain * x @ x.mT).softmax(-1) @ x for gain in (0.5, 2.0)])
+    # A change to anything else does not break the graph.
+    torch.testing.assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x, None), found[1])
+
+
 def test_a_recorded_graph_keeps_its_own():
     graph, x = make_fx(lambda x: attend(x, times(0.5)))(sample().detach()), sample().detach()
     gc.collect()

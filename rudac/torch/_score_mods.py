@@ -18,6 +18,7 @@ from rudac.jit.kernel import Kernel, device_for
 from rudac.runtime import sections
 from rudac.runtime.operands import operand
 from rudac.torch._arguments import require
+from rudac.torch._deferred import has_deferred_changes
 
 _keys: WeakKeyDictionary[Func, int] = WeakKeyDictionary()
 _by_key: WeakValueDictionary[int, Func] = WeakValueDictionary()
@@ -53,6 +54,8 @@ def key_of(score_mod: Any) -> int | None:
             "torch.export cannot carry a 'score_mod', which is Python of this process",
             "pass a 'bias', or make an artifact of attention with rd.compile",
         )
+    if torch.compiler.is_dynamo_compiling() and has_deferred_changes(score_mod):
+        torch._dynamo.graph_break()  # The compiled code changes something that the score_mod reads.
     return _enrol(score_mod, id(score_mod), torch.compiler.is_compiling())
 
 
