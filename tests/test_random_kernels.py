@@ -57,6 +57,11 @@ def test_the_rules_for_numbers_agree_with_cpython(seed, name):
     check("numbers", seed, name)
 
 
+@pytest.mark.parametrize(("seed", "name"), [*((seed, "interpret") for seed in range(6)), (0, "cpu")])
+def test_programs_agree_with_numpy(seed, name):
+    check("program", seed, name)
+
+
 def test_a_failure_shrinks_to_its_cause():
     from random_kernels.search import drawn, shrunk
 

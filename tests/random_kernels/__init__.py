@@ -6,9 +6,16 @@ A kernel is the text of a module, whose `run(device)` launches it and returns it
 
 from .number_rules import NumberWriter
 from .plain import PlainWriter
+from .programs import ProgramWriter
 from .tiles import TileWriter
 from .units import UnitWriter
 
-WRITERS = {"unit": UnitWriter, "tile": TileWriter, "plain": PlainWriter, "numbers": NumberWriter}
+WRITERS = {
+    "unit": UnitWriter,
+    "tile": TileWriter,
+    "plain": PlainWriter,
+    "numbers": NumberWriter,
+    "program": ProgramWriter,
+}
 #: The kinds whose oracle is their own `run_in_python()`. For the others it is the interpreter.
-JUDGED_IN_PYTHON = ("plain", "numbers")
+JUDGED_IN_PYTHON = ("plain", "numbers", "program")
