@@ -96,7 +96,8 @@ class Spreads:
         """Widen what is known of a value that takes one of several, chosen at `level`. Returns whether that changed."""
         old = self._known.get(value)
         spreads = (old, *spreads) if old else spreads
-        gaps = [np.unique(spread.table - spreads[0].table) for spread in spreads] if value.dtype is I64 else [[0, 1]]
+        # The difference may wrap, of which the operator warns for scalars.
+        gaps = [np.unique(np.subtract(x.table, spreads[0].table)) for x in spreads] if value.dtype is I64 else [[0, 1]]
         if level < Level.UNIT and all(len(gap) == 1 for gap in gaps):
             multiple = _multiple(*(spread.multiple for spread in spreads), *(int(gap[0]) for gap in gaps))
             new = Spread(max(level, *(spread.level for spread in spreads)), spreads[0].table, multiple)
