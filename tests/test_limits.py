@@ -10,6 +10,7 @@ from mutants import arguments, compile_for, define, watchdog
 import rudac as rd
 from rudac import Array, Comptime, Mut
 from rudac.dsl import statements
+from rudac.lower import budget
 
 TARGETS = ["cpu", "vulkan:plane32", "cuda:sm_80"]
 CPUS = [f"cpu:{name}" for name in rd.runtime.devices.CPU_FEATURES]
@@ -125,6 +126,45 @@ def test_the_tracer_has_a_limit(limit):
     lower(under)
     for at, body in enumerate(past):
         refusal(message, body, TARGETS[at % len(TARGETS)])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("most", [4000, pytest.param(budget.FUNCTION_SIZE, marks=pytest.mark.slow)])
+def test_a_kernel_has_limited_instructions(most, target, monkeypatch):
+    monkeypatch.setattr(budget, "FUNCTION_SIZE", most)
+    lower(unrolled(most // 80, body="out[0, _] += 1"), target)
+    folding = unrolled(most // 20, body="t -= t.sum(axis=1, keepdims=True)")
+    for body in (
+        unrolled(most // 20, body="out[0, _] += x[_, n]"),
+        f"t = x.load((0, 0), (256, 256))\n{folding}\nout.store((0, 0), t)",
+    ):
+        with pytest.raises(rd.CompileError, match=f"kernel 'subject' comes to more than {most:,} instructions"):
+            lower(body, target)
+
+
+@pytest.mark.parametrize("limit", ["FUNCTION_SIZE", "MODULE_SIZE"])
+def test_a_program_has_limited_instructions_unless_the_user_allows_more(limit, monkeypatch):
+    program = kernel(unrolled(20, body="out += _"), "program")
+    monkeypatch.setattr(budget, limit, 2000)
+    with pytest.raises(rd.CompileError, match="program 'subject' comes to more than 2,000 instructions"):
+        compile_for(program, {}, "cpu")
+    monkeypatch.setenv("RUDAC_CODE_LIMIT", "many")
+    with pytest.raises(rd.CompileError, match="RUDAC_CODE_LIMIT must be"):
+        compile_for(program, {}, "cpu")
+    monkeypatch.setenv("RUDAC_CODE_LIMIT", "20")
+    compile_for(program, {}, "cpu")
+
+
+def test_a_long_row_of_branches_keeps_what_a_loop_carries():
+    body = "a, b = 0, 1\nfor _ in range(n):\n" + textwrap.indent(
+        unrolled(150, body="a, b = b, (a + b + ids[1]) % 1000"), " "
+    )
+    x, out, ids, n = arguments()
+    a, b = 0, 1
+    for _ in range(150 * n):
+        a, b = b, (a + b + int(ids[1])) % 1000
+    kernel(body + "\nids[0] = a")(x, out, ids, n, cubes=1)
+    assert ids[0] == a
 
 
 @pytest.mark.parametrize("most", [1000, pytest.param(statements.MAX_STATEMENTS, marks=pytest.mark.slow)])

@@ -9,6 +9,7 @@ from rudac.lower.gpu.cuda import CudaKernel
 from rudac.lower.gpu.hip import HipKernel
 from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.gpu.vulkan import VulkanKernel
+from rudac.lower.mlir import Code
 from rudac.lower.targets import TARGETS
 
 _FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
@@ -35,7 +36,7 @@ def executable_target(machine: Machine) -> str:
     )
 
 
-def kernel_function(launch: Op, interface: Interface, machine: Machine) -> tuple[str, str]:
+def kernel_function(launch: Op, interface: Interface, machine: Machine) -> tuple[str, Code]:
     """The function's attribute, which keeps IREE's own code generation away, and its body."""
     units, shape = launch.attrs.get("units"), ""
     if not machine.is_gpu:

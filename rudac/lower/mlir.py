@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rudac.ir.dtypes import BOOL, I64, UNSIGNED, DType
+from rudac.lower import budget
 
 POINTER = DType("!llvm.ptr", "p", 64)
 #: The attributes of a loop that LLVM must not unroll.
 ROLLED = "{loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
+_CONTROL_OPS_IN_A_ROW = 64
 
 
 def type_name(dtype: DType, lanes: int = 0) -> str:
@@ -159,8 +162,23 @@ def fma(a: Register, b: Any, c: Any) -> Register:
     return a.apply("math.fma", b, c) if a.dtype.is_float else a * b + c
 
 
+@dataclass
+class _OpenBlock:
+    """How many loops and branches a block has so far, and the lines that open the regions with the rest of it."""
+
+    control_ops: int = 0
+    nests: list[int] = field(default_factory=list)
+
+
+def _nest(results: Sequence[Register]) -> str:
+    header = f"{names(results)} = scf.execute_region -> ({_types(results)})" if results else "scf.execute_region"
+    return f"{header} no_inline {{"
+
+
 class Code:
     """The body of one function. Loops carry a `state` list, whose items they replace on the way in and out."""
+
+    nests_long_blocks, control_flow_weight = True, 1
 
     def __init__(self, flush_denormals: bool = False) -> None:
         #: Whether the maths may take denormal numbers to be zero, and give zero for them.
@@ -169,15 +187,23 @@ class Code:
         self._constants: dict[str, str] = {}
         self._numbers = itertools.count()
         self._indent = ""
+        self._blocks = [_OpenBlock()]
+        self.size, self._limit = 0, budget.scaled(budget.FUNCTION_SIZE)
 
     def __str__(self) -> str:
         constants = (f"{name} = arith.constant {text}" for text, name in self._constants.items())
-        return "\n".join([*constants, *self._lines])
+        return "\n".join([*constants, *self._lines, *["scf.yield }"] * len(self._blocks[0].nests)])
 
     def fresh(self, dtype: DType, lanes: int = 0) -> Register:
         return Register(self, f"%v{next(self._numbers)}", dtype, lanes)
 
+    def grow(self, size: int) -> None:
+        self.size += size
+        if self.size > self._limit:
+            raise budget.TooLarge(self._limit)
+
     def emit(self, text: str, results: Sequence[Any] = ()) -> None:
+        self.grow(1)
         self._lines.append(f"{self._indent}{names(results)}{' = ' if results else ''}{text}")
 
     def value(self, text: str, dtype: DType, lanes: int = 0) -> Register:
@@ -190,7 +216,9 @@ class Code:
         return self.value(text, POINTER).name
 
     def to_index(self, number: int | Register) -> str:
-        return self.handle(f"arith.index_cast {self.integer(number)} : i64 to index")
+        if isinstance(number, int):
+            return self._constants.setdefault(f"{number} : index", f"%c{len(self._constants)}")
+        return self.handle(f"arith.index_cast {number} : i64 to index")
 
     def from_index(self, text: str) -> Register:
         return self.value(f"arith.index_castui {self.handle(text)} : index to i64", I64)
@@ -213,10 +241,29 @@ class Code:
     def _region(self, opening: str, results: Sequence[Register], yielded: Sequence[Register]) -> Iterator[None]:
         self.emit(f"{opening} {{", results)
         self._indent += "  "
+        self._blocks.append(_OpenBlock())
         yield
-        self.emit(f"scf.yield {names(yielded)} : {_types(yielded)}" if yielded else "scf.yield")
+        for header in reversed(self._blocks.pop().nests):
+            self._end_region(yielded)
+            yielded = self._like(yielded)
+            self._lines[header] = _nest(yielded)
+        self._end_region(yielded)
         self._indent = self._indent[:-2]
-        self.emit("}")
+
+    def _end_region(self, yielded: Sequence[Register]) -> None:
+        self.emit(f"scf.yield {names(yielded)} : {_types(yielded)}" if yielded else "scf.yield")
+        self._lines.append(f"{self._indent[:-2]}}}")
+
+    def _start_control_flow(self, size: int) -> None:
+        """MLIR lowers a loop or a branch by moving all that follows it in its block, which takes quadratic time and
+        memory. So now and then the rest of a block goes into a region of its own.
+        """
+        self.grow(size * self.control_flow_weight)
+        block = self._blocks[-1]
+        block.control_ops += 1
+        if self.nests_long_blocks and block.control_ops % _CONTROL_OPS_IN_A_ROW == 0:
+            block.nests.append(len(self._lines))
+            self.emit(_nest([]))
 
     def _like(self, registers: Sequence[Register]) -> list[Register]:
         return [self.fresh(register.dtype, register.lanes) for register in registers]
@@ -230,6 +277,7 @@ class Code:
         state: list[Register] | None = None,
         attributes: str = "",
     ) -> Iterator[Register]:
+        self._start_control_flow(budget.LOOP)
         state = [] if state is None else state
         index, params, results = self.fresh(I64), self._like(state), self._like(state)
         bindings = names([f"{param} = {first}" for param, first in zip(params, state, strict=True)])
@@ -244,6 +292,7 @@ class Code:
     @contextmanager
     def repeat(self, state: list[Register]) -> Iterator[None]:
         """A loop that runs while the first item of its state holds."""
+        self._start_control_flow(budget.LOOP)
         tested, params, results, types = self._like(state), self._like(state), self._like(state), _types(state)
         bindings = names([f"{param} = {first}" for param, first in zip(tested, state, strict=True)])
         test = f"{{ scf.condition({tested[0]}) {names(tested)} : {types} }}"
@@ -255,11 +304,13 @@ class Code:
 
     @contextmanager
     def when(self, condition: Register) -> Iterator[None]:
+        self._start_control_flow(budget.BRANCH)
         with self._region(f"scf.if {condition}", [], []):
             yield
 
     def branch(self, condition: Register, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Register]:
         """Each arm returns a list of registers, or None."""
+        self._start_control_flow(budget.BRANCH)
         header = len(self._lines)
         for opening, arm in (("", then), ("else", otherwise)):
             yielded: list[Register] = []

@@ -1,5 +1,6 @@
 """The MLIR module of a program: its kernels and entry points for each target, and its description."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from textwrap import indent
@@ -9,6 +10,7 @@ from rudac.ir.core import Op, Program
 from rudac.ir.dtypes import BOOL, DType
 from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
+from rudac.lower import budget
 from rudac.lower.backends import executable_target, kernel_function
 from rudac.lower.batches import declarations
 from rudac.lower.dispatch import Interface
@@ -54,13 +56,25 @@ class _Kernels:
     def __init__(self) -> None:
         self.interfaces: list[Interface] = []
         self._names: list[str] = []
+        self._sizes: Counter[Machine] = Counter()
         self._variants: dict[Machine, list[Kernel]] = {}
+
+    def grow(self, machine: Machine, size: int) -> None:
+        """Count code towards the limit on one target's part of the module."""
+        self._sizes[machine] += size
+        if self._sizes[machine] > (limit := budget.scaled(budget.MODULE_SIZE)):
+            raise budget.TooLarge(limit)
 
     def export(self, machine: Machine, launch: Op, interface: Interface) -> str:
         """Launches that come to the same code share it."""
         self.interfaces.append(interface)
         kernels = self._variants.setdefault(machine, [])
-        if (kernel := (interface.layout, *kernel_function(launch, interface, machine))) not in kernels:
+        with budget.refusing(f"the kernel '{launch.attrs['name']}'", launch.location):
+            attribute, code = kernel_function(launch, interface, machine)
+        if (kernel := (interface.layout, attribute, str(code))) in kernels:
+            self.grow(machine, code.size // budget.REPEAT_DISCOUNT)
+        else:
+            self.grow(machine, code.size + budget.KERNEL)
             kernels.append(kernel)
         if len(kernels) > len(self._names):
             label = "".join(letter for letter in launch.attrs["name"] if letter.isascii() and letter.isalnum())
@@ -122,7 +136,9 @@ def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function
 def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
     kernels, machines, branches = _Kernels(), [part.machine for part in parts], []
     for program, machine, faults in parts:
-        entries = entry_points(program, signature, machine, partial(kernels.export, machine), faults, dense)
+        with budget.refusing(f"the program '{program.name}'"):
+            entries = entry_points(program, signature, machine, partial(kernels.export, machine), faults, dense)
+            kernels.grow(machine, sum(function.body.size for function in entries.values()))
         branches += [_text(f"{name}${machine.driver}", function) for name, function in entries.items()]
     if len(parts) > 1:
         entries = {name: _chooser(name, function, machines) for name, function in entries.items()}

@@ -94,6 +94,10 @@ def _from_word(word: Register, dtype: DType) -> Register:
 class HostCode(Code):
     """Loops and branches carry only i64 and buffers. IREE's jumps corrupt an f64, and values of mixed widths."""
 
+    nests_long_blocks = False
+    #: IREE follows every buffer through every block.
+    control_flow_weight = 3
+
     def _mark(self) -> None:
         """An instruction that does nothing, and is like no other."""
         self.emit(f'"vm.trace"() {{event_name = "{len(self._lines)}"}} : () -> ()')

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rudac.ir.dtypes import BOOL, I64, U8, U16, DType, accumulator
+from rudac.lower import budget
 from rudac.lower.arithmetic import decode, encode
 from rudac.lower.mlir import POINTER, Code, Register, names, type_name
 
@@ -119,6 +120,8 @@ class Window:
     def _access(self, name: str, operands: list[Register], lanes: int | None = None) -> Any:
         """With `lanes`, the instruction reads so many elements."""
         code, stored = self.pointer.code, _stored_as(self.dtype)
+        if "masked" in name:
+            code.grow(budget.GATHER if name.endswith(("gather", "scatter")) else budget.MASKED_ACCESS)
         result = "()" if lanes is None else type_name(stored, lanes)
         types = f"({names([operand.type for operand in operands])}) -> {result}"
         text = f'"llvm.{name}"({names(operands)}) <{{alignment = {stored.itemsize}}}> : {types}'

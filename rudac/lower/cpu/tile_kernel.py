@@ -27,11 +27,11 @@ class _TileKernel(Tiles):
             strides = tuple(arrangement(tile.type, self.width)[0])
             self.windows[tile] = Window(pointers[offset], tile.dtype, strides, padded=True)
 
-    def emit(self) -> str:
+    def emit(self) -> Code:
         for cube in self.worker.cubes():
             self.cube = cube
             self.block(self.body)
-        return str(self.code)
+        return self.code
 
     def op(self, op: Op) -> None:
         if not is_inline(op):
@@ -89,5 +89,5 @@ class _TileKernel(Tiles):
     emit_reduce, emit_cumsum, emit_relayout = axes.reduction, axes.running_sum, axes.relayout
 
 
-def emit_tile_kernel(launch: Op, interface: Interface, target: Target) -> str:
+def emit_tile_kernel(launch: Op, interface: Interface, target: Target) -> Code:
     return _TileKernel(launch, interface, target).emit()

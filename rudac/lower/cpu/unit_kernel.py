@@ -201,12 +201,12 @@ class _UnitKernel(Lanes):
     def emit_atomic(self, op: Op) -> None:
         self.define(op.result, Access(self, op).update())
 
-    def emit(self) -> str:
+    def emit(self) -> Code:
         for cube in self.worker.cubes():
             self.cube = cube
             self.split(self.body)
-        return str(self.code)
+        return self.code
 
 
-def emit_unit_kernel(launch: Op, interface: Interface, target: Target) -> str:
+def emit_unit_kernel(launch: Op, interface: Interface, target: Target) -> Code:
     return _UnitKernel(launch, interface, target).emit()

@@ -9,6 +9,7 @@ from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
 from rudac.ir.faults import problem_of
 from rudac.ir.machine import Machine
 from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
+from rudac.lower import budget
 from rudac.lower.distribute import barriers, folds, overflow, products
 from rudac.lower.distribute.copies import Copies, reused_operands
 from rudac.lower.distribute.layouts import Layouts, choose_cube, contiguous_axis
@@ -152,7 +153,8 @@ def _lower(launch: Op, machine: Machine) -> bool:
     """Returns whether its shared memory fits."""
     products.fold_sums(launch.regions[0])
     for comfort in (2, 1, 0) if machine.has_matrix_units else (1, 0):
-        writer = _Kernel(launch, machine, comfort).writer
+        with budget.refusing(f"the kernel '{launch.attrs['name']}'", launch.location):
+            writer = _Kernel(launch, machine, comfort).writer
         remove_dead_code(Program(launch.attrs["name"], body := writer.builder.block))
         if fits := 4 * barriers.pack(body) <= machine.shared_bytes:
             break

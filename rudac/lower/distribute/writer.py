@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Value, constant
 from rudac.ir.dtypes import BOOL, I64, U32, DType
+from rudac.lower import budget
 from rudac.lower.distribute.layouts import Axis, Cube, Layout
 
 TRUE = constant(True, BOOL)
@@ -98,6 +99,7 @@ class Scope(NamedTuple):
 
 class Writer:
     def __init__(self, cube: Cube) -> None:
+        self._applied, self._limit = 0, budget.scaled(budget.FUNCTION_SIZE)
         self.cube, self.scopes = cube, [Scope(Builder(Block()), ChainMap(), True)]
         self.unit = self.index(self.builder.value("unit_pos", [], INDEX), cube.units - 1)
 
@@ -111,6 +113,9 @@ class Writer:
 
     def apply(self, name: str, *args: Any, dtype: DType | None = None) -> Value:
         """Python numbers take the type of the last value."""
+        self._applied += 1
+        if self._applied > budget.APPLIED_FOR_EACH_KEPT * self._limit:
+            raise budget.TooLarge(self._limit)
         like = next(arg.dtype for arg in reversed(args) if isinstance(arg, Value))
         return self.builder.apply(name, *(x if isinstance(x, Value) else constant(x, like) for x in args), dtype=dtype)
 

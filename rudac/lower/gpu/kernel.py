@@ -67,7 +67,7 @@ class GpuKernel(KernelEmitter, ABC):
     def _store(self, memref: Memref, place: Register, bits: Register) -> None:
         self.code.emit(f"memref.store {bits}, {memref.name}[{self.code.to_index(place)}] : {memref.type}")
 
-    def emit(self) -> str:
+    def emit(self) -> Code:
         x, y = (self.code.from_index(f"hal.interface.workgroup.id[{axis}] : index") for axis in (0, 1))
         self.cube = y * GRID_ROW + x
         if self.interface.can_fault:
@@ -77,7 +77,7 @@ class GpuKernel(KernelEmitter, ABC):
             if self.interface.can_fault:
                 assert self._control
                 self.report_fault(partial(self.primitive, self._control, self.code.integer(0), "min"))
-        return str(self.code)
+        return self.code
 
     def emit_for(self, op: Op) -> None:
         """A `rolled` loop has small bounds and no early exit. Unrolling it would only take registers."""

@@ -29,6 +29,8 @@ def float_modes(name: str, body: str) -> list[str]:
 class _ExactCode(Code):
     """Without `no_contraction`, a driver turns (a + b) - a into b, and skips roundings to f16."""
 
+    nests_long_blocks = False
+
     def value(self, text: str, dtype: DType, lanes: int = 0) -> Register:
         name, _, rest = text.partition(" ")
         exact = name in _FLOAT_OPS and f"{_FLOAT_OPS[name]} {rest.replace(' : ', ' {no_contraction} : ')}"
