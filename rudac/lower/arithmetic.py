@@ -7,7 +7,7 @@ from functools import partial
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator, by_name
-from rudac.lower import maths
+from rudac.lower import budget, maths
 from rudac.lower.mlir import Register, align, fma, select
 
 
@@ -77,6 +77,8 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     """As in Python and NumPy. An integer divided by zero gives 0."""
     if a.dtype.is_float:
         return _float_divmod(a, b)
+    if a.lanes or b.lanes:
+        a.code.grow(budget.BY_LANE)
     if a.dtype.kind == "u":
         safe = select(b.equals(0), 1, b)
         # On a GPU, IREE takes a remainder such as x * 7 % 7 to be 0, although the product may wrap.

@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from rudac.errors import CompileError, Location
 
 FUNCTION_SIZE, MODULE_SIZE = 80_000, 240_000
-#: What these count for, besides the instructions in them. LLVM may turn a masked access into a branch for each lane.
-BRANCH, LOOP, MASKED_ACCESS, GATHER, KERNEL = 10, 20, 30, 100, 100
+#: What these count for, besides the instructions in them.
+BRANCH, LOOP, MASKED_ACCESS, KERNEL = 10, 20, 30, 100
+#: A gather, a scatter or an integer division, which LLVM writes out for each lane.
+BY_LANE = 100
 #: A kernel that equals an earlier one is only written out again, which is so many times as fast as compiling it.
 REPEAT_DISCOUNT = 16
 #: Much of what distributing a tile kernel computes is folded or shared. Past so many times the limit, it gives up.

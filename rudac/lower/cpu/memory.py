@@ -121,7 +121,7 @@ class Window:
         """With `lanes`, the instruction reads so many elements."""
         code, stored = self.pointer.code, _stored_as(self.dtype)
         if "masked" in name:
-            code.grow(budget.GATHER if name.endswith(("gather", "scatter")) else budget.MASKED_ACCESS)
+            code.grow(budget.BY_LANE if name.endswith(("gather", "scatter")) else budget.MASKED_ACCESS)
         result = "()" if lanes is None else type_name(stored, lanes)
         types = f"({names([operand.type for operand in operands])}) -> {result}"
         text = f'"llvm.{name}"({names(operands)}) <{{alignment = {stored.itemsize}}}> : {types}'
