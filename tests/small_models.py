@@ -34,7 +34,7 @@ WIDTHS = {
     ),
     **each(
         WIDTH // HEADS,
-        """head_dim d_kv kv_channels v_head_dim qk_head_dim global_head_dim swa_head_dim attention_head_dim
+        """head_dim d_head d_kv kv_channels v_head_dim qk_head_dim global_head_dim swa_head_dim attention_head_dim
         kv_lora_rank q_lora_rank o_lora_rank index_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim
         mamba_d_state ssm_state_size state_size hidden_size_per_layer_input max_source_positions""",
     ),
@@ -57,6 +57,7 @@ IMAGES = {"image_size": IMAGE, "patch_size": 8}
 #: What a default config may leave for its user to give.
 UNSET = {"vocab_size": WORDS, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 UNSET |= {"vocabulary_map": {"<image>": WORDS - 1}, "prediction_length": 4}
+UNSET |= {"head_dim": WIDTH // HEADS, "num_key_value_heads": HEADS}
 
 
 def shrunk(given, sizes):
@@ -69,8 +70,8 @@ def shrunk(given, sizes):
             values[name] = UNSET.get(name)
         elif name == "head_dim" and name in sizes and value == given.get("qk_rope_head_dim"):
             values[name] = sizes["qk_rope_head_dim"]
-        elif name == "depths" and isinstance(value, list):
-            values[name] = [min(depth, LAYERS) for depth in value]
+        elif name in ("depths", "num_heads") and isinstance(value, list):
+            values[name] = [min(count, 2) for count in value]
         elif isinstance(value, dict):
             values[name] = shrunk(value, sizes)
         elif type(value) is int and name in sizes:

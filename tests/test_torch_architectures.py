@@ -36,11 +36,12 @@ def results(call, model):
 
 
 def attempt(call, model):
-    """The inputs are guesses, so a model without rudac may refuse them."""
+    """The inputs are guesses, so a model without rudac may refuse them, or give NaN."""
     try:
-        return results(call, model)
+        found = results(call, model)
     except Exception:
         return []
+    return [] if any(x.isnan().any() for x in found) else found
 
 
 def working_calls(model):
@@ -114,7 +115,7 @@ def assert_alike(ours, theirs, calls):
         for found, expected in zip(results(call, ours), wanted, strict=True):
             scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
             message = partial("{}: {}".format, label)
-            torch.testing.assert_close(found, expected, rtol=0, atol=2e-4 * scale, equal_nan=True, msg=message)
+            torch.testing.assert_close(found, expected, rtol=0, atol=2e-4 * scale, msg=message)
 
 
 def keeps_packed_sequences_apart(model, call):
@@ -122,7 +123,7 @@ def keeps_packed_sequences_apart(model, call):
     batch = call.keywords["batch"]
     other = batch | {"input_ids": torch.cat([batch["input_ids"][:, :4] + 1, batch["input_ids"][:, 4:]], 1)}
     first, second = (results(partial(call, batch=x), model)[0][:, 4:] for x in (batch, other))
-    return first.numel() > 0 and torch.allclose(first, second, atol=1e-5)
+    return first.numel() > 0 and first.shape == second.shape and torch.allclose(first, second, atol=1e-5)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -134,9 +135,10 @@ def test_architecture(model_type, record_property):
     default = small_models.build(kind, config, None)
     record_property("calls", list(calls))
 
+    switched = {}
     for theirs in eager, default:
         ours = copy.deepcopy(theirs)
-        reported = accelerate(ours).get("attention", [])
+        reported = switched[theirs] = accelerate(ours).get("attention", [])
         record_property("reported", len(reported))
         with watching(ours, reported):
             assert_alike(ours, theirs, calls)
@@ -144,8 +146,9 @@ def test_architecture(model_type, record_property):
     try:
         named = small_models.build(kind, config, "rudac")
     except rd.ArgumentError:
-        assert not reported
+        assert not any(switched.values())
         record_property("named", False)
     else:
         record_property("named", True)
-        assert_alike(named, default if reported else eager, calls)
+        # A part that cannot be switched from its default attention is switched from "eager".
+        assert_alike(named, eager if set(switched[eager]) - set(switched[default]) else default, calls)

@@ -251,13 +251,14 @@ def test_a_decoder_that_relies_on_its_mask_stays_causal():
 
 
 @torch.no_grad()
-def test_the_offsets_of_the_text_are_not_those_of_an_image():
-    theirs = small("llava")
-    (ours, _), image = switched(theirs), torch.randn(1, 3, 32, 32)
+@pytest.mark.parametrize("part", ["", "model.vision_tower"])
+def test_the_offsets_of_the_text_are_not_those_of_an_image(part):
+    ours, theirs, image = small("llava"), small("llava"), torch.randn(1, 3, 32, 32)
+    assert accelerate(ours.get_submodule(part))
     rows = [[theirs.config.image_token_id] * 16, [7]]  # As many tokens as the tower has, with its class token.
     batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": x} for x in rows])
     apart = theirs(torch.tensor(rows[:1]), pixel_values=image).logits, theirs(torch.tensor(rows[1:])).logits
-    assert_close(ours(**batch, pixel_values=image).logits, torch.cat(apart, 1))
+    assert_close(ours(**batch, pixel_values=image, use_cache=False).logits, torch.cat(apart, 1))
 
 
 @torch.no_grad()
@@ -288,6 +289,7 @@ def test_attention_of_a_models_own_is_not_reported_and_cannot_be_named():
             small(name, "rudac")
 
 
+@slow
 @torch.no_grad()
 def test_setting_the_name_on_a_loaded_model():
     register_transformers()
@@ -353,6 +355,15 @@ def test_wrappers_stay():
     assert ops_used(before, IDS) == {"attention", "gated_rms_norm"}
     for model in before, after:
         assert_close(model(IDS).logits, theirs(IDS).logits)
+
+
+@torch.no_grad()
+def test_a_model_in_a_wrapper_that_holds_its_config():
+    wrapper = torch.nn.Sequential(build("llama"))
+    wrapper.config = wrapper[0].config
+    assert accelerate(wrapper) == {"attention": ["0.model.layers.0.self_attn"]}
+    assert wrapper.config is wrapper[0].config
+    assert_close(wrapper(IDS).logits, build("llama")(IDS).logits)
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ The choice of attention is kept in a config, so the modules that share one switc
 """
 
 import copy
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
@@ -71,7 +72,9 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
         outer = around[name.rpartition(".")[0]] if name else []
         around[name] = [*outer, module] if isinstance(module, PreTrainedModel) else outer
         for config in _configs(module).values():
-            parts.setdefault(id(config), Part(config, around[name]))
+            part = parts.setdefault(id(config), Part(config, []))
+            # A user's wrapper may hold the config of the model in it.
+            part.models = part.models or around[name]
 
     readings: dict[object, _model_code.Reading] = {}
     for name, module in modules.items():
@@ -84,7 +87,8 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
             for holder in [*module.modules(), *around[name][-1:]]:
                 for config in _configs(holder).values():
                     parts[id(config)].special_cases |= reading.special_cases
-        if reading.functions and (part := parts.get(id(getattr(module, "config", None)))):
+        if reading.functions and id(getattr(module, "config", None)) in parts:
+            part = parts[id(module.config)]
             for implementation, functions in reading.functions.items():
                 part.functions.setdefault(implementation, set()).update(functions)
             # A model that can run any of these has no use for the attention weights.
@@ -95,10 +99,16 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
     return parts
 
 
+def _takes_text(model: torch.nn.Module) -> bool:
+    forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
+    return any("input_ids" in inspect.signature(forward).parameters for forward in forwards)
+
+
 def _packed(part: Part) -> Literal["none", "causal", "all"]:
     """A model's offsets count its text. Beside causal attention, the other kind is over something else."""
     config = part.models[0].config
-    if config.is_encoder_decoder or type(part.config) is not type(config.get_text_config()):
+    is_text = type(part.config) is type(config.get_text_config()) and _takes_text(part.models[-1])
+    if config.is_encoder_decoder or not is_text:
         return "none"
     causal = any(getattr(module, "is_causal", True) for module in part.attention.values())
     return "causal" if causal else "all"
