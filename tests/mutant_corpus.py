@@ -15,7 +15,7 @@ SIZES = [2, 4]
 TABLE = {"low": 1, "high": 3}
 """
 
-TILE, UNIT, PROGRAM = {"cubes": 2}, {"cubes": 1, "units": 32}, {}
+TILE, UNIT, PROGRAM = {"cubes": 1}, {"cubes": 1, "units": 32}, {}
 
 
 def arguments():
