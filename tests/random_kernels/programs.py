@@ -125,19 +125,14 @@ class ProgramWriter(Writer):
         if not depth:
             return plain
         first = self.expression(depth - 1) if self.one_in(2) else plain
-        along_axis = ["rd.cumsum({a}, axis={axis})"] * bool(self.rank(first))
+        # On a scalar NumPy's `cumsum` takes an axis, which is refused here, and its `where` gives no scalar.
+        with_axes = ["rd.cumsum({a}, axis={axis})", "rd.where({a} > {number}, {b}, 1)"] * bool(self.rank(first))
 
         def draw():
             return self.form(
                 *("({a} + {number})", "({a} - {b})", "({a} * {b})", "({a} @ {b})", "({a} // 3 ^ {b})", "{reduced}"),
-                *(
-                    "{reduced}",
-                    "{a}.copy()",
-                    "(-{a})",
-                    "rd.maximum({a}, {b})",
-                    "rd.where({a} > {number}, {b}, 1).sum(axis=0)",
-                ),
-                *(*along_axis, "rd.concatenate([{a}, {b}], axis={axis})", "({a} > 0).sum()"),
+                *("{reduced}", "{a}.copy()", "(-{a})", "rd.maximum({a}, {b})"),
+                *(*with_axes, "rd.concatenate([{a}, {b}], axis={axis})", "({a} > 0).sum()"),
                 *("rd.stack([{a}, {b}], axis={axis})", "rd.zeros_like({a})", "rd.full({a}.shape, {number}, int)"),
                 "({a} + rd.arange({a}.shape[-1]))",
                 a=first,
