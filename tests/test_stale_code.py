@@ -247,6 +247,27 @@ def test_a_replaced_member_of_a_struct(name, owner, decorate):
     assert result(kernel, Thing(0)) == 16
 
 
+def test_an_inherited_method_whose_code_is_swapped():
+    class Base:
+        def value(self):
+            return 1
+
+    def reloaded(self):
+        return 2
+
+    @rd.struct
+    class Thing(Base):
+        x: int
+
+    @rd.launch
+    def kernel(out: Mut[Array[f64]]):
+        out[0] = Thing(0).value()
+
+    assert result(kernel) == 1
+    Base.value.__code__ = reloaded.__code__
+    assert result(kernel) == 2
+
+
 def test_a_post_init_that_is_added_later():
     @rd.struct
     class Counter:

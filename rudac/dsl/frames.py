@@ -1,7 +1,7 @@
 """The variables of one call, and the names that it reads from Python."""
 
 import builtins
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from rudac.dsl.comptime import admit, run
@@ -21,6 +21,9 @@ def read_member(cls: type, name: str) -> Any:
     for base in cls.__mro__:
         is_fixed = base.__module__.partition(".")[0] in (*_UNCHANGING, "builtins", "typing")
         member = vars(base).get(name, MISSING) if is_fixed else current().guards.read_name(vars(base), name, base)
+        if isinstance(member, FunctionType) and not is_fixed and name != "__init__":
+            # Tools that reload a module replace the code of its plain methods in place.
+            current().guards.observe(getattr, member, "__code__")
         if member is not MISSING:
             return member
     return MISSING
