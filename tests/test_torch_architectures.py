@@ -147,8 +147,7 @@ def test_architecture(model_type, record_property):
         named = small_models.build(kind, config, "rudac")
     except rd.ArgumentError:
         assert not any(switched.values())
-        record_property("named", False)
     else:
-        record_property("named", True)
+        assert any(switched.values())
         # A part that cannot be switched from its default attention is switched from "eager".
         assert_alike(named, eager if set(switched[eager]) - set(switched[default]) else default, calls)
