@@ -30,9 +30,8 @@ class KernelEmitter(Emitter):
     def note_fault(self, op: Op, faulty: Register | None = None) -> None:
         """Note the op's site, if it has one: where `faulty` holds, or with no flag, for certain."""
         if "site" in op.attrs:
-            site = self.code.constant(op.attrs["site"], U32)
-            site = site if faulty is None else select(faulty, site, NO_FAULT)
-            self._set_fault(site.apply("arith.minui", self._get_fault()))
+            least = (before := self._get_fault()).apply("arith.minui", op.attrs["site"])
+            self._set_fault(least if faulty is None else select(faulty, least, before))
 
     def report_fault(self, lower_word: Callable[[Register], object]) -> None:
         """`lower_word` takes the atomic minimum of the call's fault word and a site."""
