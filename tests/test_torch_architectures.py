@@ -143,11 +143,10 @@ def test_architecture(model_type, record_property):
         with watching(ours, reported):
             assert_alike(ours, theirs, calls)
 
-    try:
-        named = small_models.build(kind, config, "rudac")
-    except rd.ArgumentError:
-        assert not any(switched.values())
-    else:
-        assert any(switched.values())
+    if any(switched.values()):
         # A part that cannot be switched from its default attention is switched from "eager".
-        assert_alike(named, eager if set(switched[eager]) - set(switched[default]) else default, calls)
+        theirs = eager if set(switched[eager]) - set(switched[default]) else default
+        assert_alike(small_models.build(kind, config, "rudac"), theirs, calls)
+    else:
+        with pytest.raises(rd.ArgumentError, match="cannot replace"):
+            small_models.build(kind, config, "rudac")()

@@ -341,6 +341,16 @@ class Silent(llama.LlamaAttention):
 
 
 @torch.no_grad()
+def test_a_model_that_skips_post_init_is_switched_at_its_first_call():
+    class Hasty(transformers.LlamaModel):
+        def post_init(self):
+            pass
+
+    register_transformers()
+    assert ops_used(Hasty(transformers.LlamaConfig(**SMALL, attn_implementation="rudac")), IDS[:1]) == {"attention"}
+
+
+@torch.no_grad()
 def test_wrappers_stay():
     def halve(module):
         inner = module.forward

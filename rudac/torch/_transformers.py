@@ -25,6 +25,14 @@ def _switch_by_name(model: "PreTrainedModel", kept: frozenset[int]) -> None:
     _switching.apply(model, planned, copy_configs=False)
 
 
+def _switch_if_pending(model: "PreTrainedModel", *_: object) -> None:
+    if "_rudac_pending" in vars(model):
+        kept, hook = model._rudac_pending
+        _switch_by_name(model, kept)
+        hook.remove()
+        del model._rudac_pending
+
+
 def _deferring(init: Callable[..., None]) -> Callable[..., None]:
     """A model that asks for rudac is built with its default attention, as only then can its modules be examined."""
 
@@ -41,7 +49,8 @@ def _deferring(init: Callable[..., None]) -> Callable[..., None]:
                 kept.add(id(inner))
         init(model, config, *args, **kwargs)
         if asks:
-            model._rudac_kept_configs = frozenset(kept)
+            # The hook is for a model that never calls `post_init`.
+            model._rudac_pending = frozenset(kept), model.register_forward_pre_hook(_switch_if_pending)
 
     return wrapper
 
@@ -50,8 +59,7 @@ def _switching_once_built(post_init: Callable[..., None]) -> Callable[..., None]
     @wraps(post_init)
     def wrapper(model: "PreTrainedModel") -> None:
         post_init(model)
-        if (kept := vars(model).pop("_rudac_kept_configs", None)) is not None:
-            _switch_by_name(model, kept)
+        _switch_if_pending(model)
 
     return wrapper
 
