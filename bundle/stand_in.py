@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rudac.ir.faults import Site
 from rudac.ir.parser import parse
 from rudac.ir.signature import Signature
 from rudac.jit.building import interpreter
@@ -13,7 +14,7 @@ from rudac.runtime.devices import Device
 
 
 class _Module:
-    def __init__(self, data: bytes, signature: Signature, refusals: list[str], device: Device) -> None:
+    def __init__(self, data: bytes, signature: Signature, refusals: list[str], sites: list[Site], device: Device) -> None:
         target, _ = description.choose(description.read(data, signature.name), signature.name, device)
         self._execute, self._signature, self._device = interpreter(parse(target["ir"]), False), signature, device
 

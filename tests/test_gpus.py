@@ -115,7 +115,8 @@ def test_a_vulkan_artifact_runs_here_and_in_stock_iree(vulkan, tmp_path):
 
 @rd.launch
 def double(x: Array[f32], out: Mut[Array[f32]]):
-    out[rd.ABSOLUTE_POS] = 2 * x[rd.ABSOLUTE_POS]
+    if rd.ABSOLUTE_POS < len(x):
+        out[rd.ABSOLUTE_POS] = 2 * x[rd.ABSOLUTE_POS]
 
 
 @rd.program

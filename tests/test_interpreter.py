@@ -28,7 +28,7 @@ def test_the_lenient_interpreter_faults_when_the_call_has_ended(units):
 
 @rd.launch(flush_denormals=True)
 def tile_slips(x: Tensor[int], out: Mut[Array[int]], far: int, indexed: Comptime[bool]):
-    tile = x[far].load((0,), (4,), fill=2)
+    tile = x[0].load((far,), (4,), fill=2)
     out.store((1,), tile)
     if indexed:
         out[0] = tile[far]

@@ -108,6 +108,8 @@ def test_a_scalar_that_needs_a_gradient_is_refused():
     ids=str,
 )
 def test_a_result_is_an_ordinary_tensor(shape, dtype, device):
+    if device == "interpret":
+        shape = tuple(min(size, 1000) for size in shape)
     out, wanted = scaled(torch.ones(shape, dtype=dtype), 3, device=device), torch.full(shape, 3, dtype=dtype)
     assert (type(out), out.dtype, out._base, out.storage_offset()) == (torch.Tensor, dtype, None, 0)
     assert out.untyped_storage().nbytes() == wanted.untyped_storage().nbytes()

@@ -70,7 +70,8 @@ def test_units_and_programs_can_be_tuned():
     @rd.autotune([{"units": 8}, {"units": 4096}], seconds=0)
     @rd.launch
     def mark(x: Mut[Array[int]]):
-        x[rd.ABSOLUTE_POS] += rd.CUBE_DIM
+        if rd.ABSOLUTE_POS < len(x):
+            x[rd.ABSOLUTE_POS] += rd.CUBE_DIM
 
     @rd.autotune([{"size": 16}], seconds=0)
     @rd.program

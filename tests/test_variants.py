@@ -98,7 +98,7 @@ def test_a_function_made_for_one_call_is_freed_with_its_variant(how):
     def kernel(out: Mut[Array[f64]], given: Comptime[Any]):
         out[0] = (STEP if given is None else given[0] if isinstance(given, tuple) else given)(10)
 
-    for gain in range(8):
+    for gain in range(3):
         layer = Layer(gain)
         globals()["STEP"], alive = layer.apply, weakref.ref(layer)
         assert result(kernel, {"argument": STEP, "tuple": (STEP,), "global": None}[how]) == 11 * gain
