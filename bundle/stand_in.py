@@ -14,7 +14,9 @@ from rudac.runtime.devices import Device
 
 
 class _Module:
-    def __init__(self, data: bytes, signature: Signature, refusals: list[str], sites: list[Site], device: Device) -> None:
+    def __init__(
+        self, data: bytes, signature: Signature, refusals: list[str], sites: list[Site], device: Device
+    ) -> None:
         target, _ = description.choose(description.read(data, signature.name), signature.name, device)
         self._execute, self._signature, self._device = interpreter(parse(target["ir"]), False), signature, device
 
