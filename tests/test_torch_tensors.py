@@ -120,6 +120,11 @@ def test_a_result_is_an_ordinary_tensor(shape, dtype, device):
     assert torch.equal(scaled(wanted, 1, device=device).share_memory_(), wanted)
 
 
+def test_a_compiled_result_is_written_where_torch_keeps_it(monkeypatch):
+    monkeypatch.setattr(torch, "from_numpy", None)
+    assert scaled(torch.ones(3), 2).tolist() == [2] * 3
+
+
 def test_results_are_real_whatever_torch_would_allocate():
     x = torch.ones(4)
     with torch.device("meta"):

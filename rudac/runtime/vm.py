@@ -16,7 +16,7 @@ from rudac.ir import faults
 from rudac.ir.dtypes import DType
 from rudac.ir.faults import Site
 from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
-from rudac.runtime import cuda, process, sections, teams, transfers
+from rudac.runtime import cuda, process, sections, teams, torch_results, transfers
 from rudac.runtime.device_arrays import DeviceArray, Resident
 from rudac.runtime.devices import Device
 from rudac.runtime.operands import Layout, as_array, memory
@@ -86,10 +86,11 @@ class _Module:
         return DeviceError(f"'{self._signature.name}' {problem}: {report.splitlines()[0]}")
 
 
-def _room(size: int) -> Any:
-    """Bytes that start on a cache line. IREE's allocator would zero them, on one core, and use no huge pages."""
-    raw: Any = np.empty(size + 2 * _ALIGNMENT, np.uint8)
-    return raw[-ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _ALIGNMENT :]
+def _allocate(dtype: DType, shape: tuple[int, ...], length: int) -> tuple[Any, Any]:
+    """An array that starts on a cache line, and its bytes. IREE's allocator would zero them, and use no huge pages."""
+    raw: Any = np.empty(length + 2 * _ALIGNMENT, np.uint8)
+    room = raw[-ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _ALIGNMENT :]
+    return np.ndarray(shape, dtype.numpy, room), room
 
 
 class CpuModule(_Module):
@@ -120,9 +121,12 @@ class CpuModule(_Module):
                 push_int(value)
         with sections.running.entered(), context.lock:
             try:
-                for dtype, shape, length in self._results(context, arguments) if self._signature.results else ():
-                    arguments.push_ref(context.wrap(room := _room(length), _MEMORY, _USAGE))
-                    results.append(np.ndarray(shape, dtype.numpy, room))
+                if self._signature.results:
+                    allocate = torch_results.allocate if torch_results.wanted(values) else _allocate
+                    for described in self._results(context, arguments):
+                        result, room = allocate(*described)
+                        arguments.push_ref(context.wrap(room, _MEMORY, _USAGE))
+                        results.append(result)
                 start = perf_counter()
                 if torch_threads and driver != "local-sync":
                     teams.while_parked(context.invoke, context.run, arguments, context.no_results)
