@@ -4,6 +4,7 @@ IREE's own are missing for f64 (so is its remainder), and wrong for large angles
 """
 
 import math
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -96,11 +97,27 @@ def _scaled(x: Register, whole: Register, headroom: int) -> Register:
     return x * power * select(is_small, 2.0**-headroom, x.code.constant(1, x.dtype))
 
 
+def _exponential(
+    x: Register, unit: float, low: float, high: float, core: Callable[[Register, int], Register]
+) -> Register:
+    """`core` takes an argument from `low` to `high` powers of two, each of which is `unit`, and its headroom."""
+    headroom = _headroom(x)
+
+    def general() -> Register:
+        return core(_clamp(x, (low - headroom) * unit, high * unit), headroom)
+
+    def normal() -> Register:
+        return core(select(x > high * unit, high * unit, x), 0)
+
+    return x.code.shortcut(x < (low + 2) * unit, normal, general) if headroom else general()
+
+
 def exp2(x: Register) -> Register:
-    x = _clamp(x, 1 - _format(x).maxexp - _headroom(x), _format(x).maxexp)
-    whole = floor(x)
-    rest = x - whole
-    return _scaled(fma(_polynomial(rest, _exp2_slope, 0, 1), rest, 1), whole, _headroom(x))
+    def core(x: Register, headroom: int) -> Register:
+        rest = x - (whole := floor(x))
+        return _scaled(fma(_polynomial(rest, _exp2_slope, 0, 1), rest, 1), whole, headroom)
+
+    return _exponential(x, 1, 1 - _format(x).maxexp, _format(x).maxexp, core)
 
 
 def _exp2_slope(x: Decimal) -> Decimal:
@@ -110,14 +127,18 @@ def _exp2_slope(x: Decimal) -> Decimal:
 def exp(x: Register, correction: Register | None = None, may_underflow: bool = True) -> Register:
     """e to the power x, or to the power x + correction for a far smaller correction."""
     (high, low), limit = fitting.pieces(fitting.ln2(), x.dtype, 2), _format(x).maxexp
-    headroom = _headroom(x) if may_underflow else 0
-    x = _clamp(x, (1.5 - limit - headroom) * high, (limit + 0.5) * high)
-    whole = floor(x * (1 / math.log(2)))
-    # The correction may bring a result back below the largest float.
-    whole = whole if correction is None else select(whole >= limit, limit - 1, whole)
-    rest = fma(whole, -low, fma(whole, -high, x))
-    rest = rest if correction is None else rest + correction
-    return _scaled(fma(_polynomial(rest, _exp_slope, -0.001, 0.7), rest, 1), whole, headroom)
+
+    def core(x: Register, headroom: int) -> Register:
+        whole = floor(x * (1 / math.log(2)))
+        # The correction may bring a result back below the largest float.
+        whole = whole if correction is None else select(whole >= limit, limit - 1, whole)
+        rest = fma(whole, -low, fma(whole, -high, x))
+        rest = rest if correction is None else rest + correction
+        return _scaled(fma(_polynomial(rest, _exp_slope, -0.001, 0.7), rest, 1), whole, headroom)
+
+    if not may_underflow:
+        return core(_clamp(x, (1.5 - limit) * high, (limit + 0.5) * high), 0)
+    return _exponential(x, high, 1.5 - limit, limit + 0.5, core)
 
 
 def _exp_slope(x: Decimal) -> Decimal:

@@ -308,6 +308,10 @@ class Code:
         with self._region(f"scf.if {condition}", [], []):
             yield
 
+    def shortcut(self, is_rare: Register, usual: Callable[[], Register], general: Callable[[], Register]) -> Register:
+        """What `general` computes. A back end whose branches are cheap takes `usual` unless `is_rare` holds."""
+        return general()
+
     def branch(self, condition: Register, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Register]:
         """Each arm returns a list of registers, or None."""
         self._start_control_flow(budget.BRANCH)

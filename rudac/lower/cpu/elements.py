@@ -7,7 +7,8 @@ from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
 from rudac.ir.ops import view_of
 from rudac.lower.atomics import atomic, through_pointer
-from rudac.lower.cpu.lanes import Lanes, every_lane, first_lane
+from rudac.lower.cpu.code import every_lane, first_lane
+from rudac.lower.cpu.lanes import Lanes
 from rudac.lower.cpu.memory import Point, Ramp, Window, advance
 from rudac.lower.mlir import Register, likely, select
 

@@ -8,31 +8,16 @@ from contextlib import contextmanager
 from functools import partial
 
 from rudac.ir.core import Block, Op, Value
-from rudac.ir.dtypes import I64, DType, accumulator
+from rudac.ir.dtypes import I64, accumulator
 from rudac.ir.ops import ELEMENTWISE
 from rudac.lower.arithmetic import compute
+from rudac.lower.cpu.code import any_lane, every_lane
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir import Code, Register, likely, select
 from rudac.lower.passes.spread import Level, Spreads
 
 #: A divergent branch or loop gets a second copy, without masks, for when all lanes agree. Only so many nest.
 _MAX_COPIES = 3
-
-
-def _bits(flags: Register) -> Register:
-    return flags.code.value(f"llvm.bitcast {flags} : {flags.type} to i{flags.lanes}", DType("bits", "u", flags.lanes))
-
-
-def any_lane(flags: Register) -> Register:
-    return _bits(flags).differs(0) if flags.lanes else flags
-
-
-def every_lane(flags: Register) -> Register:
-    return ~any_lane(~flags)
-
-
-def first_lane(flags: Register | None) -> int | Register:
-    return 0 if flags is None else _bits(flags).resize(I64).apply("math.cttz")
 
 
 class Lanes(KernelEmitter):

@@ -3,6 +3,7 @@
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import U8
 from rudac.lower.cpu import axes, tensors
+from rudac.lower.cpu.code import CpuCode
 from rudac.lower.cpu.memory import Point, Window, advance
 from rudac.lower.cpu.product import Product
 from rudac.lower.cpu.sweeps import Upcoming
@@ -17,7 +18,7 @@ from rudac.lower.targets import Target
 
 class _TileKernel(Tiles):
     def __init__(self, launch: Op, interface: Interface, target: Target) -> None:
-        super().__init__(Code(launch.attrs.get("flush_denormals", False)), target)
+        super().__init__(CpuCode(launch.attrs.get("flush_denormals", False)), target)
         self.body, self.upcoming = launch.regions[0], list[Upcoming]()
         self.worker, plan = Worker(self, launch, interface, target), plan_scratch(launch, target)
         self.scalars.update(self.worker.arguments)

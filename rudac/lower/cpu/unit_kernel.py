@@ -7,6 +7,7 @@ from itertools import groupby
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import U8, accumulator
 from rudac.ir.ops import ELEMENTWISE
+from rudac.lower.cpu.code import CpuCode
 from rudac.lower.cpu.elements import Access
 from rudac.lower.cpu.lanes import Lanes
 from rudac.lower.cpu.loops import strips
@@ -29,7 +30,7 @@ class _UnitKernel(Lanes):
     """`homes` holds, for each plane, the values that outlive one loop over the planes."""
 
     def __init__(self, launch: Op, interface: Interface, target: Target) -> None:
-        super().__init__(Code(launch.attrs.get("flush_denormals", False)), Spreads(launch))
+        super().__init__(CpuCode(launch.attrs.get("flush_denormals", False)), Spreads(launch))
         self.units, (self.body,) = launch.attrs["units"], launch.regions
         self.worker = Worker(self, launch, interface, target)
         self.scalars.update(self.worker.arguments)
