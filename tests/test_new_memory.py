@@ -64,6 +64,9 @@ def in_tiles(out: Mut[Tensor[f32]], case: Comptime[str], n: int):
         out[:, ::2].store((x * 2, y * 4), ones)
     if case == "masked":
         out.store((x * 2, y * 4), ones, mask=rd.arange(4) < n)
+    if case == "late start":
+        for column in range(n // 4, 5):
+            out[x, column] = 1
     if case == "broken off":
         for column in range(out.shape[1]):
             if column == n:
@@ -83,21 +86,41 @@ def in_units(out: Mut[Array[f32]], n: int):
     out[rd.ABSOLUTE_POS] = 1
 
 
+@rd.launch
+def striding(out: Mut[Tensor[f32]], n: int):
+    for column in range(rd.UNIT_POS, n, 2):
+        out[rd.CUBE_POS_X, column] = 1
+
+
 @rd.program
 def fresh(case: Comptime[str], rows: int, columns: int, x: int, y: int, n: int):
     out = rd.empty((rows, columns), f32)
     if case == "units":
         in_units(out, n, cubes=(x, y), units=8)
+    elif case.endswith("striding"):
+        striding(out, n, cubes=(x, y), units=2 if case == "striding" else 1)
     else:
         in_tiles(out, case, n, cubes=(x, y))
     return out
 
 
-UNDERSTOOD = ["grid", "transposed", "rows", "elements", "guarded", "sliced", "repeated", "units"]
+UNDERSTOOD = ["grid", "transposed", "rows", "elements", "guarded", "sliced", "repeated", "units", "striding"]
 
 
 @pytest.mark.parametrize(
-    "case", [*UNDERSTOOD, "gaps", "diagonal", "shifted", "strided", "masked", "broken off", "read"]
+    "case",
+    [
+        *UNDERSTOOD,
+        "gaps",
+        "diagonal",
+        "shifted",
+        "strided",
+        "masked",
+        "late start",
+        "broken off",
+        "read",
+        "half striding",
+    ],
 )
 def test_a_tensor_is_cleared_unless_a_launch_writes_all_of_it(case):
     """The interpreter fills what is not cleared with NaN."""

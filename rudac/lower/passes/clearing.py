@@ -21,6 +21,8 @@ _ON_HOST = frozenset({"add", "sub", "mul", "min", "max", "lt", "le", "eq", "ne",
 Linear = dict[Value, Value]
 #: Conditions, each with whether it holds.
 Path = list[tuple[Value, bool]]
+#: For each loop: its count of trips, and if that is only a bound, its index and the end that this stays below.
+Loops = list[tuple[Value, tuple[Linear, Value] | None]]
 
 
 class _Unknown(Exception):
@@ -90,21 +92,27 @@ class _Kernel:
             return self.scale(self.form(varying), self.on_host(factor))
         raise _Unknown
 
-    def writes(self, block: Block, path: Path, trips: list[Value]) -> Iterator[tuple[Op, Path, list[Value]]]:
-        """The writes that are reached on every trip, with the branches and the counters of the loops around them."""
+    def _enter(self, loop: Op) -> tuple[Value, tuple[Linear, Value] | None]:
+        """A loop has as many trips as if it started from 0, less those past its end."""
+        (start, stop, step), (body,) = loop.args[:3], loop.regions
+        if not body.yields[0].const:
+            raise _Unknown
+        last = self.apply("sub", self.apply("max", end := self.on_host(stop), _ZERO), _ONE)
+        trip = self.counter(self.apply("add", self.apply("floordiv", last, step), _ONE))
+        index = self._forms[body.params[0]] = self.add(self.form(start), {trip: step})
+        return self.counts[trip], None if start.const == 0 else (index, end)
+
+    def writes(self, block: Block, path: Path, loops: Loops) -> Iterator[tuple[Op, Path, Loops]]:
+        """The writes outside loops that may break, with the branches and the loops around them."""
         for op in block.ops:
             if op.name in ("store", "write"):
-                yield op, path, trips
+                yield op, path, loops
             elif op.name == "if":
                 for region, holds in zip(op.regions, (True, False), strict=True):
-                    yield from self.writes(region, [*path, (op.args[0], holds)], trips)
+                    yield from self.writes(region, [*path, (op.args[0], holds)], loops)
             elif op.name == "for":
-                (start, stop, step), (body,) = op.args[:3], op.regions
-                if start.const == 0 and self.is_on_host(stop) and body.yields[0].const:
-                    last = self.apply("sub", self.apply("max", self.on_host(stop), _ZERO), _ONE)
-                    trip = self.counter(self.apply("add", self.apply("floordiv", last, step), _ONE))
-                    self._forms[body.params[0]] = {trip: step}
-                    yield from self.writes(body, path, [*trips, trip])
+                with suppress(_Unknown):
+                    yield from self.writes(op.regions[0], path, [*loops, self._enter(op)])
             else:
                 with suppress(_Unknown):
                     form = self._linear(op)
@@ -114,10 +122,10 @@ class _Kernel:
 class _Write:
     """The places that one write reaches. `limits` has each index that is tested, and what it has to stay below."""
 
-    def __init__(self, kernel: _Kernel, op: Op, path: Path, trips: list[Value]) -> None:
+    def __init__(self, kernel: _Kernel, op: Op, path: Path, loops: Loops) -> None:
         self.kernel, self.apply, view = kernel, kernel.apply, view_of(op.args[0])
-        self.tests = [self.apply("lt", _ZERO, kernel.counts[trip]) for trip in trips]
-        self.limits: list[tuple[Linear, Value | None]] = []
+        self.tests = [self.apply("lt", _ZERO, trips) for trips, _ in loops]
+        self.limits: list[tuple[Linear, Value | None]] = [limit for _, limit in loops if limit]
         self._assume([*path, (view.valid, True)])
         if op.name == "store" and not op.args[-1].const:
             raise _Unknown
@@ -204,10 +212,10 @@ def _overwrites(host: Builder, launch: Op, alloc: Op) -> Value:
     if all(user.name in ("store", "write") for user in users):
         kernel = _Kernel(host, launch)
         runs = host.apply("lt", _ZERO, reduce(partial(host.apply, "min"), launch.args))
-        for op, path, trips in kernel.writes(launch.regions[0], [], []):
+        for op, path, loops in kernel.writes(launch.regions[0], [], []):
             with suppress(_Unknown):
                 if op in users:
-                    return host.apply("and", runs, _Write(kernel, op, path, trips).fills(alloc.args[0]))
+                    return host.apply("and", runs, _Write(kernel, op, path, loops).fills(alloc.args[0]))
     return constant(False, BOOL)
 
 
