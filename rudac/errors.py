@@ -1,10 +1,9 @@
 """The exceptions that rudac raises, and the source locations they carry."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(NamedTuple):
     """A span on one line of the user's source, and the call that led there."""
 
     file: str

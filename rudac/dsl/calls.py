@@ -39,7 +39,17 @@ def builtin(function: F) -> F:
 _signature = cache(inspect.signature)
 
 
+def _is_plain(parameter: inspect.Parameter) -> bool:
+    return parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+
+
 def _bind(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if not kwargs and len(args) == len(parameters := signature.parameters) and all(map(_is_plain, parameters.values())):
+        # This is nearly every call, and `bind` would take a twentieth of a trace's time.
+        return {
+            key: value if isinstance(value, tuple) else admit(value)
+            for key, value in zip(parameters, args, strict=True)
+        }
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:

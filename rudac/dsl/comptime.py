@@ -21,6 +21,8 @@ from rudac.ir.core import Value, constant
 MAX_UNROLL = 4096
 #: The most items in a tuple or a string that traced code builds, and in all of a trace's comprehensions.
 MAX_ITEMS = 300_000
+#: Most operands have one of these types, which hide nothing.
+_PLAIN = frozenset({bool, int, float, str, type(None), dtypes.DType})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,6 +130,6 @@ def run(compute: Callable[[], Any]) -> Any:
 
 def consult(compute: Callable[..., Any], *operands: Any) -> Any:
     """Like `run`, for an operator. If it asks an object with hidden state, it is asked again before each launch."""
-    if is_opaque(operands):
+    if not _PLAIN.issuperset(map(type, operands)) and is_opaque(operands):
         return run(lambda: current().guards.observe(compute, *operands))
     return run(lambda: compute(*operands))

@@ -40,7 +40,7 @@ class Site(NamedTuple):
         """An artifact is shipped, so it gets the lines, but not the folders that their files were in."""
         frames, location = [], self.location
         while location:
-            frame = {name: value for name, value in vars(location).items() if name != "caller"}
+            frame = {name: value for name, value in location._asdict().items() if name != "caller"}
             frames.append(frame | {"file": PurePath(location.file).name})
             location = location.caller
         return {"problem": self.problem, "frames": frames}
