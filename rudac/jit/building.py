@@ -50,7 +50,8 @@ def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
     refusals = sorted({op.attrs["message"] for x in traces for op in x.program.body.walk() if op.name == "require"})
     mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
     ir = "\n".join(target["ir"] for target in targets)
-    flags = iree.flags_for([traced.machine.driver for traced in traces])
+    launches = max(len(traces[0].program.launches()), 1)
+    flags = iree.flags_for([traced.machine.driver for traced in traces], len(mlir) // launches)
     return Artifact(description.seal(iree.compile_module(mlir, *flags)), ir, mlir, lambda: iree.assembly(mlir, *flags))
 
 

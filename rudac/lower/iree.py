@@ -20,12 +20,18 @@ _FLAGS = (
 )
 
 
-def flags_for(drivers: Sequence[str]) -> tuple[str, ...]:
+#: A CPU's kernels compile side by side unless they are linked, but each then needs a run of the linker. That pays
+#: from about so many characters of MLIR for each launch.
+_LARGE_KERNEL = 100_000
+
+
+def flags_for(drivers: Sequence[str], kernel_size: int = 0) -> tuple[str, ...]:
     """Linking leaves each executable with one target, and IREE refuses to load a module unless all have the device's.
 
     It also refuses SPIR-V that preserves infinities.
     """
-    return ("--iree-hal-link-executables=false",) if len(drivers) > 1 or "vulkan" in drivers else ()
+    apart = len(drivers) > 1 or "vulkan" in drivers or ("cpu" in drivers and kernel_size > _LARGE_KERNEL)
+    return ("--iree-hal-link-executables=false",) if apart else ()
 
 
 def _tool() -> str:
