@@ -173,6 +173,8 @@ class LlvmKernel(GpuKernel):
     def __init__(self, launch: Op, interface: Interface, machine: Machine) -> None:
         super().__init__(Code(launch.attrs.get("flush_denormals", False)), launch, interface, machine)
         if any(op.name in ("sync_cube", "sync_plane") for op in launch.regions[0].walk()):
+            # MLIR would search the whole of a nest for each barrier, to see whether that is needed.
+            self.code.nests_long_blocks = False
             # IREE marks buffers `noalias`, so LLVM may move an access across a barrier unless they escape.
             for buffer in filter(written_buffers(launch).__contains__, interface.buffers):
                 self.assemble("", [self.address(self.memrefs[buffer])])
