@@ -80,4 +80,4 @@ def outcomes(program, layout, cases, **options):
 
 
 def in_numpy(program):
-    return FunctionType(program.__wrapped__.__code__, dict(IN_NUMPY))
+    return FunctionType(program.__wrapped__.__code__, {**IN_NUMPY, "__builtins__": __builtins__})
