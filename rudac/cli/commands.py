@@ -12,12 +12,12 @@ from rudac.cli import arrays, functions, notation
 from rudac.dsl.entry import Traced
 from rudac.dsl.guards import Guards
 from rudac.errors import ArgumentError, DeviceError, RudacError
-from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.jit import building
 from rudac.runtime import description, devices, files
 from rudac.runtime.artifact import Artifact, check_destination
 from rudac.runtime.gpus import REMEDIES, gpus
+from rudac.targets.machine import Machine
 
 
 def _refuse_shared_files(outputs: Sequence[str], inputs: Sequence[str]) -> None:
@@ -125,7 +125,7 @@ def _print_target(fields: dict[str, Any], target: dict[str, Any]) -> None:
 
 
 def _rebuilt(signature: Signature, targets: list[dict[str, Any]]) -> Artifact:
-    from rudac.ir.parser import parse  # Its grammar library is slow to import, and no other command needs it.
+    from rudac.ir.text.parser import parse  # Its grammar library is slow to import, and no other command needs it.
 
     def traced(target: dict[str, Any]) -> Traced:
         machine = Machine(**{**target["machine"], "lacks": tuple(target["machine"]["lacks"])})

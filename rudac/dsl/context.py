@@ -8,7 +8,7 @@ from rudac.dsl.guards import Guards
 from rudac.errors import CompileError, Location
 from rudac.ir.builder import Builder
 from rudac.ir.core import Value
-from rudac.ir.machine import Machine
+from rudac.targets.machine import Machine
 
 #: A variable of a frame or a field of a struct: its owner and its name.
 Cell = tuple[Any, str]

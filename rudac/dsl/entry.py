@@ -19,10 +19,10 @@ from rudac.dsl.widths import settle_widths
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
-from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of
 from rudac.ir.signature import Parameter, Signature
 from rudac.ir.verify import verify
+from rudac.targets.machine import Machine
 
 
 @dataclass(frozen=True)

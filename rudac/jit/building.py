@@ -13,14 +13,14 @@ from rudac.dsl.entry import Traced
 from rudac.errors import CompileError, DeviceError
 from rudac.ir import faults
 from rudac.ir.core import Program
-from rudac.ir.interpreter import interpret
-from rudac.ir.machine import Demands, demands
-from rudac.ir.printer import to_text
+from rudac.ir.interpret.interpreter import interpret
+from rudac.ir.text.printer import to_text
 from rudac.runtime import cache as disk
 from rudac.runtime import description, operands
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Executor, Launcher
+from rudac.targets.machine import Demands, demands
 
 
 def _transform(traced: Traced) -> Demands:

@@ -9,7 +9,6 @@ from rudac.dsl.definitions import Decorated
 from rudac.dsl.fingerprints import fingerprint
 from rudac.dsl.hints import Hint
 from rudac.errors import ArgumentError, DeviceError
-from rudac.ir.machine import Machine
 from rudac.jit import building
 from rudac.jit.arguments import Describer, binder, comptime_parts, flatten
 from rudac.jit.variants import Variant, Variants
@@ -17,6 +16,7 @@ from rudac.runtime import devices, sections
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.launcher import Launcher
 from rudac.runtime.operands import Layout
+from rudac.targets.machine import Machine
 
 
 def is_tensor(operand: Any) -> bool:

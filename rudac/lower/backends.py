@@ -1,7 +1,6 @@
 """What differs between kinds of device, as a module sees it: IREE's names for the target, and a kernel's function."""
 
 from rudac.ir.core import Op
-from rudac.ir.machine import Machine
 from rudac.lower.cpu.tile_kernel import emit_tile_kernel
 from rudac.lower.cpu.unit_kernel import emit_unit_kernel
 from rudac.lower.dispatch import Interface
@@ -9,8 +8,9 @@ from rudac.lower.gpu.cuda import CudaKernel
 from rudac.lower.gpu.hip import HipKernel
 from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.gpu.vulkan import VulkanKernel
-from rudac.lower.mlir import Code
-from rudac.lower.targets import TARGETS
+from rudac.lower.mlir.text import Code
+from rudac.targets.cpus import TARGETS
+from rudac.targets.machine import Machine
 
 _FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
 _GPUS = {

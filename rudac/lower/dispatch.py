@@ -6,9 +6,9 @@ from itertools import count
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Op, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
-from rudac.ir.machine import Machine
-from rudac.lower.mlir import Code, Register, names
+from rudac.lower.mlir.text import Code, Register, names
 from rudac.lower.passes.checks import can_fault
+from rudac.targets.machine import Machine
 
 #: The words that IREE passes as constants, and the buffers that it binds besides the control block.
 _LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "metal": (32, 15), "cuda": (64, 15), "hip": (64, 15)}

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from rudac.ir.core import Op, Program
 from rudac.ir.dtypes import BOOL, DType
-from rudac.ir.machine import Machine
 from rudac.ir.signature import Signature
 from rudac.lower import budget
 from rudac.lower.backends import executable_target, kernel_function
-from rudac.lower.batches import declarations
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.vulkan import float_modes
-from rudac.lower.hal import DEVICE
-from rudac.lower.host import Function, entry_points
-from rudac.lower.mlir import Code, Register, names, quoted
+from rudac.lower.host.batches import declarations
+from rudac.lower.host.entry_points import Function, entry_points
+from rudac.lower.host.hal import DEVICE
+from rudac.lower.mlir.text import Code, Register, names, quoted
+from rudac.targets.machine import Machine
 
 #: IREE wants a way to compute each grid, although every dispatch here brings its own.
 _GRID = (

@@ -4,22 +4,22 @@ from collections.abc import Callable
 from functools import partial
 
 from rudac.ir.core import Program
-from rudac.ir.machine import Machine
 from rudac.ir.verify import verify
-from rudac.lower.distribute.kernel import distribute
+from rudac.lower.cpu.passes.fuse import fuse
+from rudac.lower.cpu.passes.layout import choose_layouts
+from rudac.lower.cpu.passes.loads import borrow_loads, delay_loads, prefetch_loads
+from rudac.lower.cpu.passes.speculate import speculate
+from rudac.lower.cpu.passes.trim import trim_edges
+from rudac.lower.cpu.passes.widen import widen_products
+from rudac.lower.gpu.distribute.kernel import distribute
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_sites
 from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
-from rudac.lower.passes.fuse import fuse
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
-from rudac.lower.passes.layout import choose_layouts
-from rudac.lower.passes.loads import borrow_loads, delay_loads, prefetch_loads
-from rudac.lower.passes.speculate import speculate
 from rudac.lower.passes.spread import refuse_divergence
-from rudac.lower.passes.trim import trim_edges
-from rudac.lower.passes.widen import widen_products
-from rudac.lower.targets import TARGETS
+from rudac.targets.cpus import TARGETS
+from rudac.targets.machine import Machine
 
 
 def passes(machine: Machine) -> list[Callable[[Program], None]]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from rudac.errors import ArtifactError, DeviceError
 from rudac.ir.faults import Site
-from rudac.ir.machine import Demands, Machine
 from rudac.ir.signature import Signature
 from rudac.runtime import devices
 from rudac.runtime.devices import Device
+from rudac.targets.machine import Demands, Machine
 
 FORMAT = 1
 _OPENING = b'{"rudac_format": '

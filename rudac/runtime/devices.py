@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import Any
 
 from rudac.errors import DeviceError
-from rudac.ir.machine import Machine
 from rudac.runtime import cgroups
 from rudac.runtime.gpus import CUDA_GENERATIONS, REMEDIES, Gpu, cuda_machine, gpus, vulkan_machine
+from rudac.targets.machine import Machine
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 #: The features that each CPU target's code uses, under NumPy's names for them. The fastest target comes first.

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rudac.errors import DeviceError
-from rudac.ir.machine import Machine
+from rudac.targets.machine import Machine
 
 REMEDIES = {
     "vulkan": "install a Vulkan 1.3 driver and its loader; without a GPU, conda-forge's mesa-lavapipe 26 is one",

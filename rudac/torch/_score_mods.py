@@ -13,7 +13,7 @@ import rudac as rd
 from rudac.dsl.definitions import Func
 from rudac.dsl.guards import Guards
 from rudac.errors import ArgumentError
-from rudac.ir.printer import to_text
+from rudac.ir.text.printer import to_text
 from rudac.jit.kernel import Kernel, device_for
 from rudac.runtime import sections
 from rudac.runtime.operands import operand

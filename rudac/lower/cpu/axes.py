@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import reduce
 
 from rudac.ir.core import Op
-from rudac.lower.arithmetic import RULES
 from rudac.lower.cpu.loops import points, rows, strips
 from rudac.lower.cpu.memory import Point, Ramp
 from rudac.lower.cpu.tiles import Tiles
-from rudac.lower.mlir import Register, select
+from rudac.lower.mlir.arithmetic import RULES
+from rudac.lower.mlir.text import Register, select
 
 #: Separate running totals, so that one addition need not wait for the one before it.
 _CHAINS = 4

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rudac.ir.dtypes import I64, DType
-from rudac.lower.mlir import Code, Register, likely
+from rudac.lower.mlir.text import Code, Register, likely
 
 
 def _bits(flags: Register) -> Register:

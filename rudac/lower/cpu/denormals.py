@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rudac.ir.dtypes import U32, U64
-from rudac.lower.mlir import POINTER, Code, Register
-from rudac.lower.targets import Target
+from rudac.lower.mlir.text import POINTER, Code, Register
+from rudac.targets.cpus import Target
 
 #: MXCSR's flush-to-zero and denormals-are-zero bits, and FPCR's flush-to-zero bit.
 _X86_FLUSH, _ARM_FLUSH = 1 << 15 | 1 << 6, 1 << 24

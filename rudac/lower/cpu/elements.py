@@ -6,11 +6,11 @@ from functools import partial, reduce
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
 from rudac.ir.ops import view_of
-from rudac.lower.atomics import atomic, through_pointer
 from rudac.lower.cpu.code import every_lane, first_lane
 from rudac.lower.cpu.lanes import Lanes
 from rudac.lower.cpu.memory import Point, Ramp, Window, advance
-from rudac.lower.mlir import Register, likely, select
+from rudac.lower.mlir.atomics import atomic, through_pointer
+from rudac.lower.mlir.text import Register, likely, select
 
 
 class Access:

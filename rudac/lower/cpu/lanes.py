@@ -10,10 +10,10 @@ from functools import partial
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import I64, accumulator
 from rudac.ir.ops import ELEMENTWISE
-from rudac.lower.arithmetic import compute
 from rudac.lower.cpu.code import any_lane, every_lane
 from rudac.lower.kernel import KernelEmitter
-from rudac.lower.mlir import Code, Register, likely, select
+from rudac.lower.mlir.arithmetic import compute
+from rudac.lower.mlir.text import Code, Register, likely, select
 from rudac.lower.passes.spread import Level, Spreads
 
 #: A divergent branch or loop gets a second copy, without masks, for when all lanes agree. Only so many nest.

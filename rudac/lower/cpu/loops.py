@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from rudac.lower.cpu.memory import Index, Point, Ramp
-from rudac.lower.mlir import ROLLED, Code, Register, select
+from rudac.lower.mlir.text import ROLLED, Code, Register, select
 
 Number = int | Register
 Strips = Iterator[tuple[Number, int]]

@@ -6,8 +6,8 @@ from typing import Any
 
 from rudac.ir.dtypes import BOOL, I64, U8, U16, DType, accumulator
 from rudac.lower import budget
-from rudac.lower.arithmetic import decode, encode
-from rudac.lower.mlir import POINTER, Code, Register, names, type_name
+from rudac.lower.mlir.arithmetic import decode, encode
+from rudac.lower.mlir.text import POINTER, Code, Register, names, type_name
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from rudac.ir.core import Op
 from rudac.ir.dtypes import DType
 from rudac.lower.cpu.loops import Number, even_strips, strips
 from rudac.lower.cpu.memory import Index, Point, Ramp, Window
+from rudac.lower.cpu.passes.loads import is_borrowed
 from rudac.lower.cpu.sweeps import Sweep, Upcoming
 from rudac.lower.cpu.tiles import Tiles
-from rudac.lower.mlir import Register, fma, select
-from rudac.lower.passes.loads import is_borrowed
+from rudac.lower.mlir.text import Register, fma, select
 
 #: Each row of a block may need an address register.
 _MAX_ROWS = 8

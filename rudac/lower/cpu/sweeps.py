@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from rudac.ir.dtypes import U64
 from rudac.lower.cpu.memory import Window, advance
-from rudac.lower.mlir import Register, select
-from rudac.lower.targets import CACHE_LINE
+from rudac.lower.mlir.text import Register, select
+from rudac.targets.cpus import CACHE_LINE
 
 #: A piece of a row has at most this many lines.
 _PIECE = 5

@@ -10,7 +10,7 @@ from rudac.ir.dtypes import accumulator
 from rudac.ir.ops import view_of
 from rudac.lower.cpu.memory import Index, Point, Ramp, Window, advance
 from rudac.lower.cpu.tiles import Tiles
-from rudac.lower.mlir import Register, likely, select
+from rudac.lower.mlir.text import Register, likely, select
 
 
 class _Access:

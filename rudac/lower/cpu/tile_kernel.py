@@ -5,15 +5,15 @@ from rudac.ir.dtypes import U8
 from rudac.lower.cpu import axes, tensors
 from rudac.lower.cpu.code import CpuCode
 from rudac.lower.cpu.memory import Point, Window, advance
+from rudac.lower.cpu.passes.nests import is_inline, product_in
+from rudac.lower.cpu.passes.scratch import arrangement, plan_scratch
 from rudac.lower.cpu.product import Product
 from rudac.lower.cpu.sweeps import Upcoming
 from rudac.lower.cpu.tiles import Tiles
 from rudac.lower.cpu.worker import Worker
 from rudac.lower.dispatch import Interface
-from rudac.lower.mlir import Code, Register
-from rudac.lower.passes.nests import is_inline, product_in
-from rudac.lower.passes.scratch import arrangement, plan_scratch
-from rudac.lower.targets import Target
+from rudac.lower.mlir.text import Code, Register
+from rudac.targets.cpus import Target
 
 
 class _TileKernel(Tiles):

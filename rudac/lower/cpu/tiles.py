@@ -7,13 +7,13 @@ from typing import Any
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import accumulator
 from rudac.ir.ops import ELEMENTWISE, axis_map, interleaves
-from rudac.lower.arithmetic import compute
 from rudac.lower.cpu import loops
 from rudac.lower.cpu.memory import Index, Point, Ramp, Window
+from rudac.lower.cpu.passes.nests import expression
 from rudac.lower.kernel import KernelEmitter
-from rudac.lower.mlir import Code, Register, select
-from rudac.lower.passes.nests import expression
-from rudac.lower.targets import Target
+from rudac.lower.mlir.arithmetic import compute
+from rudac.lower.mlir.text import Code, Register, select
+from rudac.targets.cpus import Target
 
 Known = dict[tuple[Value, Point], Register]
 

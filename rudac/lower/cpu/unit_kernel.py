@@ -14,9 +14,9 @@ from rudac.lower.cpu.loops import strips
 from rudac.lower.cpu.memory import Point, Ramp, Window, advance
 from rudac.lower.cpu.worker import Worker
 from rudac.lower.dispatch import Interface
-from rudac.lower.mlir import POINTER, Code, Register
+from rudac.lower.mlir.text import POINTER, Code, Register
 from rudac.lower.passes.spread import Level, Spreads
-from rudac.lower.targets import CACHE_LINE, Target
+from rudac.targets.cpus import CACHE_LINE, Target
 
 #: Local arrays up to this size in all go on the stack, from which LLVM moves them into registers if it can.
 _STACK_BYTES = 16 << 10

@@ -7,13 +7,13 @@ from rudac.errors import CompileError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, I64, U8, U32
 from rudac.ir.signature import MAX_SCRATCH_BYTES
-from rudac.lower.atomics import through_pointer
 from rudac.lower.cpu.denormals import keeping_denormals
 from rudac.lower.cpu.memory import Point, Window, advance
 from rudac.lower.dispatch import FAULT_DISTANCE, Interface
 from rudac.lower.kernel import KernelEmitter
-from rudac.lower.mlir import POINTER, Register, select
-from rudac.lower.targets import CACHE_LINE, Target
+from rudac.lower.mlir.atomics import through_pointer
+from rudac.lower.mlir.text import POINTER, Register, select
+from rudac.targets.cpus import CACHE_LINE, Target
 
 #: A worker takes this fraction of its even share of the remaining cubes.
 _SHARES = 16

@@ -2,10 +2,10 @@
 
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BF16, F32, I32, I64, U32, DType
-from rudac.ir.matrices import COPY_BYTES
+from rudac.ir.interpret.matrices import COPY_BYTES
 from rudac.ir.ops import view_of
 from rudac.lower.gpu.kernel import GRID_ROW, LlvmKernel, Memref
-from rudac.lower.mlir import Register, names, select
+from rudac.lower.mlir.text import Register, names, select
 
 _GLOBAL, _SHARED = (DType(f"!llvm.ptr<{space}>", "p", 64) for space in (1, 3))
 _PAIR_OF_F16 = "vector<2xf16>"

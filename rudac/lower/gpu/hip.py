@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from rudac.ir.core import Op
-from rudac.lower.atomics import through_pointer
 from rudac.lower.gpu.kernel import LlvmKernel, Memref
-from rudac.lower.mlir import POINTER, Register
+from rudac.lower.mlir.atomics import through_pointer
+from rudac.lower.mlir.text import POINTER, Register
 
 _SHARED_SPACE = 3
 

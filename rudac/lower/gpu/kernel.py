@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, DType
-from rudac.ir.machine import Machine
 from rudac.ir.ops import view_of, written_buffers
-from rudac.lower.arithmetic import decode, encode
-from rudac.lower.atomics import atomic
 from rudac.lower.dispatch import Interface
 from rudac.lower.kernel import KernelEmitter
-from rudac.lower.mlir import ROLLED, Code, Register, names, select, type_name
+from rudac.lower.mlir.arithmetic import decode, encode
+from rudac.lower.mlir.atomics import atomic
+from rudac.lower.mlir.text import ROLLED, Code, Register, names, select, type_name
+from rudac.targets.machine import Machine
 
 #: Cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
 GRID_ROW = 65535

@@ -8,10 +8,10 @@ from typing import Any
 from rudac.errors import DeviceError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import U32, DType
-from rudac.ir.machine import Machine
 from rudac.lower.dispatch import Interface
 from rudac.lower.gpu.kernel import GpuKernel, Memref
-from rudac.lower.mlir import Code, Register, names
+from rudac.lower.mlir.text import Code, Register, names
+from rudac.targets.machine import Machine
 
 #: `gpu.barrier` would order only shared memory.
 _ALL_MEMORY = "<AcquireRelease|UniformMemory|WorkgroupMemory>"

@@ -10,9 +10,9 @@ from rudac.ir.builder import Builder
 from rudac.ir.core import FLAG, Block, Op, Program, Type, Value, constant
 from rudac.ir.dtypes import BOOL, I64, U64
 from rudac.ir.faults import TRIPS_AFTER_FAULT, Sites, problem_of
-from rudac.ir.machine import Machine
 from rudac.ir.ops import ELEMENT_ACCESSES, view_of
-from rudac.lower.virtual_machine import what_it_lacks
+from rudac.lower.host.virtual_machine import what_it_lacks
+from rudac.targets.machine import Machine
 
 
 def number_sites(program: Program) -> None:

@@ -5,8 +5,8 @@ from functools import partial, reduce
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
 from rudac.ir.dtypes import F32, F64, I64, U32
-from rudac.ir.machine import Machine
 from rudac.lower.passes.scalars import derivation
+from rudac.targets.machine import Machine
 
 
 def _flatten(body: Block, cubes: list[Value]) -> None:

@@ -1,0 +1,1 @@
+"""Passes that prepare kernels for a CPU."""

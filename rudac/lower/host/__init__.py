@@ -1,0 +1,1 @@
+"""A module's host code, which IREE's virtual machine runs."""

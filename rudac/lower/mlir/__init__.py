@@ -1,0 +1,1 @@
+"""Writing MLIR: instructions, arithmetic and maths functions."""

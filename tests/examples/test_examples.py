@@ -1,0 +1,98 @@
+"""The examples and the manual's snippets check their own results, and the manual's links and names are complete."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import rudac as rd
+from benchmarks import plot
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The shell blocks that use the product. The others install it, or run the benchmarks."""
+    return [block for block in blocks(page, "sh") if re.search(r"^(rudac|iree-run-module) ", block, re.MULTILINE)]
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"`[^`]+`", "", prose(page))):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def test_recipes_on_vulkan(vulkan, capsys):
+    runpy.run_path(str(ROOT / "examples/recipes.py"))["check"](vulkan)
+    assert capsys.readouterr().out.count("largest error") == 8
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python") or commands(x)], ids=lambda page: page.name)
+def test_snippets(page, tmp_path, monkeypatch):
+    """A page's Python runs as one file, and then its commands run in the folder that it leaves."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rd, "benchmark", partial(rd.benchmark, seconds=0))
+    if source := "\n".join(blocks(page, "python")):
+        assert "assert" in source
+        for extra in re.findall(r"^\s*(?:import|from) (?:rudac\.)?(torch|transformers)\b", source, re.MULTILINE):
+            pytest.importorskip(extra)
+        Path("snippets.py").write_text(source)
+        runpy.run_path(str(tmp_path / "snippets.py"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for block in commands(page):
+        run = subprocess.run(["bash", "-ec", block], capture_output=True, text=True, timeout=300)
+        assert run.returncode == 0, block + run.stderr
+
+
+def test_links_resolve():
+    for page in PAGES:
+        for target, anchor in links(page):
+            assert target.exists(), f"{page.name} links to {target}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {target.name}#{anchor}"
+        for path in re.findall(r"`((?:examples|tests|benchmarks)/[\w./]+)`", prose(page)):
+            assert (ROOT / path).exists(), f"{page.name} names {path}"
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
+
+
+def test_every_public_name_is_in_the_manual():
+    code = " ".join(span for page in PAGES for span in re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL))
+    words = set(re.findall(r"\w+", code))
+    # The manual shortens families: "`rd.plane_sum`, `_prod`", "each has `_X`, `_Y` and `_Z` forms" and "`i8` to `i64`".
+    for stem, endings in re.findall(r"`rd\.([a-z]+)_\w+(?:\([^`]*\))?`((?: `_\w+(?:\([^`]*\))?`)+)", code):
+        words |= {stem + ending for ending in re.findall(r"`(_\w+)", endings)}
+    words |= {word + axis for word in words if word.isupper() for axis in {"_X", "_Y", "_Z"} & words}
+    words |= {f"{kind}{bits}" for kind in "iu" for bits in (16, 32) if {f"{kind}8", f"{kind}64"} <= words}
+    assert {*rd.__all__, *rd.ops.__all__} - words == set()
+
+
+def test_the_plot_shows_the_current_tables():
+    drawn = plot.draw((plot.DOCS / "performance.md").read_text())
+    assert drawn == (plot.DOCS / "performance.svg").read_text(), "run python -m benchmarks.plot"

@@ -1,0 +1,196 @@
+"""A program's own scalar code, which runs in IREE's virtual machine, against the interpreter."""
+
+from typing import TypeVar
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rudac as rd
+from rudac import Array, Comptime, Mut, Tensor, f32
+from tests.lower.test_arithmetic import awkward, of_flags
+
+T = TypeVar("T")
+INTEGERS, FLOATS = [np.int32, np.uint32, np.int64, np.uint64], [np.float32, np.float64]
+
+
+@rd.launch
+def put(out: Mut[Array], value: T):
+    out[0] = rd.cast(value, out.dtype)
+
+
+@rd.program
+def on_host(like: Array[T], x: T, y: T, out: Mut[Array], trips: int, function: Comptime):
+    """Plain arithmetic would move into the kernel. What a loop carries stays on the host."""
+    values = function(y, x)
+    for _ in range(trips):
+        values = function(x, y)
+    for at, value in enumerate(values):
+        put(out[at:], value, cubes=1)
+
+
+def compare(function, count, x, y, out_dtype=float, rtol=0):
+    found, wanted = np.zeros((2, len(x), count), out_dtype)
+    for out, device in (found, "cpu"), (wanted, rd.device("interpret", strict=False)):
+        for at in range(len(x)):
+            on_host(x, x[at], y[at], out[at], 1, function, device=device)
+    if out_dtype is float:
+        assert_allclose(found, wanted, rtol=rtol)
+    else:
+        assert_array_equal(found, wanted)
+
+
+def some_pairs(dtype):
+    """The interpreter is slow, so each awkward value meets itself and only some of the others."""
+    values = awkward(dtype)
+    first, second = np.indices((len(values),) * 2)
+    chosen = (first - second) % (1 + len(values) // 8) == 0
+    return values[first[chosen]], values[second[chosen]]
+
+
+@rd.func
+def common(x, y):
+    comparisons = x < y, x <= y, x == y, x != y, x == x, x <= x, x >= 3, min(x, y), max(x, y)
+    return x + y, x - y, x * y, -x, abs(x), x - x, x * 0, rd.where(x > y, x, 5), *comparisons
+
+
+@rd.func
+def of_integers(x, y):
+    divisor = rd.where(y == 0, 1, y)
+    return *common(x, y), x // divisor, x % divisor, x // 3, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, x * 7 % 7
+
+
+@rd.func
+def of_floats(x, y):
+    return *common(x, y), x / y, 0 / x, rd.sqrt(x), rd.floor(x), rd.ceil(x), rd.isnan(x), rd.fma(f32(x), f32(y), 3)
+
+
+@rd.func
+def maths(x, y):
+    logarithms = rd.log(x), rd.log2(x), rd.log1p(x)
+    return rd.exp(x), rd.exp2(x), *logarithms, rd.tanh(x), rd.erf(x), rd.sin(x), rd.cos(x), x**y
+
+
+@rd.func
+def casts(x, y):
+    halves = rd.i64(x) >> 32, rd.u64(x) >> 32, rd.i64(x) & 0xFFFFFFFF, rd.u64(x) & 0xFFFFFFFF
+    bits = rd.bitcast(f32(x) if x == x else 0.0, rd.u32), rd.bitcast(rd.u64(x) >> 2 | 1 << 60, rd.f64)
+    return bool(x), rd.i32(x), rd.u32(x), *halves, f32(x), rd.f64(x), *bits
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS, *FLOATS])
+def test_ops_agree_with_the_interpreter(dtype):
+    function, count = (of_floats, 24) if dtype in FLOATS else (of_integers, 28) if dtype in INTEGERS else (of_flags, 9)
+    compare(function, count, *some_pairs(dtype), float if dtype in FLOATS else np.int64)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_maths_agrees_with_the_interpreter(dtype):
+    compare(maths, 10, *some_pairs(dtype), rtol=2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS, *FLOATS])
+def test_casts_agree_with_the_interpreter(dtype):
+    compare(casts, 11, awkward(dtype), awkward(dtype))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_loops_and_branches_shuffle_values_of_every_width(seed):
+    random = np.random.default_rng(seed)
+    types = (rd.f64, rd.i32, rd.i64, f32) * 4
+    order = tuple(random.permuted(np.arange(16).reshape(4, 4), axis=0).ravel().tolist() for _ in range(2))
+
+    @rd.func
+    def permuted(values, places: Comptime):
+        return (values[places[0]], *permuted(values, places[1:])) if places else ()
+
+    @rd.func
+    def ramp(start, dtypes: Comptime):
+        return (rd.cast(start, dtypes[0]), *ramp(start + 1, dtypes[1:])) if dtypes else ()
+
+    @rd.program
+    def shuffle(out: Mut[Array], start: int, trips: int):
+        values = ramp(start, types)
+        for trip in range(trips):
+            if trip % 3:
+                values = permuted(values, order[0])
+            elif trip:
+                put(out, trip, cubes=1)
+                values = permuted(values, order[1])
+        for at, value in enumerate(values):
+            put(out[at:], value, cubes=1)
+
+    wanted = np.arange(16) - 100
+    for trips in range(8):
+        shuffle(out := np.zeros(16), -100, trips)
+        assert_array_equal(out, wanted)
+        wanted = wanted[order[trips % 3 == 0]] if trips else wanted
+
+
+@pytest.mark.parametrize(
+    ("kind", "problem"), [(0, "mul_hi on i64"), (1, "// or % on floats"), (2, "fma on f64"), (3, "f16"), (4, "u8")]
+)
+def test_what_the_host_cannot_compute_is_a_compile_error(kind, problem):
+    @rd.program
+    def check(n: int, x: rd.f64):
+        rd.require((rd.mul_hi(n, n), x % 3, rd.fma(x, x, x), rd.f16(x), rd.u8(n))[kind] > 0, "too small")
+
+    with pytest.raises(rd.CompileError, match=f"(?s)cannot use {problem}.*test_host.py"):
+        check(1, 1)
+
+
+def test_a_late_refusal_leaves_arguments_unwritten(device):
+    @rd.program
+    def größe(ausgabe: Mut[Array], grenze: f32):
+        for at in range(len(ausgabe)):
+            put(ausgabe[at:], grenze, cubes=1)
+            grenze *= 2
+            rd.require(grenze < 10, 'zu groß: 大 "%s" \\ {}\nsecond line')
+
+    with pytest.raises(rd.ArgumentError) as refusal:
+        größe(out := np.zeros(3), 1.5, device=device)
+    assert refusal.value.message == 'zu groß: 大 "%s" \\ {}\nsecond line'
+    assert not out.any()
+    größe(out, 1, device=device)
+    assert out.tolist() == [1, 2, 4]
+
+
+def test_results_without_axes_or_elements(device):
+    @rd.program
+    def make(x: Tensor):
+        single = rd.empty((), x.dtype)
+        put(single, len(x), cubes=1)
+        return single, rd.empty((len(x), 0), bool), rd.empty(0, f32)
+
+    results = make(np.zeros(3, np.int16), device=device)
+    for found, wanted in zip(results, (np.int16(3), np.zeros((3, 0), bool), np.zeros(0, np.float32)), strict=True):
+        assert_array_equal(found, wanted, strict=True)
+
+
+def test_programs_without_a_launch(device):
+    @rd.program
+    def nothing():
+        pass
+
+    @rd.program
+    def room(n: int, share: rd.f64):
+        rd.require(n != 13, "unlucky")
+        return rd.empty(int(n * share), f32)
+
+    assert nothing(device=device) is None
+    assert room(10, 0.99, device=device).shape == (9,)
+    with pytest.raises(rd.ArgumentError, match="unlucky"):
+        room(13, 1, device=device)
+
+
+@pytest.mark.parametrize("returned", [False, True])
+@pytest.mark.parametrize("shape", [(2**29, 2**29), (2**31, 2**31), (2**32, 2**32)])
+def test_an_impossible_allocation_is_an_error(shape, returned):
+    @rd.program
+    def hoard(rows: int, columns: int):
+        x = rd.empty((rows, columns), f32)
+        put(x[rows - 1], 1, cubes=1)
+        return x if returned else None
+
+    with pytest.raises((rd.ArgumentError, rd.DeviceError), match=r"memory|rd\.empty"):
+        hoard(*shape)

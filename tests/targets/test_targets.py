@@ -1,0 +1,80 @@
+"""One file for several devices, compile-only targets, and the saved file of each format version."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rudac as rd
+from rudac import Tensor, f32
+from rudac.lower import iree
+from rudac.runtime import description, devices
+from tests.dsl.test_units import atomics, row_sum
+from tests.runtime.test_artifacts import run_module
+from tests.support import ROOT
+from tests.support.devices import present
+
+SPECS = rd.Spec(("n", 64), f32), rd.Spec((64, 32), f32)
+X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((37, 64), (64, 32)))
+WANTED = np.maximum(X.astype(float) @ W, 0).sum(axis=1)
+
+
+@rd.program
+def layer(x: Tensor[f32], w: Tensor[f32]) -> Tensor[f32]:
+    y = rd.maximum(x @ w, 0.0)
+    out = rd.empty((y.shape[0],), f32)
+    row_sum(y, out, y.shape[1], 0.0, capped=False, cubes=y.shape[0], units=rd.PLANE_DIM)
+    return out
+
+
+def assert_right(loaded):
+    for rows in (0, 1, 2, 36, 37):
+        assert_allclose(loaded(X[:rows], W), WANTED[:rows], rtol=1e-5)
+
+
+def test_the_host_code_of_two_targets_stays_apart():
+    """IREE's jumps corrupt values of mixed widths, and merging the two would make such jumps."""
+    mlir = rd.compile(layer, *SPECS, target=["cpu", "vulkan:plane8"]).mlir
+    host = (
+        iree.compile_module(mlir, *iree.flags_for(["cpu", "vulkan"]), "--compile-to=vm")
+        .decode()
+        .partition("@__init")[0]
+    )
+    assert "vm.cond_br" in host
+    blocks = re.findall(r"\^bb\d+\((%\w+: .*)\):", host)
+    assert not [block for block in blocks if "i32" in block and "i64" in block]
+
+
+def test_one_file_picks_its_code_when_it_is_loaded(vulkan, tmp_path):
+    rd.compile(layer, *SPECS, target=["cuda:sm_80", "vulkan", "cpu"]).save(path := tmp_path / "layer.vmfb")
+    for device in (None, "vulkan", "cpu"):
+        assert_right(rd.load(path, device))
+    assert_allclose(run_module(path, "layer", X, W)[0], WANTED, rtol=1e-5)
+    assert "axis 0 of 'w' must have size 64" in run_module(path, "layer", X, W[1:])
+
+
+@pytest.mark.parametrize("targets", [[], ["cpu:x86-64-v3", "cpu:aarch64"]])
+def test_a_list_has_one_target_for_each_driver(targets):
+    with pytest.raises(rd.DeviceError, match="one for each driver"):
+        rd.compile(layer, *SPECS, target=targets)
+
+
+@pytest.mark.parametrize(("name", "code"), [("hip:gfx942", "s_barrier"), ("metal", "threadgroup_barrier")])
+def test_compile_only_targets(name, code, tmp_path):
+    matrix = rd.Spec(("rows", "columns"), rd.i32)
+    assert code in rd.compile(atomics, rd.Spec("n", rd.i32), matrix, matrix, units=256, target=name).assembly
+    rd.compile(layer, *SPECS, target=name).save(path := tmp_path / "layer.vmfb")
+    with pytest.raises(rd.ArtifactError, match="compile-only"):
+        rd.load(path)
+
+
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+@pytest.mark.parametrize("version", range(1, description.FORMAT + 1))
+def test_the_file_of_every_format_version_still_runs(version, device):
+    """Each holds `layer`, for cpu:x86-64-v3 and vulkan:plane8. They are never made again."""
+    path = ROOT / "tests" / "fixtures" / f"format{version}.vmfb"
+    assert re.search(rb'"rudac_format": %d,' % version, path.read_bytes())
+    if "x86-64-v3" not in devices.runnable_targets() if device == "cpu" else present(device).plane_dim != 8:
+        pytest.skip("the file has no code for this device")
+    assert_right(rd.load(path, device))

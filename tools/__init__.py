@@ -1,0 +1,1 @@
+"""Tools for working on rudac. They are not installed with it."""
