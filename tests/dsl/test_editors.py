@@ -7,11 +7,11 @@ import sys
 import pytest
 
 import rudac as rd
+from tests.support import ROOT
 
 KERNEL = """
 import rudac as rd
 from rudac import Mut, Tensor, f32
-from tests.support import ROOT
 
 @rd.launch
 def kernel(x: Tensor[f32], out: Mut[Tensor[f32]]) -> None:

@@ -1,6 +1,6 @@
 """Mutants of valid source and IR text, and the check that each gives success or one of rudac's own errors.
 
-`python -m tests.fuzz.mutants source|iree|ir FIRST LAST` tries a range of seeds, and prints a mutant for each kind of fault.
+`python -m tests.fuzz.mutants source|iree|ir FIRST LAST` tries those seeds, and prints a mutant of each kind of fault.
 """
 
 import ast

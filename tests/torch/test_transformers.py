@@ -15,10 +15,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from rudac.torch import accelerate, register_transformers  # noqa: E402
-from tests.support import (
-    small_models,
-    torch_references,
-)
+from tests.support import small_models, torch_references  # noqa: E402
 
 interpreted = torch_references.interpreted
 pytestmark = pytest.mark.usefixtures("interpreted")
