@@ -2,9 +2,7 @@
 
 import typing as _typing
 
-from rudac.dsl.definitions import func, struct
-from rudac.dsl.hints import Comptime, Float, Integer, Mut
-from rudac.dsl.intrinsics import (
+from rudac.dsl.builtins.intrinsics import (
     CUBE_COUNT,
     CUBE_COUNT_X,
     CUBE_COUNT_Y,
@@ -49,11 +47,20 @@ from rudac.dsl.intrinsics import (
     where,
     zeros,
 )
-from rudac.dsl.library import clip, empty_like, isfinite, isnan, philox, rint, rsqrt, sigmoid, stack, zeros_like
-from rudac.dsl.tensors import Array, Tensor
-from rudac.dsl.tiles import Tile
-from rudac.dsl.transforms import differentiate, elementwise
-from rudac.dsl.units import (
+from rudac.dsl.builtins.library import (
+    clip,
+    empty_like,
+    isfinite,
+    isnan,
+    philox,
+    rint,
+    rsqrt,
+    sigmoid,
+    stack,
+    zeros_like,
+)
+from rudac.dsl.builtins.transforms import differentiate, elementwise
+from rudac.dsl.builtins.units import (
     ABSOLUTE_POS,
     ABSOLUTE_POS_X,
     ABSOLUTE_POS_Y,
@@ -90,6 +97,10 @@ from rudac.dsl.units import (
     sync_cube,
     sync_plane,
 )
+from rudac.dsl.declare.definitions import func, struct
+from rudac.dsl.declare.hints import Comptime, Float, Integer, Mut
+from rudac.dsl.values.tensors import Array, Tensor
+from rudac.dsl.values.tiles import Tile
 from rudac.errors import ArgumentError, ArtifactError, CompileError, DeviceError, KernelFault, RudacError
 from rudac.ir import dtypes as _dtypes
 from rudac.jit.arguments import Spec

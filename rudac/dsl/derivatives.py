@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from rudac.dsl.context import builder
-from rudac.dsl.operators import apply, select
-from rudac.dsl.typing_rules import convert
+from rudac.dsl.state.context import builder
+from rudac.dsl.values.operators import apply, select
+from rudac.dsl.values.typing_rules import convert
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Op, Value, constant
 from rudac.ir.ops import carried

@@ -4,17 +4,20 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rudac.dsl import binding, calls, launching, objects, python_builtins, tensors  # noqa: F401 - registers Python's builtins
-from rudac.dsl import typing_rules as rules
-from rudac.dsl.comptime import admit
-from rudac.dsl.context import Trace, active
-from rudac.dsl.definitions import Definition
-from rudac.dsl.expressions import too_deep
-from rudac.dsl.guards import Guards
-from rudac.dsl.hints import Bindings
-from rudac.dsl.merging import Struct, Unusable
-from rudac.dsl.operators import apply, product
-from rudac.dsl.tensors import Memory
+from rudac.dsl.builtins import python_builtins  # noqa: F401
+from rudac.dsl.declare import binding
+from rudac.dsl.declare.definitions import Definition
+from rudac.dsl.declare.hints import Bindings
+from rudac.dsl.state.context import Trace, active
+from rudac.dsl.state.guards import Guards
+from rudac.dsl.tracer import calls, launching, objects
+from rudac.dsl.tracer.expressions import too_deep
+from rudac.dsl.values import tensors
+from rudac.dsl.values import typing_rules as rules
+from rudac.dsl.values.comptime import admit
+from rudac.dsl.values.merging import Struct, Unusable
+from rudac.dsl.values.operators import apply, product
+from rudac.dsl.values.tensors import Memory
 from rudac.dsl.widths import settle_widths
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir.builder import Builder

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from rudac.dsl import tensors
-from rudac.dsl.context import builder
-from rudac.dsl.operators import apply, select
-from rudac.dsl.tiles import Tile
-from rudac.dsl.typing_rules import broadcast, elementwise
+from rudac.dsl.state.context import builder
+from rudac.dsl.values import tensors
+from rudac.dsl.values.operators import apply, select
+from rudac.dsl.values.tiles import Tile
+from rudac.dsl.values.typing_rules import broadcast, elementwise
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Block, Op, Value, constant
 from rudac.ir.dtypes import BOOL, I64

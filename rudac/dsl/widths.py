@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from rudac.dsl.typing_rules import is_lost_in
+from rudac.dsl.values.typing_rules import is_lost_in
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.dtypes import BOOL, F32, F64, WEAK64, DType

@@ -7,7 +7,7 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Comptime, Mut
-from rudac.dsl import statements
+from rudac.dsl.tracer import statements
 from rudac.lower import budget
 from tests.fuzz.mutant_corpus import subject_of
 from tests.fuzz.mutants import arguments, compile_for, define, watchdog

@@ -1,0 +1,1 @@
+"""A program's operations on whole tensors."""

@@ -1,0 +1,1 @@
+"""What users declare: decorated functions and structs, their source, and their annotations."""

@@ -1,0 +1,1 @@
+"""The state of a trace in progress, and the guards on what it has read from Python."""
