@@ -13,6 +13,7 @@ from rudac.dsl.entry import Traced
 from rudac.errors import CompileError, DeviceError
 from rudac.ir import faults
 from rudac.ir.core import Program
+from rudac.ir.demands import demands
 from rudac.ir.interpret.interpreter import interpret
 from rudac.ir.text.printer import to_text
 from rudac.runtime import cache as disk
@@ -20,7 +21,7 @@ from rudac.runtime import description, operands
 from rudac.runtime.artifact import Artifact
 from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Executor, Launcher
-from rudac.targets.machine import Demands, demands
+from rudac.targets.machine import Demands
 
 
 def _transform(traced: Traced) -> Demands:
@@ -59,7 +60,7 @@ def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
 def _compiler_digest() -> str:
     """Changes with any source that turns IR into an artifact."""
     root = Path(__file__).parents[1]
-    sources = sorted(path for folder in ("ir", "lower", "runtime") for path in (root / folder).rglob("*.py"))
+    sources = sorted(path for folder in ("targets", "ir", "lower", "runtime") for path in (root / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -28,7 +28,7 @@ def describe_target(
 ) -> dict[str, Any]:
     features = devices.CPU_FEATURES.get(machine.architecture, ())
     needs = {"target": str(machine), "cpu_features": features, "demands": demands._asdict(), "units": units}
-    return {**needs, "machine": vars(machine), "ir": ir, "faults": [site.to_json() for site in sites]}
+    return {**needs, "machine": machine.to_json(), "ir": ir, "faults": [site.to_json() for site in sites]}
 
 
 def describe(signature: Signature, targets: list[dict[str, Any]], refusals: list[str]) -> str:
@@ -73,8 +73,7 @@ def _refuse_other_cpus(architecture: str, fields: dict[str, Any], origin: str) -
 
 def _refuse_other_gpus(architecture: str, fields: dict[str, Any], origin: str, machine: Machine) -> None:
     """A newer CUDA card runs an older one's code. On Vulkan, the width of a plane must be the same."""
-    is_older = machine.driver == "cuda" and architecture <= machine.architecture
-    if not is_older and architecture != machine.architecture:
+    if not machine.runs_code_for(architecture):
         raise ArtifactError(
             f"{origin} is for {fields['target']}, and this device is {machine}", f'compile it with target="{machine}"'
         )

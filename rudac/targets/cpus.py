@@ -1,31 +1,35 @@
-"""What the back end knows about each CPU."""
+"""The CPUs that code is made for: their vector registers, and LLVM's and NumPy's names for their features."""
 
 from dataclasses import dataclass
 
-_X86_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-n8:16:32:64-S128"
-_ARM_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i8:8:32-i16:16:32-i64:64-i128:128-n32:64-S128-Fn32"
-
 CACHE_LINE = 64
 
+_X86_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-n8:16:32:64-S128"
+_ARM_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i8:8:32-i16:16:32-i64:64-i128:128-n32:64-S128-Fn32"
+_AVX2 = ("AVX2", "FMA3", "F16C")
 
-@dataclass(frozen=True)
-class Target:
-    """`lanes` is the number of f32 in a vector register. A product's block is `rows` by `columns` registers.
 
-    Its inner loop takes `unroll` steps at a time. With more than one step of a large block, LLVM spills registers.
-    """
-
+@dataclass(frozen=True, kw_only=True)
+class Cpu:
+    #: The number of f32 in a vector register.
     lanes: int
+    #: A matrix product keeps its sums in a block of `rows` by `columns` registers.
     rows: int
     columns: int
+    #: The steps that a product's inner loop takes at a time. With more steps of a large block, LLVM spills registers.
     unroll: int
+
+    #: LLVM's names for the instruction set, the processor, its further features and its data layout.
     architecture: str
     cpu: str
-    features: str
+    features: str = ""
     data_layout: str
 
+    #: What a machine must have to run the code, by NumPy's names.
+    required_features: tuple[str, ...]
+
     @property
-    def attribute(self) -> str:
+    def attribute(self) -> str:  # TEMPORARY: belongs beside the GPUs' attribute, in lower
         name = {"aarch64": "arm_64"}.get(self.architecture, self.architecture)
         return (
             f'#hal.executable.target<"llvm-cpu", "embedded-elf-{name}", {{cpu = "{self.cpu}", '
@@ -34,9 +38,40 @@ class Target:
         )
 
 
-TARGETS = {
-    "x86-64-v4": Target(16, 6, 4, 1, "x86_64", "x86-64-v4", "", _X86_LAYOUT),
-    "x86-64-v3": Target(8, 6, 2, 4, "x86_64", "x86-64-v3", "", _X86_LAYOUT),
-    # Apple and Windows keep x18 for themselves.
-    "aarch64": Target(4, 6, 4, 1, "aarch64", "generic", "+neon,+reserve-x18", _ARM_LAYOUT),
+#: Of those that one machine can run, the fastest comes first.
+CPUS = {
+    "x86-64-v4": Cpu(
+        lanes=16,
+        rows=6,
+        columns=4,
+        unroll=1,
+        architecture="x86_64",
+        cpu="x86-64-v4",
+        data_layout=_X86_LAYOUT,
+        required_features=(*_AVX2, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ"),
+    ),
+    "x86-64-v3": Cpu(
+        lanes=8,
+        rows=6,
+        columns=2,
+        unroll=4,
+        architecture="x86_64",
+        cpu="x86-64-v3",
+        data_layout=_X86_LAYOUT,
+        required_features=_AVX2,
+    ),
+    "aarch64": Cpu(
+        lanes=4,
+        rows=6,
+        columns=4,
+        unroll=1,
+        architecture="aarch64",
+        cpu="generic",
+        # Apple and Windows keep x18 for themselves.
+        features="+neon,+reserve-x18",
+        data_layout=_ARM_LAYOUT,
+        required_features=("ASIMD",),
+    ),
 }
+
+Target, TARGETS = Cpu, CPUS  # TEMPORARY

@@ -1,20 +1,17 @@
-"""What a program is compiled for, and what its kernels ask of that."""
+"""What a program is compiled for, and whether that can meet the program's demands."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self, TypedDict
 
-from rudac.ir.core import Op, Program
-
-#: Vulkan's names for what a type needs: to compute with it, and to keep it in a buffer.
-_TO_COMPUTE = {"f64": ["shaderFloat64"], "f16": ["shaderFloat16", "shaderInt16"], "bf16": ["shaderInt16"]}
-_TO_COMPUTE |= {f"{kind}{bits}": [f"shaderInt{bits}"] for kind in "iu" for bits in (8, 16)}
-_TO_STORE = {1: ["shaderInt8", "storageBuffer8BitAccess"], 2: ["storageBuffer16BitAccess"]}
-#: A GPU reserves this much for every unit that it can hold at once, and a software driver takes it from its stack.
-_GPU_LOCAL_BYTES = 64 << 10
+from rudac.targets.capabilities import PORTABLE, Capability
+from rudac.targets.cpus import CPUS, Cpu
+from rudac.targets.cuda import CudaArchitecture
+from rudac.targets.limits import LIMITS, MAX_UNITS, DriverLimits
 
 
 class Demands(NamedTuple):
-    """The optional features that a program uses, and its largest cube, shared memory and local memory."""
+    """The portable capabilities that a program uses, and its largest cube, shared memory and local memory."""
 
     features: list[str]
     units: int
@@ -22,64 +19,121 @@ class Demands(NamedTuple):
     local_bytes: int = 0
 
 
-def _features(op: Op) -> list[str]:
-    names = [name for value in (*op.args, *op.results) for name in _TO_COMPUTE.get(value.dtype.name, ())]
-    names += _TO_STORE.get(op.result.dtype.itemsize, ()) if op.name == "view" else ()
-    return names + {"shuffle": ["subgroupShuffle"], "sin": ["shaderFloat64"], "cos": ["shaderFloat64"]}.get(op.name, [])
+class Shortfall(NamedTuple):
+    """Why a machine cannot run a program. `missing` completes the sentence "the program needs ..."."""
+
+    missing: str
+    remedy: str
 
 
-def _bytes(launch: Op, space: str) -> int:
-    arrays = (op for op in launch.regions[0].walk() if op.name == space)
-    return sum(-(-op.attrs["size"] * op.result.dtype.itemsize // 16) * 16 for op in arrays)
-
-
-def demands(program: Program) -> Demands:
-    launches = program.launches()
-    features = {name for launch in launches for op in launch.regions[0].walk() for name in _features(op)}
-    units = max((launch.attrs.get("units", 0) for launch in launches), default=0)
-    shared, local = (max((_bytes(launch, space) for launch in launches), default=0) for space in ("shared", "local"))
-    return Demands(sorted({"shaderInt64", *features}), units, shared, local)
+class MachineJson(TypedDict):
+    driver: str
+    architecture: str
+    plane_dim: int
+    max_units: int
+    shared_bytes: int
+    buffer_bytes: int
+    lacks: list[str]
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`driver` is "cpu", "interpret" or a GPU's. `lacks` names the optional features that it does not have."""
+    """A kind of device, with all that decides the code for it. As text it is a target's name, such as "cuda:sm_80"."""
 
+    #: "cpu", "interpret", "cuda", "vulkan", "hip" or "metal".
     driver: str
     architecture: str
+    #: The units in a plane.
     plane_dim: int
-    max_units: int = 1024
+    #: The most units in a cube, bytes of shared memory in a cube, and bytes in a tensor.
+    max_units: int = MAX_UNITS
     shared_bytes: int = 4 << 20
     buffer_bytes: int = 1 << 62
+    #: The features that the driver reports to be absent, by Vulkan's names.
     lacks: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.driver}:{self.architecture}"
 
     @property
     def is_gpu(self) -> bool:
         return self.driver not in ("cpu", "interpret")
 
     @property
-    def has_matrix_units(self) -> bool:
-        """Whether it has the instructions of `rudac.ir.matrices`."""
-        return self.driver == "cuda" and int(self.architecture.removeprefix("sm_")) >= 80
+    def cpu(self) -> Cpu:
+        """The vector registers of a machine that is a CPU."""
+        return CPUS[self.architecture]
+
+    @property
+    def limits(self) -> DriverLimits:
+        return LIMITS[self.driver]
 
     @property
     def default_units(self) -> int:
-        """The cube that `elements=` launches."""
-        return min(self.max_units, 1024 if self.driver == "cpu" else 256)
+        """The size of the cubes that `elements=` launches."""
+        return min(self.max_units, self.limits.default_units)
 
-    def shortfall(self, wanted: Demands) -> tuple[str, str] | None:
-        """What is missing for a program to run, and the remedy."""
-        if missing := [name for name in wanted.features if name in self.lacks]:
-            return f"{' and '.join(missing)}, which this device lacks", "use 32-bit types, a newer driver, or the CPU"
+    @cached_property
+    def capabilities(self) -> frozenset[Capability]:
+        portable = frozenset(capability for capability in PORTABLE if capability not in self.lacks)
+        if self.driver == "cuda":
+            return portable | CudaArchitecture.parse(self.architecture).capabilities
+        return portable
+
+    def has(self, capability: Capability) -> bool:
+        return capability in self.capabilities
+
+    @property
+    def has_matrix_units(self) -> bool:  # TEMPORARY
+        return self.has(Capability.MMA)
+
+    def runs_code_for(self, architecture: str) -> bool:
+        """A newer CUDA card runs an older one's code. On Vulkan, the width of a plane must be the same."""
+        if self.driver == "cuda":
+            return CudaArchitecture.parse(self.architecture).runs_code_for(CudaArchitecture.parse(architecture))
+        return architecture == self.architecture
+
+    def shortfall(self, wanted: Demands) -> Shortfall | None:
+        if missing := [feature for feature in wanted.features if feature in self.lacks]:
+            return Shortfall(
+                f"{' and '.join(missing)}, which this device lacks", "use 32-bit types, a newer driver, or the CPU"
+            )
         if wanted.units > self.max_units:
-            return f"{wanted.units} units in a cube, and this device has {self.max_units}", "launch smaller cubes"
+            return Shortfall(
+                f"{wanted.units} units in a cube, and this device has {self.max_units}", "launch smaller cubes"
+            )
         if wanted.shared_bytes > self.shared_bytes:
-            problem = f"{wanted.shared_bytes} bytes of shared memory, and this device has {self.shared_bytes}"
-            return problem, "use smaller shared arrays"
-        if self.is_gpu and wanted.local_bytes > _GPU_LOCAL_BYTES:
-            problem = f"{wanted.local_bytes} bytes of local memory, and a unit of a GPU has {_GPU_LOCAL_BYTES}"
-            return problem, "use smaller local arrays, or a Mut argument with a row for each unit"
+            return Shortfall(
+                f"{wanted.shared_bytes} bytes of shared memory, and this device has {self.shared_bytes}",
+                "use smaller shared arrays",
+            )
+        local_bytes = self.limits.local_bytes
+        if local_bytes is not None and wanted.local_bytes > local_bytes:
+            return Shortfall(
+                f"{wanted.local_bytes} bytes of local memory, and a unit of a GPU has {local_bytes}",
+                "use smaller local arrays, or a Mut argument with a row for each unit",
+            )
         return None
 
-    def __str__(self) -> str:
-        return f"{self.driver}:{self.architecture}"
+    def to_json(self) -> MachineJson:
+        return MachineJson(
+            driver=self.driver,
+            architecture=self.architecture,
+            plane_dim=self.plane_dim,
+            max_units=self.max_units,
+            shared_bytes=self.shared_bytes,
+            buffer_bytes=self.buffer_bytes,
+            lacks=list(self.lacks),
+        )
+
+    @classmethod
+    def from_json(cls, saved: MachineJson) -> Self:
+        return cls(
+            saved["driver"],
+            saved["architecture"],
+            saved["plane_dim"],
+            saved["max_units"],
+            saved["shared_bytes"],
+            saved["buffer_bytes"],
+            tuple(saved["lacks"]),
+        )

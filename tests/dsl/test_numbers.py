@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, f16, f32, f64, i32, i64
+from rudac.ir.demands import demands
 from rudac.lower import pipeline
-from rudac.targets.machine import demands
 from tests.support.devices import present
 
 HALVES = [np.float16, ml_dtypes.bfloat16]

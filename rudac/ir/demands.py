@@ -1,0 +1,54 @@
+"""What a program asks of the machine that runs it."""
+
+from collections.abc import Iterator
+
+from rudac.ir import dtypes
+from rudac.ir.core import Op, Program
+from rudac.targets.capabilities import Capability
+from rudac.targets.machine import Demands
+
+#: What it takes to compute with a type.
+_TO_COMPUTE = {
+    dtypes.I8: [Capability.INT8],
+    dtypes.U8: [Capability.INT8],
+    dtypes.I16: [Capability.INT16],
+    dtypes.U16: [Capability.INT16],
+    dtypes.F16: [Capability.FLOAT16, Capability.INT16],
+    dtypes.BF16: [Capability.INT16],
+    dtypes.F64: [Capability.FLOAT64],
+}
+#: What it takes to keep elements of so many bytes in a tensor.
+_TO_STORE = {1: [Capability.INT8, Capability.STORAGE_8_BIT], 2: [Capability.STORAGE_16_BIT]}
+#: What an op takes, whatever its types.
+_TO_RUN = {"shuffle": [Capability.SHUFFLE], "sin": [Capability.FLOAT64], "cos": [Capability.FLOAT64]}
+
+_ARRAY_ALIGNMENT = 16
+
+
+def _capabilities(op: Op) -> Iterator[Capability]:
+    for value in (*op.args, *op.results):
+        yield from _TO_COMPUTE.get(value.dtype, ())
+    if op.name == "view":
+        yield from _TO_STORE.get(op.result.dtype.itemsize, ())
+    yield from _TO_RUN.get(op.name, ())
+
+
+def _array_bytes(launch: Op, space: str) -> int:
+    """The memory that a kernel's "shared" or "local" arrays take."""
+    sizes = (op.attrs["size"] * op.result.dtype.itemsize for op in launch.regions[0].walk() if op.name == space)
+    return sum(size + -size % _ARRAY_ALIGNMENT for size in sizes)
+
+
+def demands(program: Program) -> Demands:
+    launches = program.launches()
+    # Every kernel has 64-bit indices.
+    used = {Capability.INT64}
+    for launch in launches:
+        for op in launch.regions[0].walk():
+            used.update(_capabilities(op))
+    return Demands(
+        features=sorted(capability.value for capability in used),
+        units=max((launch.attrs.get("units", 0) for launch in launches), default=0),
+        shared_bytes=max((_array_bytes(launch, "shared") for launch in launches), default=0),
+        local_bytes=max((_array_bytes(launch, "local") for launch in launches), default=0),
+    )
