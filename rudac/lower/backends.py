@@ -3,12 +3,11 @@
 from rudac.ir.core import Op
 from rudac.lower.cpu.tile_kernel import emit_tile_kernel
 from rudac.lower.cpu.unit_kernel import emit_unit_kernel
-from rudac.lower.dispatch import Interface
+from rudac.lower.dispatch import GRID_ROW, Interface
 from rudac.lower.gpu.cuda import CudaKernel
 from rudac.lower.gpu.hip import HipKernel
-from rudac.lower.gpu.kernel import GRID_ROW
 from rudac.lower.gpu.vulkan import VulkanKernel
-from rudac.lower.mlir.text import Code
+from rudac.lower.mlir.code import Code
 from rudac.targets.cpus import TARGETS
 from rudac.targets.machine import Machine
 

@@ -6,12 +6,16 @@ from itertools import count
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, Op, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
-from rudac.lower.mlir.text import Code, Register, names
+from rudac.lower.mlir.code import Code, Register
+from rudac.lower.mlir.syntax import commas
 from rudac.lower.passes.checks import can_fault
 from rudac.targets.machine import Machine
 
 #: The words that IREE passes as constants, and the buffers that it binds besides the control block.
 _LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "metal": (32, 15), "cuda": (64, 15), "hip": (64, 15)}
+
+#: On a GPU, cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
+GRID_ROW = 65535
 
 #: A control block opens with a cache line of its own, and any words that have spilled follow.
 CONTROL_WORDS = 16
@@ -43,7 +47,7 @@ class Interface:
         self.has_control = self.spills or self.can_fault or not machine.is_gpu
         self.control_bytes = 4 * CONTROL_WORDS * (1 + (-(-words // CONTROL_WORDS) if self.spills else 0))
         self.bindings = len(self.buffers) + self.has_control
-        bindings = names(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
+        bindings = commas(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
         self.layout = f"#hal.pipeline.layout<constants = {0 if self.spills else words}, bindings = [{bindings}]>"
 
     def pack(self, register_of: Callable[[Value], Register]) -> list[Register]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from rudac.ir.core import Op
 from rudac.ir.dtypes import U32
 from rudac.lower.dispatch import NO_FAULT
+from rudac.lower.mlir.code import Register, select
 from rudac.lower.mlir.emitter import Emitter
-from rudac.lower.mlir.text import Register, select
 
 
 class KernelEmitter(Emitter):

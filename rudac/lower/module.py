@@ -12,11 +12,12 @@ from rudac.ir.signature import Signature
 from rudac.lower import budget
 from rudac.lower.backends import executable_target, kernel_function
 from rudac.lower.dispatch import Interface
-from rudac.lower.gpu.vulkan import float_modes
+from rudac.lower.gpu import vulkan
 from rudac.lower.host.batches import declarations
 from rudac.lower.host.entry_points import Function, entry_points
 from rudac.lower.host.hal import DEVICE
-from rudac.lower.mlir.text import Code, Register, names, quoted
+from rudac.lower.mlir.code import Code, Register
+from rudac.lower.mlir.syntax import commas, quoted
 from rudac.targets.machine import Machine
 
 #: IREE wants a way to compute each grid, although every dispatch here brings its own.
@@ -56,10 +57,11 @@ class _Kernels:
     def __init__(self) -> None:
         self.interfaces: list[Interface] = []
         self._names: list[str] = []
+        self._codes: dict[str, Code] = {}
         self._sizes: Counter[Machine] = Counter()
         self._variants: dict[Machine, list[Kernel]] = {}
 
-    def grow(self, machine: Machine, size: int) -> None:
+    def charge(self, machine: Machine, size: int) -> None:
         """Count code towards the limit on one target's part of the module."""
         self._sizes[machine] += size
         if self._sizes[machine] > (limit := budget.scaled(budget.MODULE_SIZE)):
@@ -72,10 +74,11 @@ class _Kernels:
         with budget.refusing(f"the kernel '{launch.attrs['name']}'", launch.location):
             attribute, code = kernel_function(launch, interface, machine)
         if (kernel := (interface.layout, attribute, str(code))) in kernels:
-            self.grow(machine, code.size // budget.REPEAT_DISCOUNT)
+            self.charge(machine, code.size // budget.REPEAT_DISCOUNT)
         else:
-            self.grow(machine, code.size + budget.KERNEL)
+            self.charge(machine, code.size + budget.KERNEL)
             kernels.append(kernel)
+            self._codes[kernel[2]] = code
         if len(kernels) > len(self._names):
             label = "".join(letter for letter in launch.attrs["name"] if letter.isascii() and letter.isalnum())
             self._names.append(f"kernel{len(self._names)}_{label}")
@@ -87,7 +90,9 @@ class _Kernels:
         layout, attribute, body = kernels[min(at, len(kernels) - 1)]
         body = body if at < len(kernels) else ""
         function = _braces(f"func.func @{name}() attributes {{{attribute}}}", body, "return")
-        modes = float_modes(name, body) if machine.driver == "vulkan" else []
+        modes = self._codes[body].module_ops(name) if body else []
+        if machine.driver == "vulkan" and hasattr(vulkan, "float_modes"):  # TEMPORARY
+            modes = vulkan.float_modes(name, body)
         return _braces(
             f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
             f"hal.executable.export public @{name} ordinal(0) layout({layout}) {_GRID}",
@@ -103,11 +108,11 @@ class _Kernels:
 
 def _text(name: str, function: Function, attributes: str | None = None) -> str:
     """All are public, because IREE crashes on a private function that returns one value twice."""
-    parameters = names([f"{value}: {type}" for value, type in function.parameters])
-    values, types = (names([result[part] for result in function.results]) for part in (0, 1))
+    parameters = commas([f"{value}: {type}" for value, type in function.parameters])
+    values, types = (commas([result[part] for result in function.results]) for part in (0, 1))
     header = f"util.func public @{quoted(name)}({parameters}) -> ({types})"
     ending = f"util.return {values} : {types}" if values else "util.return"
-    return _braces(f"{header} attributes {{{names([_APART, *filter(None, [attributes])])}}}", function.body, ending)
+    return _braces(f"{header} attributes {{{commas([_APART, *filter(None, [attributes])])}}}", function.body, ending)
 
 
 def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function:
@@ -118,8 +123,8 @@ def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function
 
     def call(machine: Machine) -> list[Register]:
         results = [code.fresh(DType(type, "p", 64)) for _, type in like.results]
-        values, types = (names([parameter[part] for parameter in parameters]) for part in (0, 1))
-        kinds = f"({types}) -> ({names([result.type for result in results])})"
+        values, types = (commas([parameter[part] for parameter in parameters]) for part in (0, 1))
+        kinds = f"({types}) -> ({commas([result.type for result in results])})"
         code.emit(f"util.call @{quoted(f'{name}${machine.driver}')}({values}) : {kinds}", results)
         return results
 
@@ -128,7 +133,7 @@ def _chooser(name: str, like: Function, machines: Sequence[Machine]) -> Function
             return call(machine)
         found, matches, key = code.fresh(BOOL), code.fresh(BOOL), f'"hal.device.id" :: "{_driver(machine)}*"'
         code.emit(f"hal.device.query<{device} : !hal.device> key({key}) : i1, i1 = false", [found, matches])
-        return code.branch(matches, partial(call, machine), partial(choose, *others))
+        return code.if_else(matches, partial(call, machine), partial(choose, *others))
 
     return Function(list(parameters), code, [(result, result.type) for result in choose(*machines)])
 
@@ -138,7 +143,7 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
     for program, machine, faults in parts:
         with budget.refusing(f"the program '{program.name}'"):
             entries = entry_points(program, signature, machine, partial(kernels.export, machine), faults, dense)
-            kernels.grow(machine, sum(function.body.size for function in entries.values()))
+            kernels.charge(machine, sum(function.body.size for function in entries.values()))
         branches += [_text(f"{name}${machine.driver}", function) for name, function in entries.items()]
     if len(parts) > 1:
         entries = {name: _chooser(name, function, machines) for name, function in entries.items()}
@@ -148,7 +153,7 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
         "iree.abi.stub",
     ]
     devices = [f'#hal.device.target<"{_driver(machine)}", [#{machine.driver}]> : !hal.device' for machine in machines]
-    device = f"#hal.device.select<[{names(devices)}]> : !hal.device" if len(parts) > 1 else devices[0]
+    device = f"#hal.device.select<[{commas(devices)}]> : !hal.device" if len(parts) > 1 else devices[0]
     module = _braces(
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
         f"util.global private {DEVICE} = {device}",

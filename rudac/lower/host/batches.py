@@ -11,7 +11,8 @@ from rudac.ir.dtypes import I32, I64, DType
 from rudac.lower.dispatch import CONTROL_WORDS, COUNTER, FAULT_DISTANCE, NO_FAULT, Interface
 from rudac.lower.host.hal import BUFFER, COMMANDS, Hal
 from rudac.lower.host.virtual_machine import HostCode
-from rudac.lower.mlir.text import Code, Register, names, select
+from rudac.lower.mlir.code import Code, Register, select
+from rudac.lower.mlir.syntax import commas
 from rudac.targets.machine import Machine
 
 #: A batch holds on to its tensors, so it also ends before so many bytes have been allocated.
@@ -74,7 +75,7 @@ def _advance() -> str:
         commands.set(hal.open_commands())
         count.set(code.integer(0))
         held.set(more_bytes)
-    parameters = names(
+    parameters = commas(
         [*(f"{cell.name}: {cell.type}" for cell in cells), f"{more_commands}: i64", f"{more_bytes}: i64"]
     )
     header = f"util.func private @__advance({parameters}) attributes {{inlining_policy = #util.inline.never}}"
@@ -101,8 +102,8 @@ class Batches:
 
     def _advance(self, commands: int = 0, size: int | Register = 0) -> None:
         cells = self._commands, self._count, self._bytes
-        operands = names([*(cell.name for cell in cells), self._code.integer(commands), self._code.integer(size)])
-        self._code.emit(f"util.call @__advance({operands}) : ({names([cell.type for cell in cells])}, i64, i64) -> ()")
+        operands = commas([*(cell.name for cell in cells), self._code.integer(commands), self._code.integer(size)])
+        self._code.emit(f"util.call @__advance({operands}) : ({commas([cell.type for cell in cells])}, i64, i64) -> ()")
 
     def allocate(self, count: Register, dtype: DType) -> str:
         self._advance(size=(size := tensor_bytes(count, dtype)))

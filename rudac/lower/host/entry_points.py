@@ -8,13 +8,13 @@ from rudac.ir.core import Op, Program, Value
 from rudac.ir.dtypes import I64
 from rudac.ir.ops import ELEMENTWISE, allocates_after_writing, view_of
 from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
-from rudac.lower.dispatch import NO_FAULT, Interface
-from rudac.lower.gpu.kernel import GRID_ROW
+from rudac.lower.dispatch import GRID_ROW, NO_FAULT, Interface
 from rudac.lower.host.batches import MAX_BYTES, Batches, Cell, tensor_bytes
 from rudac.lower.host.hal import BUFFER, INVALID_ARGUMENT, OUT_OF_RANGE, VIEW, Hal
 from rudac.lower.host.virtual_machine import HANDLE, HostCode, compute_on_host, refuse_what_it_lacks
+from rudac.lower.mlir.code import Code, Register, select
 from rudac.lower.mlir.emitter import Emitter
-from rudac.lower.mlir.text import Code, Register, names, quoted, select
+from rudac.lower.mlir.syntax import commas, quoted
 from rudac.targets.machine import Machine
 
 #: Compiles a launch, and returns the name of its kernel.
@@ -37,12 +37,12 @@ class _Host(Emitter):
         self.hal, self.given = hal, given
         self.scalars.update(given)
 
-    def op(self, op: Op) -> None:
+    def visit(self, op: Op) -> None:
         refuse_what_it_lacks(op)
         if op.name in ELEMENTWISE:
             self.scalars[op.result] = compute_on_host(op, [self.scalar(arg) for arg in op.args])
         else:
-            super().op(op)
+            super().visit(op)
 
     def handle(self, name: str) -> Register:
         return Register(self.code, name, HANDLE)
@@ -93,7 +93,7 @@ class _AllocatingRehearsal(_Rehearsal):
         def allocate() -> list[Register]:
             return [self.handle(self.hal.allocate(size, on_device=True, on_host=not self.machine.is_gpu))]
 
-        (self.scalars[op.result],) = self.code.branch(size >= MAX_BYTES, allocate, lambda: [self.null()])
+        (self.scalars[op.result],) = self.code.if_else(size >= MAX_BYTES, allocate, lambda: [self.null()])
 
     def emit_launch(self, op: Op) -> None:
         for value in op.regions[0].captures():
@@ -159,7 +159,7 @@ def _parameters(given: dict[Value, Register]) -> Typed:
 def _sizes_entry(program: Program, faults: Sequence[str]) -> Function:
     code = HostCode()
     host = _Rehearsal(code, Hal(code), _registers(code, program.body.params), faults)
-    host.block(program.body)
+    host.visit_block(program.body)
     sizes = [(host.scalar(size), "i64") for result in program.body.yields for size in view_of(result).sizes]
     return Function(_parameters(host.given), code, sizes)
 
@@ -168,11 +168,11 @@ def _strided_entry(program: Program, machine: Machine, export: Export, faults: S
     code, results = HostCode(), [view_of(result).buffer for result in program.body.yields]
     hal, given = Hal(code), _registers(code, program.body.params + results)
     if allocates_after_writing(program):
-        _AllocatingRehearsal(code, hal, given, faults, machine).block(program.body)
+        _AllocatingRehearsal(code, hal, given, faults, machine).visit_block(program.body)
     else:
-        _Rehearsal(code, hal, given, faults).block(program.body)
+        _Rehearsal(code, hal, given, faults).visit_block(program.body)
     run = _Run(code, hal, given, program, machine, export)
-    run.block(program.body)
+    run.visit_block(program.body)
     run.finish(faults)
     return Function(_parameters(given), code, [])
 
@@ -187,8 +187,8 @@ def _dense_strides(code: Code, sizes: list[Register]) -> list[Register]:
 
 def _call(code: Code, name: str, arguments: Typed, count: int) -> list[Register]:
     results = [code.fresh(I64) for _ in range(count)]
-    operands, types = (names([argument[part] for argument in arguments]) for part in (0, 1))
-    code.emit(f"util.call @{quoted(name)}({operands}) : ({types}) -> ({names(['i64'] * count)})", results)
+    operands, types = (commas([argument[part] for argument in arguments]) for part in (0, 1))
+    code.emit(f"util.call @{quoted(name)}({operands}) : ({types}) -> ({commas(['i64'] * count)})", results)
     return results
 
 

@@ -6,7 +6,8 @@ The layers above it copy the tensors that a loop changes, and drop writes that n
 from collections.abc import Sequence
 
 from rudac.ir.dtypes import BOOL, I32, I64, U8, DType
-from rudac.lower.mlir.text import Code, Register, names, quoted, type_name
+from rudac.lower.mlir.code import Code, Register
+from rudac.lower.mlir.syntax import commas, quoted, type_name
 
 BUFFER, VIEW, COMMANDS = "!hal.buffer", "!hal.buffer_view", "!hal.command_buffer"
 DEVICE = "@__device"
@@ -61,7 +62,7 @@ class Hal:
         signedness = {"i": "s", "u": "u"}.get(dtype.kind, "")
         element = self._code.handle(f"hal.element_type<{signedness}{type_name(dtype)}> : i32")
         encoding = self._code.handle("hal.encoding_type<dense_row_major> : i32")
-        return f"shape([{names([self._code.to_index(size) for size in shape])}]) type({element}) encoding({encoding})"
+        return f"shape([{commas([self._code.to_index(size) for size in shape])}]) type({element}) encoding({encoding})"
 
     def wrap(self, buffer: str, shape: Sequence[Register], dtype: DType) -> str:
         whole, dense = self.whole(buffer), self._dense(shape, dtype)
@@ -112,9 +113,9 @@ class Hal:
         executable = code.handle(f"hal.executable.lookup device({device}) executable({symbol}) : !hal.executable")
         target = f"target({executable} : !hal.executable)"
         ordinal = code.handle(f"hal.executable.lookup.function {target} function({kernel}) : i64")
-        grid = names([code.to_index(count) for count in workgroups] + [code.to_index(1)] * (3 - len(workgroups)))
-        constants = f"constants([{names(words)}])" if words else ""
-        operands = f"{target}[{ordinal}] workgroups([{grid}]) {constants} bindings([{names(bindings)}])"
+        grid = commas([code.to_index(count) for count in workgroups] + [code.to_index(1)] * (3 - len(workgroups)))
+        constants = f"constants([{commas(words)}])" if words else ""
+        operands = f"{target}[{ordinal}] workgroups([{grid}]) {constants} bindings([{commas(bindings)}])"
         self._record(commands, "dispatch", operands)
 
     def submit(self, commands: Register) -> None:

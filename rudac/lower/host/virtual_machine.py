@@ -9,24 +9,16 @@ from rudac.errors import CompileError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, UNSIGNED, DType
 from rudac.lower.host.hal import BUFFER
+from rudac.lower.host_limits import unsupported_on_host
 from rudac.lower.mlir.arithmetic import compute
-from rudac.lower.mlir.text import Code, Register, names, select, type_name
+from rudac.lower.mlir.code import Code, Register, select
+from rudac.lower.mlir.syntax import commas, type_name
 
 HANDLE = DType(BUFFER, "p", 64)
 _IN_F64 = ("exp", "exp2", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "fma")
 
 
-def what_it_lacks(op: Op) -> tuple[str, str] | None:
-    """The problem and its remedy. It has no narrow registers, no wide multiplication, and no exact multiply-add."""
-    remedy = "compute this in a kernel"
-    narrow = [value.dtype for value in (*op.args, *op.results) if value.type.is_scalar and 1 < value.dtype.bits < 32]
-    if narrow:
-        return str(narrow[0]), "use a type of 32 or 64 bits"
-    if op.name == "mul_hi" or (op.name == "fma" and op.result.dtype is F64):
-        return f"{op.name} on {op.result.dtype}", remedy
-    if op.name in ("floordiv", "mod") and op.result.dtype.is_float:
-        return "// or % on floats", f"use integers, or {remedy}"
-    return None
+what_it_lacks = unsupported_on_host  # TEMPORARY
 
 
 def refuse_what_it_lacks(op: Op) -> None:
@@ -103,34 +95,39 @@ class HostCode(Code):
         self.emit(f'"vm.trace"() {{event_name = "{len(self._lines)}"}} : () -> ()')
 
     @contextmanager
-    def _region(self, opening: str, results: Sequence[Register], yielded: Sequence[Register]) -> Iterator[None]:
-        with super()._region(opening, results, yielded):
+    def _region(
+        self, opening: str, results: Sequence[Register], yielded: Sequence[Register], attributes: str = ""
+    ) -> Iterator[None]:
+        with super()._region(opening, results, yielded, attributes):
             yield
             # IREE would merge blocks that look alike, and pass what differs in a jump.
             self._mark()
 
     @contextmanager
-    def repeat(self, state: list[Register]) -> Iterator[None]:
+    def while_loop(self, state: list[Register]) -> Iterator[None]:
         dtypes, words = [x.dtype for x in state], [*map(_to_word, state)]
-        tested, params, results, types = *(self._like(words) for _ in range(3)), names([word.type for word in words])
-        bindings = names([f"{param} = {first}" for param, first in zip(tested, words, strict=True)])
+        tested, params, results, types = (
+            *(self.fresh_like(words) for _ in range(3)),
+            commas([word.type for word in words]),
+        )
+        bindings = commas([f"{param} = {first}" for param, first in zip(tested, words, strict=True)])
         self.emit(f"scf.while ({bindings}) : ({types}) -> ({types}) {{", results)
-        self.emit(f"scf.condition({tested[0].differs(0)}) {names(tested)} : {types}")
+        self.emit(f"scf.condition({tested[0].differs(0)}) {commas(tested)} : {types}")
         with self._region("} do", [], words):
-            self.emit(f"^body({names([f'{param}: {param.type}' for param in params])}):")
+            self.emit(f"^body({commas([f'{param}: {param.type}' for param in params])}):")
             state[:] = map(_from_word, params, dtypes)
             yield
             words[:] = map(_to_word, state)
         state[:] = map(_from_word, results, dtypes)
 
-    def branch(self, condition: Register, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Register]:
+    def if_else(self, condition: Register, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Register]:
         yielded: list[Register] = []
 
         def as_words(arm: Callable[[], Any]) -> list[Register]:
             yielded[:] = arm() or []
             return [*map(_to_word, yielded)]
 
-        words = super().branch(condition, partial(as_words, then), partial(as_words, otherwise))
+        words = super().if_else(condition, partial(as_words, then), partial(as_words, otherwise))
         # If the first instruction after the arms were the last to use a yielded value, IREE would give its register
         # to a result, and the other arm would overwrite it.
         self._mark()

@@ -9,7 +9,7 @@ from rudac.ir.core import Op
 from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator, by_name
 from rudac.lower import budget
 from rudac.lower.mlir import maths
-from rudac.lower.mlir.text import Register, align, fma, select
+from rudac.lower.mlir.code import Register, align, fma, select
 
 
 def _to_bits(x: Register, dtype: DType) -> Register:
@@ -79,7 +79,7 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     if a.dtype.is_float:
         return _float_divmod(a, b)
     if a.lanes or b.lanes:
-        a.code.grow(budget.BY_LANE)
+        a.code.charge(budget.BY_LANE)
     if a.dtype.kind == "u":
         safe = select(b.equals(0), 1, b)
         # On a GPU, IREE takes a remainder such as x * 7 % 7 to be 0, although the product may wrap.
@@ -104,11 +104,11 @@ def _float_divmod(a: Register, b: Register) -> tuple[Register, Register]:
 
 
 def _shift_left(x: Register, count: Register) -> Register:
-    return select(count.indexes(x.dtype.bits), x << (count & x.dtype.bits - 1), 0)
+    return select(count.in_range(x.dtype.bits), x << (count & x.dtype.bits - 1), 0)
 
 
 def _shift_right(x: Register, count: Register) -> Register:
-    fits = count.indexes(x.dtype.bits)
+    fits = count.in_range(x.dtype.bits)
     shifted = x >> select(fits, count, x.dtype.bits - 1)
     return shifted if x.dtype.min else select(fits, shifted, 0)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rudac.ir.dtypes import BOOL, UNSIGNED
 from rudac.lower.mlir.arithmetic import RULES
-from rudac.lower.mlir.text import Register
+from rudac.lower.mlir.code import Register
 
 #: Takes a kind, and integer operands. Changes one element, and returns what it held.
 Primitive = Callable[..., Register]
@@ -17,7 +17,7 @@ def atomic(primitive: Primitive, kind: str, *operands: Register) -> Register:
         return primitive(kind, *(operand.bitcast(bits) for operand in operands)).bitcast(dtype)
     # The first guess is 0, since a plain read would race with the other units.
     state = [code.constant(True, BOOL), code.constant(0, bits)]
-    with code.repeat(state):
+    with code.while_loop(state):
         guess = state[1]
         found = primitive("cas", guess, RULES[kind](guess.bitcast(dtype), operands[0]).bitcast(bits))
         state[:] = found.differs(guess), found

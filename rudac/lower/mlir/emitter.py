@@ -6,7 +6,7 @@ from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import accumulator
 from rudac.ir.ops import ELEMENTWISE
 from rudac.lower.mlir.arithmetic import compute
-from rudac.lower.mlir.text import Code, Register
+from rudac.lower.mlir.code import Code, Register
 
 
 class Emitter:
@@ -23,48 +23,56 @@ class Emitter:
         """An integer, as Python's own if it is constant."""
         return self.scalar(value) if value.const is None else value.const
 
-    def block(self, block: Block) -> None:
+    def visit_block(self, block: Block) -> None:
         for op in block.ops[:-1]:
-            self.op(op)
+            self.visit(op)
 
-    def op(self, op: Op) -> None:
+    def visit(self, op: Op) -> None:
         if op.name in ELEMENTWISE:
             self.scalars[op.result] = compute(op, [self.scalar(arg) for arg in op.args])
         elif op.name != "view":  # A view is only its operands, which its users read.
             getattr(self, f"emit_{op.name}")(op)
 
-    def hand_over(self, values: list[Value], receivers: list[Value]) -> list[Register]:
+    def pass_values(self, values: list[Value], receivers: list[Value]) -> list[Register]:
         """Pass values into or out of a region. Returns the registers of those that are not tiles."""
         return [self.scalar(value) for value in values if not value.type.is_tile]
 
-    def receive(self, receivers: list[Value], registers: list[Register]) -> None:
+    def bind(self, receivers: list[Value], registers: list[Register]) -> None:
         self.scalars.update(zip((value for value in receivers if not value.type.is_tile), registers, strict=True))
 
-    def arm(self, op: Op, region: Block) -> list[Register]:
-        self.block(region)
-        return self.hand_over(region.yields, op.results)
+    def visit_arm(self, op: Op, region: Block) -> list[Register]:
+        self.visit_block(region)
+        return self.pass_values(region.yields, op.results)
 
     def emit_if(self, op: Op) -> None:
-        then, otherwise = (partial(self.arm, op, region) for region in op.regions)
-        self.receive(op.results, self.code.branch(self.scalar(op.args[0]), then, otherwise))
+        then, otherwise = (partial(self.visit_arm, op, region) for region in op.regions)
+        self.bind(op.results, self.code.if_else(self.scalar(op.args[0]), then, otherwise))
 
-    def trip(self, op: Op, state: list[Register]) -> list[Register]:
+    def visit_iteration(self, op: Op, state: list[Register]) -> list[Register]:
         """From a loop's index and carried scalars, those of the next trip."""
         (body,) = op.regions
-        self.receive(body.params, state)
-        self.block(body)
-        return [state[0] + op.args[2].const, *self.hand_over(body.yields[1:], body.params[1:])]
+        self.bind(body.params, state)
+        self.visit_block(body)
+        return [state[0] + op.args[2].const, *self.pass_values(body.yields[1:], body.params[1:])]
 
-    def count(self, op: Op, stop: Register, first: list[Register]) -> list[Register]:
+    def iterate_until(self, op: Op, stop: Register, first: list[Register]) -> list[Register]:
         """Make a loop's trips up to `stop`. Returns the index and the carried scalars as they are then."""
         state = [first[0] < stop, *first]
-        with self.code.repeat(state):
-            carried = self.trip(op, state[1:])
+        with self.code.while_loop(state):
+            carried = self.visit_iteration(op, state[1:])
             # Comparing index + step with the end could overflow.
-            more = self.scalar(op.regions[0].yields[0]) & self.scalar(op.args[2]).indexes(stop - state[1])
+            more = self.scalar(op.regions[0].yields[0]) & self.scalar(op.args[2]).in_range(stop - state[1])
             state[:] = more, *carried
         return state[1:]
 
     def emit_for(self, op: Op) -> None:
-        first = [self.scalar(op.args[0]), *self.hand_over(op.args[3:], op.regions[0].params[1:])]
-        self.receive(op.results, self.count(op, self.scalar(op.args[1]), first)[1:])
+        first = [self.scalar(op.args[0]), *self.pass_values(op.args[3:], op.regions[0].params[1:])]
+        self.bind(op.results, self.iterate_until(op, self.scalar(op.args[1]), first)[1:])
+
+    block, op, hand_over, receive = visit_block, visit, pass_values, bind  # TEMPORARY
+    arm, trip, count = visit_arm, visit_iteration, iterate_until  # TEMPORARY
+
+    def __init_subclass__(cls) -> None:  # TEMPORARY
+        for old, new in {"op": "visit", "hand_over": "pass_values"}.items():
+            if old in vars(cls):
+                setattr(cls, new, vars(cls)[old])

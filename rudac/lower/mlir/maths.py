@@ -4,6 +4,7 @@ IREE's own are missing for f64 (so is its remainder), and wrong for large angles
 """
 
 import math
+import operator
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
@@ -13,7 +14,7 @@ import numpy as np
 
 from rudac.ir.dtypes import F64, I32, I64
 from rudac.lower.mlir import fitting
-from rudac.lower.mlir.text import Register, fma, select
+from rudac.lower.mlir.code import Register, fma, select
 
 #: Above this, three f64 pieces of pi are too few to reduce an angle.
 _LARGE_ANGLE = 2.0**30
@@ -72,13 +73,13 @@ def remainder(a: Register, b: Register) -> Register:
 def _normal_remainder(a: Register, divisor: Register) -> Register:
     """Each trip takes off as many bits as one quotient can hold."""
     format = _format(a)
-    state = [(a >= divisor).fold(Register.__or__), a]
-    with a.code.repeat(state):
+    state = [(a >= divisor).reduce(operator.or_), a]
+    with a.code.while_loop(state):
         excess = (_bits(rest := state[1]) - _bits(divisor) >> format.nmant) - (format.nmant - 2)
         scaled = (_bits(divisor) + (select(excess > 0, excess, 0) << format.nmant)).bitcast(a.dtype)
         less = fma(-floor(rest / scaled), scaled, rest)
         rest = select(rest >= divisor, select(less < 0, less + scaled, less), rest)
-        state[:] = (rest >= divisor).fold(Register.__or__), rest
+        state[:] = (rest >= divisor).reduce(operator.or_), rest
     return state[1]
 
 
@@ -109,7 +110,7 @@ def _exponential(
     def normal() -> Register:
         return core(select(x > high * unit, high * unit, x), 0)
 
-    return x.code.shortcut(x < (low + 2) * unit, normal, general) if headroom else general()
+    return x.code.fast_path(x < (low + 2) * unit, normal, general) if headroom else general()
 
 
 def exp2(x: Register) -> Register:
@@ -273,7 +274,7 @@ def _reduce_large(x: Register) -> list[Register]:
     code, scale = x.code, 2**200  # Scaled, so that the last pieces are not too small for an f64.
     table = fitting.pieces(2 * scale / fitting.pi(), F64, 22)
     x, state = x * (1 / scale), [code.constant(0, F64, x.lanes)] * 2
-    with code.loop(0, len(table), 1, state) as at:
+    with code.for_loop(0, len(table), 1, state) as at:
         piece = code.constant(0, F64)
         for position, number in enumerate(table):
             piece = select(at.equals(position), number, piece)
@@ -292,8 +293,8 @@ def _wave(x: Register, lead: int) -> Register:
     for piece in fitting.pieces(fitting.pi() / 2, F64, 3 if x.dtype is F64 else 2):
         rest = fma(quarters, -piece, rest)
     large, usual = abs(wide) > _LARGE_ANGLE, [quarters, rest]
-    quarters, rest = x.code.branch(
-        large.fold(Register.__or__),
+    quarters, rest = x.code.if_else(
+        large.reduce(operator.or_),
         lambda: [select(large, *pair) for pair in zip(_reduce_large(wide), usual, strict=True)],
         lambda: usual,
     )

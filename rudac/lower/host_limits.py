@@ -1,0 +1,27 @@
+"""The scalar ops that host code cannot have, because IREE's virtual machine cannot compute them.
+
+It has no registers narrower than 32 bits, no wide multiplication, and no exact multiply-add.
+"""
+
+from typing import NamedTuple
+
+from rudac.ir.core import Op
+from rudac.ir.dtypes import F64
+
+
+class Unsupported(NamedTuple):
+    """The two parts of an error message."""
+
+    what: str
+    remedy: str
+
+
+def unsupported_on_host(op: Op) -> Unsupported | None:
+    for value in (*op.args, *op.results):
+        if value.type.is_scalar and value.dtype.bits in (8, 16):
+            return Unsupported(str(value.dtype), "use a type of 32 or 64 bits")
+    if op.name == "mul_hi" or (op.name == "fma" and op.result.dtype is F64):
+        return Unsupported(f"{op.name} on {op.result.dtype}", "compute this in a kernel")
+    if op.name in ("floordiv", "mod") and op.result.dtype.is_float:
+        return Unsupported("// or % on floats", "use integers, or compute this in a kernel")
+    return None
