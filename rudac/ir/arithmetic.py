@@ -9,6 +9,9 @@ import numpy as np
 
 from rudac.ir.dtypes import BF16, F64, DType, accumulator
 
+#: An array whose dtype is known only as the program runs. A NumPy scalar may stand for one with no axes.
+Array = np.ndarray[tuple[int, ...], np.dtype[Any]]
+
 
 def _mul_hi(a: Any, b: Any) -> Any:
     return np.asarray(a.astype(object) * b.astype(object) >> 8 * a.itemsize).astype(a.dtype)

@@ -2,27 +2,25 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from rudac.errors import Location
 from rudac.ir import arithmetic
 from rudac.ir.core import Block, Op, Type, Value, constant
 from rudac.ir.dtypes import BOOL, DType
-from rudac.ir.ops import ELEMENTWISE
+from rudac.ir.ops import CASTS, COMMUTATIVE, COMPARISONS, DIVISIONS
 
 #: For integers and booleans: the right operand that leaves the left one unchanged, and the one that decides the result.
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 _ABSORBING = {"mul": 0, "and": 0}
-_COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 
 
 def fold(name: str, args: Sequence[Value], dtype: DType) -> Value | None:
     """An element-wise op on constants, computed now. None if it has to be left to run."""
     if any(arg.const is None for arg in args):
         return None
-    if name in ("floordiv", "mod") and dtype.is_integer and args[1].const == 0:
+    if name in DIVISIONS and dtype.is_integer and args[1].const == 0:
         return None
     result = arithmetic.evaluate(name, [arg.dtype(arg.const) for arg in args], dtype)
     number = arithmetic.widen(result).item()
@@ -31,8 +29,8 @@ def fold(name: str, args: Sequence[Value], dtype: DType) -> Value | None:
 
 
 def _simplify(name: str, args: Sequence[Value], type: Type) -> Value | None:
-    """An operand that is certain to equal the result."""
-    if name in ("cast", "bitcast"):
+    """An operand that equals the result, provided that it has the result's type."""
+    if name in CASTS:
         return args[0]
     if name == "select":
         condition, yes, no = args
@@ -43,7 +41,8 @@ def _simplify(name: str, args: Sequence[Value], type: Type) -> Value | None:
         return yes if yes.key == no.key else None
     if len(args) != 2 or args[0].dtype.is_float:
         return None
-    for left, right in (args, args[::-1]) if name in _COMMUTATIVE else (args,):
+    orders = [args, args[::-1]] if name in COMMUTATIVE else [args]
+    for left, right in orders:
         if right.const is None:
             continue
         if right.const == _NEUTRAL.get(name) or (name == "and" and right.const is True):
@@ -54,26 +53,40 @@ def _simplify(name: str, args: Sequence[Value], type: Type) -> Value | None:
 
 
 class Builder:
+    """Appends to `block`. Each new op is given the current `location`."""
+
     def __init__(self, block: Block) -> None:
         self.block = block
         self.location: Location | None = None
-        self._known: ChainMap[Any, Value] = ChainMap()
+        self._known: ChainMap[Hashable, Value] = ChainMap()
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         """Append to `block` for a while."""
-        outer = self.block, self._known
-        self.block, self._known = block, self._known.new_child()
+        outer_block, outer_known = self.block, self._known
+        self.block = block
+        self._known = outer_known.new_child()
         try:
             yield block
         finally:
-            self.block, self._known = outer
+            self.block = outer_block
+            self._known = outer_known
 
     def nested(self, block: Block) -> "Builder":
         """A builder for a region. This one can go on appending meanwhile, in front of the region's op."""
         inner = Builder(block)
-        inner.location, inner._known = self.location, self._known.new_child()
+        inner.location = self.location
+        inner._known = self._known.new_child()
         return inner
+
+    def insert(self, op: Op) -> Op:
+        """Add an op that has been made already."""
+        self.block.ops.append(op)
+        return op
+
+    def clone(self, op: Op, replacements: dict[Value, Value]) -> Op:
+        """Add a copy of an op. Its operands go through `replacements`, which its results then join."""
+        return self.insert(op.clone(replacements))
 
     def emit(
         self,
@@ -82,27 +95,27 @@ class Builder:
         types: Sequence[Type] = (),
         regions: Sequence[Block] = (),
         /,
-        **attrs: Any,
+        **attrs: object,
     ) -> Op:
-        op = Op(name, list(args), list(types), attrs, list(regions), self.location)
-        self.block.ops.append(op)
-        return op
+        return self.insert(Op(name, list(args), list(types), attrs, list(regions), self.location))
 
-    def value(self, name: str, args: Sequence[Value], type: Type, **attrs: Any) -> Value:
+    def value(self, name: str, args: Sequence[Value], type: Type, **attrs: object) -> Value:
+        """Add an op that has one result, and return that."""
         return self.emit(name, args, [type], **attrs).result
 
-    def shared(self, name: str, args: Sequence[Value], type: Type, **attrs: Any) -> Value:
+    def shared(self, name: str, args: Sequence[Value], type: Type, **attrs: object) -> Value:
         """Like `value`, for an op whose result depends on its operands alone: an earlier equal op is reused."""
         key = (name, type, *(arg.key for arg in args), *attrs.items())
         for scope in self._known.maps:
             if key in scope:
                 return scope[key]
-        self._known[key] = result = self.value(name, args, type, **attrs)
+        result = self.value(name, args, type, **attrs)
+        self._known[key] = result
         return result
 
     def apply(self, name: str, *args: Value, dtype: DType | None = None) -> Value:
         """An element-wise op. `dtype` is needed for the two casts only."""
-        dtype = dtype or (BOOL if ELEMENTWISE[name].compares else args[-1].dtype)
+        dtype = dtype or (BOOL if name in COMPARISONS else args[-1].dtype)
         type = Type(dtype, max((arg.shape for arg in args), key=len))
         known = fold(name, args, dtype) or _simplify(name, args, type)
         if known is not None and known.type == type:

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from rudac.ir.dtypes import ALL, BOOL, I64, WEAK_TYPES, DType
 
 #: Numbers values in order of creation, so "was this made before that region began?" is a comparison.
 serials = itertools.count()
+
+#: An op's attributes by name. `rudac.ir.ops` declares the type of each, and the verifier checks it.
+Attributes = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Type:
 
     dtype: DType
     shape: tuple[int, ...] = ()
-    memory: str | None = None
+    memory: Literal["buffer", "view"] | None = None
     lanes: int | None = None
 
     @property
@@ -35,10 +38,18 @@ class Type:
     def is_scalar(self) -> bool:
         return not self.shape and not self.memory
 
+    @property
+    def is_buffer(self) -> bool:
+        return self.memory == "buffer"
+
+    @property
+    def is_view(self) -> bool:
+        return self.memory == "view"
+
     def __str__(self) -> str:
-        if self.memory == "buffer":
+        if self.is_buffer:
             return f"buffer<{self.dtype}>"
-        if self.memory == "view":
+        if self.is_view:
             return f"view<{self.dtype}, {len(self.shape)}>"
         if not self.shape:
             return self.dtype.name
@@ -46,9 +57,10 @@ class Type:
         return f"tile<{self.dtype}, {'x'.join(map(str, self.shape))}{lanes}>"
 
 
-#: Constants are many, and share these.
+#: The scalar type of each dtype. There are many constants, so they share these objects.
 SCALARS = {dtype: Type(dtype) for dtype in (*ALL.values(), *WEAK_TYPES)}
-INDEX, FLAG = SCALARS[I64], SCALARS[BOOL]
+INDEX = SCALARS[I64]
+FLAG = SCALARS[BOOL]
 
 
 def buffer_type(dtype: DType) -> Type:
@@ -60,7 +72,10 @@ def view_type(dtype: DType, rank: int) -> Type:
 
 
 class Value:
-    """An op's result, a block's parameter (no `op`), or a scalar constant (`const` is its Python number)."""
+    """An op's result, a block's parameter (no `op`), or a scalar constant.
+
+    A constant's `const` is a bool, an int or a float, as its dtype says. Any other value's is None.
+    """
 
     __slots__ = ("const", "op", "serial", "type")
 
@@ -79,9 +94,13 @@ class Value:
         return self.type.shape
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         """Equal for two values only if they hold the same bits."""
         return self if self.const is None else (self.dtype, repr(self.const))
+
+    def defined_by(self, *names: str) -> "Op | None":
+        """The op that gives this value, if it has one of those names."""
+        return self.op if self.op is not None and self.op.name in names else None
 
     def __repr__(self) -> str:
         return f"<run-time {self.type}>" if self.const is None else f"{self.dtype}({self.const!r})"
@@ -104,6 +123,15 @@ class Block:
     ops: list["Op"] = field(default_factory=list)
 
     @property
+    def terminator(self) -> "Op":
+        return self.ops[-1]
+
+    @property
+    def statements(self) -> list["Op"]:
+        """The ops before the terminator."""
+        return self.ops[:-1]
+
+    @property
     def yields(self) -> list[Value]:
         return self.ops[-1].args
 
@@ -120,21 +148,26 @@ class Block:
         for op in self.walk():
             yield from op.regions
 
-    def captures(self) -> list[Value]:
-        """The values used in this block but defined outside it, in order of first use."""
+    def definitions(self) -> set[Value]:
+        """The parameters and results that this block and those nested in it define."""
         defined = {param for block in self.blocks() for param in block.params}
         defined.update(result for op in self.walk() for result in op.results)
+        return defined
+
+    def captures(self) -> list[Value]:
+        """The values used in this block but defined outside it, in order of first use."""
+        defined = self.definitions()
         used = (arg for op in self.walk() for arg in op.args)
         return list(dict.fromkeys(arg for arg in used if arg.const is None and arg not in defined))
 
-    def replace(self, replacements: dict[Value, Value]) -> None:
+    def replace(self, replacements: Mapping[Value, Value]) -> None:
         """Redirect every use of the given values."""
         for op in self.walk():
             op.args = [replacements.get(arg, arg) for arg in op.args]
 
 
 class Op:
-    """One operation. `rudac.ir.ops` lists the names and what each takes."""
+    """One operation. `rudac.ir.ops` declares each name, and `rudac.ir.accessors` names the operands."""
 
     __slots__ = ("args", "attrs", "location", "name", "regions", "results")
 
@@ -143,7 +176,7 @@ class Op:
         name: str,
         args: list[Value],
         types: list[Type],
-        attrs: dict[str, Any] | None = None,
+        attrs: Attributes | None = None,
         regions: list[Block] | None = None,
         location: Location | None = None,
     ) -> None:
@@ -157,6 +190,12 @@ class Op:
     @property
     def result(self) -> Value:
         return self.results[0]
+
+    def walk(self) -> Iterator["Op"]:
+        """This op, and then every op in its regions."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
 
     def clone(self, replacements: dict[Value, Value]) -> "Op":
         """A deep copy. Its operands go through `replacements`, which its results then join."""
@@ -177,5 +216,5 @@ class Program:
     name: str
     body: Block
 
-    def launches(self) -> list[Op]:
+    def launches(self) -> list[Op]:  # TEMPORARY
         return [op for op in self.body.walk() if op.name == "launch"]

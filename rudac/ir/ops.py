@@ -1,128 +1,578 @@
-"""The op set, and helpers for reading ops' operands. `docs/architecture.md` describes each op."""
+"""The table of ops. It is the one definition of each: where it may stand, what it takes, and what it does to memory.
 
-import math
+The verifier checks programs against it, and every set of op names that a pass needs is derived from it, at the end of
+this file.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
 from typing import NamedTuple
 
-from rudac.ir.core import Op, Program, Value
-
-
-class Elementwise(NamedTuple):
-    """An op applied to each element. Its operands are scalars, or tiles of the result's shape."""
-
-    arity: int
-    kinds: str
-    compares: bool = False
-
-
-FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
-
-ELEMENTWISE = {
-    **dict.fromkeys(("add", "sub", "mul", "floordiv", "mod"), Elementwise(2, NUMBERS)),
-    **dict.fromkeys(("neg", "abs"), Elementwise(1, NUMBERS)),
-    **dict.fromkeys(("min", "max"), Elementwise(2, ANY)),
-    **dict.fromkeys(("eq", "ne", "lt", "le"), Elementwise(2, ANY, compares=True)),
-    **dict.fromkeys(("and", "or", "xor"), Elementwise(2, BITS)),
-    **dict.fromkeys(("shl", "shr", "mul_hi"), Elementwise(2, INTEGERS)),
-    **dict.fromkeys(("div", "pow"), Elementwise(2, FLOATS)),
-    **dict.fromkeys(("sqrt", "floor", "ceil", "exp", "exp2", "log", "log2", "log1p"), Elementwise(1, FLOATS)),
-    **dict.fromkeys(("tanh", "erf", "sin", "cos"), Elementwise(1, FLOATS)),
-    "not": Elementwise(1, BITS),
-    "fma": Elementwise(3, FLOATS),
-    "select": Elementwise(3, ANY),
-    "cast": Elementwise(1, ANY),
-    "bitcast": Elementwise(1, NUMBERS),
-}
-
-#: Ops that only renumber a tile's elements.
-REINDEXING = frozenset({"broadcast", "reshape", "transpose", "slice", "extract"})
-
-#: Ops that must run even if nothing uses a result of theirs.
-EFFECTS = frozenset({"write", "store", "atomic", "sync_cube", "sync_plane", "print", "prefetch", "trim", "require"})
-EFFECTS |= {"copy_async", "copy_commit", "copy_wait", "copy_out", "check", "clear"}
-
-#: Ops that take a view and an index for each of its axes, and reach one element.
-ELEMENT_ACCESSES = frozenset({"read", "write", "atomic"})
+from rudac.ir import type_rules as rules
+from rudac.ir.core import FLAG, INDEX, Type
+from rudac.ir.dtypes import F32
+from rudac.ir.type_rules import WORD, WORDS, Rule, fixed, variadic
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
 MAX_CUBES = 2**31 - 1
 
+#: What one `copy_async` or `copy_out` moves, and one row of an `ldmatrix`. Their addresses are multiples of it.
+COPY_BYTES = 16
 
-class View(NamedTuple):
-    """The operands of a `view` op. Offset and strides count elements. No access goes through an invalid view."""
-
-    buffer: Value
-    valid: Value
-    offset: Value
-    sizes: list[Value]
-    strides: list[Value]
-
-    @property
-    def unit_axis(self) -> int | None:
-        """The last axis along which neighbours are known to be adjacent in memory."""
-        return max((axis for axis, stride in enumerate(self.strides) if stride.const == 1), default=None)
+#: Sets of `DType.kind`.
+FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
 
 
-def view_of(value: Value) -> View:
-    assert value.op is not None
-    buffer, valid, offset, *layout = value.op.args
-    return View(buffer, valid, offset, layout[: len(value.shape)], layout[len(value.shape) :])
+class Level(Flag):
+    """Where an op may stand."""
+
+    #: In a program, outside its launches.
+    HOST = auto()
+    #: In a kernel that describes the work of one cube.
+    TILE = auto()
+    #: In a kernel that describes the work of one unit.
+    UNIT = auto()
+    #: Nowhere in a finished program. The front end removes it before the IR is verified.
+    TRACING = auto()
+    KERNEL = TILE | UNIT
+    ANYWHERE = HOST | KERNEL
 
 
-def written_buffers(launch: Op) -> set[Value]:
-    writes = (op for op in launch.regions[0].walk() if op.name in ("write", "store", "atomic", "copy_out"))
-    return {view_of(op.args[0]).buffer for op in writes}
+class Effect(Flag):
+    """What an op does besides giving its results. All but `READ` keep it alive when nothing uses those."""
+
+    NONE = 0
+    #: It reads the elements of a view.
+    READ = auto()
+    #: It writes the elements of its first operand.
+    WRITE = auto()
+    #: It waits for other units or for copies, or marks a point to wait for.
+    SYNCHRONISE = auto()
+    #: It tells the user something: a refusal, a fault or a line of text.
+    REPORT = auto()
+    #: It changes no value, and only tells the back end how to treat the ops that follow.
+    HINT = auto()
 
 
-def allocates_after_writing(program: Program) -> bool:
-    """Whether a temporary may be allocated once a kernel has written to an argument."""
-    results = {view_of(view).buffer for view in program.body.yields}
-    has_written = False
-    for outer in program.body.ops:
-        # A loop's next trip follows its last launch.
-        ops = [outer, *(op for region in outer.regions if outer.name != "launch" for op in region.walk())]
-        written = (buffer for op in ops if op.name == "launch" for buffer in written_buffers(op))
-        has_written = has_written or any(buffer.op is None or buffer.op.name in ("for", "if") for buffer in written)
-        if has_written and any(op.name == "alloc" and op.result not in results for op in ops):
-            return True
-    return False
+class Trait(Flag):
+    """Families of ops that passes treat alike."""
+
+    NONE = 0
+    COMMUTATIVE = auto()
+    COMPARISON = auto()
+    CAST = auto()
+    #: On integers, it faults if the divisor is 0.
+    DIVISION = auto()
+    #: No hardware rounds it correctly, so back ends approximate it or call a library.
+    TRANSCENDENTAL = auto()
+    #: It only renumbers a tile's elements.
+    REINDEXING = auto()
+    #: It reaches one element of a view.
+    ELEMENT_ACCESS = auto()
+    #: It moves a tile to or from a view, and clips it to the view's edges.
+    TILE_ACCESS = auto()
+    #: All units of a cube or a plane have to reach it together.
+    BARRIER = auto()
+    #: It declares memory of a fixed size in a kernel.
+    ARRAY = auto()
+    CONTROL_FLOW = auto()
 
 
-def cube_position(number: int, cubes: tuple[int, ...], axis: int | None) -> int:
-    """What `cube_pos` gives in the cube of that number. With no axis, it is the number."""
-    return number if axis is None else number // math.prod(cubes[:axis]) % cubes[axis]
+class Attribute(NamedTuple):
+    """A compile-time property of an op. `type` is bool, int, str, or tuple for a tuple of integers."""
+
+    name: str
+    type: type
+    meaning: str
+    required: bool = True
+    #: If there are any, these are the only values allowed.
+    choices: Sequence[object] = ()
+
+
+class Elementwise(NamedTuple):
+    """An element-wise op takes `arity` operands. The dtype of the last is of one of `kinds`."""
+
+    arity: int
+    kinds: str
+
+
+@dataclass(frozen=True)
+class OpDef:
+    """A row of the table. `meaning` gives the operands, and after the colon what the op does with them."""
+
+    name: str
+    level: Level
+    rule: Rule
+    meaning: str
+    attributes: Sequence[Attribute] = ()
+    effects: Effect = Effect.NONE
+    traits: Trait = Trait.NONE
+    regions: int = 0
+    #: What the user is told when it faults, if it can. It then needs the attribute `SITE`.
+    fault: str | None = None
+    elementwise: Elementwise | None = None
+
+
+def _optional(name: str, type: type, meaning: str, choices: Sequence[object] = ()) -> Attribute:
+    return Attribute(name, type, meaning, required=False, choices=choices)
+
+
+def _flag(name: str, meaning: str) -> Attribute:
+    """A boolean attribute that is false when it is absent."""
+    return _optional(name, bool, meaning)
+
+
+def _elementwise(
+    name: str,
+    arity: int,
+    kinds: str,
+    meaning: str,
+    traits: Trait = Trait.NONE,
+    dtypes: Rule = rules.same_dtype,
+    attributes: Sequence[Attribute] = (),
+    fault: str | None = None,
+) -> OpDef:
+    """The row of an op that works on scalars, and on each element of tiles. `dtypes` is the rest of its type rule."""
+    return OpDef(
+        name,
+        Level.ANYWHERE,
+        lambda op: rules.elementwise(op, arity, kinds) and dtypes(op),
+        meaning,
+        attributes,
+        traits=traits,
+        fault=fault,
+        elementwise=Elementwise(arity, kinds),
+    )
+
+
+def _comparison(name: str, meaning: str) -> OpDef:
+    return _elementwise(name, 2, ANY, meaning, Trait.COMPARISON, rules.comparison, [ON_HOST])
+
+
+def _division(name: str, meaning: str) -> OpDef:
+    return _elementwise(name, 2, NUMBERS, meaning, Trait.DIVISION, attributes=[SITE], fault=DIVISION_BY_ZERO)
+
+
+DIVISION_BY_ZERO = "integer division by zero"
+_INVALID_VIEW = "an index that made this view is out of range"
+_OUTSIDE_TILE = "an index into a tile is out of range"
+
+# The attributes that several ops have.
+AXIS = Attribute("axis", int, "The axis of the tile that the op works along.")
+SIZE = Attribute("size", int, "The number of elements.")
+HALF = Attribute("dtype", str, "The type of the two floats in each word.", choices=("f16", "bf16"))
+SITE = _optional("site", int, "The number by which a device reports this op's fault. Without one it reports none.")
+IN_BOUNDS = _flag("in_bounds", "The element is certain to be in range, so the back end does not test its indices.")
+ON_HOST = _flag("on_host", "Kernels take the result from the host, which has f64, and do not compute it again.")
+NO_HOIST = _flag("no_hoist", "LLVM must read the position again here, and not keep what came of it in registers.")
+UNIFORM = _flag("uniform", "All units of the cube take the same way, so a barrier may go inside.")
+WRITE_GROUP = _optional("write_group", int, "Writes of one group reach different elements, and need no barrier.")
+ASYNCHRONOUS = _flag("asynchronous", "The write is part of a copy, and counts as done only at the `copy_wait`.")
+
+_ARITHMETIC = [
+    _elementwise("add", 2, NUMBERS, "a + b. Integers wrap, as in all of these.", Trait.COMMUTATIVE),
+    _elementwise("sub", 2, NUMBERS, "a - b"),
+    _elementwise("mul", 2, NUMBERS, "a * b", Trait.COMMUTATIVE),
+    _elementwise("mul_hi", 2, INTEGERS, "The upper half of a * b, computed at twice the width."),
+    _elementwise("fma", 3, FLOATS, "a * b + c, rounded once."),
+    _elementwise("div", 2, FLOATS, "a / b"),
+    _division("floordiv", "a // b"),
+    _division("mod", "a % b, with the sign of b."),
+    _elementwise("neg", 1, NUMBERS, "-a"),
+    _elementwise("abs", 1, NUMBERS, "abs(a)"),
+    _elementwise("min", 2, ANY, "The lesser, or NaN if either is."),
+    _elementwise("max", 2, ANY, "The greater, or NaN if either is."),
+    _comparison("eq", "a == b"),
+    _comparison("ne", "a != b"),
+    _comparison("lt", "a < b"),
+    _comparison("le", "a <= b"),
+    _elementwise("and", 2, BITS, "a & b", Trait.COMMUTATIVE),
+    _elementwise("or", 2, BITS, "a | b", Trait.COMMUTATIVE),
+    _elementwise("xor", 2, BITS, "a ^ b", Trait.COMMUTATIVE),
+    _elementwise("not", 1, BITS, "~a"),
+    _elementwise("shl", 2, INTEGERS, "a << b, for any b, as in NumPy."),
+    _elementwise("shr", 2, INTEGERS, "a >> b, for any b, as in NumPy."),
+    _elementwise("sqrt", 1, FLOATS, "The square root."),
+    _elementwise("floor", 1, FLOATS, "Rounded down."),
+    _elementwise("ceil", 1, FLOATS, "Rounded up."),
+    _elementwise("pow", 2, FLOATS, "a ** b", Trait.TRANSCENDENTAL),
+    _elementwise("exp", 1, FLOATS, "e ** a", Trait.TRANSCENDENTAL),
+    _elementwise("exp2", 1, FLOATS, "2 ** a", Trait.TRANSCENDENTAL),
+    _elementwise("log", 1, FLOATS, "The natural logarithm.", Trait.TRANSCENDENTAL),
+    _elementwise("log2", 1, FLOATS, "The logarithm to base 2.", Trait.TRANSCENDENTAL),
+    _elementwise("log1p", 1, FLOATS, "log(1 + a), accurate near 0.", Trait.TRANSCENDENTAL),
+    _elementwise("tanh", 1, FLOATS, "The hyperbolic tangent.", Trait.TRANSCENDENTAL),
+    _elementwise("erf", 1, FLOATS, "The error function.", Trait.TRANSCENDENTAL),
+    _elementwise("sin", 1, FLOATS, "The sine.", Trait.TRANSCENDENTAL),
+    _elementwise("cos", 1, FLOATS, "The cosine.", Trait.TRANSCENDENTAL),
+    _elementwise("select", 3, ANY, "b if a else c", dtypes=rules.select),
+    _elementwise("cast", 1, ANY, "The number in another dtype.", Trait.CAST, rules.any_dtype, [ON_HOST]),
+    _elementwise("bitcast", 1, NUMBERS, "The same bits as another dtype.", Trait.CAST, rules.same_width, [ON_HOST]),
+]
+
+_STRUCTURE = [
+    OpDef(
+        "for",
+        Level.ANYWHERE,
+        rules.loop,
+        "start, stop, step, *inits: a counted loop that carries values, and may end early. See `Loop`.",
+        [_flag("no_unroll", "The GPU's compiler must not unroll it."), UNIFORM],
+        traits=Trait.CONTROL_FLOW,
+        regions=1,
+    ),
+    OpDef(
+        "if",
+        Level.ANYWHERE,
+        rules.branch,
+        "condition: runs one of its regions, and gives what that yields.",
+        [UNIFORM],
+        traits=Trait.CONTROL_FLOW,
+        regions=2,
+    ),
+    OpDef("yield", Level.ANYWHERE, rules.no_results, "*values: ends a block, and hands them to the op that holds it."),
+    OpDef("view", Level.ANYWHERE, rules.view, "buffer, valid, offset, *sizes, *strides: a strided window. See `View`."),
+    OpDef(
+        "check",
+        Level.ANYWHERE,
+        fixed([FLAG]),
+        "condition: faults unless it holds.",
+        [Attribute("problem", str, "What the user is told."), SITE],
+        Effect.REPORT,
+    ),
+    OpDef("retype", Level.TRACING, rules.retype, "buffer: the same buffer, whose weak dtype has met another dtype."),
+]
+
+_HOST = [
+    OpDef(
+        "require",
+        Level.HOST,
+        fixed([FLAG]),
+        "condition: refuses the call unless it holds, before anything has been written.",
+        [Attribute("message", str, "What the user is told.")],
+        Effect.REPORT,
+    ),
+    OpDef(
+        "alloc",
+        Level.HOST,
+        rules.alloc,
+        "count: a new buffer of that many elements, which hold anything.",
+        [_flag("clear", "Elements that no kernel writes must read as 0. `clear_tensors` turns this into a `clear`.")],
+    ),
+    OpDef("clear", Level.HOST, rules.clear, "buffer, count: sets its first elements to 0.", effects=Effect.WRITE),
+    OpDef(
+        "launch",
+        Level.HOST,
+        rules.launch,
+        "x, y, z: runs its region in each cube of that grid. The region may use the host's values.",
+        [
+            Attribute("name", str, "The kernel's name, for messages and symbols."),
+            _optional("checked", bool, "Whether accesses are checked. They are unless this is false."),
+            _optional("units", int, "The units in a cube. With it the region is a unit kernel, else a tile kernel."),
+            _optional("plane_dim", int, "The units in a plane. Every unit kernel has it."),
+            _flag("flush_denormals", "The kernel may take denormal numbers for 0."),
+            _flag("from_tiles", "The unit kernel was a tile kernel, so it clips accesses and computes on padding."),
+        ],
+        regions=1,
+    ),
+]
+
+_KERNELS = [
+    OpDef(
+        "cube_pos",
+        Level.KERNEL,
+        fixed(results=[INDEX]),
+        "This cube's place in the grid.",
+        [_optional("axis", int, "The grid's axis. Without one, the cube's number in the grid.", (0, 1, 2)), NO_HOIST],
+    ),
+    OpDef(
+        "cube_count",
+        Level.KERNEL,
+        fixed(results=[INDEX]),
+        "The size of the grid.",
+        [Attribute("axis", int, "The grid's axis.", choices=(0, 1, 2))],
+    ),
+    OpDef(
+        "read",
+        Level.KERNEL,
+        rules.read,
+        "view, *indices: one element, or 0 if it is out of range.",
+        [SITE, IN_BOUNDS],
+        Effect.READ,
+        Trait.ELEMENT_ACCESS,
+        fault="an element is read out of range",
+    ),
+    OpDef(
+        "write",
+        Level.KERNEL,
+        rules.write,
+        "view, *indices, value: sets one element, unless it is out of range.",
+        [SITE, IN_BOUNDS, WRITE_GROUP, ASYNCHRONOUS],
+        Effect.WRITE,
+        Trait.ELEMENT_ACCESS,
+        fault="an element is written out of range",
+    ),
+    OpDef("faulted", Level.KERNEL, fixed(results=[FLAG]), "Whether this thread has had a fault."),
+    OpDef(
+        "print",
+        Level.KERNEL,
+        rules.no_results,
+        "*values: prints them. Only the interpreter does so.",
+        [Attribute("text", str, "A template for `str.format`.")],
+        Effect.REPORT,
+    ),
+]
+
+_TILES = [
+    OpDef(
+        "load",
+        Level.TILE,
+        rules.load,
+        "view, *indices, fill: the tile that starts there. Its elements outside the view are `fill`.",
+        [SITE, _flag("zero_copy", "On the CPU, a tile that is clear of the view's edges is read where it lies.")],
+        Effect.READ,
+        Trait.TILE_ACCESS,
+        fault=_INVALID_VIEW,
+    ),
+    OpDef(
+        "store",
+        Level.TILE,
+        rules.store,
+        "view, *indices, tile, mask: writes the elements that are inside the view and that the mask picks.",
+        [SITE],
+        Effect.WRITE,
+        Trait.TILE_ACCESS,
+        fault=_INVALID_VIEW,
+    ),
+    OpDef(
+        "gather",
+        Level.TILE,
+        rules.gather,
+        "view, rows, fill: view[rows], with `fill` for the rows that are out of range.",
+        [SITE],
+        Effect.READ,
+        Trait.TILE_ACCESS,
+        fault=_INVALID_VIEW,
+    ),
+    OpDef("iota", Level.TILE, rules.iota, "0, 1, 2 and so on."),
+    OpDef(
+        "broadcast",
+        Level.TILE,
+        rules.broadcast,
+        "value: repeats a scalar, or a tile along its axes of size 1.",
+        traits=Trait.REINDEXING,
+    ),
+    OpDef("reshape", Level.TILE, rules.reshape, "tile: its elements, in C order.", traits=Trait.REINDEXING),
+    OpDef(
+        "transpose",
+        Level.TILE,
+        rules.transpose,
+        "tile: with its axes in another order.",
+        [Attribute("order", tuple, "For each axis of the result, the operand's.")],
+        traits=Trait.REINDEXING,
+    ),
+    OpDef(
+        "slice",
+        Level.TILE,
+        rules.strided_slice,
+        "tile: a strided part of it.",
+        [
+            Attribute("starts", tuple, "For each axis, the first index that is taken."),
+            Attribute("steps", tuple, "For each axis, the distance between the indices that are taken."),
+        ],
+        traits=Trait.REINDEXING,
+    ),
+    OpDef(
+        "extract",
+        Level.TILE,
+        rules.extract,
+        "tile, index: the part at that index, without the axis.",
+        [AXIS, SITE],
+        traits=Trait.REINDEXING,
+        fault=_OUTSIDE_TILE,
+    ),
+    OpDef(
+        "insert",
+        Level.TILE,
+        rules.insert,
+        "tile, part, index: the tile with the part at that index replaced.",
+        [AXIS, SITE],
+        fault=_OUTSIDE_TILE,
+    ),
+    OpDef("concat", Level.TILE, rules.concat, "*tiles: joined end to end.", [AXIS]),
+    OpDef(
+        "reduce",
+        Level.TILE,
+        rules.reduce,
+        "tile: combines the elements along an axis, in any order.",
+        [Attribute("kind", str, "The op that combines two elements.", choices=("add", "min", "max")), AXIS],
+    ),
+    OpDef("cumsum", Level.TILE, rules.cumsum, "tile: the inclusive running sums.", [AXIS]),
+    OpDef(
+        "dot",
+        Level.TILE,
+        rules.dot,
+        "left, right[, accumulator]: the matrix product, added to a tile or a scalar. Only the GPU's passes add one.",
+        [
+            _flag("inner_product", "On the CPU, vectors run along the depth, and each element is a sum across lanes."),
+            _flag("pack_panel", "On the CPU, the operand that gives vectors is packed into a contiguous panel first."),
+        ],
+    ),
+]
+
+#: The CPU's passes record their decisions in these. None changes a value.
+_SCHEDULING = [
+    OpDef("materialise", Level.TILE, rules.same_tile, "tile: computes it once, into scratch memory."),
+    OpDef("keep", Level.TILE, rules.same_tile, "TEMPORARY"),  # TEMPORARY
+    OpDef("relayout", Level.TILE, rules.same_tile, "tile: a copy with another axis along the vector lanes."),
+    OpDef(
+        "prefetch",
+        Level.TILE,
+        rules.prefetch,
+        "view, *indices: the next product brings the tile that starts there into the cache as it runs.",
+        [Attribute("shape", tuple, "The tile's shape.")],
+        Effect.HINT,
+    ),
+    OpDef(
+        "trim",
+        Level.TILE,
+        variadic(INDEX),
+        "*sizes: the next op may skip the elements that lie beyond these sizes.",
+        effects=Effect.HINT,
+    ),
+]
+
+_UNITS = [
+    OpDef("unit_pos", Level.UNIT, fixed(results=[INDEX]), "This unit's number in its cube.", [NO_HOIST]),
+    OpDef("local", Level.UNIT, rules.array, "A buffer for each unit.", [SIZE], traits=Trait.ARRAY),
+    OpDef("shared", Level.UNIT, rules.array, "A buffer for each cube.", [SIZE], traits=Trait.ARRAY),
+    OpDef("sync_cube", Level.UNIT, fixed(), "Waits for the cube.", effects=Effect.SYNCHRONISE, traits=Trait.BARRIER),
+    OpDef("sync_plane", Level.UNIT, fixed(), "Waits for the plane.", effects=Effect.SYNCHRONISE, traits=Trait.BARRIER),
+    OpDef(
+        "shuffle",
+        Level.UNIT,
+        rules.shuffle,
+        "value, lane: what that lane of the plane holds.",
+        [SITE, _flag("xor", "The lane that is read is this unit's own, xor the operand.")],
+        fault="a lane is out of range",
+    ),
+    OpDef(
+        "atomic",
+        Level.UNIT,
+        rules.atomic,
+        "view, *indices, [expected,] value: updates one element, and gives what it held.",
+        [
+            Attribute("kind", str, "The update.", choices=("add", "min", "max", "exchange", "cas")),
+            SITE,
+            IN_BOUNDS,
+        ],
+        Effect.READ | Effect.WRITE,
+        Trait.ELEMENT_ACCESS,
+        fault="an element is updated out of range",
+    ),
+]
+
+#: These are PTX's instructions of the same names. `rudac.ir.interpret.matrices` has their layouts.
+_MATRIX_UNITS = [
+    OpDef("pack", Level.UNIT, fixed([Type(F32)] * 2, [WORD]), "low, high: both as 16-bit floats, in a word.", [HALF]),
+    OpDef(
+        "mma",
+        Level.UNIT,
+        fixed([WORD] * 6 + [Type(F32)] * 4, [Type(F32)] * 4),
+        "4 words of A, 2 of B, 4 sums: the plane adds a 16 by 16 times a 16 by 8 matrix to its sums.",
+        [HALF],
+    ),
+    OpDef(
+        "ldmatrix",
+        Level.UNIT,
+        fixed([WORDS, INDEX], [WORD] * 4),
+        "shared, index: the plane reads four 8 by 8 matrices, and each lane points at one row.",
+        [Attribute("transposed", bool, "Whether each matrix is transposed as it is read.")],
+        Effect.READ,
+    ),
+    OpDef(
+        "copy_async",
+        Level.UNIT,
+        rules.copy_async,
+        "shared, index, source: starts to copy `COPY_BYTES` from a tensor, or zeros if the source view is invalid.",
+        [ASYNCHRONOUS],
+        Effect.READ | Effect.WRITE,
+    ),
+    OpDef("copy_commit", Level.UNIT, fixed(), "Closes a group of copies.", effects=Effect.SYNCHRONISE),
+    OpDef(
+        "copy_wait",
+        Level.UNIT,
+        rules.copy_wait,
+        "*shared: waits for this unit's copies, which went to those views.",
+        [Attribute("pending", int, "How many of the latest groups may still be in flight.")],
+        Effect.SYNCHRONISE,
+    ),
+    OpDef(
+        "copy_out",
+        Level.UNIT,
+        rules.copy_out,
+        "target, shared, index: copies `COPY_BYTES` to a tensor, unless the target view is invalid.",
+        [WRITE_GROUP],
+        Effect.READ | Effect.WRITE,
+    ),
+]
+
+OPS = {
+    row.name: row
+    for row in (*_ARITHMETIC, *_STRUCTURE, *_HOST, *_KERNELS, *_TILES, *_SCHEDULING, *_UNITS, *_MATRIX_UNITS)
+}
+
+
+def _with_trait(trait: Trait) -> frozenset[str]:
+    return frozenset(name for name, row in OPS.items() if trait in row.traits)
+
+
+def _with_effect(effects: Effect) -> frozenset[str]:
+    return frozenset(name for name, row in OPS.items() if effects & row.effects)
+
+
+ELEMENTWISE = {name: row.elementwise for name, row in OPS.items() if row.elementwise}
+COMMUTATIVE = _with_trait(Trait.COMMUTATIVE)
+COMPARISONS = _with_trait(Trait.COMPARISON)
+CASTS = _with_trait(Trait.CAST)
+DIVISIONS = _with_trait(Trait.DIVISION)
+TRANSCENDENTALS = _with_trait(Trait.TRANSCENDENTAL)
+REINDEXING = _with_trait(Trait.REINDEXING)
+ELEMENT_ACCESSES = _with_trait(Trait.ELEMENT_ACCESS)
+TILE_ACCESSES = _with_trait(Trait.TILE_ACCESS)
+BARRIERS = _with_trait(Trait.BARRIER)
+ARRAYS = _with_trait(Trait.ARRAY)
+CONTROL_FLOW = _with_trait(Trait.CONTROL_FLOW)
+READS = _with_effect(Effect.READ)
+WRITES = _with_effect(Effect.WRITE)
+#: Ops that must run even if nothing uses a result of theirs.
+EFFECTS = _with_effect(~Effect.READ)
+
+
+# TEMPORARY: all that follows.
+from rudac.ir import accessors as _accessors  # noqa: E402
+from rudac.ir.accessors import View as View  # noqa: E402
+from rudac.ir.accessors import axis_map as axis_map  # noqa: E402
+from rudac.ir.accessors import interleaves as interleaves  # noqa: E402
+from rudac.ir.accessors import view_of as view_of  # noqa: E402
+from rudac.ir.core import Op, Program, Value  # noqa: E402
+
+RENAMED = {"safe": "in_bounds", "thin": "inner_product", "borrow": "zero_copy", "panel": "pack_panel"}
+RENAMED |= {"phase": "write_group", "pinned": "no_hoist", "rolled": "no_unroll", "deferred": "asynchronous"}
+RENAMED |= {"tiled": "from_tiles"}
 
 
 def carried(op: Op) -> list[list[Value]]:
-    """For each result of a `for` or an `if`: the result, and the values that stand for it in the op's regions."""
-    if op.name == "if":
-        return [list(web) for web in zip(op.results, *(region.yields for region in op.regions), strict=True)]
-    if op.name == "for":
-        body = op.regions[0]
-        return [list(web) for web in zip(op.results, op.args[3:], body.params[1:], body.yields[1:], strict=True)]
-    return []
+    return [x.values for x in _accessors.carried(op)]
 
 
-def interleaves(op: Op) -> bool:
-    """Whether the op is a reshape that merges a last axis of 2 or 4 into the one before it."""
-    source, shape = op.args[0].shape, op.result.shape
-    return op.name == "reshape" and source[:-2] == shape[:-1] and source[-1] in (2, 4) and source[-1] < shape[-1]
+def written_buffers(launch: Op) -> set[Value]:
+    from rudac.ir import effects
+
+    return effects.written_buffers(launch)
 
 
-def axis_map(op: Op) -> list[int | None] | None:
-    """For each result axis of a reindexing op, the operand axis that moves with it, if one does.
+def allocates_after_writing(program: Program) -> bool:
+    from rudac.ir import effects
 
-    None for a reshape that splits or merges axes.
-    """
-    source, shape = op.args[0].shape, op.result.shape
-    if op.name == "transpose":
-        return list(op.attrs["order"])
-    if op.name == "broadcast":
-        return [axis if source and source[axis] > 1 else None for axis in range(len(shape))]
-    if op.name == "extract":
-        return [axis for axis in range(len(source)) if axis != op.attrs["axis"]]
-    if op.name == "slice":
-        return list(range(len(shape)))
-    if [size for size in source if size > 1] != [size for size in shape if size > 1]:
-        return None
-    long_axes = (axis for axis, size in enumerate(source) if size > 1)
-    return [next(long_axes) if size > 1 else None for size in shape]
+    return effects.allocates_after_writing(program)

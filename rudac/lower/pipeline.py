@@ -1,8 +1,10 @@
-"""The steps from a traced program to one that `module` can emit."""
+"""The passes that take a traced program to one that can be emitted as MLIR, in the order in which they run."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+from rudac.errors import CompileError
 from rudac.ir.core import Program
 from rudac.ir.verify import verify
 from rudac.lower.cpu.passes.fuse import fuse
@@ -17,44 +19,68 @@ from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_si
 from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
-from rudac.lower.passes.spread import refuse_divergence
+from rudac.lower.passes.uniformity import refuse_divergence
 from rudac.targets.cpus import TARGETS
 from rudac.targets.machine import Machine
 
+#: Whether to verify the IR after every step, and not only after the last. The tests turn it on.
+VERIFY_EACH_STEP = False
 
-def passes(machine: Machine) -> list[Callable[[Program], None]]:
-    everywhere: list[Callable[[Program], None]] = [
-        number_sites,
-        clear_tensors,
-        prove_bounds,
-        insert_checks,
-        remove_dead_code,
-        partial(limit_tensors, machine=machine),
-        refuse_divergence,
-        flatten_grids,
-        sink_scalars,
-        insert_checks,
-        partial(end_faulty_loops, machine=machine),
-        remove_dead_code,
+
+class Step(NamedTuple):
+    """A pass, which changes a program in place."""
+
+    name: str
+    run: Callable[[Program], None]
+
+
+def steps(machine: Machine) -> list[Step]:
+    pipeline = [
+        Step("number fault sites", number_sites),
+        Step("clear new tensors", clear_tensors),
+        Step("prove bounds", prove_bounds),
+        Step("insert checks", insert_checks),
+        Step("remove dead code", remove_dead_code),
+        Step("limit new tensors", partial(limit_tensors, machine=machine)),
+        Step("refuse divergent barriers", refuse_divergence),
+        Step("flatten grids", flatten_grids),
+        Step("sink scalars into kernels", sink_scalars),
+        Step("insert checks for sunk scalars", insert_checks),
+        Step("end faulty loops", partial(end_faulty_loops, machine=machine)),
+        Step("remove the host's dead code", remove_dead_code),
     ]
     if machine.is_gpu:
-        return [*everywhere, partial(distribute, machine=machine), verify]
-    target = TARGETS[machine.architecture]
-    return [
-        *everywhere,
-        speculate,
-        remove_dead_code,
-        delay_loads,
-        widen_products,
-        partial(choose_layouts, target=target),
-        fuse,
-        partial(borrow_loads, target=target),
-        prefetch_loads,
-        trim_edges,
-        verify,
-    ]
+        pipeline += [
+            Step("distribute tiles over units", partial(distribute, machine=machine)),
+        ]
+    else:
+        target = TARGETS[machine.architecture]
+        pipeline += [
+            Step("speculate on bounds", speculate),
+            Step("remove decided comparisons", remove_dead_code),
+            Step("delay loads", delay_loads),
+            Step("widen products", widen_products),
+            Step("choose layouts", partial(choose_layouts, target=target)),
+            Step("fuse", fuse),
+            Step("borrow loads", partial(borrow_loads, target=target)),
+            Step("prefetch loads", prefetch_loads),
+            Step("trim edges", trim_edges),
+        ]
+    return pipeline
+
+
+def _verify_after(step: Step, program: Program) -> None:
+    try:
+        verify(program)
+    except CompileError as error:
+        raise CompileError(f"{error.message}, after the step '{step.name}'", location=error.location) from None
 
 
 def transform(program: Program, machine: Machine) -> None:
-    for step in passes(machine):
-        step(program)
+    """Run every step on a program, in place."""
+    for step in steps(machine):
+        step.run(program)
+        if VERIFY_EACH_STEP:
+            _verify_after(step, program)
+    if not VERIFY_EACH_STEP:
+        verify(program)

@@ -13,8 +13,8 @@ from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.dtypes import I64
 from rudac.ir.faults import TRIPS_AFTER_FAULT
 from rudac.ir.interpret.cube_races import CubeRaceDetector
-from rudac.ir.interpret.unit_interpreter import UnitLaunch
-from rudac.ir.ops import ELEMENTWISE, cube_position, written_buffers
+from rudac.ir.interpret.unit_interpreter import UnitLaunch, cube_position
+from rudac.ir.ops import ELEMENTWISE, written_buffers
 
 
 class DeferredFault(KernelFault):
@@ -42,9 +42,10 @@ def _reduce(op: Op, tile: Any) -> Any:
     return combine.reduce(tile, axis=op.attrs["axis"], dtype=tile.dtype)
 
 
-def _dot(op: Op, left: Any, right: Any) -> Any:
+def _dot(op: Op, left: Any, right: Any, start: Any = None) -> Any:
     wide = np.float64 if op.result.dtype.is_float else np.int64
-    return (left.astype(wide) @ right.astype(wide)).astype(op.result.dtype.numpy)
+    product = (left.astype(wide) @ right.astype(wide)).astype(op.result.dtype.numpy)
+    return product if start is None else start + product
 
 
 def _view(op: Op, buffer: Any, valid: Any, offset: Any, *layout: Any) -> _View:
@@ -71,6 +72,7 @@ _PURE: dict[str, Callable[..., Any]] = {
     "reduce": _reduce,
     "cumsum": lambda op, tile: np.cumsum(tile, op.attrs["axis"], dtype=tile.dtype),
     "dot": _dot,
+    "materialise": lambda op, tile: tile,
     "keep": lambda op, tile: tile,
     "relayout": lambda op, tile: tile,
     "view": _view,
@@ -199,7 +201,7 @@ class _Run:
         self.cubes = tuple(map(int, cubes))
         if self.rehearsal:
             return []
-        if "units" not in op.attrs or op.attrs.get("tiled"):
+        if "units" not in op.attrs or op.attrs.get("tiled") or op.attrs.get("from_tiles"):
             for buffer in written_buffers(op) & self.values.keys():
                 self.unwritten.pop(id(self.values[buffer]), None)
         if "units" in op.attrs:

@@ -11,9 +11,7 @@ import numpy as np
 
 from rudac.ir import arithmetic
 from rudac.ir.dtypes import DType
-
-#: What one `copy_async` moves, and one row of an `ldmatrix`. Their addresses are multiples of it.
-COPY_BYTES = 16
+from rudac.ir.ops import COPY_BYTES as COPY_BYTES  # TEMPORARY
 
 
 def pack(low: Any, high: Any, dtype: DType) -> Any:

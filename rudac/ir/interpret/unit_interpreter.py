@@ -1,5 +1,6 @@
 """Runs a unit kernel in NumPy. A cube's units go in step, under a mask, and a value has an item for each."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,14 @@ from rudac.ir.dtypes import I64, by_name
 from rudac.ir.faults import TRIPS_AFTER_FAULT
 from rudac.ir.interpret import matrices
 from rudac.ir.interpret.races import RaceDetector
-from rudac.ir.ops import ELEMENTWISE, cube_position, view_of, written_buffers
+from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
 
 _VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+
+
+def cube_position(number: int, cubes: tuple[int, ...], axis: int | None) -> int:
+    """What `cube_pos` gives in the cube of that number. With no axis, it is the number."""
+    return number if axis is None else number // math.prod(cubes[:axis]) % cubes[axis]
 
 
 class _Access(NamedTuple):
@@ -54,7 +60,7 @@ class UnitLaunch:
         self.shared: dict[Op, Any] = {}
         self.cube = 0
         #: A kernel that was made from tiles works on padding too, and clips its accesses unless they are `safe`.
-        self.is_tiled = launch.attrs.get("tiled", False)
+        self.is_tiled = launch.attrs.get("tiled", False) or launch.attrs.get("from_tiles", False)
         #: The copies in flight, in the groups that were committed and then the open one.
         self.copies: list[list[tuple[Op, Any, Any, Any, Any]]] = []
 
@@ -182,7 +188,7 @@ class UnitLaunch:
     def _reach(self, op: Op, active: Any, view: Any, indices: Sequence[Any]) -> _Access:
         (buffer, valid, places, *layout), source = view, view_of(op.args[0]).buffer
         sizes, inside = layout[: len(indices)], valid
-        checked = active & (not self.is_tiled or op.attrs.get("safe", False) or "site" in op.attrs)
+        checked = active & (not self.is_tiled or bool(op.attrs.keys() & {"safe", "in_bounds", "site"}))
         self.check_as_device(op, checked & ~valid, lambda unit: "access through a view whose index is out of range")
         for index, size, stride in zip(indices, sizes, layout[len(indices) :], strict=True):
             inside, places = inside & (index >= 0) & (index < size), places + index * stride

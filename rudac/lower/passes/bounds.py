@@ -70,9 +70,13 @@ def _is_safe(op: Op, facts: Facts) -> bool:
     return fits and view.valid.const is True
 
 
-def mark_safe(access: Op) -> None:
-    access.attrs["safe"] = True
+def mark_in_bounds(access: Op) -> None:
+    access.attrs["safe"] = True  # TEMPORARY
+    access.attrs["in_bounds"] = True
     access.attrs.pop("site", None)
+
+
+mark_safe = mark_in_bounds  # TEMPORARY
 
 
 def _cannot_fault(op: Op, facts: Facts, launch: dict[str, Any]) -> bool:

@@ -1,0 +1,39 @@
+"""What ops, kernels and programs do to memory, and whether they can fault."""
+
+from rudac.ir.accessors import Access, Launch, view_of
+from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.ops import CONTROL_FLOW, EFFECTS, WRITES
+
+
+def has_effect(op: Op) -> bool:
+    """Whether the op must run even if nothing uses its results. A read must if it can fault."""
+    return op.name in EFFECTS or (op.name == "read" and "site" in op.attrs)
+
+
+def can_fault(block: Block) -> bool:
+    """Only valid once the fault sites have been numbered."""
+    return any("site" in op.attrs for op in block.walk())
+
+
+def written_buffers(launch: Launch | Op) -> set[Value]:
+    launch = Launch(launch) if isinstance(launch, Op) else launch  # TEMPORARY
+    return {Access(op).buffer for op in launch.body.walk() if op.name in WRITES}
+
+
+def _may_be_argument(buffer: Value) -> bool:
+    """A buffer that a loop or a branch carries could be any."""
+    return buffer.op is None or buffer.op.name in CONTROL_FLOW
+
+
+def allocates_after_writing(program: Program) -> bool:
+    """Whether a temporary may be allocated once a kernel has written to an argument."""
+    results = {view_of(view).buffer for view in program.body.yields}
+    has_written = False
+    for statement in program.body.ops:
+        # Order does not count within a statement, because a loop's next trip follows its last launch.
+        ops = list(statement.walk())
+        written = (buffer for op in ops if op.name == "launch" for buffer in written_buffers(Launch(op)))
+        has_written = has_written or any(map(_may_be_argument, written))
+        if has_written and any(op.name == "alloc" and op.result not in results for op in ops):
+            return True
+    return False
