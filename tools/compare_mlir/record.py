@@ -38,13 +38,17 @@ def _compile_and_keep(mlir: str, *flags: str) -> bytes:
 def _compile_first_call(run: Callable[[object], object], target: str) -> None:
     """Make a random kernel's first launch into `rd.compile`, which takes targets that this machine lacks."""
 
-    def compile_instead(kernel: Any, *args: object, units: object = None, **launch: object) -> NoReturn:
-        types = [parameter.annotation for parameter in inspect.signature(kernel).parameters.values()]
+    def compile_instead(kernel: Any, *args: object, units: object = None, **kwargs: object) -> NoReturn:
+        parameters = inspect.signature(kernel).parameters
+        given = dict(zip(parameters, args, strict=False)) | kwargs
         # A scalar that is given as a value would be baked in.
-        given = [type if type in _SCALAR_TYPES else value for type, value in zip(types, args, strict=False)]
-        if units is None and "elements" in launch:
+        arguments = {
+            name: parameter.annotation if parameter.annotation in _SCALAR_TYPES else given[name]
+            for name, parameter in parameters.items()
+        }
+        if units is None and "elements" in kwargs:
             units = 64
-        rd.compile(kernel, *given, units=units, target=target)
+        rd.compile(kernel, **arguments, units=units, target=target)
         raise AssertionError("nothing reached IREE")
 
     with mock.patch.object(type(rd.launch(_compile_first_call)), "__call__", compile_instead):
