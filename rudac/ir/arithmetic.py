@@ -13,8 +13,9 @@ from rudac.ir.dtypes import BF16, F64, DType, accumulator
 Array = np.ndarray[tuple[int, ...], np.dtype[Any]]
 
 
-def _mul_hi(a: Any, b: Any) -> Any:
-    return np.asarray(a.astype(object) * b.astype(object) >> 8 * a.itemsize).astype(a.dtype)
+def _mul_hi(a: Array, b: Array) -> Array:
+    exact = a.astype(object) * b.astype(object)
+    return np.asarray(exact >> (8 * a.itemsize)).astype(a.dtype)
 
 
 def _exact_fma(a: float, b: float, c: float) -> float:
@@ -24,22 +25,24 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return c
     exact = Fraction(a) * Fraction(b) + Fraction(c)
     try:
+        # A fraction has no sign of zero.
         return float(exact) if exact else a * b + c
     except OverflowError:
         return math.inf if exact > 0 else -math.inf
 
 
-def _fma(a: Any, b: Any, c: Any) -> Any:
+def _fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype == F64.numpy:
         return np.vectorize(_exact_fma, otypes=[float])(a, b, c)
     return a.astype(float) * b + c
 
 
-def _in_f64(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*(arg.astype(float) for arg in args))
 
 
-RULES: dict[str, Callable[..., Any]] = {
+#: Each takes widened operands, and its result is converted to the op's dtype. The casts are in `evaluate`.
+RULES: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -79,18 +82,23 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def widen(array: Any) -> Any:
+#: The ops that a `reduce` or an `atomic` can combine elements with.
+COMBINERS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+
+
+def widen(array: Array) -> Array:
     """The array in the type that arithmetic on it is carried out in."""
     is_half = array.itemsize == 2 and array.dtype.kind not in "iu"
     return array.astype(np.float32) if is_half else array
 
 
-def cast(array: Any, dtype: DType) -> Any:
+def cast(array: Array, dtype: DType) -> Array:
     """Convert. A float goes to an integer by truncation and saturates, with NaN giving 0."""
     array = widen(np.asarray(array))
     if array.dtype.kind == "f" and dtype.is_integer:
         wide = array.astype(float)
-        high, low = wide >= float(dtype.max + 1), wide <= dtype.min
+        high = wide >= float(dtype.max + 1)
+        low = wide <= dtype.min
         inside = np.where(high | low | np.isnan(wide), 0, wide).astype(dtype.numpy)
         return np.where(high, dtype(dtype.max), np.where(low, dtype(dtype.min), inside))
     if dtype is BF16 or array.dtype.kind != "f":
@@ -98,11 +106,12 @@ def cast(array: Any, dtype: DType) -> Any:
     return array.astype(dtype.numpy)
 
 
-def evaluate(name: str, args: Sequence[Any], dtype: DType) -> Any:
+def evaluate(name: str, args: Sequence[Array], dtype: DType) -> Array:
     """Apply an element-wise op to arrays, giving an array of `dtype`."""
     with np.errstate(all="ignore"):
         if name == "cast":
             return cast(args[0], dtype)
         if name == "bitcast":
             return np.asarray(args[0]).view(dtype.numpy)
-        return np.asarray(RULES[name](*(widen(np.asarray(arg)) for arg in args))).astype(dtype.numpy)
+        operands = [widen(np.asarray(arg)) for arg in args]
+        return np.asarray(RULES[name](*operands)).astype(dtype.numpy)

@@ -92,6 +92,3 @@ def verify(program: Program) -> None:
         raise CompileError("invalid IR: a program takes only scalars and buffers")
     if not all(value.type.is_view for value in program.body.yields):
         raise CompileError("invalid IR: a program yields only views")
-
-
-RULES = {"ops": OPS}  # TEMPORARY

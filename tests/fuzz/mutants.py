@@ -21,10 +21,10 @@ from functools import cache
 from unittest import mock
 
 import rudac as rd
-from rudac.ir.interpret import interpreter, unit_interpreter
+from rudac.ir.interpret import interpreter, sequential, unit_interpreter
+from rudac.ir.ops import OPS
 from rudac.ir.text.parser import parse
 from rudac.ir.text.printer import to_text
-from rudac.ir.verify import RULES
 from rudac.jit import building
 from rudac.lower import iree
 from tests.fuzz.mutant_corpus import CORPUS, HEADER, PROGRAM, TILE, UNIT, arguments, subject_of
@@ -249,9 +249,9 @@ def _interpret(subject, grid):
     """A valid mutant may loop for ever, or allocate gigabytes."""
     blocks = itertools.count()
     with (
-        _stopping(interpreter._Run, "block", lambda *_: next(blocks) > 200),
+        _stopping(sequential.SequentialInterpreter, "block", lambda *_: next(blocks) > 200),
         _stopping(unit_interpreter.UnitLaunch, "block", lambda *_: next(blocks) > 200),
-        _stopping(interpreter._Run, "run_alloc", lambda run, op, count: count > 1 << 20),
+        _stopping(interpreter.HostInterpreter, "run_alloc", lambda run, op, count: count > 1 << 20),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(_Enough),
     ):
@@ -308,7 +308,7 @@ def check_source(source, grid, gpu, through_iree=False):
 
 _TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"|%\w+|\[[^\]\n]*\]|-?\d[\w.+-]*|\w+|\s+|.')
 _WORDS = [
-    sorted({name for rules in RULES.values() for name in rules}),
+    sorted(OPS),
     "bool i8 i32 i64 u32 u64 f16 bf16 f32 f64 tile view buffer lanes".split(),
     "axis kind order starts steps size units plane_dim name checked message text shape".split(),
     [*"0 1 -1 2 007 1e999 -inf nan 0.5 true 0x4 4x4 [] [0] [-1] [1,0] [01] ٣".split(), "9" * 12, "9" * 30, "9" * 5000],

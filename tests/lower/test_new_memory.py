@@ -1,15 +1,14 @@
 """A new tensor never shows what its memory held before, and running out of memory writes nothing."""
 
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32
-from rudac.ir.interpret import interpreter
 from tests.support.devices import present
+from tests.support.watching import watching
 
 
 @rd.launch
@@ -124,18 +123,10 @@ UNDERSTOOD = ["grid", "transposed", "rows", "elements", "guarded", "sliced", "re
 )
 def test_a_tensor_is_cleared_unless_a_launch_writes_all_of_it(case):
     """The interpreter fills what is not cleared with NaN."""
-    device, cleared, clear = (
-        rd.device("interpret", target="vulkan:plane8", strict=False),
-        [],
-        interpreter._Run.run_clear,
-    )
-
-    def noting(run, op, buffer, count):
-        cleared.append(count)
-        clear(run, op, buffer, count)
-
+    device = rd.device("interpret", target="vulkan:plane8", strict=False)
+    cleared = []
     full = 0
-    with mock.patch.object(interpreter._Run, "run_clear", noting):
+    with watching("clear", lambda op, buffer, count: cleared.append(count)):
         for x, y, n in itertools.product((0, 2, 3), (1, 2), (0, 4, 5)):
             out = fresh(case, 3, 5, x, y, n, device=device)
             assert set(out.flat) <= {0, 1}

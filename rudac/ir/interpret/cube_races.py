@@ -1,13 +1,16 @@
 """Finds an element that one cube of a tile kernel writes and another touches. Nothing orders the cubes of a launch."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from rudac.ir.arithmetic import Array
+from rudac.ir.core import Value
+
 
 class CubeRace(NamedTuple):
-    """The cube of number `other` had touched the access's element number `at`, in the way `kind`."""
+    """Cube number `other` had made an access of that `kind` to the element at `places[at]`."""
 
     at: int
     kind: str
@@ -22,13 +25,17 @@ class CubeRaceDetector:
     """
 
     def __init__(self) -> None:
-        self._pool: dict[Hashable, Any] = {}
-        self._records: dict[int, Any] = {}
-        self._first = self._stamp = 1
+        self._pool: dict[Value, Array] = {}
+        #: By the `id` of each watched buffer, a row of its writers' stamps and a row of its readers'.
+        self._records: dict[int, Array] = {}
+        # The stamps of the launch's first cube, and of the one that is running.
+        self._first = 1
+        self._stamp = 1
 
-    def start_launch(self, written: dict[Hashable, Any]) -> None:
+    def start_launch(self, written: Mapping[Value, Array]) -> None:
         """Watch these buffers. Each one's key names it from one launch to the next, so that its records are reused."""
-        self._first, self._records = self._stamp + 1, {}
+        self._first = self._stamp + 1
+        self._records = {}
         for key, buffer in written.items():
             if key not in self._pool or self._pool[key].shape[1] < len(buffer):
                 self._pool[key] = np.zeros((2, len(buffer)), np.uint32)
@@ -37,18 +44,22 @@ class CubeRaceDetector:
     def start_cube(self) -> None:
         self._stamp += 1
 
-    def watches(self, buffer: Any) -> bool:
+    def watches(self, buffer: Array) -> bool:
         return id(buffer) in self._records
 
-    def access(self, buffer: Any, kind: str, places: Any) -> CubeRace | None:
+    def access(self, buffer: Array, kind: str, places: Array) -> CubeRace | None:
         """Note that this cube reads or writes the buffer at `places`, and return a race if that makes one."""
         writers, readers = self._records[id(buffer)]
-        for earlier, records in [("write", writers), ("read", readers)] if kind == "write" else [("write", writers)]:
+        conflicts = {"write": writers, "read": readers} if kind == "write" else {"write": writers}
+        for earlier, records in conflicts.items():
             stamps = records[places]
-            if (clashes := (stamps >= self._first) & (stamps != self._stamp)).any():
-                return CubeRace(at := int(clashes.argmax()), earlier, int(stamps[at]) - self._first)
+            clashes = (stamps >= self._first) & (stamps != self._stamp)
+            if clashes.any():
+                at = int(clashes.argmax())
+                return CubeRace(at, earlier, int(stamps[at]) - self._first)
         if kind == "write":
             writers[places] = self._stamp
         else:
-            readers[places[readers[places] < self._first]] = self._stamp
+            unread = places[readers[places] < self._first]
+            readers[unread] = self._stamp
         return None

@@ -1,295 +1,381 @@
-"""Runs a unit kernel in NumPy. A cube's units go in step, under a mask, and a value has an item for each."""
+"""Runs a unit kernel, one cube after another.
 
-import math
+A cube's units go in lockstep. Each scalar is an array with an item for each unit, and the mask `active` says which
+units have taken the way to the op that is running.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from rudac.errors import KernelFault, Location
+from rudac.errors import KernelFault
 from rudac.ir import arithmetic
+from rudac.ir.accessors import Branch, Launch, Loop, view_of
+from rudac.ir.arithmetic import Array
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import I64, by_name
+from rudac.ir.effects import written_buffers
 from rudac.ir.faults import TRIPS_AFTER_FAULT
 from rudac.ir.interpret import matrices
-from rudac.ir.interpret.races import RaceDetector
-from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
+from rudac.ir.interpret.state import Datum, Grid, State
+from rudac.ir.interpret.unit_races import UnitRaceDetector
+from rudac.ir.ops import COPY_BYTES, DIVISION_BY_ZERO, DIVISIONS, ELEMENTWISE
 
 _VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+_COPY_WORDS = COPY_BYTES // 4
+
+#: From a unit's number, what has gone wrong in it.
+Problem = Callable[[int], str]
 
 
-def cube_position(number: int, cubes: tuple[int, ...], axis: int | None) -> int:
-    """What `cube_pos` gives in the cube of that number. With no axis, it is the number."""
-    return number if axis is None else number // math.prod(cubes[:axis]) % cubes[axis]
+class _View(NamedTuple):
+    """A view that each unit has its own layout of. `source` is the IR's value for the buffer."""
+
+    source: Value
+    buffer: Array
+    valid: Array
+    offset: Array
+    sizes: list[Array]
+    strides: list[Array]
 
 
-class _Access(NamedTuple):
+class _Reached(NamedTuple):
     """The units that reach an element, and where in the buffer each one's is."""
 
-    buffer: Any
-    units: Any
-    places: Any
+    units: Array
+    places: Array
+
+
+class _Copy(NamedTuple):
+    """A `copy_async` in flight. `words` has a row for each unit."""
+
+    op: Op
+    active: Array
+    target: _View
+    start: Array
+    words: Array
+
+
+def _of_unit(values: Sequence[Array], unit: int) -> tuple[int, ...]:
+    return tuple(int(value[unit]) for value in values)
 
 
 class UnitLaunch:
-    """`unwritten` marks, by the `id` of each buffer that starts without values, the elements that still have none.
+    """An op that is not element-wise is run by the method `run_<name>`, which takes the op, the mask and the operands.
 
-    Without `strict`, `faults` gets the first problem at each place where a device would fault.
+    That returns the op's result, or a list of results if the op has regions or more than one.
     """
 
-    def __init__(
-        self,
-        launch: Op,
-        cubes: tuple[int, ...],
-        values: dict[Value, Any],
-        unwritten: dict[int, Any],
-        strict: bool,
-        faults: dict[Location | None, str],
-    ) -> None:
-        self.launch, self.cubes, self.values, self.unwritten, self.strict = launch, cubes, values, unwritten, strict
-        self.faults = faults
-        self.units, self.plane_dim = np.arange(launch.attrs["units"]), launch.attrs["plane_dim"]
-        ops = set(launch.regions[0].walk())
+    def __init__(self, launch: Launch, grid: Grid, state: State) -> None:
+        assert launch.units is not None
+        self.launch = launch
+        self.grid = grid
+        self.state = state
+        self.units = np.arange(launch.units)
+        self.plane_dim = launch.plane_dim
+        ops = list(launch.body.walk())
+        self.own_views = {op.result for op in ops if op.name == "view"}
         shared = {op.result for op in ops if op.name == "shared"}
-        #: The operands of the views that the host made, since it holds those as arrays.
-        self.outer_views = {
-            arg: arg.op.args for op in ops for arg in op.args if arg.op and arg.op.name == "view" and arg.op not in ops
-        }
-        self.watched = written_buffers(launch) | shared if strict else set()
-        self.races = RaceDetector(-(-len(self.units) // self.plane_dim), self.plane_dim)
-        self.shared: dict[Op, Any] = {}
+        self.watched = written_buffers(launch) | shared if state.strict else set()
+        self.races = UnitRaceDetector(-(-launch.units // self.plane_dim), self.plane_dim)
         self.cube = 0
-        #: A kernel that was made from tiles works on padding too, and clips its accesses unless they are `safe`.
-        self.is_tiled = launch.attrs.get("tiled", False) or launch.attrs.get("from_tiles", False)
+        self.shared: dict[Op, Array] = {}
         #: The copies in flight, in the groups that were committed and then the open one.
-        self.copies: list[list[tuple[Op, Any, Any, Any, Any]]] = []
+        self.copies: list[list[_Copy]] = []
 
-    def run_cube(self, number: int) -> None:
-        self.cube, self.shared, self.copies = number, {}, [[]]
-        self.races.start_cube(number)
-        self.block(self.launch.regions[0], [], self.units >= 0)
+    def run(self) -> None:
+        for cube in range(self.grid.cubes):
+            self.cube = cube
+            self.shared = {}
+            self.copies = [[]]
+            self.races.start_cube(cube)
+            self.block(self.launch.body, [], np.ones(len(self.units), bool))
 
-    def get(self, value: Value) -> Any:
-        if value in self.outer_views:
-            return [self.get(arg) for arg in self.outer_views[value]]
-        held = self.values[value] if value.const is None else value.dtype(value.const)
-        return np.broadcast_to(held, self.units.shape) if value.type.is_scalar else held
+    def get(self, value: Value) -> Datum:
+        if value.type.is_scalar:
+            return np.broadcast_to(self.state.get(value), self.units.shape)
+        if value.type.is_view and value not in self.own_views:
+            # The host holds its views as arrays, so this one is made again from its operands.
+            assert value.op is not None
+            return self._view(value, *map(self.get, value.op.args))
+        return self.state.get(value)
 
-    def block(self, block: Block, params: Sequence[Any], active: Any) -> list[Any]:
-        self.values.update(zip(block.params, params, strict=True))
-        for op in block.ops[:-1]:
-            args = [self.get(arg) for arg in op.args]
-            if op.name in ELEMENTWISE:
-                if op.name in ("floordiv", "mod") and op.result.dtype.is_integer and not self.is_tiled:
-                    self.check_as_device(op, active & (args[1] == 0), lambda unit: "integer division by zero")
-                results = arithmetic.evaluate(op.name, args, op.result.dtype)
-            else:
-                results = getattr(self, f"run_{op.name}")(op, active, *args)
-            self.values.update(zip(op.results, results if op.regions or op.results[1:] else [results], strict=False))
+    def block(self, block: Block, params: Sequence[Datum], active: Array) -> list[Datum]:
+        """Run a block, and return what it yields."""
+        values = self.state.values
+        values.update(zip(block.params, params, strict=True))
+        for op in block.statements:
+            result = self.execute(op, active, [self.get(arg) for arg in op.args])
+            if op.regions or len(op.results) > 1:
+                values.update(zip(op.results, result, strict=True))
+            elif op.results:
+                values[op.result] = result
         return [self.get(value) for value in block.yields]
 
-    def fault(self, op: Op, unit: int, problem: str, remedy: str | None = None) -> KernelFault:
-        cube = tuple(cube_position(self.cube, self.cubes, axis) for axis in range(3))
+    def execute(self, op: Op, active: Array, args: list[Datum]) -> Datum:
+        if op.name not in ELEMENTWISE:
+            return getattr(self, f"run_{op.name}")(op, active, *args)
+        # A kernel that was made from tiles divides their padding too. Its real divisors have a `check`.
+        if op.name in DIVISIONS and op.result.dtype.is_integer and not self.launch.is_from_tiles:
+            self._check_as_device(op, active & (args[1] == 0), lambda unit: DIVISION_BY_ZERO)
+        return arithmetic.evaluate(op.name, args, op.result.dtype)
+
+    # Faults
+
+    def _fault(self, op: Op, unit: int, problem: str, remedy: str | None = None) -> KernelFault:
+        cube = self.grid.coordinates(self.cube)
         return KernelFault(f"{problem}, in unit {unit} of cube {cube}", remedy, op.location)
 
-    def check(self, op: Op, faulty: Any, problem: Callable[[int], str]) -> None:
-        if self.strict and faulty.any():
-            raise self.fault(op, unit := int(faulty.argmax()), problem(unit))
+    def _first_fault(self, op: Op, faulty: Array, problem: Problem) -> KernelFault:
+        unit = int(faulty.argmax())
+        return self._fault(op, unit, problem(unit))
 
-    def check_as_device(self, op: Op, faulty: Any, problem: Callable[[int], str]) -> None:
+    def _check(self, op: Op, faulty: Array, problem: Problem) -> None:
+        """A check that only the strict interpreter makes."""
+        if self.state.strict and faulty.any():
+            raise self._first_fault(op, faulty, problem)
+
+    def _check_as_device(self, op: Op, faulty: Array, problem: Problem) -> None:
         """A check that devices make too."""
-        self.check(op, faulty, problem)
-        is_checked = op.name in ELEMENTWISE or op.name == "check" or self.launch.attrs.get("checked", True)
-        if not self.strict and is_checked and op.location not in self.faults and faulty.any():
-            self.faults[op.location] = self.fault(op, unit := int(faulty.argmax()), problem(unit)).message
+        if self.state.strict:
+            self._check(op, faulty, problem)
+            return
+        is_checked = op.name in ELEMENTWISE or op.name == "check" or self.launch.is_checked
+        if is_checked and op.location not in self.state.faults and faulty.any():
+            self.state.faults[op.location] = self._first_fault(op, faulty, problem).message
 
-    def run_check(self, op: Op, active: Any, condition: Any) -> None:
-        self.check_as_device(op, active & ~condition, lambda unit: op.attrs["problem"])
+    def run_check(self, op: Op, active: Array, condition: Array) -> None:
+        self._check_as_device(op, active & ~condition, lambda unit: op.attrs["problem"])
 
-    def run_faulted(self, op: Op, active: Any) -> Any:
-        return np.bool_(bool(self.faults))
+    def run_faulted(self, op: Op, active: Array) -> np.bool_:
+        return np.bool_(bool(self.state.faults))
 
-    # Control
+    # Control flow and positions
 
-    def run_if(self, op: Op, active: Any, condition: Any) -> Sequence[Any]:
-        masks = active & condition, active & ~condition
-        arms = [self.block(region, [], mask) for region, mask in zip(op.regions, masks, strict=True) if mask.any()]
-        return [np.where(condition, yes, no) for yes, no in zip(arms[0], arms[-1], strict=True)]
+    def run_if(self, op: Op, active: Array, condition: Array) -> list[Array]:
+        branch = Branch(op)
+        arms = (branch.then, active & condition), (branch.otherwise, active & ~condition)
+        yields = [self.block(arm, [], mask) for arm, mask in arms if mask.any()]
+        # If only one arm ran, it is both the first and the last.
+        return [np.where(condition, yes, no) for yes, no in zip(yields[0], yields[-1], strict=True)]
 
-    def run_for(self, op: Op, active: Any, index: Any, stop: Any, step: Any, *first: Any) -> Sequence[Any]:
-        state, active = list(first), active & (index < stop)
+    def run_for(self, op: Op, active: Array, index: Array, stop: Array, step: Array, *inits: Array) -> list[Array]:
+        values = list(inits)
+        active = active & (index < stop)
         while active.any():
-            more, *yielded = self.block(op.regions[0], [index, *state], active)
-            state = [np.where(active, new, old) for new, old in zip(yielded, state, strict=True)]
-            if self.faults:
+            goes_on, *updates = self.block(Loop(op).body, [index, *values], active)
+            values = [np.where(active, new, old) for new, old in zip(updates, values, strict=True)]
+            if self.state.faults:
                 active = active & ((stop != I64.max) | (index < TRIPS_AFTER_FAULT))
-            index, active = index + step, active & more & ((stop - index).view(np.uint64) > step)
-        return state
+            # The next index may wrap, but the distance to the end cannot if it is unsigned.
+            active = active & goes_on & ((stop - index).view(np.uint64) > step)
+            index = index + step
+        return values
 
-    def run_cube_pos(self, op: Op, active: Any) -> Any:
-        return np.int64(cube_position(self.cube, self.cubes, op.attrs.get("axis")))
+    def run_cube_pos(self, op: Op, active: Array) -> np.int64:
+        return np.int64(self.grid.position(self.cube, op.attrs.get("axis")))
 
-    def run_cube_count(self, op: Op, active: Any) -> Any:
-        return np.int64(self.cubes[op.attrs["axis"]])
+    def run_cube_count(self, op: Op, active: Array) -> np.int64:
+        return np.int64(self.grid.sizes[op.attrs["axis"]])
 
-    def run_unit_pos(self, op: Op, active: Any) -> Any:
+    def run_unit_pos(self, op: Op, active: Array) -> Array:
         return self.units
 
-    def run_print(self, op: Op, active: Any, *args: Any) -> None:
+    def run_print(self, op: Op, active: Array, *args: Array) -> None:
         for unit in self.units[active]:
             print(op.attrs["text"].format(*(arg[unit] for arg in args)), end="")
 
-    # Together
+    # Barriers and shuffles
 
-    def run_sync_cube(self, op: Op, active: Any) -> None:
+    def run_sync_cube(self, op: Op, active: Array) -> None:
         if not active.all():
             problem = "a divergent barrier: other units reach it, and this one does not"
-            raise self.fault(op, int(active.argmin()), problem, "move rd.sync_cube() out of the branch or loop")
+            raise self._fault(op, int(active.argmin()), problem, "move rd.sync_cube() out of the branch or loop")
         self.races.sync_cube()
 
-    def _left_behind(self, active: Any) -> Any:
+    def _left_behind(self, active: Array) -> Array:
         """The units that are not active, although another of their plane is."""
         planes = active.reshape(-1, self.plane_dim)
         return (planes.any(axis=1, keepdims=True) & ~planes).ravel()
 
-    def run_sync_plane(self, op: Op, active: Any) -> None:
-        if (missing := self._left_behind(active)).any():
+    def run_sync_plane(self, op: Op, active: Array) -> None:
+        missing = self._left_behind(active)
+        if missing.any():
             problem = "a divergent plane operation: other units of the plane reach it, and this one does not"
-            raise self.fault(op, int(missing.argmax()), problem, "let every unit take part, with a neutral value")
+            raise self._fault(op, int(missing.argmax()), problem, "let every unit take part, with a neutral value")
         self.races.sync_planes(active[:: self.plane_dim])
 
-    def run_shuffle(self, op: Op, active: Any, value: Any, lane: Any) -> Any:
-        lane = self.units % self.plane_dim ^ lane if op.attrs.get("xor") else lane
+    def run_shuffle(self, op: Op, active: Array, value: Array, lane: Array) -> Array:
+        own_lane = self.units % self.plane_dim
+        if op.attrs.get("xor"):
+            lane = own_lane ^ lane
         outside = active & ((lane < 0) | (lane >= self.plane_dim))
-        self.check_as_device(
+        self._check_as_device(
             op, outside, lambda unit: f"lane {lane[unit]} is out of range for a plane of {self.plane_dim}"
         )
-        return value[self.units - self.units % self.plane_dim + lane % self.plane_dim]
+        return value[self.units - own_lane + lane % self.plane_dim]
 
     # Memory
 
-    def _fresh(self, op: Op, size: int) -> Any:
+    def _allocate(self, op: Op, size: int) -> Array:
         buffer = np.zeros(size, op.result.dtype.numpy)
-        self.unwritten[id(buffer)] = np.ones(size, bool)
+        self.state.unwritten[id(buffer)] = np.ones(size, bool)
         self.races.forget(op.result)
         return buffer
 
-    def run_local(self, op: Op, active: Any) -> Any:
-        return self._fresh(op, op.attrs["size"] * len(self.units))
+    def run_local(self, op: Op, active: Array) -> Array:
+        """The units' arrays lie end to end in one buffer."""
+        return self._allocate(op, op.attrs["size"] * len(self.units))
 
-    def run_shared(self, op: Op, active: Any) -> Any:
+    def run_shared(self, op: Op, active: Array) -> Array:
         if op not in self.shared:
-            self.shared[op] = self._fresh(op, op.attrs["size"])
+            self.shared[op] = self._allocate(op, op.attrs["size"])
         return self.shared[op]
 
-    def run_view(self, op: Op, active: Any, *operands: Any) -> Any:
-        return operands
+    def _view(self, view: Value, buffer: Array, valid: Array, offset: Array, *layout: Array) -> _View:
+        rank = len(view.shape)
+        return _View(view_of(view).buffer, buffer, valid, offset, list(layout[:rank]), list(layout[rank:]))
 
-    def _reach(self, op: Op, active: Any, view: Any, indices: Sequence[Any]) -> _Access:
-        (buffer, valid, places, *layout), source = view, view_of(op.args[0]).buffer
-        sizes, inside = layout[: len(indices)], valid
-        checked = active & (not self.is_tiled or bool(op.attrs.keys() & {"safe", "in_bounds", "site"}))
-        self.check_as_device(op, checked & ~valid, lambda unit: "access through a view whose index is out of range")
-        for index, size, stride in zip(indices, sizes, layout[len(indices) :], strict=True):
-            inside, places = inside & (index >= 0) & (index < size), places + index * stride
+    def run_view(self, op: Op, active: Array, *operands: Array) -> _View:
+        return self._view(op.result, *operands)
 
-        def position(unit: int) -> tuple[int, ...]:
-            return tuple(int(index[unit]) for index in indices)
-
-        self.check_as_device(
-            op,
-            checked & ~inside,
-            lambda unit: f"index {position(unit)} is out of range for shape {tuple(int(size[unit]) for size in sizes)}",
+    def _clips(self, op: Op) -> bool:
+        """Whether an access may be out of range without a fault, as the loads and stores of tiles may."""
+        return self.launch.is_from_tiles and not (
+            op.attrs.get("in_bounds") or op.attrs.get("safe") or "site" in op.attrs
         )
-        is_local = source.op is not None and source.op.name == "local"
-        units = self.units[active & inside]
-        places = places[units] + (units * (len(buffer) // len(self.units)) if is_local else 0)
-        if source in self.watched and not is_local:
-            if race := self.races.access(source, len(buffer), op.name, places, units):
-                other = f"unit {race.other}" + f" of cube number {race.cube}" * (race.cube != self.cube)
-                problem = f"a race: it {_VERBS[op.name]} index {position(race.unit)}, which {other} {_VERBS[race.kind]}"
-                raise self.fault(op, race.unit, problem, "put rd.sync_cube() between them, or use an atomic")
-        if id(buffer) in self.unwritten:
-            if op.name != "write" and self.strict and (unset := self.unwritten[id(buffer)][places]).any():
-                unit = int(units[unset.argmax()])
-                raise self.fault(op, unit, f"index {position(unit)} is uninitialised: nothing has written it")
-            self.unwritten[id(buffer)][places] = False
-        return _Access(buffer, units, places)
 
-    def run_read(self, op: Op, active: Any, view: Any, *indices: Any) -> Any:
-        access, result = self._reach(op, active, view, indices), np.zeros(len(self.units), op.result.dtype.numpy)
-        result[access.units] = access.buffer[access.places]
+    def _locate(self, op: Op, active: Array, view: _View, indices: Sequence[Array], clips: bool) -> _Reached:
+        inside, places = view.valid, view.offset
+        for index, size, stride in zip(indices, view.sizes, view.strides, strict=True):
+            inside = inside & (index >= 0) & (index < size)
+            places = places + index * stride
+        if not clips:
+            self._check_as_device(
+                op, active & ~view.valid, lambda unit: "access through a view whose index is out of range"
+            )
+            self._check_as_device(
+                op,
+                active & ~inside,
+                lambda unit: f"index {_of_unit(indices, unit)} is out of range for shape {_of_unit(view.sizes, unit)}",
+            )
+        units = self.units[active & inside]
+        if local := view.source.defined_by("local"):
+            return _Reached(units, places[units] + units * local.attrs["size"])
+        return _Reached(units, places[units])
+
+    def _check_race(self, op: Op, kind: str, view: _View, indices: Sequence[Array], reached: _Reached) -> None:
+        if view.source not in self.watched or view.source.defined_by("local"):
+            return
+        if race := self.races.access(view.source, len(view.buffer), kind, reached.places, reached.units):
+            other = f"unit {race.other}" if race.cube == self.cube else f"unit {race.other} of cube number {race.cube}"
+            position = _of_unit(indices, race.unit)
+            problem = f"a race: it {_VERBS[kind]} index {position}, which {other} {_VERBS[race.kind]}"
+            raise self._fault(op, race.unit, problem, "put rd.sync_cube() between them, or use an atomic")
+
+    def _check_written(self, op: Op, kind: str, view: _View, indices: Sequence[Array], reached: _Reached) -> None:
+        unwritten = self.state.unwritten.get(id(view.buffer))
+        if unwritten is None:
+            return
+        if kind != "write" and self.state.strict and unwritten[reached.places].any():
+            unit = int(reached.units[unwritten[reached.places].argmax()])
+            raise self._fault(op, unit, f"index {_of_unit(indices, unit)} is uninitialised: nothing has written it")
+        unwritten[reached.places] = False
+
+    def _reach(self, op: Op, kind: str, active: Array, view: _View, indices: Sequence[Array], clips: bool) -> _Reached:
+        """Make every check on an access of the kind "read", "write" or "atomic", and find its elements."""
+        reached = self._locate(op, active, view, indices, clips)
+        self._check_race(op, kind, view, indices, reached)
+        self._check_written(op, kind, view, indices, reached)
+        return reached
+
+    def run_read(self, op: Op, active: Array, view: _View, *indices: Array) -> Array:
+        units, places = self._reach(op, "read", active, view, indices, self._clips(op))
+        result = np.zeros(len(self.units), op.result.dtype.numpy)
+        result[units] = view.buffer[places]
         return result
 
-    def run_write(self, op: Op, active: Any, view: Any, *operands: Any) -> None:
-        access = self._reach(op, active, view, operands[:-1])
-        access.buffer[access.places] = operands[-1][access.units]
+    def run_write(self, op: Op, active: Array, view: _View, *operands: Array) -> None:
+        *indices, value = operands
+        units, places = self._reach(op, "write", active, view, indices, self._clips(op))
+        view.buffer[places] = value[units]
 
-    def run_atomic(self, op: Op, active: Any, view: Any, *operands: Any) -> Any:
-        kind, rank = op.attrs["kind"], len(op.args[0].shape)
-        buffer, units, places = self._reach(op, active, view, operands[:rank])
-        olds = np.zeros(len(self.units), buffer.dtype)
+    def run_atomic(self, op: Op, active: Array, view: _View, *operands: Array) -> Array:
+        """The units take turns, from the lowest up."""
+        kind, rank = op.attrs["kind"], len(view.sizes)
+        indices, value = operands[:rank], operands[-1]
+        units, places = self._reach(op, "atomic", active, view, indices, self._clips(op))
+        olds = np.zeros(len(self.units), view.buffer.dtype)
         for unit, place in zip(units, places, strict=True):
-            olds[unit], new = buffer[place], operands[-1][unit]
-            if kind != "cas" or olds[unit].tobytes() == operands[rank][unit].tobytes():
-                buffer[place] = arithmetic.RULES[kind](olds[unit], new) if kind in ELEMENTWISE else new
+            olds[unit] = view.buffer[place]
+            if kind in arithmetic.COMBINERS:
+                view.buffer[place] = arithmetic.COMBINERS[kind](olds[unit], value[unit])
+            elif kind == "exchange" or olds[unit].tobytes() == operands[rank][unit].tobytes():
+                view.buffer[place] = value[unit]
         return olds
 
     # Matrix units
 
-    def run_pack(self, op: Op, active: Any, low: Any, high: Any) -> Any:
-        return matrices.pack(low, high, by_name(op.attrs["dtype"]))
+    def _check_whole_planes(self, op: Op, active: Array) -> None:
+        self._check(op, self._left_behind(active), lambda unit: f"a divergent {op.name}")
 
-    def _require_planes(self, op: Op, active: Any) -> None:
-        self.check(op, self._left_behind(active), lambda unit: f"a divergent {op.name}")
+    def _reach_words(self, op: Op, kind: str, active: Array, shared: _View, start: Array) -> list[_Reached]:
+        """Each word of a wide access to shared memory."""
+        misaligned = (shared.offset + start) % _COPY_WORDS != 0
+        self._check(op, active & misaligned, lambda unit: f"word {start[unit]} is not aligned")
+        return [self._reach(op, kind, active, shared, [start + word], clips=False) for word in range(_COPY_WORDS)]
 
-    def run_mma(self, op: Op, active: Any, *operands: Any) -> Any:
-        self._require_planes(op, active)
-        return matrices.mma(operands, by_name(op.attrs["dtype"]))
-
-    def _words(self, op: Op, name: str, active: Any, view: Any, index: Any) -> list[_Access]:
-        """The four words of a wide access to shared memory."""
-        self.check(op, active & ((view[2] + index) % 4 != 0), lambda unit: f"word {index[unit]} is not aligned")
-        narrow = Op(name, op.args[op.name == "copy_out" :], [], {"safe": True}, location=op.location)
-        return [self._reach(narrow, active, view, [index + at]) for at in range(4)]
-
-    def _rows(self, op: Op, active: Any, view: Any, index: Any) -> Any:
-        rows = np.zeros((len(self.units), 4), np.uint32)
-        for at, access in enumerate(self._words(op, "read", active, view, index)):
-            rows[access.units, at] = access.buffer[access.places]
+    def _read_words(self, op: Op, active: Array, shared: _View, start: Array) -> Array:
+        """A row of words for each unit."""
+        rows = np.zeros((len(self.units), _COPY_WORDS), np.uint32)
+        for word, (units, places) in enumerate(self._reach_words(op, "read", active, shared, start)):
+            rows[units, word] = shared.buffer[places]
         return rows
 
-    def _span(self, op: Op, active: Any, buffer: Any, place: Any) -> Any:
-        """The elements of a tensor that a copy moves, counted from its first."""
-        count = matrices.COPY_BYTES // buffer.itemsize
-        wrong = (place % count != 0) | (place < 0) | (place + count > len(buffer))
-        self.check(op, active & wrong, lambda unit: f"a copy at element {place[unit]} is out of range or not aligned")
+    def _copied_elements(self, op: Op, active: Array, tensor: _View) -> Array:
+        """The elements of a tensor that a copy moves, counted from the view's offset."""
+        count, first = COPY_BYTES // tensor.buffer.itemsize, tensor.offset
+        is_wrong = (first % count != 0) | (first < 0) | (first + count > len(tensor.buffer))
+        self._check(
+            op,
+            active & tensor.valid & is_wrong,
+            lambda unit: f"a copy at element {first[unit]} is out of range or not aligned",
+        )
         return np.arange(count)
 
-    def run_ldmatrix(self, op: Op, active: Any, view: Any, index: Any) -> Any:
-        self._require_planes(op, active)
-        return matrices.ldmatrix(self._rows(op, active, view, index), op.attrs["transposed"])
+    def run_pack(self, op: Op, active: Array, low: Array, high: Array) -> Array:
+        return matrices.pack(low, high, by_name(op.attrs["dtype"]))
 
-    def run_copy_out(self, op: Op, active: Any, target: Any, view: Any, index: Any) -> None:
-        (buffer, valid, place), write = target, Op("write", op.args, [], location=op.location)
-        elements = self._rows(op, active, view, index).view(buffer.dtype)
-        for at in self._span(op, active & valid, buffer, place):
-            self.run_write(write, active, (buffer, valid, place + at), elements[:, at])
+    def run_mma(self, op: Op, active: Array, *operands: Array) -> list[Array]:
+        self._check_whole_planes(op, active)
+        return matrices.mma(operands, by_name(op.attrs["dtype"]))
 
-    def run_copy_async(self, op: Op, active: Any, view: Any, index: Any, source: Any) -> None:
-        """It may land at any time up to its wait, so until then its words count as written, and hold nothing."""
-        (buffer, valid, place), words = source, np.zeros((len(self.units), 4), np.uint32)
-        reads = active & valid
-        words[reads] = buffer[place[reads, None] + self._span(op, reads, buffer, place)].view(np.uint32)
-        for access in self._words(op, "write", active, view, index):
-            self.unwritten[id(access.buffer)][access.places] = True
-        self.copies[-1].append((op, active, view, index, words))
+    def run_ldmatrix(self, op: Op, active: Array, shared: _View, start: Array) -> list[Array]:
+        self._check_whole_planes(op, active)
+        return matrices.ldmatrix(self._read_words(op, active, shared, start), op.attrs["transposed"])
 
-    def run_copy_commit(self, op: Op, active: Any) -> None:
+    def run_copy_out(self, op: Op, active: Array, target: _View, shared: _View, start: Array) -> None:
+        elements = self._read_words(op, active, shared, start).view(target.buffer.dtype)
+        for at in self._copied_elements(op, active, target):
+            self.run_write(op, active, target._replace(offset=target.offset + at), elements[:, at])
+
+    def run_copy_async(self, op: Op, active: Array, shared: _View, start: Array, source: _View) -> None:
+        """A copy may land at any time up to its wait. So until then its words count as written, and hold nothing."""
+        elements = self._copied_elements(op, active, source)
+        reads = active & source.valid
+        words = np.zeros((len(self.units), _COPY_WORDS), np.uint32)
+        words[reads] = source.buffer[source.offset[reads, None] + elements].view(np.uint32)
+        for reached in self._reach_words(op, "write", active, shared, start):
+            self.state.unwritten[id(shared.buffer)][reached.places] = True
+        self.copies[-1].append(_Copy(op, active, shared, start, words))
+
+    def run_copy_commit(self, op: Op, active: Array) -> None:
         self.copies.append([])
 
-    def run_copy_wait(self, op: Op, active: Any, *views: Any) -> None:
+    def run_copy_wait(self, op: Op, active: Array, *views: _View) -> None:
         while len(self.copies) > 1 + op.attrs["pending"]:
-            for copy, *operands, words in self.copies.pop(0):
-                for at, access in enumerate(self._words(copy, "write", *operands)):
-                    access.buffer[access.places] = words[access.units, at]
+            for copy in self.copies.pop(0):
+                words = self._reach_words(copy.op, "write", copy.active, copy.target, copy.start)
+                for word, (units, places) in enumerate(words):
+                    copy.target.buffer[places] = copy.words[units, word]

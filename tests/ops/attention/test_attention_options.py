@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rudac as rd
 from rudac import ops
-from rudac.ir.interpret import interpreter
 from rudac.ops._attention import config, problem
 from tests.fuzz.random_attention import (
     OPTIONS,
@@ -24,6 +23,7 @@ from tests.fuzz.random_attention import (
     philox,
     plain,
 )
+from tests.support.watching import watching
 
 SIZE, FAR = 16, 2**63 - 1
 SMALL = {"dtype": np.float32, "sizes": (SIZE, SIZE), "layout": "bshd", "align": "bottom_right", "sides": (True, True)}
@@ -338,21 +338,19 @@ def test_hidden_blocks_are_skipped(kind, monkeypatch):
 
     def counting(op, left, right):
         products.append(left.size * right.shape[1])
-        return interpreter._dot(op, left, right)
 
-    monkeypatch.setitem(interpreter._PURE, "dot", counting)
-    in_one_call(*normal(*[(1, 960, 1, SIZE)] * 4), **options, device="interpret")
+    with watching("dot", counting):
+        in_one_call(*normal(*[(1, 960, 1, SIZE)] * 4), **options, device="interpret")
     assert 0 < sum(products) < 7 * 960 * 960 * SIZE / 3
 
 
 @pytest.mark.parametrize("numbering", ["rising", "shuffled"])
 def test_packed_documents_search_only_their_neighbours(numbering, monkeypatch):
     """The interpreter counts the loads of labels, with a search that takes as many tokens at a time as a block."""
-    loads, run_load = [], interpreter._Run.run_load
+    loads = []
 
-    def counting(run, op, *arguments):
+    def counting(op, *operands):
         loads.append(op.result.dtype.is_integer)
-        return run_load(run, op, *arguments)
 
     def narrowed(chosen):
         return replace(chosen, scan=16, cubes=1)
@@ -370,8 +368,8 @@ def test_packed_documents_search_only_their_neighbours(numbering, monkeypatch):
         return sum(loads)
 
     monkeypatch.setattr(problem, "configure", configure)
-    monkeypatch.setattr(interpreter._Run, "run_load", counting)
-    assert 0 < cost(32) <= 4.2 * cost(8)
+    with watching("load", counting):
+        assert 0 < cost(32) <= 4.2 * cost(8)
 
 
 def test_documents_without_keys_or_queries(run):

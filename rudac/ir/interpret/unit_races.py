@@ -1,16 +1,20 @@
 """Finds accesses to one element, by different units, that no barrier or plane operation puts in order."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from rudac.ir.arithmetic import Array
+
+#: For each kind of access, the kinds that it races with.
 _CONFLICTS = {"read": ("write", "atomic"), "write": ("write", "read", "atomic"), "atomic": ("write", "read")}
+#: The cube, the range of units and the time of the latest accesses to an element. The time is 0 if there was none.
 _RECORD = np.dtype([("cube", "i4"), ("lowest", "i2"), ("highest", "i2"), ("time", "i8")])
 
 
-class Race(NamedTuple):
-    """`unit` touched something that `other` of cube number `cube` had touched, in the way `kind`."""
+class UnitRace(NamedTuple):
+    """`unit` reached an element on which unit `other` of cube number `cube` had made an access of that `kind`."""
 
     unit: int
     kind: str
@@ -18,13 +22,19 @@ class Race(NamedTuple):
     cube: int
 
 
-class RaceDetector:
-    """For each element and kind of access, a record spans the units whose accesses may still be unordered."""
+class UnitRaceDetector:
+    """For each element and kind of access, a record spans the units whose accesses may still be unordered.
+
+    Time advances at each barrier.
+    """
 
     def __init__(self, planes: int, plane_dim: int) -> None:
         self._plane_dim = plane_dim
-        self._records: dict[tuple[Hashable, str], Any] = {}
-        self._cube, self._now, self._cube_synced = 0, 1, 0
+        self._records: dict[tuple[Hashable, str], Array] = {}
+        self._cube = 0
+        self._now = 1
+        # The times of the cube's last barrier, and of each plane's.
+        self._cube_synced = 0
         self._plane_synced = np.zeros(planes, np.int64)
 
     def start_cube(self, number: int) -> None:
@@ -35,22 +45,22 @@ class RaceDetector:
             self._records.pop((buffer, kind), None)
 
     def sync_cube(self) -> None:
-        self._cube_synced = self._now = self._now + 1
+        self._now += 1
+        self._cube_synced = self._now
 
-    def sync_planes(self, which: Any) -> None:
-        self._plane_synced[which] = self._now = self._now + 1
+    def sync_planes(self, which: Array) -> None:
+        self._now += 1
+        self._plane_synced[which] = self._now
 
-    def _is_before(self, records: Any, units: Any) -> Any:
+    def _is_before(self, records: Array, units: Array) -> Array:
+        """Whether all that each record stands for is certain to happen before what its unit does now."""
         plane = units // self._plane_dim
         in_plane = (records["lowest"] // self._plane_dim == plane) & (records["highest"] // self._plane_dim == plane)
-        synced = records["time"] < np.maximum(self._cube_synced, in_plane * self._plane_synced[plane])
+        last_barrier = np.maximum(self._cube_synced, np.where(in_plane, self._plane_synced[plane], 0))
+        synced = records["time"] < last_barrier
         return (records["time"] == 0) | (synced & (records["cube"] == self._cube))
 
-    def access(self, buffer: Hashable, size: int, kind: str, places: Any, units: Any) -> Race | None:
-        """Note that each of `units` touches its element of `places`, and return a race if that makes one."""
-        if (buffer, kind) not in self._records:
-            self._records[buffer, kind] = np.zeros(size, _RECORD)
-        records = self._records[buffer, kind]
+    def _record(self, records: Array, places: Array, units: Array) -> None:
         stale = self._is_before(records[places], units)
         # One unit that is not ordered after the old accesses keeps them on record.
         records[np.setdiff1d(places[stale], places[~stale])] = (self._cube, np.iinfo("i2").max, 0, self._now)
@@ -58,6 +68,12 @@ class RaceDetector:
         np.minimum.at(records["lowest"], places[ours], units[ours])
         np.maximum.at(records["highest"], places[ours], units[ours])
         records["time"][places[ours]] = self._now
+
+    def access(self, buffer: Hashable, size: int, kind: str, places: Array, units: Array) -> UnitRace | None:
+        """Note that each of `units` reaches its element of `places`, and return a race if that makes one."""
+        if (buffer, kind) not in self._records:
+            self._records[buffer, kind] = np.zeros(size, _RECORD)
+        self._record(self._records[buffer, kind], places, units)
         for earlier in _CONFLICTS[kind]:
             if (buffer, earlier) in self._records:
                 seen = self._records[buffer, earlier][places]
@@ -65,5 +81,5 @@ class RaceDetector:
                 clashes = ~self._is_before(seen, units) & ((others != units) | (seen["cube"] != self._cube))
                 if clashes.any():
                     at = clashes.argmax()
-                    return Race(int(units[at]), earlier, int(others[at]), int(seen["cube"][at]))
+                    return UnitRace(int(units[at]), earlier, int(others[at]), int(seen["cube"][at]))
         return None
