@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rudac.errors import Location
-from rudac.ir.dtypes import ALL, BOOL, I64, WEAK_TYPES, DType
+from rudac.ir.dtypes import ALL, BOOL, I64, WEAK_TYPES, DType, Number
 
 #: Numbers values in order of creation, so "was this made before that region began?" is a comparison.
 serials = itertools.count()
@@ -79,7 +79,7 @@ class Value:
 
     __slots__ = ("const", "op", "serial", "type")
 
-    def __init__(self, type: Type, op: "Op | None" = None, const: Any = None) -> None:
+    def __init__(self, type: Type, op: "Op | None" = None, const: Number = None) -> None:
         self.type = type
         self.op = op
         self.const = const
@@ -106,7 +106,7 @@ class Value:
         return f"<run-time {self.type}>" if self.const is None else f"{self.dtype}({self.const!r})"
 
 
-def constant(number: Any, dtype: DType = I64) -> Value:
+def constant(number: Number, dtype: DType = I64) -> Value:
     """A scalar constant. Floats are rounded to `dtype`; integers must already fit."""
     if not dtype.is_float:
         return Value(SCALARS[dtype], const=bool(number) if dtype is BOOL else int(number))

@@ -1,11 +1,15 @@
 """Element types."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Union
 
 import numpy as np
+
+#: A Python bool, int or float. Which it is follows from a dtype, and so is not known to the type checker.
+Number = Any
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +30,7 @@ class DType:
 
     @cached_property
     def alone(self) -> "DType":
+        """The type that this one takes if it meets no other."""
         return self.stands_for or self
 
     @cached_property
@@ -36,7 +41,7 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.name == "bf16":
-            import ml_dtypes
+            import ml_dtypes  # It is slow to import.
 
             return np.dtype(ml_dtypes.bfloat16)
         return np.dtype(f"{self.kind}{self.itemsize}")
@@ -54,25 +59,30 @@ class DType:
         return self.kind in "iu"
 
     @cached_property
-    def min(self) -> Any:
+    def min(self) -> Number:
         """The lowest value: minus infinity for floats."""
-        return -math.inf if self.is_float else -(1 << self.bits - 1) if self.kind == "i" else 0
+        if self.is_float:
+            return -math.inf
+        return -(1 << (self.bits - 1)) if self.kind == "i" else 0
 
     @cached_property
-    def max(self) -> Any:
+    def max(self) -> Number:
         """The highest value: infinity for floats."""
-        return math.inf if self.is_float else (1 << self.bits - (self.kind == "i")) - 1
+        if self.is_float:
+            return math.inf
+        value_bits = self.bits - 1 if self.kind == "i" else self.bits
+        return (1 << value_bits) - 1
 
-    def __call__(self, value: Any) -> Any:
-        """Outside a kernel, `f32(x)` is the NumPy scalar of that type."""
+    def __call__(self, value: object) -> Any:
+        """Outside a kernel, `f32(x)` is the NumPy scalar of that type. Inside one, it converts a number or a tile."""
         return self.numpy.type(value)
 
-    def __or__(self, other: Any) -> Any:
+    def __or__(self, other: object) -> object:
         return Union[self, other]  # noqa: UP007 - this method is what makes `f32 | None` work
 
     __ror__ = __or__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], "DType"], tuple[str]]:
         return by_name, (self.name,)
 
     def __repr__(self) -> str:
@@ -87,8 +97,9 @@ BF16 = DType("bf16", "f", 16)
 
 #: Like Python's float: made of literals and sizes, it is exact to f64 until it takes the type of a float that it meets.
 WEAK = DType("weak", "f", 64, F32)
-#: The same, but with a 16-bit float these give f32. The second is what 32- and 64-bit elements give.
-WEAK32, WEAK64 = DType("weak32", "f", 64, F32), DType("weak64", "f", 64, F64)
+#: The same, but with a 16-bit float these two give f32. The second is what 32- and 64-bit elements give.
+WEAK32 = DType("weak32", "f", 64, F32)
+WEAK64 = DType("weak64", "f", 64, F64)
 WEAK_TYPES = WEAK, WEAK32, WEAK64
 
 ALL = {dtype.name: dtype for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
@@ -108,7 +119,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType | None:
     return BOOL if dtype.kind == "b" else ALL.get(f"{dtype.kind}{8 * dtype.itemsize}")
 
 
-def lookup(name: Any) -> DType | None:
+def lookup(name: object) -> DType | None:
     """The element type that a rudac dtype, a Python number type or a NumPy dtype stands for."""
     if isinstance(name, DType):
         return name

@@ -2,26 +2,17 @@
 
 import re
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rudac.errors import KernelFault, Location
+from rudac.ir.accessors import Access, Launch
 from rudac.ir.core import Block, Op, Program
-from rudac.ir.ops import view_of
+from rudac.ir.ops import DIVISION_BY_ZERO, DIVISIONS, OPS, TILE_ACCESSES
+from rudac.ir.signature import JsonObject
 
 #: A `while` loop that has made so many trips ends if there has been a fault. It may be waiting for a value that a read
 #: out of range will never give.
 TRIPS_AFTER_FAULT = 1024
-
-_VIEW = "an index that made this view is out of range"
-_DIVISION = "integer division by zero"
-_ELEMENTS = {
-    "read": "an element is read out of range",
-    "write": "an element is written out of range",
-    "atomic": "an element is updated out of range",
-    "extract": "an index into a tile is out of range",
-    "insert": "an index into a tile is out of range",
-    "shuffle": "a lane is out of range",
-}
 
 
 class Site(NamedTuple):
@@ -32,13 +23,14 @@ class Site(NamedTuple):
 
     def error(self) -> KernelFault:
         remedy = 'device="interpret" shows the values and the cube'
-        if self.problem == _DIVISION:
+        if self.problem == DIVISION_BY_ZERO:
             remedy += "; a divisor that is loaded past its tensor's end needs fill=1"
         return KernelFault(self.problem, remedy, self.location)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         """An artifact is shipped, so it gets the lines, but not the folders that their files were in."""
-        frames, location = [], self.location
+        frames = []
+        location = self.location
         while location:
             frame = {name: value for name, value in location._asdict().items() if name != "caller"}
             frames.append(frame | {"file": PurePath(location.file).name})
@@ -46,7 +38,7 @@ class Site(NamedTuple):
         return {"problem": self.problem, "frames": frames}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Site":
+    def from_json(cls, data: JsonObject) -> "Site":
         location = None
         for frame in reversed(data["frames"]):
             location = Location(**frame, caller=location)
@@ -59,27 +51,28 @@ class Site(NamedTuple):
 
 
 def message(number: int, site: Site | None) -> str:
-    """What a module fails with. One in the disk cache serves equal kernels at any line, so it names no site."""
+    """The text that a module fails with. One in the disk cache serves equal kernels at any line, so it has no site."""
     return f"kernel fault {number}" + (f": {site}" if site else "")
 
 
 def number_in(report: str) -> int | None:
-    """The site that a failure of IREE's runtime names."""
+    """The number of the site that an error from IREE's runtime reports, if it reports one."""
     found = re.search(r"OUT_OF_RANGE; kernel fault (\d+)", report)
     return int(found[1]) if found else None
 
 
 def problem_of(op: Op, is_checked: bool = True) -> str | None:
-    """What can go wrong in an op, if anything can."""
-    if op.name in ("floordiv", "mod"):
-        return _DIVISION if op.result.dtype.is_integer and not op.args[1].const else None
-    if not is_checked:
+    """What can go wrong in an op, if anything can. In a kernel that is not checked, only divisions still fault."""
+    if op.name in DIVISIONS:
+        _, divisor = op.args
+        can_fault = op.result.dtype.is_integer and not divisor.const
+    elif op.name in TILE_ACCESSES:
+        can_fault = is_checked and not Access(op).view.valid.const
+    else:
+        can_fault = is_checked
+    if not can_fault:
         return None
-    if op.name == "check":
-        return op.attrs["problem"]
-    if op.name in ("load", "store", "gather"):
-        return None if view_of(op.args[0]).valid.const else _VIEW
-    return _ELEMENTS.get(op.name)
+    return op.attrs["problem"] if op.name == "check" else OPS[op.name].fault
 
 
 class Sites:
@@ -96,4 +89,4 @@ class Sites:
             if problem := problem_of(op, is_checked):
                 self.numbers[op] = self._known.setdefault(Site(problem, op.location), len(self._known))
             for region in op.regions:
-                self._visit(region, op.attrs.get("checked", is_checked))
+                self._visit(region, Launch(op).is_checked if op.name == "launch" else is_checked)

@@ -8,8 +8,9 @@ for op, rewriter in rewrite(program.body):
 
 from collections.abc import Callable, Iterator
 
+from rudac.ir.accessors import Loop
 from rudac.ir.builder import Builder
-from rudac.ir.core import Block, Op, Program
+from rudac.ir.core import Block, Op, Program, Value
 
 
 class Rewriter(Builder):
@@ -95,3 +96,14 @@ def erase_ops(block: Block, is_unwanted: Callable[[Op], bool]) -> None:
     for op in block.ops:
         for region in op.regions:
             erase_ops(region, is_unwanted)
+
+
+def erase_carried(op: Op, result: Value) -> None:
+    """Make a loop or a branch stop carrying the value behind one of its results."""
+    # The carried values come last in each of these lists.
+    from_end = op.results.index(result) - len(op.results)
+    lists = [op.results, *(region.yields for region in op.regions)]
+    if op.name == "for":
+        lists += [op.args, Loop(op).body.params]
+    for values in lists:
+        del values[from_end]

@@ -6,12 +6,17 @@ from typing import Any
 from rudac.ir.core import INDEX, Type, buffer_type
 from rudac.ir.dtypes import F64, DType, by_name
 
-#: A module's main entry takes dense buffer views. The entries with these suffixes take what `Parameter.types` lists.
-#: One returns the sizes of all results in a row, and the other also takes a buffer for each result, and runs.
-SIZES_SUFFIX, STRIDED_SUFFIX = "$sizes", "$strided"
+#: A module's main entry takes dense buffer views. It has two more, which take what `Parameter.types` lists.
+#: The one with this suffix returns the sizes of all results in a row.
+SIZES_SUFFIX = "$sizes"
+#: The one with this suffix also takes a buffer for each result, and runs the program.
+STRIDED_SUFFIX = "$strided"
 
 #: The most memory that one cube's tiles may take. The runtime sets this much aside for each worker.
 MAX_SCRATCH_BYTES = 8 << 20
+
+#: An object as `json` reads and writes it.
+JsonObject = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,8 @@ class Parameter:
         """The IR parameters that carry it: one wide scalar, or buffer, offset, sizes and strides."""
         if self.shape is None:
             return [Type(F64) if self.dtype.is_float else INDEX]
-        return [buffer_type(self.dtype), *[INDEX] * (1 + 2 * len(self.shape))]
+        sizes_and_strides = [INDEX] * (2 * len(self.shape))
+        return [buffer_type(self.dtype), INDEX, *sizes_and_strides]
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Signature:
     #: The units in each cube of a unit kernel.
     units: int | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {
             **vars(self),
             "parameters": [{**vars(parameter), "dtype": parameter.dtype.name} for parameter in self.parameters],
@@ -57,7 +63,7 @@ class Signature:
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Signature":
+    def from_json(cls, data: JsonObject) -> "Signature":
         parameters = []
         for fields in data["parameters"]:
             shape = None if fields["shape"] is None else tuple(fields["shape"])

@@ -20,7 +20,6 @@ from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
 from rudac.lower.passes.uniformity import refuse_divergence
-from rudac.targets.cpus import TARGETS
 from rudac.targets.machine import Machine
 
 #: Whether to verify the IR after every step, and not only after the last. The tests turn it on.
@@ -54,15 +53,14 @@ def steps(machine: Machine) -> list[Step]:
             Step("distribute tiles over units", partial(distribute, machine=machine)),
         ]
     else:
-        target = TARGETS[machine.architecture]
         pipeline += [
             Step("speculate on bounds", speculate),
             Step("remove decided comparisons", remove_dead_code),
             Step("delay loads", delay_loads),
             Step("widen products", widen_products),
-            Step("choose layouts", partial(choose_layouts, target=target)),
+            Step("choose layouts", partial(choose_layouts, target=machine.cpu)),
             Step("fuse", fuse),
-            Step("borrow loads", partial(borrow_loads, target=target)),
+            Step("borrow loads", partial(borrow_loads, target=machine.cpu)),
             Step("prefetch loads", prefetch_loads),
             Step("trim edges", trim_edges),
         ]

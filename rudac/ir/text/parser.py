@@ -9,8 +9,11 @@ from lark import Lark, LarkError, Token, Tree
 
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Op, Program, Type, Value, buffer_type, constant, view_type
-from rudac.ir.dtypes import BOOL, by_name
+from rudac.ir.dtypes import BOOL, DType, by_name
 from rudac.ir.verify import verify
+
+#: A node of the parse tree. The grammar says which of its children are tokens and which are nodes.
+Node = Any
 
 
 @cache
@@ -28,7 +31,8 @@ def _integer(token: Token, allowed: range, what: str) -> int:
     return int(token)
 
 
-def _json(token: Token) -> Any:
+def _json(token: Token) -> object:
+    """The value of an attribute, or a program's name."""
     try:
         value = json.loads(token)
     except ValueError:
@@ -36,19 +40,25 @@ def _json(token: Token) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _type(tree: Any) -> Type:
+def _tile_type(dtype: DType, sizes: Token, lanes: Token | None) -> Type:
+    shape = tuple(_integer(sizes.update(value=size), range(1 << 63), "a tile's size") for size in sizes.split("x"))
+    if lanes is None:
+        return Type(dtype, shape)
+    return Type(dtype, shape, lanes=_integer(lanes, range(len(shape)), "the tile's axes"))
+
+
+def _type(tree: Node) -> Type:
     name, *details = tree.children
     dtype = by_name(name)
     if tree.data == "tile":
-        text, lanes = details
-        shape = tuple(_integer(text.update(value=size), range(1 << 63), "a tile's size") for size in text.split("x"))
-        return Type(dtype, shape, lanes=lanes and _integer(lanes, range(len(shape)), "the tile's axes"))
+        return _tile_type(dtype, *details)
     if tree.data == "view":
-        return view_type(dtype, _integer(details[0], range(1 << 16), "a view's rank"))
+        (rank,) = details
+        return view_type(dtype, _integer(rank, range(1 << 16), "a view's rank"))
     return buffer_type(dtype) if tree.data == "buffer" else Type(dtype)
 
 
-def _constant(tree: Any) -> Value:
+def _constant(tree: Node) -> Value:
     name, literal = tree.children
     dtype = by_name(name)
     if dtype.is_integer:
@@ -67,21 +77,25 @@ class _Reader:
             raise _invalid(name, f"{name} is defined twice")
         return value
 
-    def operand(self, node: Any) -> Value:
+    def operand(self, node: Node) -> Value:
         if isinstance(node, Tree):
             return _constant(node)
         if node not in self.values:
             raise _invalid(node, f"{node} is not defined")
         return self.values[node]
 
-    def block(self, tree: Any) -> Block:
-        params, *ops = tree.children
-        values = [self.define(param.children[0], Value(_type(param.children[1]))) for param in params.children]
-        return Block(values, [self.op(op) for op in ops])
+    def param(self, tree: Node) -> Value:
+        name, type = tree.children
+        return self.define(name, Value(_type(type)))
 
-    def op(self, tree: Any) -> Op:
+    def block(self, tree: Node) -> Block:
+        params, *ops = tree.children
+        return Block([self.param(param) for param in params.children], [self.op(op) for op in ops])
+
+    def op(self, tree: Node) -> Op:
         results, name, operands, attributes, types, *regions = tree.children
-        attrs = {str(node.children[0]): _json(node.children[1]) for node in attributes.children}
+        pairs = (attribute.children for attribute in attributes.children)
+        attrs = {str(key): _json(value) for key, value in pairs}
         if len(attrs) != len(attributes.children):
             raise _invalid(name, "an attribute is given twice")
         op = Op(
@@ -101,9 +115,10 @@ class _Reader:
 def parse(text: str) -> Program:
     """Read and verify a program."""
     try:
-        tree: Any = _grammar().parse(text)
+        tree: Node = _grammar().parse(text)
         name, body = tree.children
-        verify(program := Program(_json(name), _Reader().block(body)))
+        program = Program(str(_json(name)), _Reader().block(body))
+        verify(program)
     except LarkError as error:
         raise CompileError(f"invalid IR text: {error}") from None
     except RecursionError:

@@ -1,9 +1,9 @@
-"""IR to text. `rudac.ir.parser` reads it back. Source locations are left out, so the text can key a cache."""
+"""IR to text. `parser` reads it back. Source locations are left out, so the text can key a cache."""
 
 import json
 from collections.abc import Iterator
 
-from rudac.ir.core import Block, Program, Value
+from rudac.ir.core import Block, Op, Program, Value
 
 
 class _Printer:
@@ -19,15 +19,22 @@ class _Printer:
         params = ", ".join(f"{self.name(param)}: {param.type}" for param in block.params)
         return f" ({params}) {{" if params else " {"
 
+    def header(self, op: Op) -> str:
+        """An op without its regions."""
+        text = op.name
+        if op.results:
+            text = ", ".join(map(self.name, op.results)) + " = " + text
+        if op.args:
+            text += " " + ", ".join(map(self.name, op.args))
+        if op.attrs:
+            text += " <" + ", ".join(f"{key} = {json.dumps(value)}" for key, value in op.attrs.items()) + ">"
+        if op.results:
+            text += " : " + ", ".join(str(result.type) for result in op.results)
+        return text
+
     def lines(self, block: Block, indent: str) -> Iterator[str]:
         for op in block.ops:
-            line = indent + (", ".join(map(self.name, op.results)) + " = " if op.results else "") + op.name
-            if op.args:
-                line += " " + ", ".join(map(self.name, op.args))
-            if op.attrs:
-                line += " <" + ", ".join(f"{key} = {json.dumps(value)}" for key, value in op.attrs.items()) + ">"
-            if op.results:
-                line += " : " + ", ".join(str(result.type) for result in op.results)
+            line = indent + self.header(op)
             for region in op.regions:
                 yield line + self.opening(region)
                 yield from self.lines(region, indent + "  ")

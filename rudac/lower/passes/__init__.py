@@ -1,1 +1,1 @@
-"""Passes from IR to IR. Each changes a program in place."""
+"""The passes and analyses that serve every target. A pass changes a program in place, and leaves it valid."""

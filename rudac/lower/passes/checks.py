@@ -5,13 +5,18 @@ the failing path of the test that it makes anyway. Any other op gets a `check` i
 """
 
 from collections import ChainMap
+from collections.abc import Hashable
 
+from rudac.ir.accessors import Access, Launch, Loop, launches
 from rudac.ir.builder import Builder
 from rudac.ir.core import FLAG, Block, Op, Program, Type, Value, constant
-from rudac.ir.dtypes import BOOL, I64, U64
+from rudac.ir.dtypes import BOOL, U64
+from rudac.ir.effects import can_fault as can_fault  # TEMPORARY: the "as"
 from rudac.ir.faults import TRIPS_AFTER_FAULT, Sites, problem_of
-from rudac.ir.ops import ELEMENT_ACCESSES, view_of
-from rudac.lower.host.virtual_machine import what_it_lacks
+from rudac.ir.ops import BARRIERS, DIVISIONS, ELEMENT_ACCESSES, TILE_ACCESSES
+from rudac.ir.rewriter import Rewriter
+from rudac.lower.host_limits import unsupported_on_host
+from rudac.lower.passes.bounds import index_and_limit
 from rudac.targets.machine import Machine
 
 
@@ -20,68 +25,74 @@ def number_sites(program: Program) -> None:
         op.attrs["site"] = number
 
 
-def _below(builder: Builder, index: Value, size: int) -> Value:
-    return builder.apply("lt", builder.apply("bitcast", index, dtype=U64), constant(size, U64))
-
-
 def _has_no_zero(builder: Builder, divisor: Value) -> Value:
-    while divisor.op and divisor.op.name == "broadcast":
-        divisor = divisor.op.args[0]
+    while broadcast := divisor.defined_by("broadcast"):
+        (divisor,) = broadcast.args
     flags = builder.apply("ne", divisor, constant(0, divisor.dtype))
     while flags.shape:
         flags = builder.value("reduce", [flags], Type(BOOL, flags.shape[1:]), kind="min", axis=0)
     return flags
 
 
-def _condition(builder: Builder, op: Op, launch: Op | None) -> Value:
+def _precondition(builder: Builder, op: Op, launch: Launch | None) -> Value:
     """What holds unless the op faults."""
-    if op.name in ("floordiv", "mod"):
-        return _has_no_zero(builder, op.args[1])
-    if op.name in ("extract", "insert"):
-        return _below(builder, op.args[-1], op.args[0].shape[op.attrs["axis"]])
-    if op.name == "shuffle":
-        assert launch
-        return _below(builder, op.args[1], launch.attrs["plane_dim"])
-    return view_of(op.args[0]).valid
+    if op.name in DIVISIONS:
+        _, divisor = op.args
+        return _has_no_zero(builder, divisor)
+    if op.name in TILE_ACCESSES:
+        return Access(op).view.valid
+    assert launch is not None
+    index, limit = index_and_limit(op, launch)
+    # Without its sign, a negative index is too large.
+    return builder.apply("lt", builder.apply("bitcast", index, dtype=U64), constant(limit, U64))
 
 
-def _insert(block: Block, launch: Op | None, checked: ChainMap[object, None], beyond_host: set[Value]) -> None:
-    """`checked` has the conditions that were checked on the way here."""
-    ops, block.ops = block.ops, []
-    builder = Builder(block)
-    for op in ops:
-        builder.location = op.location
-        if launch is None and (what_it_lacks(op) or not beyond_host.isdisjoint(op.args)):
-            beyond_host.update(op.results)
-        elif "site" in op.attrs and op.name not in ELEMENT_ACCESSES and op.name != "check":
-            site, condition = op.attrs.pop("site"), _condition(builder, op, launch)
+def _needs_check(op: Op) -> bool:
+    return "site" in op.attrs and op.name not in ELEMENT_ACCESSES and op.name != "check"
+
+
+def _insert_checks(
+    block: Block, launch: Launch | None, checked: ChainMap[Hashable, None], not_on_host: set[Value]
+) -> None:
+    """`checked` has the keys of the conditions that were checked on the way here.
+
+    `not_on_host` gathers the values of host code that only a kernel can compute.
+    """
+    rewriter = Rewriter(block)
+    for op in rewriter:
+        if launch is None and (unsupported_on_host(op) or not not_on_host.isdisjoint(op.args)):
+            not_on_host.update(op.results)
+        elif _needs_check(op):
+            site = op.attrs.pop("site")
+            condition = _precondition(rewriter, op, launch)
             if not condition.const and condition.key not in checked:
                 checked[condition.key] = None
-                builder.emit("check", [condition], site=site, problem=problem_of(op))
+                rewriter.emit("check", [condition], site=site, problem=problem_of(op))
         for region in op.regions:
-            _insert(region, op if op.name == "launch" else launch, checked.new_child(), beyond_host)
-        block.ops.append(op)
+            _insert_checks(region, Launch(op) if op.name == "launch" else launch, checked.new_child(), not_on_host)
 
 
 def insert_checks(program: Program) -> None:
     """A division that the host cannot compute keeps its site, until it has been copied into a kernel."""
-    _insert(program.body, None, ChainMap(), set())
+    _insert_checks(program.body, None, ChainMap(), set())
 
 
-def can_fault(block: Block) -> bool:
-    return any("site" in op.attrs for op in block.walk())
+def _end_after_fault(loop: Loop) -> None:
+    rewriter = Rewriter(loop.body, before=loop.body.terminator)
+    is_late = rewriter.apply("le", constant(TRIPS_AFTER_FAULT), loop.index)
+    gives_up = rewriter.apply("and", is_late, rewriter.value("faulted", [], FLAG))
+    loop.condition = rewriter.apply("and", loop.condition, rewriter.apply("not", gives_up))
 
 
 def end_faulty_loops(program: Program, machine: Machine) -> None:
-    """A GPU's units know only of their own faults, so there a loop that they have to leave together goes on."""
-    for launch in program.launches():
-        for loop in [op for op in launch.regions[0].walk() if op.name == "for" and op.args[1].const == I64.max]:
-            (body,) = loop.regions
-            is_joint = machine.is_gpu and any(op.name in ("sync_cube", "sync_plane") for op in body.walk())
-            if is_joint or not can_fault(body):
+    """Make a `while` loop that can fault give up some time after it has. It might never end otherwise.
+
+    A GPU's units know only of their own faults, so there a loop that they have to leave together goes on.
+    """
+    for launch in launches(program):
+        for loop in [Loop(op) for op in launch.body.walk() if op.name == "for"]:
+            if not loop.is_while or not can_fault(loop.body):
                 continue
-            ending, builder = body.ops.pop(), Builder(body)
-            is_late = builder.apply("le", constant(TRIPS_AFTER_FAULT), body.params[0])
-            stops = builder.apply("and", is_late, builder.value("faulted", [], FLAG))
-            ending.args[0] = builder.apply("and", ending.args[0], builder.apply("not", stops))
-            body.ops.append(ending)
+            has_barrier = any(op.name in BARRIERS for op in loop.body.walk())
+            if not (machine.is_gpu and has_barrier):
+                _end_after_fault(loop)

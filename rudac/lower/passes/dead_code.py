@@ -1,43 +1,51 @@
 """Removes what no effect and no result depends on, down to single values that a loop or a branch carries."""
 
+from collections import defaultdict
+
+from rudac.ir.accessors import Loop, carried
 from rudac.ir.core import Op, Program, Value
-from rudac.ir.ops import EFFECTS, carried
+from rudac.ir.effects import has_effect
+from rudac.ir.rewriter import erase_carried, erase_ops
+
+Node = Op | Value
 
 
-def _has_effect(op: Op) -> bool:
-    """A read that can fault has one."""
-    return op.name in EFFECTS or (op.name == "read" and "site" in op.attrs)
-
-
-def _needed(program: Program) -> set[Op | Value]:
-    depends: dict[Op | Value, list[Op | Value]] = {}
+def _dependencies(program: Program) -> dict[Node, list[Node]]:
+    """For each op and value, what else has to stay if it does."""
+    needs: defaultdict[Node, list[Node]] = defaultdict(list)
     for op in program.body.walk():
-        if op.name == "yield":
-            continue
-        depends.setdefault(op, []).extend([*op.args[:3], op.regions[0].yields[0]] if op.name == "for" else op.args)
-        depends.update({result: [op] for result in op.results})
-        depends.update({inner: [op] for region in op.regions for inner in region.ops})
-        for web in carried(op):
-            for receiver in web[::2] if op.name == "for" else web[:1]:
-                depends[receiver] = [op, *web]
-    needed: set[Op | Value] = set()
-    pending: list[Op | Value] = [*program.body.yields, *filter(_has_effect, program.body.walk())]
+        # A loop's inits, and what a region yields, are needed only by the carried values that they flow into.
+        if op.name == "for":
+            needs[op] += [*Loop(op).bounds, Loop(op).condition]
+        elif op.name != "yield":
+            needs[op] += op.args
+        for result in op.results:
+            needs[result].append(op)
+        for region in op.regions:
+            for inner in region.ops:
+                needs[inner].append(op)
+        for item in carried(op):
+            for receiver in item.receivers:
+                needs[receiver] += item.values
+    return needs
+
+
+def _live(program: Program) -> set[Node]:
+    needs = _dependencies(program)
+    live: set[Node] = set()
+    pending: list[Node] = [*program.body.yields, *filter(has_effect, program.body.walk())]
     while pending:
-        if (item := pending.pop()) not in needed:
-            needed.add(item)
-            pending += depends.get(item, ())
-    return needed
+        node = pending.pop()
+        if node not in live:
+            live.add(node)
+            pending += needs.get(node, ())
+    return live
 
 
 def remove_dead_code(program: Program) -> None:
-    needed = _needed(program)
-    for block in list(program.body.blocks()):
-        block.ops = [op for op in block.ops if op in needed or op.name == "yield"]
+    live = _live(program)
+    erase_ops(program.body, lambda op: op not in live and op.name != "yield")
     for op in program.body.walk():
-        if op.regions:
-            count = len(op.results)
-            lists = [op.results, *(region.yields for region in op.regions)]
-            lists += [op.args, op.regions[0].params] if op.name == "for" else []
-            for from_end in [count - at for at, result in enumerate(op.results) if result not in needed]:
-                for values in lists:
-                    del values[-from_end]
+        for item in carried(op):
+            if item.result not in live:
+                erase_carried(op, item.result)

@@ -1,56 +1,65 @@
 """Passes that settle what crosses from the host into a kernel."""
 
-from functools import partial, reduce
-
-from rudac.ir.builder import Builder
-from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
+from rudac.ir.accessors import Launch, launches
+from rudac.ir.core import INDEX, Op, Program, Value, constant
 from rudac.ir.dtypes import F32, F64, I64, U32
-from rudac.lower.passes.scalars import derivation
+from rudac.ir.rewriter import Rewriter, rewrite_host
+from rudac.lower.passes.slicing import backward_slice
 from rudac.targets.machine import Machine
 
 
-def _flatten(body: Block, cubes: list[Value]) -> None:
-    """A GPU divides 32-bit numbers several times as fast, and a count of cubes fits."""
-    kernel = Builder(Block())
-    flat = kernel.value("cube_pos", [], INDEX)
-    number, x, y = (kernel.apply("cast", value, dtype=U32) for value in (flat, *cubes[:2]))
-    row = kernel.apply("floordiv", number, x)
-    narrow = kernel.apply("mod", number, x), kernel.apply("mod", row, y), kernel.apply("floordiv", row, y)
-    known = {"cube_pos": [*(kernel.apply("cast", value, dtype=I64) for value in narrow), flat], "cube_count": cubes}
-    body.replace({op.result: known[op.name][op.attrs.get("axis", 3)] for op in body.walk() if op.name in known})
-    body.ops[:0] = kernel.block.ops
+def _position_from_number(launch: Launch) -> None:
+    """Make a kernel work out its place in the grid from its cube's number."""
+    replacements: dict[Value, Value] = {}
+    queries = [op for op in launch.body.walk() if op.name in ("cube_pos", "cube_count")]
+    prologue = Rewriter(launch.body)
+    number = prologue.value("cube_pos", [], INDEX)
+    # A GPU divides 32-bit numbers several times as fast, and a count of cubes fits.
+    narrow, width, height = (prologue.apply("cast", value, dtype=U32) for value in (number, *launch.cubes[:2]))
+    row = prologue.apply("floordiv", narrow, width)
+    x = prologue.apply("mod", narrow, width)
+    y = prologue.apply("mod", row, height)
+    z = prologue.apply("floordiv", row, height)
+    position = [prologue.apply("cast", value, dtype=I64) for value in (x, y, z)]
+    for op in queries:
+        axis = op.attrs.get("axis")
+        if axis is None:
+            replacements[op.result] = number
+        else:
+            replacements[op.result] = position[axis] if op.name == "cube_pos" else launch.cubes[axis]
+    launch.body.replace(replacements)
 
 
 def flatten_grids(program: Program) -> None:
     """Launch along one axis, and work the position out in the kernel. No device's limits on an axis then matter."""
-    for block in list(program.body.blocks()):
-        ops, block.ops = block.ops, []
-        host = Builder(block)
-        for op in ops:
-            if op.name == "launch":
-                _flatten(op.regions[0], op.args)
-                op.args = [reduce(partial(host.apply, "mul"), op.args), constant(1), constant(1)]
-            block.ops.append(op)
+    for op, host in rewrite_host(program):
+        if op.name == "launch":
+            launch = Launch(op)
+            _position_from_number(launch)
+            x, y, z = launch.cubes
+            launch.cubes = [host.apply("mul", host.apply("mul", x, y), z), constant(1), constant(1)]
 
 
 def limit_tensors(program: Program, machine: Machine) -> None:
     """Refuse new tensors that the device cannot address."""
+    if not machine.limits.has_small_buffers:
+        return
     message = f"a new tensor can take at most {machine.buffer_bytes} bytes on this device"
-    for block in list(program.body.blocks()) if machine.driver in ("vulkan", "metal") else ():
-        ops, block.ops = block.ops, []
-        host = Builder(block)
-        for op in ops:
-            if op.name == "alloc":
-                most = constant(machine.buffer_bytes // op.result.dtype.itemsize)
-                host.emit("require", [host.apply("le", op.args[0], most)], message=message)
-            block.ops.append(op)
+    for op, host in rewrite_host(program):
+        if op.name == "alloc":
+            (count,) = op.args
+            most = constant(machine.buffer_bytes // op.result.dtype.itemsize)
+            host.emit("require", [host.apply("le", count, most)], message=message)
 
 
 def _stays_on_host(op: Op) -> bool:
     """A float argument arrives as an f64, and arithmetic on sizes is done in f64, which not every GPU has."""
     if op.attrs.get("on_host"):
         return True
-    return op.name == "cast" and op.args[0].op is None and (op.args[0].dtype, op.result.dtype) == (F64, F32)
+    if op.name != "cast":
+        return False
+    (source,) = op.args
+    return source.op is None and source.dtype is F64 and op.result.dtype is F32
 
 
 def sink_scalars(program: Program) -> None:
@@ -58,8 +67,9 @@ def sink_scalars(program: Program) -> None:
 
     The host then passes few words, and computes only grids, sizes and checks.
     """
-    for launch in program.launches():
-        (body,), copies = launch.regions, dict[Value, Value]()
-        prologue = [op.clone(copies) for op in derivation(body.captures(), _stays_on_host)[0]]
-        body.replace(copies)
-        body.ops[:0] = prologue
+    for launch in launches(program):
+        copies: dict[Value, Value] = {}
+        prologue = Rewriter(launch.body)
+        for op in backward_slice(launch.body.captures(), stop_at=_stays_on_host).ops:
+            prologue.clone(op, copies)
+        launch.body.replace(copies)
