@@ -1,4 +1,4 @@
-"""The IR's text form, verifier and interpreter, apart from the front end that usually feeds them."""
+"""The IR's text form: what the printer writes parses back, and the parser refuses what is not valid."""
 
 import math
 

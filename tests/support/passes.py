@@ -1,0 +1,31 @@
+"""Testing a pass from text to text."""
+
+import re
+from textwrap import dedent
+
+from rudac.ir.text.parser import parse
+from rudac.ir.text.printer import to_text
+from rudac.ir.verify import verify
+
+
+def kernel(body):
+    """A launch with the row-major views %x and %y. In `body`, T0 and T1 are square tiles with those lanes."""
+    body = re.sub(r"\bT(\d)\b", r"tile<f32, 32x32, lanes \1>", re.sub(r"\bT\b", "tile<f32, 32x32>", body))
+    return parse(f"""program "p" (%a: buffer<f32>, %b: buffer<f32>, %n: i64) {{
+        launch %n, i64(1), i64(1) <name = "k"> {{
+        %x = view %a, bool(true), i64(0), %n, %n, %n, i64(1) : view<f32, 2>
+        %y = view %b, bool(true), i64(0), %n, %n, %n, i64(1) : view<f32, 2>
+        {body.strip()}
+        yield
+        }}
+        yield
+        }}""")
+
+
+def check(step, text, make=kernel):
+    """Lines that start with - are only in the input, and those with + only in the output."""
+    lines = dedent(text).splitlines()
+    before, after = (make("\n".join(line.lstrip("+-") for line in lines if line[:1] != other)) for other in "+-")
+    step(before)
+    verify(before)
+    assert to_text(before) == to_text(after)
