@@ -1,95 +1,117 @@
-"""The gated RMS norm that follows the delta rule."""
+"""The gated RMS norm that follows the delta rule. For each row, with dX for the gradient of X:
 
-from typing import Any
+r   = 1 / sqrt(mean(x * x) + eps)        dn      = dOut weight silu(gate)
+n   = r x                                dx      = r (dn - n mean(dn n))
+out = n weight silu(gate)                dgate   = dOut n weight silu'(gate)
+                                         dweight = the sum over rows of dOut n silu(gate)
+"""
 
 import rudac as rd
-from rudac import Comptime, Mut, Tensor, Tile, f64
-from rudac.ops._rows import as_rows, require_like, silu_and_slope, times_sigmoid, widest
+from rudac import Comptime, Float, Mut, Tensor, Tile, f64
+from rudac.ops._common.checks import require_same_shape
+from rudac.ops._common.numerics import compute_type, silu_and_derivative, times_sigmoid
+from rudac.ops._common.shapes import as_rows
 
 MAX_FEATURES = 1 << 16
 
-#: A cube of the backward pass takes so many blocks, which keeps its share of the weight's gradient small beside them.
-BLOCKS = 16
+#: A cube of the backward pass takes so many blocks of rows, which keeps its partial sum of dweight small beside them.
+BLOCKS_PER_CUBE = 16
 
 
 @rd.func
-def inverse_rms(x: Tile[Any], eps: Any) -> Tile[Any]:
+def inverse_rms(x: Tile[Float], eps: Float) -> Tile[Float]:
     return rd.rsqrt((x * x).sum(axis=1) / x.shape[1] + eps)[:, None]
 
 
 @rd.launch(flush_denormals=True)
 def normalise(
-    x: Tensor[Any],
-    gate: Tensor[Any],
-    weight: Tensor[Any],
-    out: Mut[Tensor[Any]],
-    eps: rd.Float,
-    shape: Comptime[Any],
+    x: Tensor[Float],
+    gate: Tensor[Float],
+    weight: Tensor[Float],
+    out: Mut[Tensor[Float]],
+    eps: Float,
+    block: Comptime[tuple[int, int]],
 ) -> None:
-    place, wide = (rd.CUBE_POS * shape[0], 0), widest(x, gate, weight)
-    rows, z = x.load(place, shape).astype(wide), gate.load(place, shape).astype(wide)
-    out.store(place, rows * inverse_rms(rows, eps) * weight.load(0, shape[1]).astype(wide) * times_sigmoid(z, z))
+    height, features = block
+    compute = compute_type(x.dtype, gate.dtype, weight.dtype)
+    corner = rd.CUBE_POS * height, 0
+    rows, z = x.load(corner, block).astype(compute), gate.load(corner, block).astype(compute)
+    out.store(corner, rows * inverse_rms(rows, eps) * weight.load(0, features).astype(compute) * times_sigmoid(z, z))
 
 
 @rd.launch(flush_denormals=True)
 def normalise_back(
-    grad: Tensor[Any],
-    x: Tensor[Any],
-    gate: Tensor[Any],
-    weight: Tensor[Any],
-    dx: Mut[Tensor[Any]],
-    dgate: Mut[Tensor[Any]],
-    shares: Mut[Tensor[Any]],
-    eps: rd.Float,
-    shape: Comptime[Any],
+    grad: Tensor[Float],
+    x: Tensor[Float],
+    gate: Tensor[Float],
+    weight: Tensor[Float],
+    dx: Mut[Tensor[Float]],
+    dgate: Mut[Tensor[Float]],
+    dweight_partials: Mut[Tensor[Float]],
+    eps: Float,
+    block: Comptime[tuple[int, int]],
 ) -> None:
-    first, wide = rd.CUBE_POS * BLOCKS * shape[0], shares.dtype
-    gain, dweight = weight.load(0, shape[1]).astype(wide), rd.zeros(shape[1], wide)
-    for top in range(first, min(first + BLOCKS * shape[0], len(x)), shape[0]):
-        d_out, rows, z = [tensor.load((top, 0), shape).astype(wide) for tensor in (grad, x, gate)]
-        # With an eps of 0, the rows past the end would bring NaN into the weight's gradient.
-        inverse = rd.where(rd.arange(shape[0])[:, None] < len(x) - top, inverse_rms(rows, eps), 0.0)
-        normal, (silu, slope) = rows * inverse, silu_and_slope(z)
-        dgate.store((top, 0), d_out * normal * gain * slope)
-        d_scaled = d_out * silu
-        along = (d_scaled * gain * normal).sum(axis=1, keepdims=True) / shape[1]
-        dx.store((top, 0), inverse * (d_scaled * gain - normal * along))
-        dweight += (d_scaled * normal).sum(axis=0)
-    shares[rd.CUBE_POS].store(0, dweight)
+    height, features = block
+    compute = dweight_partials.dtype
+    first = rd.CUBE_POS * BLOCKS_PER_CUBE * height
+    weights = weight.load(0, features).astype(compute)
+    dweight = rd.zeros(features, compute)
+    for top in range(first, min(first + BLOCKS_PER_CUBE * height, len(x)), height):
+        d_out, rows, z = [tensor.load((top, 0), block).astype(compute) for tensor in (grad, x, gate)]
+        # With an eps of 0, the rows past the end would bring NaN into dweight.
+        r = rd.where(rd.arange(height)[:, None] < len(x) - top, inverse_rms(rows, eps), 0.0)
+        normed = rows * r
+        silu, silu_derivative = silu_and_derivative(z)
+        dgate.store((top, 0), d_out * normed * weights * silu_derivative)
+        d_weighted = d_out * silu
+        mean = (d_weighted * weights * normed).sum(axis=1, keepdims=True) / features
+        dx.store((top, 0), r * (d_weighted * weights - normed * mean))
+        dweight += (d_weighted * normed).sum(axis=0)
+    dweight_partials[rd.CUBE_POS].store(0, dweight)
 
 
 @rd.func
-def configure(x: Any, gate: Any, weight: Any, eps: f64) -> Any:
-    """Check the arguments, and choose the shape of a block."""
+def block_height(features: Comptime[int]) -> int:
+    """A block is whole rows, of about 2,048 elements together."""
+    return min(max(2048 // features, 1), 64)
+
+
+@rd.func
+def checked_features(x: Tensor[Float], gate: Tensor[Float], weight: Tensor[Float], eps: f64) -> int:
+    """Check the arguments, and return the length of a row."""
     rd.require(x.ndim > 0, "'x' must have at least 1 axis")
     features = rd.static(x.shape[-1])
     rd.require(0 < features <= MAX_FEATURES, f"'x' must have between 1 and {MAX_FEATURES} features")
-    require_like(gate, "gate", x, "x")
+    require_same_shape(gate, "gate", x, "x")
     rd.require(weight.ndim == 1 and len(weight) == features, "'weight' must have 1 axis, as long as the last of 'x'")
     rd.require(eps >= 0 and rd.isfinite(eps), "'eps' must be finite, and not negative")
-    return min(max(2048 // features, 1), 64), features
+    return features
 
 
 @rd.program
-def gated_rms_norm(x: Tensor[rd.Float], gate: Tensor[rd.Float], weight: Tensor[rd.Float], *, eps: f64 = 1e-6) -> Any:
+def gated_rms_norm(x: Tensor[Float], gate: Tensor[Float], weight: Tensor[Float], *, eps: f64 = 1e-6) -> Tensor[Float]:
     """x / sqrt(mean(x * x) + eps) * weight * silu(gate), with the mean along the last axis."""
-    shape, out, rows = configure(x, gate, weight, eps), rd.empty(x.shape, x.dtype, clear=False), as_rows(x)
-    epsilon = rd.cast(eps, widest(x, gate, weight))
-    normalise(rows, as_rows(gate), weight, as_rows(out), epsilon, shape, cubes=rd.cdiv(len(rows), shape[0]))
+    features = checked_features(x, gate, weight, eps)
+    height = block_height(features)
+    out = rd.empty(x.shape, x.dtype, clear=False)
+    rows = as_rows(x)
+    eps = rd.cast(eps, compute_type(x.dtype, gate.dtype, weight.dtype))
+    normalise(rows, as_rows(gate), weight, as_rows(out), eps, (height, features), cubes=rd.cdiv(len(rows), height))
     return out
 
 
 @rd.program
 def gated_rms_norm_backward(
-    grad: Tensor[rd.Float], x: Tensor[rd.Float], gate: Tensor[rd.Float], weight: Tensor[rd.Float], *, eps: f64 = 1e-6
-) -> Any:
+    grad: Tensor[Float], x: Tensor[Float], gate: Tensor[Float], weight: Tensor[Float], *, eps: f64 = 1e-6
+) -> tuple[Tensor[Float], Tensor[Float], Tensor[Float]]:
     """`(dx, dgate, dweight)` of `gated_rms_norm`."""
-    shape, wide = configure(x, gate, weight, eps), widest(x, gate, weight)
-    require_like(grad, "grad", x, "x")
+    features = checked_features(x, gate, weight, eps)
+    require_same_shape(grad, "grad", x, "x")
+    height, compute = block_height(features), compute_type(x.dtype, gate.dtype, weight.dtype)
     dx, dgate = rd.empty(x.shape, x.dtype, clear=False), rd.empty(x.shape, gate.dtype, clear=False)
     grads, rows, gates, dx_rows, dgate_rows = [as_rows(tensor) for tensor in (grad, x, gate, dx, dgate)]
-    shares = rd.empty((rd.cdiv(len(rows), BLOCKS * shape[0]), shape[1]), wide, clear=False)
-    normalise_back(
-        grads, rows, gates, weight, dx_rows, dgate_rows, shares, rd.cast(eps, wide), shape, cubes=len(shares)
-    )
-    return dx, dgate, shares.sum(axis=0).astype(weight.dtype)
+    cubes = rd.cdiv(len(rows), BLOCKS_PER_CUBE * height)
+    partials = rd.empty((cubes, features), compute, clear=False)
+    eps = rd.cast(eps, compute)
+    normalise_back(grads, rows, gates, weight, dx_rows, dgate_rows, partials, eps, (height, features), cubes=cubes)
+    return dx, dgate, partials.sum(axis=0).astype(weight.dtype)

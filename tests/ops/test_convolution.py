@@ -6,30 +6,10 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import ops
+from tests.support.convolution import check, sample
 from tests.support.references import assert_as_exact, convolution, expectations, scattered
 
 BF16 = rd.bf16.numpy
-
-
-def sample(batch, tokens, channels, taps=4, dtype=np.float32, sequences=None):
-    """x, weight, bias and state, and gradients for the two results."""
-    random, rows, state = np.random.default_rng(0), (batch, tokens, channels), (sequences or batch, taps - 1, channels)
-    shapes = rows, (channels, taps), channels, state, rows, state
-    arrays = [random.standard_normal(shape).astype(dtype) for shape in shapes]
-    return arrays[:4], arrays[4:]
-
-
-def check(arrays, grads, device, bare=False, **options):
-    x, weight, bias, state = arrays
-    if bare:
-        arrays, grads, bias, state = [x, weight, 0 * bias, 0 * state], [grads[0], 0 * grads[1]], None, None
-    expected = expectations(convolution, arrays, grads, **options)
-    options |= {"initial_state": state, "device": device}
-    results = ops.causal_conv1d(x, weight, bias, **options)
-    results += ops.causal_conv1d_backward(grads[0], x, weight, bias, grad_state=None if bare else grads[1], **options)
-    assert {result.dtype for result in results} == {x.dtype}
-    assert_as_exact(results, expected)
-    assert_array_equal(results[1], expected[1][0])
 
 
 @pytest.mark.parametrize("shape", [(2, 70, 300), (1, 0, 5), (3, 1, 256), (1, 2, 7), (1, 33, 1), (1, 131, 520)], ids=str)

@@ -1,9 +1,9 @@
 """The gated delta rule: recurrent, chunked and backward.
 
-`python tests/test_gated_delta.py 0 50 [device]` checks larger random cases, each of which compiles.
+`python -m tests.ops.test_gated_delta 0 50 [device]` checks larger random cases, each of which compiles.
 """
 
-import inspect
+import sys
 
 import numpy as np
 import pytest
@@ -13,51 +13,11 @@ import rudac as rd
 from rudac import ops
 from rudac.ops._delta import inputs as delta_inputs
 from rudac.ops._delta.config import Config
+from tests.support.delta_rule import KEY, VALUE, check, sample
 from tests.support.references import assert_as_exact, delta_rule, expectations, scattered
 
 BF16 = rd.bf16.numpy
-KEY, VALUE = 24, 40
 RULES = ops.gated_delta_rule, ops.chunk_gated_delta_rule
-
-
-def sample(batch, tokens, key_heads=2, heads=4, key=KEY, value=VALUE, dtype=np.float32, sequences=None, seed=0):
-    """The six inputs, and gradients for the two results. Keys are about a unit long, which keeps the state bounded."""
-    random, wide = np.random.default_rng(seed), np.float64 if dtype == np.float64 else np.float32
-    q, k = random.standard_normal((2, batch, tokens, key_heads, key))
-    v, grad = random.standard_normal((2, batch, tokens, heads, value))
-    g, beta = random.random((2, batch, tokens, heads))
-    state, grad_state = random.standard_normal((2, sequences or batch, heads, key, value)).astype(wide)
-    k = k / np.linalg.norm(k, axis=3, keepdims=True) * random.uniform(0.5, 1.2, (*k.shape[:3], 1))
-    q, k, v, beta, grad = (x.astype(dtype) for x in (q, k, v, beta, grad))
-    return [q, k, v, (-0.3 * g).astype(wide), beta, state], [grad, grad_state]
-
-
-def check(arrays, grads, device, layout="bshd", chunk_size=None, stateless=False, operands=None, **options):
-    """All three ops against the recurrence."""
-    if stateless:
-        arrays, grads = [*arrays[:5], 0 * arrays[5]], [grads[0], 0 * grads[1]]
-    expected = expectations(delta_rule, arrays, grads, **options)
-    if operands is None:
-        operands = arrays[0].dtype if rd.device(device).machine.has_matrix_units else np.float64
-
-    def laid(tensors):
-        return [x.swapaxes(1, 2) if layout == "bhsd" else x for x in tensors]
-
-    before, tokens = [x.copy() for x in (*arrays, *grads)], laid(arrays[:5])
-    options |= {"layout": layout, "initial_state": None if stateless else arrays[5], "device": device}
-    out, state = ops.gated_delta_rule(*tokens, **options)
-    assert_as_exact([*laid([out]), state], expected[:2])
-    out, state = ops.chunk_gated_delta_rule(*tokens, chunk_size=chunk_size, **options)
-    assert (out.dtype, state.dtype) == (arrays[2].dtype, arrays[5].dtype)
-    assert_as_exact([*laid([out]), state], expected[:2], operands)
-    *gradients, dstate = ops.gated_delta_rule_backward(
-        *laid(grads[:1]), *tokens, grad_state=None if stateless else grads[1], chunk_size=chunk_size, **options
-    )
-    assert [x.dtype for x in (*gradients, dstate)] == [x.dtype for x in arrays]
-    assert_as_exact([*laid(gradients), dstate], expected[2:], operands)
-    for found, wanted in zip((*arrays, *grads), before, strict=True):
-        assert found.tobytes() == wanted.tobytes()
-    return gradients
 
 
 @pytest.mark.parametrize(
@@ -109,11 +69,11 @@ def test_random_options(seed):
 
 
 @pytest.mark.parametrize(("dtype", "offsets"), [(np.float32, None), (BF16, np.array([0, 9, 9, 21]))])
-def test_the_plan_of_a_gpu(dtype, offsets, monkeypatch):
+def test_the_schedule_of_a_gpu(dtype, offsets, monkeypatch):
     """Chunks are solved ahead, value features are split among cubes, and products take the storage type."""
 
-    def like_a_gpu(kernel, key_size, value_size, operand, normalize, chunk):
-        return Config(key_size, 4, 8, rd.f32, operand, normalize, ahead=True, brief=0, cubes=1)
+    def like_a_gpu(algorithm, key_size, value_size, operand, normalize_qk, max_chunk):
+        return Config(key_size, 4, 8, rd.f32, operand, normalize_qk, presolve=True, max_recurrent_tokens=0, min_cubes=1)
 
     monkeypatch.setattr(delta_inputs, "configure", like_a_gpu)
     tensors = sample(2 if offsets is None else 1, 21, 1, 2, 6, 7, dtype, None if offsets is None else 3)
@@ -211,10 +171,10 @@ def test_a_nan_stays_in_its_own_sequence(op_device):
     assert results() == clean
 
 
-@pytest.mark.parametrize("spoilt", range(5))
-def test_a_nan_reaches_what_it_does_in_the_recurrence(spoilt, op_device):
+@pytest.mark.parametrize("poisoned", range(5))
+def test_a_nan_reaches_what_it_does_in_the_recurrence(poisoned, op_device):
     *tokens, state = sample(1, 40)[0]
-    tokens[spoilt][(0, 21, 1, 2)[: tokens[spoilt].ndim]] = np.nan
+    tokens[poisoned][(0, 21, 1, 2)[: tokens[poisoned].ndim]] = np.nan
     wanted, _ = delta_rule(*tokens, state)
     for rule in RULES:
         for found, plain in zip(rule(*tokens, initial_state=state, device=op_device), wanted, strict=True):
@@ -286,62 +246,8 @@ def test_gates_for_each_feature(device, layout):
             ops.gated_delta_rule(*inputs, **{name: wrong}, layout=layout, device="interpret")
 
 
-def floats(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
-
-
-REFUSALS = [
-    ({"q": floats(1, 6, 2)}, "'q' must have 4 axes"),
-    ({"k": floats(1, 5, 2, 3)}, "'k' must have the shape"),
-    ({"k": floats(1, 6, 2, 3, dtype=np.float16)}, "'k' holds f16"),
-    ({"q": floats(1, 6, 2, 0), "k": floats(1, 6, 2, 0)}, "between 1 and"),
-    ({"q": floats(1, 6, 3, 3), "k": floats(1, 6, 3, 3)}, "must divide"),
-    ({"q": floats(1, 7, 2, 3), "k": floats(1, 7, 2, 3)}, "length of 'q'"),
-    ({"g": floats(1, 6, 2)}, "'g' must have the shape"),
-    ({"beta": floats(1, 6, 4, 1)}, "'beta' must have the shape"),
-    ({"beta": floats(1, 6, 4, dtype=np.int32)}, "'beta' holds i32"),
-    ({"initial_state": floats(1, 4, 2, 3)}, "'initial_state' must have the shape"),
-    ({"initial_state": floats(1, 4, 3, 2, dtype=np.float16)}, "must hold f32"),
-    ({"layout": "sbhd"}, "'layout'"),
-    ({"scale": np.nan}, "'scale' must be finite"),
-    *(({"chunk_size": size}, "chunk_size") for size in (0, -4, 2.5, True, "8")),
-    *(
-        ({"cu_seqlens": np.int32(ends)}, "'cu_seqlens' must")
-        for ends in ([1, 6], [0, 5], [0, 7], [0, 4, 2, 6], [], [[0, 6]])
-    ),
-    ({"cu_seqlens": np.uint8([0, 4, 2, 6])}, "never fall"),
-    ({"cu_seqlens": np.float32([0, 6])}, "'cu_seqlens' holds f32"),
-    ({"cu_seqlens": [0, 6]}, "'cu_seqlens' must be an array"),
-    ({"cu_seqlens": np.int32([0, 2, 6]), "initial_state": floats(1, 4, 3, 2)}, "'initial_state' must have the shape"),
-    ({"grad": floats(1, 5, 4, 2)}, "'grad' must have the shape"),
-    ({"grad_state": floats(4, 3, 2)}, "'grad_state' must have the shape"),
-    ({"state": floats(2, 4, 3, 2)}, "'state' must have the shape"),
-]
-
-
-@pytest.mark.parametrize(("changes", "message"), REFUSALS, ids=range(len(REFUSALS)))
-def test_refusals(changes, message):
-    arrays, (grad, _) = sample(1, 6, key=3, value=2)
-    usual = dict(zip(("q", "k", "v", "g", "beta", "state", "grad"), (*arrays, grad), strict=True))
-    before = arrays[5].copy()
-    candidates = (*RULES, ops.gated_delta_rule_update, ops.gated_delta_rule_backward)
-    takers = [op for op in candidates if changes.keys() <= inspect.signature(op).parameters.keys()]
-    for op in takers[0], takers[-1]:
-        arguments = {name: x for name, x in (usual | changes).items() if name in inspect.signature(op).parameters}
-        with pytest.raises(rd.ArgumentError, match=message):
-            op(**arguments, device="interpret")
-    assert_array_equal(arrays[5], before)
-
-
-def test_packed_sequences_need_a_batch_of_one():
-    with pytest.raises(rd.ArgumentError, match="batch size must be 1"):
-        ops.gated_delta_rule(*sample(2, 3)[0][:5], cu_seqlens=np.int32([0, 3, 6]), device="interpret")
-
-
 if __name__ == "__main__":
-    import sys
-
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         tensors, options = random_case(seed, longest=300, widest=300)
         print(seed, tensors[0][0].dtype, tensors[0][0].shape, tensors[0][2].shape, options, flush=True)
-        check(*tensors, sys.argv[3] if sys.argv[3:] else "cpu", **options)
+        check(*tensors, sys.argv[3] if len(sys.argv) > 3 else "cpu", **options)

@@ -7,33 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rudac as rd
 from rudac import ops
 from tests.support import references
-from tests.support.references import assert_as_exact, expectations, scattered
+from tests.support.gates import check_norm, check_sigmoid, check_softplus, normal
+from tests.support.references import scattered
 
 BF16 = rd.bf16.numpy
-
-
-def normal(*shapes, dtype=np.float32):
-    random = np.random.default_rng(0)
-    return [np.asarray(3 * random.standard_normal(shape)).astype(dtype) for shape in shapes]
-
-
-def check(forward, backward, reference, grad, arrays, device, **options):
-    results = [forward(*arrays, device=device, **options), *backward(grad, *arrays, device=device, **options)]
-    assert [x.dtype for x in results] == [x.dtype for x in (arrays[0], *arrays)]
-    assert_as_exact(results, expectations(reference, arrays, [grad], **options))
-
-
-def check_sigmoid(grad, x, gate, device):
-    check(ops.sigmoid_gate, ops.sigmoid_gate_backward, references.sigmoid_gate, grad, [x, gate], device)
-
-
-def check_softplus(grad, x, gate, device):
-    check(ops.softplus_gate, ops.softplus_gate_backward, references.softplus_gate, grad, [x, gate], device)
-
-
-def check_norm(grad, x, gate, weight, device, **options):
-    arrays = [x, gate, weight]
-    check(ops.gated_rms_norm, ops.gated_rms_norm_backward, references.gated_rms_norm, grad, arrays, device, **options)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 128), (1, 2, 20011), (70, 31, 5), (900, 1, 1), (0, 3, 4), (2, 3, 0)], ids=str)

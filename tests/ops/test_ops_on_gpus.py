@@ -11,7 +11,7 @@ import pytest
 import rudac as rd
 from rudac import ops
 from tests.fuzz import random_attention
-from tests.ops import test_convolution, test_gated_delta, test_gates
+from tests.support import convolution, delta_rule, gates
 from tests.support.devices import GPUS, present
 
 BF16 = rd.bf16.numpy
@@ -21,7 +21,7 @@ LOWERED = ["cuda:sm_80", "vulkan:plane8", "vulkan:plane32", "vulkan:plane64"]
 
 def attention_arrays(queries, keys, size, heads=(2, 1)):
     shapes = [(1, queries, heads[0], size)] * 2 + [(1, keys, heads[1], size)] * 2
-    return test_gates.normal(*shapes, dtype=BF16)
+    return gates.normal(*shapes, dtype=BF16)
 
 
 @pytest.mark.parametrize("name", [*LOWERED, *GPUS])
@@ -33,7 +33,7 @@ def test_attention(name):
 @pytest.mark.parametrize("name", ["cuda:sm_90", *GPUS])
 def test_attention_with_options_and_when_decoding(name):
     documents = {"q_documents": np.int32([[0, 1, 1]]), "k_documents": np.int32([[0] * 10 + [1] * 15 + [-1]])}
-    options = {"dropout": 0.25, "softcap": 5.0, "bias": test_gates.normal((3, 26), dtype=BF16)[0], **documents}
+    options = {"dropout": 0.25, "softcap": 5.0, "bias": gates.normal((3, 26), dtype=BF16)[0], **documents}
     random_attention.check(attention_arrays(3, 26, 24), options, present(name))
 
 
@@ -48,23 +48,25 @@ def test_attention_at_the_sizes_of_models(name, size):
 @pytest.mark.parametrize("name", [*LOWERED, *GPUS])
 def test_delta_rule(name):
     tokens, size, chunk = (36, 16, 32) if "cuda" in name else (6, 4, 4)
-    arrays = test_gated_delta.sample(1, tokens, 1, 1, size, size, BF16)
-    test_gated_delta.check(*arrays, present(name), chunk_size=chunk, normalize_qk=True)
+    arrays = delta_rule.sample(1, tokens, 1, 1, size, size, BF16)
+    delta_rule.check(*arrays, present(name), chunk_size=chunk, normalize_qk=True)
 
 
 @pytest.mark.parametrize("name", [*LOWERED, *GPUS])
 def test_gates_norm_and_convolution(name):
-    device, (grad, x, gate, z, weight) = present(name), test_gates.normal(*[(3, 40)] * 3, 3, 40)
-    test_gates.check_sigmoid(grad, x, gate, device)
-    test_gates.check_softplus(grad, x, z, device)
-    test_gates.check_norm(grad, x, gate, weight, device)
-    test_convolution.check(*test_convolution.sample(1, 5, 6, 2), device, activation="silu")
+    device = present(name)
+    grad, x, gate, z, weight = gates.normal(*[(3, 40)] * 3, 3, 40)
+    gates.check_sigmoid(grad, x, gate, device)
+    gates.check_softplus(grad, x, z, device)
+    gates.check_norm(grad, x, gate, weight, device)
+    convolution.check(*convolution.sample(1, 5, 6, 2), device, activation="silu")
 
 
 @pytest.mark.parametrize("name", ["vulkan", "cuda"])
 def test_device_arrays_chain_from_op_to_op(name, monkeypatch):
-    x = test_gates.normal((1, 20, 1, 8))[0]
-    there = rd.to_device(x, device := present(name))
+    x = gates.normal((1, 20, 1, 8))[0]
+    device = present(name)
+    there = rd.to_device(x, device)
     with monkeypatch.context() as patch:
         for copy in "upload", "download":
             patch.setattr(f"rudac.runtime.transfers.{copy}", lambda *_: pytest.fail("a copy went through the host"))
@@ -75,7 +77,7 @@ def test_device_arrays_chain_from_op_to_op(name, monkeypatch):
 
 
 def test_stock_iree_runs_attention_on_vulkan(vulkan, tmp_path):
-    x, spec = test_gates.normal((1, 20, 1, 8))[0], rd.Spec((1, 20, 1, 8), rd.f32)
+    x, spec = gates.normal((1, 20, 1, 8))[0], rd.Spec((1, 20, 1, 8), rd.f32)
     rd.compile(ops.attention, spec, spec, spec, causal=True, target="vulkan").save(tmp_path / "attention.vmfb")
     np.save(tmp_path / "x.npy", x)
     command = [shutil.which("iree-run-module", path=Path(sys.executable).parent), "--device=vulkan"]

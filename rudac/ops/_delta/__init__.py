@@ -1,16 +1,25 @@
-"""The gated delta rule. For each token: S <- exp(g) S, then S <- S + beta k (v - S^T k)^T, and out = S^T (scale q)."""
+"""The gated delta rule, as in Gated DeltaNet. Each value head has a state S, as [key, value], and for each token:
 
-from typing import Any, TypeVar
+    S <- exp(g) S;    S <- S + beta k (v - S^T k)^T;    out = S^T (scale q)
+
+The algorithms are in `recurrent.py`, in `chunk.py` with `forward.py`, and in `backward.py`. How their work is divided
+is in `config.py`, `presolve.py`, `backward_schedule.py` and `partial_sums.py`.
+"""
+
+from typing import TypeVar
 
 import rudac as rd
-from rudac import Comptime, Mut, Tensor, f64
-from rudac.ops._delta.backward import differentiate
-from rudac.ops._delta.forward import scan, solve_ahead
-from rudac.ops._delta.inputs import checked, tokens_first, with_feature_gates
+from rudac import Comptime, Float, Integer, Mut, Tensor, f64
+from rudac.ops._common.checks import require_same_shape
+from rudac.ops._common.sequences import checking_offsets
+from rudac.ops._delta.backward_schedule import Gradients, fill_gradients
+from rudac.ops._delta.checks import check_chunk_size, check_state, checked_inputs, with_feature_gates
+from rudac.ops._delta.forward import scan
+from rudac.ops._delta.inputs import tokens_first
+from rudac.ops._delta.presolve import presolve
 from rudac.ops._delta.recurrent import recur
-from rudac.ops._sequences import checking_offsets
 
-F = TypeVar("F", bound=rd.Float)
+F = TypeVar("F", bound=Float)
 
 
 @rd.program(wrapper=checking_offsets("q", 0))
@@ -18,17 +27,17 @@ def gated_delta_rule(
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
-    g: Tensor[rd.Float],
-    beta: Tensor[rd.Float],
+    g: Tensor[Float],
+    beta: Tensor[Float],
     *,
     layout: Comptime[str] = "bshd",
     scale: f64 | None = None,
-    initial_state: Tensor[rd.Float] | None = None,
+    initial_state: Tensor[Float] | None = None,
     normalize_qk: Comptime[bool] = False,
-    cu_seqlens: Tensor[rd.Integer] | None = None,
-    gk: Tensor[rd.Float] | None = None,
-    gv: Tensor[rd.Float] | None = None,
-) -> Any:
+    cu_seqlens: Tensor[Integer] | None = None,
+    gk: Tensor[Float] | None = None,
+    gv: Tensor[Float] | None = None,
+) -> tuple[Tensor[F], Tensor[Float]]:
     """`(out, final_state)` of the gated delta rule, a token at a time.
 
     `layout` is "bshd" or "bhsd": batch, sequence, head and feature. `q` and `k` may have fewer heads than `v`. `g`, the
@@ -39,15 +48,18 @@ def gated_delta_rule(
     `gk` and `gv` are the logs of further decays, for each key feature and each value feature of a value head. `beta`
     may likewise have the shape of `v`. These three have no backward pass.
     """
-    by_feature = beta if beta.ndim == 4 else None
-    inputs = checked(q, k, v, g, beta if by_feature is None else g, layout, scale, cu_seqlens)
-    inputs = with_feature_gates(inputs, by_feature, gk, gv, layout)
-    inputs.check_state(initial_state, "initial_state")
+    if beta.ndim == 4:
+        # `g` stands in for a `beta` of one number per head, until the real one replaces it.
+        inputs = with_feature_gates(checked_inputs(q, k, v, g, g, layout, scale, cu_seqlens), beta, gk, gv, layout)
+    else:
+        inputs = with_feature_gates(checked_inputs(q, k, v, g, beta, layout, scale, cu_seqlens), None, gk, gv, layout)
+    check_state(inputs, initial_state, "initial_state")
     config = inputs.configure("recurrent", normalize_qk)
-    out, final = rd.empty(v.shape, v.dtype, clear=False), rd.empty(inputs.state_shape(), config.wide, clear=False)
-    recur(inputs, initial_state, tokens_first(out, layout), final, False, config, cubes=inputs.grid(config))
+    out = rd.empty(v.shape, v.dtype, clear=False)
+    final_state = rd.empty(inputs.state_shape(), config.compute, clear=False)
+    recur(inputs, initial_state, tokens_first(out, layout), final_state, config, cubes=inputs.grid(config))
     inputs.sequences.clear_gaps(tokens_first(out, layout))
-    return out, final
+    return out, final_state
 
 
 @rd.program(wrapper=checking_offsets("q", 0))
@@ -55,20 +67,21 @@ def gated_delta_rule_update(
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
-    g: Tensor[rd.Float],
-    beta: Tensor[rd.Float],
-    state: Mut[Tensor[rd.Float]],
+    g: Tensor[Float],
+    beta: Tensor[Float],
+    state: Mut[Tensor[Float]],
     *,
     layout: Comptime[str] = "bshd",
     scale: f64 | None = None,
     normalize_qk: Comptime[bool] = False,
-    cu_seqlens: Tensor[rd.Integer] | None = None,
-) -> Any:
+    cu_seqlens: Tensor[Integer] | None = None,
+) -> Tensor[F]:
     """`gated_delta_rule` for decoding: it advances `state` in place, and returns only `out`."""
-    inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
-    inputs.check_state(state, "state")
-    config, out = inputs.configure("recurrent", normalize_qk), rd.empty(v.shape, v.dtype, clear=False)
-    recur(inputs, None, tokens_first(out, layout), state, True, config, cubes=inputs.grid(config))
+    inputs = checked_inputs(q, k, v, g, beta, layout, scale, cu_seqlens)
+    check_state(inputs, state, "state")
+    config = inputs.configure("recurrent", normalize_qk)
+    out = rd.empty(v.shape, v.dtype, clear=False)
+    recur(inputs, None, tokens_first(out, layout), state, config, in_place=True, cubes=inputs.grid(config))
     inputs.sequences.clear_gaps(tokens_first(out, layout))
     return out
 
@@ -78,65 +91,69 @@ def chunk_gated_delta_rule(
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
-    g: Tensor[rd.Float],
-    beta: Tensor[rd.Float],
+    g: Tensor[Float],
+    beta: Tensor[Float],
     *,
     layout: Comptime[str] = "bshd",
     scale: f64 | None = None,
-    initial_state: Tensor[rd.Float] | None = None,
+    initial_state: Tensor[Float] | None = None,
     normalize_qk: Comptime[bool] = False,
-    cu_seqlens: Tensor[rd.Integer] | None = None,
+    cu_seqlens: Tensor[Integer] | None = None,
     chunk_size: Comptime[int | None] = None,
-) -> Any:
+) -> tuple[Tensor[F], Tensor[Float]]:
     """The results of `gated_delta_rule`, from matrix products over chunks of tokens.
 
     A chunk has at most `chunk_size` tokens, and fewer if the device needs that. None picks what is fastest there.
     """
-    inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
-    inputs.check_state(initial_state, "initial_state")
-    config = inputs.configure("forward", normalize_qk, chunk_size)
-    out, final = rd.empty(v.shape, v.dtype, clear=False), rd.empty(inputs.state_shape(), config.wide, clear=False)
+    inputs = checked_inputs(q, k, v, g, beta, layout, scale, cu_seqlens)
+    check_state(inputs, initial_state, "initial_state")
+    check_chunk_size(chunk_size)
+    config = inputs.configure("chunked", normalize_qk, chunk_size)
+    out = rd.empty(v.shape, v.dtype, clear=False)
+    final_state = rd.empty(inputs.state_shape(), config.compute, clear=False)
     rows = tokens_first(out, layout)
-    if chunk_size is None and inputs.sequences.tokens <= config.brief:
-        stepwise = inputs.configure("recurrent", normalize_qk)
-        recur(inputs, initial_state, rows, final, False, stepwise, cubes=inputs.grid(stepwise))
+    if chunk_size is None and inputs.sequences.tokens <= config.max_recurrent_tokens:
+        recurrent = inputs.configure("recurrent", normalize_qk)
+        recur(inputs, initial_state, rows, final_state, recurrent, cubes=inputs.grid(recurrent))
     else:
-        squares, factors = solve_ahead(inputs, config)
-        scan(inputs, squares, factors, initial_state, rows, final, None, config, cubes=inputs.grid(config))
+        solutions = presolve(inputs, config)
+        scan(inputs, solutions, initial_state, config, out=rows, final_state=final_state, cubes=inputs.grid(config))
     inputs.sequences.clear_gaps(rows)
-    return out, final
+    return out, final_state
 
 
 @rd.program(wrapper=checking_offsets("q", 1))
 def gated_delta_rule_backward(
-    grad: Tensor[rd.Float],
+    grad: Tensor[Float],
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
-    g: Tensor[rd.Float],
-    beta: Tensor[rd.Float],
+    g: Tensor[Float],
+    beta: Tensor[Float],
     *,
-    grad_state: Tensor[rd.Float] | None = None,
+    grad_state: Tensor[Float] | None = None,
     layout: Comptime[str] = "bshd",
     scale: f64 | None = None,
-    initial_state: Tensor[rd.Float] | None = None,
+    initial_state: Tensor[Float] | None = None,
     normalize_qk: Comptime[bool] = False,
-    cu_seqlens: Tensor[rd.Integer] | None = None,
+    cu_seqlens: Tensor[Integer] | None = None,
     chunk_size: Comptime[int | None] = None,
-) -> Any:
+) -> tuple[Tensor[Float], ...]:
     """`(dq, dk, dv, dg, dbeta, dstate)`, from the gradients of `out` and of the final state.
 
     The other arguments are those of the forward call. It recomputes the state at the start of each chunk, and keeps
     nothing else of the forward pass. The same arguments give the same bits.
     """
-    inputs = checked(q, k, v, g, beta, layout, scale, cu_seqlens)
-    rd.require(grad.ndim == 4 and grad.shape == v.shape, "'grad' must have the shape of 'v'")
-    inputs.check_state(initial_state, "initial_state")
-    inputs.check_state(grad_state, "grad_state")
+    inputs = checked_inputs(q, k, v, g, beta, layout, scale, cu_seqlens)
+    require_same_shape(grad, "grad", v, "v")
+    check_state(inputs, initial_state, "initial_state")
+    check_state(inputs, grad_state, "grad_state")
+    check_chunk_size(chunk_size)
     config = inputs.configure("backward", normalize_qk, chunk_size)
     results = [rd.empty(x.shape, x.dtype, clear=False) for x in (q, k, v, g, beta)]
-    dstate = rd.empty(inputs.state_shape(), config.wide, clear=False)
-    gradients = [tokens_first(x, layout) for x in results]
-    differentiate(inputs, initial_state, tokens_first(grad, layout), grad_state, gradients, dstate, config)
-    inputs.sequences.clear_gaps(*gradients)
+    dstate = rd.empty(inputs.state_shape(), config.compute, clear=False)
+    dq, dk, dv, dg, dbeta = [tokens_first(x, layout) for x in results]
+    gradients = Gradients(dq, dk, dv, dg, dbeta, dstate)
+    fill_gradients(gradients, inputs, initial_state, tokens_first(grad, layout), grad_state, config)
+    inputs.sequences.clear_gaps(dq, dk, dv, dg, dbeta)
     return (*results, dstate)

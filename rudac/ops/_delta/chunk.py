@@ -1,34 +1,88 @@
-"""The algebra within one chunk, which does not depend on the state.
+"""The part of the chunked rule that does not depend on the state.
 
-The corrections that a chunk's tokens write depend on each other through a unit lower triangular system. Solving it
-turns the recurrence into matrix products. Queries and keys enter those as they were loaded, which matrix units need, so
-their scale and normalisation ride on the small factors instead.
+Each token's correction depends on those of the earlier tokens in its chunk, through a unit lower triangular system.
+Inverting it (the UT transform) turns the recurrence into matrix products. With a chunk's queries and keys as the rows
+of Q and K, and * for the element-wise product:
+
+    c[i]    = exp(g[0] + ... + g[i])               the decay from the chunk's start to token i
+    D[i, j] = exp(g[j + 1] + ... + g[i])           the decay from token j to token i, and 0 for j > i
+    A       = (K K^T) * D, below the diagonal      `overlaps`
+    P       = (Q K^T) * D                          `scores`
+    T       = (I + diag(beta) A)^-1                `inverse`
+
+Matrix units need Q and K as they were loaded. So `scale` and the normalisation multiply the products instead.
 """
 
-from typing import Any
-
 import rudac as rd
-from rudac import Comptime, Tile
+from rudac import Comptime, Float, Tensor, Tile
 from rudac.ops._delta.config import Config
-from rudac.ops._delta.inputs import Head, inverse_lengths
+from rudac.ops._delta.inputs import Head, inverse_norms
+
+
+@rd.struct
+class Solution:
+    """All that a scan needs to know of a chunk, beside its queries, keys and values."""
+
+    inverse: Tile[Float]  # T
+    scores: Tile[Float]  # P
+    beta: Tile[Float]
+    query_reads: Tile[Float]  # c times each query's scale: the factor with which it reads the state at the start
+    key_reads: Tile[Float]  # the same for each key
+    key_writes: Tile[Float]  # D[-1] times each key's scale: the factor with which it writes to the state at the end
+    decay: Float  # c[-1], the decay over the whole chunk
+
+
+@rd.struct
+class Chunk:
+    queries: Tile[Float]
+    keys: Tile[Float]
+    beta: Tile[Float]
+    query_scales: Tile[Float]
+    key_scales: Tile[Float]
+    decays: Tile[Float]  # D
+    decays_from_start: Tile[Float]  # c
+
+    def overlaps(self) -> Tile[Float]:
+        """How much of each earlier token's correction a key reads back."""
+        products = (self.keys @ self.keys.T) * self.key_scales[:, None] * self.key_scales
+        return rd.where(lags(len(self.beta)) > 0, products * self.decays, 0.0)
+
+    def scores(self) -> Tile[Float]:
+        """The same for a query, which also sees its own token."""
+        products = (self.queries @ self.keys.T) * self.query_scales[:, None] * self.key_scales
+        return rd.where(lags(len(self.beta)) >= 0, products * self.decays, 0.0)
+
+    def solution(self, inverse: Tile[Float], scores: Tile[Float]) -> Solution:
+        return Solution(
+            inverse.astype(self.keys.dtype),
+            scores.astype(self.keys.dtype),
+            self.beta,
+            query_reads=self.decays_from_start * self.query_scales,
+            key_reads=self.decays_from_start * self.key_scales,
+            key_writes=self.decays[-1] * self.key_scales,
+            decay=self.decays_from_start[-1],
+        )
+
+    def solve(self) -> Solution:
+        return self.solution(invert(self.beta[:, None] * self.overlaps()), self.scores())
 
 
 @rd.func
-def load_rows(x: Any, start: int, config: Comptime[Config]) -> Tile[Any]:
-    """A chunk of queries or keys."""
-    return x.load((start, 0), (config.chunk, config.key_size)).astype(config.operand)
+def read_chunk(head: Head, start: int, queries: Tile[Float], keys: Tile[Float], config: Comptime[Config]) -> Chunk:
+    """The chunk that begins at token `start`, whose queries and keys are already loaded."""
+    size = config.chunk_size
+    g, beta = [x.load(start, size).astype(config.compute) for x in (head.g, head.beta)]
+    # Each span of g is summed on its own. Differences of one running sum would be NaN after a g of -inf, and would
+    # lose the small terms after a large one.
+    spans = rd.cumsum(rd.where(lags(size) > 0, g[:, None], 0.0), axis=0)
+    decays = rd.where(lags(size) >= 0, rd.exp(spans), 0.0)
+    query_scales, key_scales = head.scale * inverse_norms(queries, config), inverse_norms(keys, config)
+    return Chunk(queries, keys, beta, query_scales, key_scales, decays, rd.exp(rd.cumsum(g, axis=0)))
 
 
 @rd.func
-def lags(size: Comptime[int]) -> Tile[int]:
-    """How many tokens each row's is after each column's."""
-    tokens = rd.arange(size, dtype=rd.i32)
-    return tokens[:, None] - tokens
-
-
-@rd.func
-def invert(lower: Tile[Any]) -> Tile[Any]:
-    """The inverse of I + a strict lower triangle, by substitution.
+def invert(lower: Tile[Float]) -> Tile[Float]:
+    """(I + lower)^-1 for a strictly lower triangular matrix, by forward substitution.
 
     A series of repeated squares would be more parallel, but its terms cancel catastrophically when keys repeat.
     """
@@ -39,60 +93,20 @@ def invert(lower: Tile[Any]) -> Tile[Any]:
     return inverse
 
 
-@rd.struct
-class Solution:
-    """All that a scan needs to know of a chunk, beside its queries, keys and values.
-
-    `inverse` turns errors that beta has weighted into corrections, and `scores` turns those into outputs. Queries and
-    keys read the state at the chunk's start with the factors `query_reads` and `key_reads`, and keys write to the state
-    at its end with `key_writes`. `decay` is the whole chunk's.
-    """
-
-    inverse: Tile[Any]
-    scores: Tile[Any]
-    beta: Tile[Any]
-    query_reads: Tile[Any]
-    key_reads: Tile[Any]
-    key_writes: Tile[Any]
-    decay: Any
+@rd.func
+def lags(size: Comptime[int]) -> Tile[int]:
+    """The matrix of i - j, which is positive below the diagonal."""
+    tokens = rd.arange(size, dtype=rd.i32)
+    return tokens[:, None] - tokens
 
 
-@rd.struct
-class Chunk:
-    """`decays[i, j]` is the decay from just after token j to token i, and 0 above the diagonal."""
+@rd.func
+def load_rows(x: Tensor[Float], start: int, config: Comptime[Config]) -> Tile[Float]:
+    """A chunk of queries or keys."""
+    return x.load((start, 0), (config.chunk_size, config.key_size)).astype(config.operand)
 
-    queries: Tile[Any]
-    keys: Tile[Any]
-    beta: Tile[Any]
-    query_scales: Tile[Any]
-    key_scales: Tile[Any]
-    decays: Tile[Any]
-    from_start: Tile[Any]
 
-    @staticmethod
-    def read(head: Head, start: int, queries: Tile[Any], keys: Tile[Any], config: Comptime[Config]) -> Any:
-        g, beta = [x.load(start, config.chunk).astype(config.wide) for x in (head.g, head.beta)]
-        # Each span is summed on its own. Differences of one running sum would be NaN after a g of -inf, and would
-        # lose the small terms after a large one.
-        spans = rd.cumsum(rd.where(lags(config.chunk) > 0, g[:, None], 0.0), axis=0)
-        decays = rd.where(lags(config.chunk) >= 0, rd.exp(spans), 0.0)
-        scales = head.scale * inverse_lengths(queries, config), inverse_lengths(keys, config)
-        return Chunk(queries, keys, beta, *scales, decays, rd.exp(rd.cumsum(g, axis=0)))
-
-    def overlaps(self) -> Tile[Any]:
-        """How much of each earlier token's correction a key reads back."""
-        products = (self.keys @ self.keys.T) * self.key_scales[:, None] * self.key_scales
-        return rd.where(lags(len(self.beta)) > 0, products * self.decays, 0.0)
-
-    def scores(self) -> Tile[Any]:
-        """The same for a query, which also sees its own token."""
-        products = (self.queries @ self.keys.T) * self.query_scales[:, None] * self.key_scales
-        return rd.where(lags(len(self.beta)) >= 0, products * self.decays, 0.0)
-
-    def solution(self, inverse: Tile[Any], scores: Tile[Any]) -> Solution:
-        inverse, scores = inverse.astype(self.keys.dtype), scores.astype(self.keys.dtype)
-        reads = self.from_start * self.query_scales, self.from_start * self.key_scales
-        return Solution(inverse, scores, self.beta, *reads, self.decays[-1] * self.key_scales, self.from_start[-1])
-
-    def solve(self) -> Solution:
-        return self.solution(invert(self.beta[:, None] * self.overlaps()), self.scores())
+@rd.func
+def load_values(x: Tensor[Float], start: int, config: Comptime[Config]) -> Tile[Float]:
+    """This cube's block of a chunk of values, as [value, token]."""
+    return x.load((start, rd.CUBE_POS_X * config.value_block), (config.chunk_size, config.value_block)).T

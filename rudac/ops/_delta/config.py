@@ -1,88 +1,107 @@
-"""The sizes and types that the delta rule's kernels are specialised on."""
+"""The sizes and types that the delta rule's kernels are specialised on, and how they are chosen for a device."""
 
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import rudac as rd
 from rudac import Comptime, bf16, f16, f64
-from rudac.ops._rows import wide_type
+from rudac.ops._common.numerics import compute_type
+from rudac.ops._common.types import FloatType
 
-MAX_KEY_SIZE, MAX_CHUNK = 4096, 256
+MAX_CHUNK_SIZE = 256
 
 #: It decides how much work goes into one launch, and never a result.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
+Algorithm = Literal["recurrent", "chunked", "backward"]
+
 
 @dataclass(frozen=True)
 class Config:
-    """A cube holds `values` of the state's value features, and takes `chunk` tokens at a time.
-
-    Sums are `wide`, and both sides of a big product are `operand`. With `ahead`, a launch of its own solves all the
-    chunks at once, and the scan only reads the solutions. Up to `brief` tokens, the recurrence is faster than a chunk.
-    So many `cubes` keep the device busy.
-    """
-
     key_size: int
-    values: int
-    chunk: int
-    wide: Any
-    operand: Any
-    normalize: bool
-    ahead: bool
-    brief: int
-    cubes: int
+    #: How many of the state's value features a cube holds.
+    value_block: int
+    chunk_size: int
+    #: The type of the state, and of all sums.
+    compute: FloatType
+    #: The type of both sides of a large matrix product.
+    operand: FloatType
+    normalize_qk: bool
+    #: Whether a launch of its own solves all chunks in parallel, so that the scan only reads their solutions.
+    presolve: bool
+    #: Up to this length, the recurrence is faster than a chunk.
+    max_recurrent_tokens: int
+    #: How many cubes it takes to keep the device busy.
+    min_cubes: int
 
 
 @rd.func
-def _power_below(limit: Comptime[int]) -> int:
+def _floor_power_of_two(limit: Comptime[int]) -> int:
     return 1 << int(math.log2(max(limit, 1)))
 
 
 @rd.func
-def _even_share(size: int, most: int) -> int:
-    """The length of the fewest equal blocks, of whole vectors, that cover `size`."""
-    return size if size <= most else min(most, -(-size // (16 * -(-size // most))) * 16)
+def _even_block(size: int, longest: int) -> int:
+    """The length of the fewest equal blocks that cover `size`, rounded up to whole vectors of 16."""
+    if size <= longest:
+        return size
+    blocks = rd.cdiv(size, longest)
+    return min(longest, rd.cdiv(size, 16 * blocks) * 16)
 
 
 @rd.func
-def _cpu_sizes(key_bytes: int, value_size: int, chunk: int | None, kernel: str) -> tuple[int, int]:
-    """Work within a chunk grows with its length, so the best is the shortest that fills the register blocks.
+def _cpu_sizes(algorithm: Algorithm, key_bytes: int, value_size: int, max_chunk: int | None) -> tuple[int, int]:
+    """`(value_block, chunk_size)`.
 
+    The work per token grows with a chunk's length, so the best chunk is the shortest that fills the register blocks.
     The backward pass also stores a state for each chunk, which favours longer ones.
     """
-    rows = _power_below((256 << 10) // key_bytes)
-    return _even_share(value_size, min(rows, 128)), min(chunk or (32 if kernel == "backward" else 16), rows)
+    max_rows = _floor_power_of_two((256 << 10) // key_bytes)
+    best_chunk = 32 if algorithm == "backward" else 16
+    return _even_block(value_size, min(max_rows, 128)), min(max_chunk or best_chunk, max_rows)
 
 
 @rd.func
 def _gpu_sizes(
-    key_bytes: int, value_size: int, chunk: int | None, kernel: str, matrix_units: bool, shared_bytes: int
+    algorithm: Algorithm, key_bytes: int, value_size: int, max_chunk: int | None, matrix_units: bool, shared_bytes: int
 ) -> tuple[int, int]:
-    """Shared memory holds a few tiles of whole keys at once, and the registers hold a block of the state."""
-    rows = _power_below(min(shared_bytes, 96 << 10) // ((6 if kernel == "backward" else 4) * key_bytes))
-    values = min(rows, 64 if matrix_units and kernel != "recurrent" else 32, _power_below(2 * value_size - 1))
-    longest = 64 if matrix_units and kernel == "forward" else 32
-    return values, min(_power_below(chunk or longest), rows, longest)
+    """`(value_block, chunk_size)`. Shared memory holds a few tiles of whole keys, and registers hold the state."""
+    tiles = 6 if algorithm == "backward" else 4
+    max_rows = _floor_power_of_two(min(shared_bytes, 96 << 10) // (tiles * key_bytes))
+    best_block = 64 if matrix_units and algorithm != "recurrent" else 32
+    best_chunk = 64 if matrix_units and algorithm == "chunked" else 32
+    padded_value_size = _floor_power_of_two(2 * value_size - 1)
+    value_block = min(max_rows, best_block, padded_value_size)
+    chunk_size = min(max_rows, best_chunk, _floor_power_of_two(max_chunk or best_chunk))
+    return value_block, chunk_size
 
 
 @rd.func
 def configure(
-    kernel: Comptime[str],
+    algorithm: Comptime[Algorithm],
     key_size: Comptime[int],
     value_size: Comptime[int],
-    dtype: Any,
-    normalize: Comptime[bool],
-    chunk: Comptime[int | None],
+    dtype: FloatType,
+    normalize_qk: Comptime[bool],
+    max_chunk: Comptime[int | None],
 ) -> Config:
-    """`kernel` is "recurrent", "forward" or "backward". `chunk` is the most that the caller allows."""
-    wide, chunk = wide_type(dtype), chunk and min(chunk, MAX_CHUNK)
+    """`max_chunk` is the longest chunk that the caller allows."""
+    if max_chunk is not None:
+        max_chunk = min(max_chunk, MAX_CHUNK_SIZE)
+    compute = compute_type(dtype)
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
-    key_bytes = key_size * (2 if matrix_units else 8 if wide == f64 else 4)
+    if matrix_units:
+        operand, key_bytes = dtype, key_size * 2
+    else:
+        operand, key_bytes = compute, key_size * (8 if compute == f64 else 4)
     if rd.ON_GPU:
-        values, length = _gpu_sizes(key_bytes, value_size, chunk, kernel, matrix_units, rd.SHARED_BYTES)
-        operand = dtype if matrix_units else wide
-        return Config(key_size, values, length, wide, operand, normalize, ahead=True, brief=4, cubes=4096)
-    values, length = _cpu_sizes(key_bytes, value_size, chunk, kernel)
-    return Config(key_size, values, length, wide, wide, normalize, ahead=False, brief=10, cubes=2 * CORES)
+        sizes = _gpu_sizes(algorithm, key_bytes, value_size, max_chunk, matrix_units, rd.SHARED_BYTES)
+        return Config(
+            key_size, *sizes, compute, operand, normalize_qk, presolve=True, max_recurrent_tokens=4, min_cubes=4096
+        )
+    sizes = _cpu_sizes(algorithm, key_bytes, value_size, max_chunk)
+    return Config(
+        key_size, *sizes, compute, compute, normalize_qk, presolve=False, max_recurrent_tokens=10, min_cubes=2 * CORES
+    )

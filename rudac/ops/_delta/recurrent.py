@@ -1,28 +1,38 @@
-"""The gated delta rule, a token at a time."""
+"""The gated delta rule, a token at a time. With the state S as [key, value], and the decay a = exp(g):
 
-from typing import Any
+    u   = beta (v - a S^T k)          the correction to what the state predicts for this key
+    S'  = a S + k u^T
+    out = scale S'^T q = scale (a S^T q + (q . k) u)
+
+The second form of `out` is the one computed, because it lets one pass over S give both S^T q and S^T k.
+"""
 
 import rudac as rd
-from rudac import Comptime, Mut, Tensor, Tile
+from rudac import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._delta.config import Config
-from rudac.ops._delta.inputs import Head, Inputs, inverse_lengths, load_state, store_state
+from rudac.ops._delta.inputs import Head, Inputs, inverse_norms, load_state, store_state
 
 
 @rd.func
-def load_row(rows: Any, token: int, config: Comptime[Config]) -> Tile[Any]:
-    row = rows.load((token, 0), (1, config.key_size)).astype(config.wide)
-    return row * inverse_lengths(row, config) if config.normalize else row
+def step(state: Tile[Float], head: Head, out: Mut[Tensor[Float]], token: int, config: Comptime[Config]) -> Tile[Float]:
+    """Write a token's output, and return the next state."""
+    first_value = rd.CUBE_POS_X * config.value_block
+    query, key = load_row(head.q, token, config), load_row(head.k, token, config)
+    decay = rd.exp(rd.cast(head.g[token], config.compute))
+    beta = rd.cast(head.beta[token], config.compute) if head.beta.ndim == 1 else load_values(head.beta, token, config)
+    if head.gk is not None:
+        state = state * rd.exp(head.gk[token].load(0, config.key_size).astype(config.compute))[:, None]
+    if head.gv is not None:
+        state = state * rd.exp(load_values(head.gv, token, config))
+    answer, predicted = recall(state, query, key)
+    correction = beta * (load_values(head.v, token, config) - decay * predicted)
+    out[token].store(first_value, head.scale * (decay * answer + (query * key).sum() * correction))
+    return decay * state + key.T * correction
 
 
 @rd.func
-def load_values(rows: Any, token: int, config: Comptime[Config]) -> Tile[Any]:
-    """This cube's block of a token's value features."""
-    return rows[token].load(rd.CUBE_POS_X * config.values, config.values).astype(config.wide)
-
-
-@rd.func
-def recall(state: Tile[Any], query: Tile[Any], key: Tile[Any]) -> tuple[Any, Any]:
-    """S^T q and S^T k. A CPU gets both from one pass as a product, which on a GPU would go through shared memory."""
+def recall(state: Tile[Float], query: Tile[Float], key: Tile[Float]) -> tuple[Tile[Float], Tile[Float]]:
+    """S^T q and S^T k. A CPU gets both from one matrix product, which on a GPU would go through shared memory."""
     if rd.ON_GPU:
         return (state * query.T).sum(axis=0), (state * key.T).sum(axis=0)
     both = rd.concatenate((query, key), axis=0) @ state
@@ -30,40 +40,37 @@ def recall(state: Tile[Any], query: Tile[Any], key: Tile[Any]) -> tuple[Any, Any
 
 
 @rd.func
-def step(state: Tile[Any], head: Head, outputs: Any, token: int, config: Comptime[Config]) -> Tile[Any]:
-    """Write a token's output, and return the next state. The output is put in terms of the old one, to read it once."""
-    first, wide = rd.CUBE_POS_X * config.values, config.wide
-    query, key = load_row(head.q, token, config), load_row(head.k, token, config)
-    decay = rd.exp(rd.cast(head.g[token], wide))
-    beta = rd.cast(head.beta[token], wide) if head.beta.ndim == 1 else load_values(head.beta, token, config)
-    if head.gk is not None:
-        state = state * rd.exp(head.gk[token].load(0, config.key_size).astype(wide))[:, None]
-    if head.gv is not None:
-        state = state * rd.exp(load_values(head.gv, token, config))
-    answer, predicted = recall(state, query, key)
-    correction = beta * (load_values(head.v, token, config) - decay * predicted)
-    outputs[token].store(first, head.scale * (decay * answer + (query * key).sum() * correction))
-    return decay * state + key.T * correction
+def load_row(rows: Tensor[Float], token: int, config: Comptime[Config]) -> Tile[Float]:
+    """A token's query or key, as a matrix of one row."""
+    row = rows.load((token, 0), (1, config.key_size)).astype(config.compute)
+    return row * inverse_norms(row, config) if config.normalize_qk else row
+
+
+@rd.func
+def load_values(rows: Tensor[Float], token: int, config: Comptime[Config]) -> Tile[Float]:
+    """This cube's block of a token's value features."""
+    return rows[token].load(rd.CUBE_POS_X * config.value_block, config.value_block).astype(config.compute)
 
 
 @rd.launch(flush_denormals=True)
 def recur(
     inputs: Inputs,
-    initial: Tensor[Any] | None,
-    out: Mut[Tensor[Any]],
-    final: Mut[Tensor[Any]],
-    in_place: Comptime[bool],
+    initial_state: Tensor[Float] | None,
+    out: Mut[Tensor[Float]],
+    final_state: Mut[Tensor[Float]],
     config: Comptime[Config],
+    in_place: Comptime[bool] = False,
 ) -> None:
-    """With `in_place`, the state starts from what `final` holds."""
+    """A cube carries its block of a state through one sequence. With `in_place`, it starts from `final_state`."""
     sequence = inputs.sequences.find(rd.CUBE_POS_Z)
-    head, outputs = inputs.head(sequence, rd.CUBE_POS_Y), inputs.rows(out, sequence, rd.CUBE_POS_Y)
-    source = final if in_place else initial
-    if source is not None and not rd.ON_GPU and len(outputs) == 1:
-        # A state that no loop carries goes from tensor to tensor without a copy.
-        store_state(final, step(load_state(source, config), head, outputs, 0, config))
+    head = inputs.head(sequence, rd.CUBE_POS_Y)
+    head_out = sequence.head_rows(out, rd.CUBE_POS_Y)
+    source = final_state if in_place else initial_state
+    if source is not None and not rd.ON_GPU and len(head_out) == 1:
+        # Decoding one token needs no loop. A state that a loop carries would be copied in and out of scratch memory.
+        store_state(final_state, step(load_state(source, config), head, head_out, 0, config))
     else:
         state = load_state(source, config)
-        for token in range(len(outputs)):
-            state = step(state, head, outputs, token, config)
-        store_state(final, state)
+        for token in range(len(head_out)):
+            state = step(state, head, head_out, token, config)
+        store_state(final_state, state)
