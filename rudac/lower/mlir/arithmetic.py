@@ -1,9 +1,10 @@
-"""One rule for each element-wise op. A 16-bit float is held in an f32 register, rounded after every op."""
+"""One rule for each element-wise op. A 16-bit float is held in an f32 register, and rounded after every op."""
 
 import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator, by_name
@@ -11,46 +12,60 @@ from rudac.lower import budget
 from rudac.lower.mlir import maths
 from rudac.lower.mlir.code import Register, align, fma, select
 
-
-def _to_bits(x: Register, dtype: DType) -> Register:
-    """The 16 bits of a half that is held in `x`."""
-    return x.resize(F16).bitcast(U16) if dtype is F16 else (x.bitcast(U32) >> 16).resize(U16)
-
-
-def _from_bits(bits: Register, dtype: DType) -> Register:
-    return bits.bitcast(F16).resize(F32) if dtype is F16 else (bits.bitcast(U16).resize(U32) << 16).bitcast(F32)
+# Between registers and memory
 
 
 def encode(value: Register, dtype: DType, stored: DType) -> Register:
-    """A value of `dtype` as memory holds it, in a type of the same size."""
+    """A value of `dtype` as memory holds it, in the type `stored`, which has the same size."""
     if dtype is BOOL:
         return value.resize(stored)
-    return (value if value.dtype is dtype else _to_bits(value, dtype)).bitcast(stored)
+    if value.dtype is dtype:
+        return value.bitcast(stored)
+    bits = value.resize(F16).bitcast(U16) if dtype is F16 else (value.bitcast(U32) >> 16).resize(U16)
+    return bits.bitcast(stored)
 
 
 def decode(raw: Register, dtype: DType) -> Register:
+    """The inverse of `encode`."""
     if dtype is BOOL:
         return raw.differs(0)
-    return raw.bitcast(dtype) if dtype is accumulator(dtype) else _from_bits(raw, dtype)
+    if dtype is F16:
+        return raw.bitcast(F16).resize(F32)
+    if dtype is BF16:
+        return (raw.bitcast(U16).resize(U32) << 16).bitcast(F32)
+    return raw.bitcast(dtype)
 
 
-def _rounded(x: Register, dtype: DType) -> Register:
+# Casts
+
+
+def _round_to(x: Register, dtype: DType) -> Register:
+    """An f32 as the nearest value of a 16-bit float type, with ties to even. Other types need no rounding."""
+    if dtype is F16:
+        return x.resize(F16).resize(F32)
     if dtype is not BF16:
-        return x.resize(F16).resize(F32) if dtype is F16 else x
+        return x
     bits = x.bitcast(U32)
-    return select(x.differs(x), math.nan, ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).bitcast(F32))
+    is_nan = x.differs(x)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+    return select(is_nan, math.nan, rounded.bitcast(F32))
 
 
-def _narrow_to_odd(x: Register) -> Register:
+def _round_to_odd(x: Register) -> Register:
     """f64 to f32, with the last bit set if anything was lost, so that a second rounding is still the nearest."""
     narrow = x.resize(F32)
-    back, bits = narrow.resize(F64), narrow.bitcast(U32)
-    return select(back.differs(x), select(abs(back) > abs(x), bits - 1, bits) | 1, bits).bitcast(F32)
+    back = narrow.resize(F64)
+    bits = narrow.bitcast(U32)
+    is_inexact = back.differs(x)
+    truncated = select(abs(back) > abs(x), bits - 1, bits)
+    return select(is_inexact, truncated | 1, bits).bitcast(F32)
 
 
-def _saturate(x: Register, dtype: DType) -> Register:
+def _float_to_integer(x: Register, dtype: DType) -> Register:
+    """It saturates, and a NaN gives 0."""
     low, high = float(dtype.min), float(dtype.max + 1)
-    inside = select((x > low) & (x < high), x, 0).convert(f"arith.fpto{'s' if dtype.min else 'u'}i", dtype)
+    conversion = "arith.fptosi" if dtype.kind == "i" else "arith.fptoui"
+    inside = select((x > low) & (x < high), x, 0).convert(conversion, dtype)
     return select(x >= high, dtype.max, select(x <= low, dtype.min, inside))
 
 
@@ -58,102 +73,152 @@ def _cast(x: Register, dtype: DType) -> Register:
     if dtype is BOOL:
         return x.differs(0)
     if not dtype.is_float:
-        return _saturate(x, dtype) if x.dtype.is_float else x.resize(dtype)
-    if not x.dtype.is_float:
-        x = x.resize(U32) if x.dtype is BOOL else x
-        return x.convert(f"arith.{'s' if x.dtype.min else 'u'}itofp", accumulator(dtype))
-    return _narrow_to_odd(x) if (x.dtype, dtype) == (F64, F16) else x.resize(accumulator(dtype))
+        return _float_to_integer(x, dtype) if x.dtype.is_float else x.resize(dtype)
+    if x.dtype is F64 and dtype is F16:
+        return _round_to_odd(x)
+    if x.dtype.is_float:
+        return x.resize(accumulator(dtype))
+    if x.dtype is BOOL:
+        x = x.resize(U32)
+    return x.convert("arith.sitofp" if x.dtype.kind == "i" else "arith.uitofp", accumulator(dtype))
 
 
-def _extreme(beats: Callable[[Register, Register], Register], a: Register, b: Register) -> Register:
+# Division
+
+
+class _Division(NamedTuple):
+    quotient: Register
+    remainder: Register
+
+
+def _divide(a: Register, b: Register) -> _Division:
+    """`//` and `%` as in Python and NumPy. An integer divided by zero gives 0."""
+    if a.dtype.is_float:
+        return _divide_floats(a, b)
+    if a.lanes or b.lanes:
+        a.code.charge(budget.BY_LANE)
+    return _divide_signed(a, b) if a.dtype.kind == "i" else _divide_unsigned(a, b)
+
+
+def _divide_unsigned(a: Register, b: Register) -> _Division:
+    divisor = select(b.equals(0), 1, b)
+    by_zero = b.equals(0)
+    quotient = a // divisor
+    # With `%` on a GPU, IREE would take x * 7 % 7 to be 0, although the product may wrap.
+    return _Division(select(by_zero, 0, quotient), a - quotient * divisor)
+
+
+def _divide_signed(a: Register, b: Register) -> _Division:
+    # The lowest integer divided by -1 traps, as a division by zero does. For both divisors, a * b is the quotient.
+    may_trap = b.equals(0) | b.equals(-1)
+    divisor = select(may_trap, 1, b)
+    product = a * b
+    truncated = a // divisor
+    quotient = select(may_trap, product, truncated)
+    # Vulkan has no remainder of negative numbers.
+    rest = a - truncated * divisor
+    has_wrong_sign = rest.differs(0) & ((rest ^ b) < 0)
+    return _Division(select(has_wrong_sign, quotient - 1, quotient), select(has_wrong_sign, rest + b, rest))
+
+
+def _divide_floats(a: Register, b: Register) -> _Division:
+    """The steps of NumPy's `divmod`."""
+    rest = maths.remainder(a, b)
+    zero = a.code.constant(0, a.dtype, a.lanes)
+    has_wrong_sign = rest.differs(0) & ((rest < 0) ^ (b < 0))
+    quotient = (a - rest) / b
+    quotient = select(has_wrong_sign, quotient - 1, quotient)
+    floored = maths.floor(quotient)
+    nearest = select(
+        quotient.equals(0), maths.with_sign(zero, a / b), select(quotient - floored > 0.5, floored + 1, floored)
+    )
+    rest = select(rest.equals(0), maths.with_sign(zero, b), select(has_wrong_sign, rest + b, rest))
+    return _Division(select(b.equals(0), a / b, nearest), rest)
+
+
+# Other ops that take more than one instruction
+
+
+def _extremum(beats: Callable[[Register, Register], Register], a: Register, b: Register) -> Register:
+    """The minimum or the maximum. It is NaN if either operand is."""
     chosen = select(beats(a, b), a, b)
     if not a.dtype.is_float:
         return chosen
     # All ones is a NaN, and an OR is cheaper than a second blend.
     bits = chosen.bitcast(UNSIGNED[a.dtype.bits])
-    return (bits | select(a.unordered(b), bits.dtype.max, a.code.constant(0, bits.dtype))).bitcast(a.dtype)
-
-
-def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
-    """As in Python and NumPy. An integer divided by zero gives 0."""
-    if a.dtype.is_float:
-        return _float_divmod(a, b)
-    if a.lanes or b.lanes:
-        a.code.charge(budget.BY_LANE)
-    if a.dtype.kind == "u":
-        safe = select(b.equals(0), 1, b)
-        # On a GPU, IREE takes a remainder such as x * 7 % 7 to be 0, although the product may wrap.
-        return select(b.equals(0), 0, whole := a // safe), a - whole * safe
-    # The lowest integer divided by -1 traps, as a division by zero does.
-    traps = b.equals(0) | b.equals(-1)
-    safe = select(traps, 1, b)
-    # Vulkan has no remainder of negative numbers.
-    quotient, rest = select(traps, a * b, whole := a // safe), a - whole * safe
-    below = rest.differs(0) & ((rest ^ b) < 0)
-    return select(below, quotient - 1, quotient), select(below, rest + b, rest)
-
-
-def _float_divmod(a: Register, b: Register) -> tuple[Register, Register]:
-    rest, zero = maths.remainder(a, b), a.code.constant(0, a.dtype, a.lanes)
-    below, quotient = rest.differs(0) & ((rest < 0) ^ (b < 0)), (a - rest) / b
-    quotient = select(below, quotient - 1, quotient)
-    whole = maths.floor(quotient)
-    whole = select(quotient.equals(0), maths.with_sign(zero, a / b), select(quotient - whole > 0.5, whole + 1, whole))
-    rest = select(rest.equals(0), maths.with_sign(zero, b), select(below, rest + b, rest))
-    return select(b.equals(0), a / b, whole), rest
+    ones_if_nan = select(a.unordered(b), bits.dtype.max, a.code.constant(0, bits.dtype))
+    return (bits | ones_if_nan).bitcast(a.dtype)
 
 
 def _shift_left(x: Register, count: Register) -> Register:
-    return select(count.in_range(x.dtype.bits), x << (count & x.dtype.bits - 1), 0)
+    """A count that is negative or too large shifts every bit out, here and in `_shift_right`."""
+    return select(count.in_range(x.dtype.bits), x << (count & (x.dtype.bits - 1)), 0)
 
 
 def _shift_right(x: Register, count: Register) -> Register:
     fits = count.in_range(x.dtype.bits)
     shifted = x >> select(fits, count, x.dtype.bits - 1)
-    return shifted if x.dtype.min else select(fits, shifted, 0)
+    return shifted if x.dtype.kind == "i" else select(fits, shifted, 0)
 
 
 def _mul_hi(a: Register, b: Register) -> Register:
     if a.dtype.bits < 64:
         wide = by_name(f"{a.dtype.kind}{2 * a.dtype.bits}")
-        return (a.resize(wide) * b.resize(wide) >> a.dtype.bits).resize(a.dtype)
-    low, high = (a.code.fresh(a.dtype, a.lanes) for _ in range(2))
-    a.code.emit(f"arith.mul{'s' if a.dtype.min else 'u'}i_extended {a}, {b} : {a.type}", [low, high])
+        return ((a.resize(wide) * b.resize(wide)) >> a.dtype.bits).resize(a.dtype)
+    low, high = a.code.fresh_like([a, a])
+    name = "arith.mulsi_extended" if a.dtype.kind == "i" else "arith.mului_extended"
+    a.code.emit(f"{name} {a}, {b} : {a.type}", [low, high])
     return high
 
 
+#: Every element-wise op but the casts.
 RULES: dict[str, Callable[..., Register]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
-    **{name: getattr(maths, name) for name in ("floor", "exp", "exp2", "log", "log2", "log1p", "tanh", "erf")},
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
     "div": operator.truediv,
-    "floordiv": lambda a, b: _divmod(a, b)[0],
-    "mod": lambda a, b: _divmod(a, b)[1],
-    "min": partial(_extreme, operator.lt),
-    "max": partial(_extreme, operator.gt),
+    "floordiv": lambda a, b: _divide(a, b).quotient,
+    "mod": lambda a, b: _divide(a, b).remainder,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "min": partial(_extremum, operator.lt),
+    "max": partial(_extremum, operator.gt),
+    "mul_hi": _mul_hi,
+    "fma": fma,
     "eq": Register.equals,
     "ne": Register.differs,
+    "lt": operator.lt,
+    "le": operator.le,
+    "select": select,
     "and": operator.and_,
     "or": operator.or_,
+    "xor": operator.xor,
     "not": operator.invert,
     "shl": _shift_left,
     "shr": _shift_right,
-    "mul_hi": _mul_hi,
-    "fma": fma,
-    "select": select,
-    "sqrt": lambda x: x.apply("math.sqrt"),
+    "floor": maths.floor,
     "ceil": lambda x: x.apply("math.ceil"),
+    "sqrt": lambda x: x.apply("math.sqrt"),
+    "exp": maths.exp,
+    "exp2": maths.exp2,
+    "log": maths.log,
+    "log2": maths.log2,
+    "log1p": maths.log1p,
     "pow": maths.power,
+    "tanh": maths.tanh,
+    "erf": maths.erf,
     "sin": maths.sin,
     "cos": maths.cos,
 }
 
-#: Ops whose result is one of the type's own values already.
+#: Ops whose result needs no rounding, because it is one of the type's own values already.
 _EXACT = frozenset({"neg", "abs", "min", "max", "select", "floor", "ceil"})
 
 
 def compute(op: Op, operands: list[Register]) -> Register:
+    """Emit an element-wise op, on scalars, vectors or both."""
     dtype = op.result.dtype
     if op.name == "bitcast":
         return decode(encode(operands[0], op.args[0].dtype, UNSIGNED[dtype.bits]), dtype)
     result = _cast(operands[0], dtype) if op.name == "cast" else RULES[op.name](*align(*operands))
-    return result if op.name in _EXACT else _rounded(result, dtype)
+    return result if op.name in _EXACT else _round_to(result, dtype)

@@ -1,35 +1,50 @@
-"""Atomics that a device lacks, from its compare-and-swap."""
+"""Atomic updates of any type, from a device's atomics on integers."""
 
 from collections.abc import Callable
 
 from rudac.ir.dtypes import BOOL, UNSIGNED
 from rudac.lower.mlir.arithmetic import RULES
-from rudac.lower.mlir.code import Register
+from rudac.lower.mlir.code import Register, types_of
 
-#: Takes a kind, and integer operands. Changes one element, and returns what it held.
+#: A device's atomic on one integer element. It takes the kind of update and the operands, and returns the old value.
 Primitive = Callable[..., Register]
 
 
 def atomic(primitive: Primitive, kind: str, *operands: Register) -> Register:
-    dtype, code = operands[0].dtype, operands[0].code
-    bits = UNSIGNED[dtype.bits] if dtype.is_float else dtype
-    if not dtype.is_float or kind in ("exchange", "cas"):
-        return primitive(kind, *(operand.bitcast(bits) for operand in operands)).bitcast(dtype)
+    """Update an element, and return its old value."""
+    dtype = operands[0].dtype
+    if dtype.is_float and kind not in ("exchange", "cas"):
+        return _compare_and_swap_loop(primitive, kind, operands[0])
+    integer = UNSIGNED[dtype.bits] if dtype.is_float else dtype
+    return primitive(kind, *(operand.bitcast(integer) for operand in operands)).bitcast(dtype)
+
+
+def _compare_and_swap_loop(primitive: Primitive, kind: str, operand: Register) -> Register:
+    code, dtype = operand.code, operand.dtype
+    integer = UNSIGNED[dtype.bits]
     # The first guess is 0, since a plain read would race with the other units.
-    state = [code.constant(True, BOOL), code.constant(0, bits)]
+    state = [code.constant(True, BOOL), code.constant(0, integer)]
     with code.while_loop(state):
-        guess = state[1]
-        found = primitive("cas", guess, RULES[kind](guess.bitcast(dtype), operands[0]).bitcast(bits))
+        _, guess = state
+        updated = RULES[kind](guess.bitcast(dtype), operand)
+        found = primitive("cas", guess, updated.bitcast(integer))
         state[:] = found.differs(guess), found
-    return state[1].bitcast(dtype)
+    _, old = state
+    return old.bitcast(dtype)
 
 
 def through_pointer(pointer: Register, kind: str, *operands: Register) -> Register:
-    """The primitive of any target that LLVM compiles."""
-    code, value = pointer.code, operands[-1]
-    types = f"{pointer.type}, {value.type}"
+    """The `Primitive` of any target that LLVM compiles, for the element at a pointer."""
+    code = pointer.code
     if kind == "cas":
-        pair = code.handle(f"llvm.cmpxchg {pointer}, {operands[0]}, {value} monotonic monotonic : {types}")
+        expected, value = operands
+        types = types_of([pointer, value])
+        pair = code.handle(f"llvm.cmpxchg {pointer}, {expected}, {value} monotonic monotonic : {types}")
         return code.value(f"llvm.extractvalue {pair}[0] : !llvm.struct<({value.type}, i1)>", value.dtype)
-    name = {"exchange": "xchg", "add": "add"}.get(kind, kind if value.dtype.min else f"u{kind}")
+    (value,) = operands
+    if kind in ("min", "max"):
+        name = kind if value.dtype.kind == "i" else f"u{kind}"
+    else:
+        name = "xchg" if kind == "exchange" else kind
+    types = types_of([pointer, value])
     return code.value(f"llvm.atomicrmw {name} {pointer}, {value} monotonic : {types}", value.dtype)

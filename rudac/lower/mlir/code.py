@@ -130,9 +130,8 @@ class Register:
 
     def resize(self, dtype: DType) -> "Register":
         """An integer as another integer type, or a float as another float type."""
-        variants = (
-            _Variants("extf", "extsi", "extui") if dtype.bits > self.dtype.bits else _Variants("truncf", "trunci")
-        )
+        is_wider = dtype.bits > self.dtype.bits
+        variants = _Variants("extf", "extsi", "extui") if is_wider else _Variants("truncf", "trunci")
         return self.convert(f"arith.{variants.pick(self.dtype)}", dtype)
 
     # Vectors

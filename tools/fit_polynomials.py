@@ -1,0 +1,249 @@
+"""Write rudac/lower/mlir/coefficients.py: the polynomials and long constants of the maths functions.
+
+    python -m tools.fit_polynomials
+
+Each polynomial interpolates its function at Chebyshev nodes, in 60-digit arithmetic. It has the lowest degree that
+keeps its absolute error under a quarter of its type's epsilon.
+"""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from decimal import Context, Decimal, localcontext
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rudac.ir.dtypes import F32, F64, DType
+
+OUTPUT = Path(__file__).parents[1] / "rudac" / "lower" / "mlir" / "coefficients.py"
+
+Function = Callable[[Decimal], Decimal]
+Interval = tuple[float, float]
+
+_CONTEXT = Context(prec=60)
+
+
+# Constants
+
+
+def _compute_pi() -> Fraction:
+    """Pi to 1,400 bits, from Machin's formula. That is enough to reduce the largest f64 to a quarter turn."""
+    unit = 1 << 1400
+
+    def arctan_of_inverse(n: int) -> int:
+        return sum((-1) ** k * (unit // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(310))
+
+    return Fraction(16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239), unit)
+
+
+PI = _compute_pi()
+LN2 = Fraction(_CONTEXT.ln(2))
+LN2_COARSE = Fraction(round(LN2 * 2**12), 2**12)
+TWO_OVER_PI_SCALE = 200
+ERF_LIMITS = {F32: 4, F64: 6}
+
+
+def pieces(number: Fraction, dtype: DType, count: int) -> list[float]:
+    """Floats of falling size that add up to `number`."""
+    parts = []
+    for _ in range(count):
+        part = float(dtype(float(number)))
+        parts.append(part)
+        number -= Fraction(part)
+    return parts
+
+
+# The functions to fit. Those that take `square` are series in x * x.
+
+
+def _series(x: Decimal, divisor: Callable[[int], int]) -> Decimal:
+    """The sum of terms that start at 1, where term k is the one before it times x / divisor(k)."""
+    total = term = Decimal(1)
+    for k in itertools.count(1):
+        term *= x / divisor(k)
+        if total + term == total:
+            break
+        total += term
+    return total
+
+
+def _exp2(x: Decimal) -> Decimal:
+    return (2**x - 1) / x
+
+
+def _exp(x: Decimal) -> Decimal:
+    return (x.exp() - 1) / x
+
+
+def _tanh(square: Decimal) -> Decimal:
+    x = square.sqrt()
+    tanh = 1 - 2 / ((2 * x).exp() + 1)
+    return (tanh / x - 1) / square
+
+
+def _scaled_erf(square: Decimal) -> Decimal:
+    """erf(x) * exp(x * x) / x."""
+    root_of_pi = (Decimal(PI.numerator) / PI.denominator).sqrt()
+    return 2 * _series(2 * square, lambda k: 2 * k + 1) / root_of_pi
+
+
+def _erf(square: Decimal) -> Decimal:
+    return _scaled_erf(square) / square.exp() - 1
+
+
+def _erfc(t: Decimal) -> Decimal:
+    x = 4 / (t + 1) - 2
+    return (x * x).exp() - x * _scaled_erf(x * x)
+
+
+def _atanh(square: Decimal) -> Decimal:
+    x = square.sqrt()
+    return (((1 + x) / (1 - x)).ln() / x - 2) / square
+
+
+def _sin(square: Decimal) -> Decimal:
+    return -_series(-square, lambda k: (2 * k + 2) * (2 * k + 3)) / 6
+
+
+def _cos(square: Decimal) -> Decimal:
+    return -_series(-square, lambda k: (2 * k + 1) * (2 * k + 2)) / 2
+
+
+class Polynomial(NamedTuple):
+    #: How the polynomial P is used.
+    formula: str
+    function: Function
+    #: The arguments that P gets in each type.
+    intervals: dict[DType, Interval]
+
+
+def _in_both_types(low: float, high: float) -> dict[DType, Interval]:
+    return {F32: (low, high), F64: (low, high)}
+
+
+POLYNOMIALS = {
+    "EXP2": Polynomial("2**x = 1 + x P(x), for x from 0 to 1", _exp2, _in_both_types(0, 1)),
+    "EXP": Polynomial("exp(x) = 1 + x P(x), for x from 0 to ln(2)", _exp, _in_both_types(-0.001, 0.7)),
+    "TANH": Polynomial("tanh(x) = x + x**3 P(x**2), for |x| up to 0.625", _tanh, _in_both_types(0, 0.4)),
+    "ERF": Polynomial("erf(x) = x + x P(x**2), for |x| up to 1", _erf, _in_both_types(0, 1)),
+    "ERFC": Polynomial(
+        "1 - erf(x) = exp(-x**2) P(4 / (x + 2) - 1), for x from 1 to ERF_LIMIT",
+        _erfc,
+        {dtype: (4 / (limit + 2) - 1, 1 / 3) for dtype, limit in ERF_LIMITS.items()},
+    ),
+    "ATANH": Polynomial(
+        "2 atanh(x) = 2 x + x**3 P(x**2), for |x| up to 3 - 2 sqrt(2)", _atanh, _in_both_types(0, 0.0295)
+    ),
+    "SIN": Polynomial("sin(x) = x + x**3 P(x**2), for |x| up to pi / 4", _sin, _in_both_types(0, 0.62)),
+    "COS": Polynomial("cos(x) = 1 + x**2 P(x**2), for |x| up to pi / 4", _cos, _in_both_types(0, 0.62)),
+}
+
+
+# Fitting
+
+
+def _interpolate(function: Function, nodes: list[Decimal]) -> list[Decimal]:
+    """The polynomial through the function's values at the nodes, from Newton's divided differences."""
+    differences = [function(node) for node in nodes]
+    for order in range(1, len(nodes)):
+        for i in range(len(nodes) - 1, order - 1, -1):
+            differences[i] = (differences[i] - differences[i - 1]) / (nodes[i] - nodes[i - order])
+    coefficients: list[Decimal] = []
+    for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
+        # Multiply by (x - node), and add the difference.
+        terms = zip([*coefficients, difference], [Decimal(0), *coefficients], strict=True)
+        coefficients = [raised - node * kept for raised, kept in terms]
+    return coefficients
+
+
+def _evaluate(coefficients: list[Decimal], x: Decimal) -> Decimal:
+    total = Decimal(0)
+    for coefficient in coefficients:
+        total = total * x + coefficient
+    return total
+
+
+def fit(function: Function, interval: Interval, dtype: DType) -> list[float]:
+    """The coefficients of the shortest polynomial that is precise enough, highest power first."""
+    low, high = interval
+    tolerance = float(np.finfo(dtype.numpy).eps) / 4
+
+    def point(half_turns: float) -> Decimal:
+        # The nudge keeps every point off zero, where several of the functions are 0 / 0.
+        return Decimal((low + high) / 2 + (high - low) / 2 * math.cos(math.pi * half_turns) + 1e-12)
+
+    with localcontext(_CONTEXT):
+        for count in itertools.count(2):
+            coefficients = _interpolate(function, [point((k + 0.5) / count) for k in range(count)])
+            # The error peaks between the nodes, at the extremes of the Chebyshev polynomial.
+            extremes = [point(k / count) for k in range(count + 1)]
+            if all(abs(_evaluate(coefficients, x) - function(x)) < tolerance for x in extremes):
+                break
+    return [float(coefficient) for coefficient in coefficients]
+
+
+# Writing the module
+
+_HEADER = '''\
+"""The polynomials and long constants of `maths`. Written by `python -m tools.fit_polynomials`: do not edit.
+
+A polynomial lists its coefficients from the highest power down. A constant that needs more bits than one float has is
+a list of pieces, which add up to it.
+"""
+
+from rudac.ir.dtypes import F32, F64
+
+# fmt: off
+'''
+
+
+def _list(numbers: Sequence[float]) -> str:
+    lines = textwrap.wrap(" ".join(f"{number!r}," for number in numbers), width=110, break_on_hyphens=False)
+    return "\n".join(["[", *(f"    {line}" for line in lines), "]"])
+
+
+def _for_each_type(numbers: dict[DType, list[float]]) -> str:
+    rows = "".join(f"{dtype.name.upper()}: {_list(row)},\n" for dtype, row in numbers.items())
+    return f"{{\n{textwrap.indent(rows, '    ')}}}"
+
+
+def _definition(name: str, comment: str, value: object) -> str:
+    return f"\n#: {comment}.\n{name} = {value}\n"
+
+
+def source() -> str:
+    """The text of the module."""
+    parts = [_HEADER]
+    for name, (formula, function, intervals) in POLYNOMIALS.items():
+        fitted = {dtype: fit(function, interval, dtype) for dtype, interval in intervals.items()}
+        parts.append(_definition(name, formula, _for_each_type(fitted)))
+    erf_limits = f"{{F32: {ERF_LIMITS[F32]}, F64: {ERF_LIMITS[F64]}}}"
+    ln2 = {dtype: pieces(LN2, dtype, 2) for dtype in (F32, F64)}
+    split_ln2 = {dtype: [float(LN2_COARSE), *pieces(LN2 - LN2_COARSE, dtype, 2)] for dtype in (F32, F64)}
+    half_pi = {F32: pieces(PI / 2, F64, 2), F64: pieces(PI / 2, F64, 3)}
+    two_over_pi = pieces(2**TWO_OVER_PI_SCALE * 2 / PI, F64, 22)
+    parts += [
+        _definition("ERF_LIMIT", "From here on, erf(x) rounds to 1", erf_limits),
+        _definition("LN2", "ln(2)", _for_each_type(ln2)),
+        _definition(
+            "SPLIT_LN2",
+            "ln(2), whose first piece has so few bits that its product with any exponent is exact",
+            _for_each_type(split_ln2),
+        ),
+        _definition("HALF_PI", "pi / 2, in as many f64 as an angle of each type needs", _for_each_type(half_pi)),
+        _definition(
+            "TWO_OVER_PI_SCALE",
+            "Without this factor, the last pieces of 2 / pi would be too small for an f64",
+            f"2**{TWO_OVER_PI_SCALE}",
+        ),
+        _definition("TWO_OVER_PI", "TWO_OVER_PI_SCALE * 2 / pi, in f64", _list(two_over_pi)),
+    ]
+    return "".join(parts)
+
+
+if __name__ == "__main__":
+    OUTPUT.write_text(source())
