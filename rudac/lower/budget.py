@@ -9,26 +9,39 @@ from contextlib import contextmanager
 
 from rudac.errors import CompileError, Location
 
-FUNCTION_SIZE, MODULE_SIZE = 80_000, 240_000
-#: What these count for, besides the instructions in them.
-BRANCH, LOOP, MASKED_ACCESS, KERNEL = 10, 20, 30, 100
-#: A gather, a scatter or an integer division, which LLVM writes out for each lane.
+#: The limits on one function, and on one target's part of a module.
+FUNCTION_SIZE = 80_000
+MODULE_SIZE = 240_000
+
+#: What each of these is charged, besides the instructions in it.
+BRANCH = 10
+LOOP = 20
+MASKED_ACCESS = 30
+KERNEL = 100
+#: The charge for a gather, a scatter or an integer division, which LLVM writes out for each lane.
 BY_LANE = 100
-#: A kernel that equals an earlier one is only written out again, which is so many times as fast as compiling it.
+
+#: A kernel that equals an earlier one is written but not compiled, so its size is divided by this.
 REPEAT_DISCOUNT = 16
-#: Much of what distributing a tile kernel computes is folded or shared. Past so many times the limit, it gives up.
+#: Distributing a tile kernel folds or shares many of the ops that it makes. It gives up once it has made so many times
+#: the limit.
 APPLIED_FOR_EACH_KEPT = 3
 
 
 def scaled(limit: int) -> int:
+    """A limit, times the factor that the user has set."""
     setting = os.environ.get("RUDAC_CODE_LIMIT") or "1"
-    if not setting.isdecimal() or not int(setting):
+    if not setting.isdecimal() or int(setting) == 0:
         raise CompileError(f"RUDAC_CODE_LIMIT must be a positive integer, not {setting!r}")
     return limit * int(setting)
 
 
 class TooLarge(Exception):
-    """Its argument is the limit. `refusing` turns it into an error that says what has passed it."""
+    """Some code has passed a limit. `refusing` turns this into an error that says which code."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
+        self.limit = limit
 
 
 @contextmanager
@@ -37,4 +50,4 @@ def refusing(what: str, location: Location | None = None) -> Iterator[None]:
         yield
     except TooLarge as error:
         remedy = "unroll less, loop with range(), or split it; RUDAC_CODE_LIMIT=2 doubles the limit"
-        raise CompileError(f"{what} comes to more than {error.args[0]:,} instructions", remedy, location) from None
+        raise CompileError(f"{what} comes to more than {error.limit:,} instructions", remedy, location) from None

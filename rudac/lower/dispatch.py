@@ -1,77 +1,115 @@
-"""What a launch passes to its kernel: a binding for each buffer, a control block, and scalars as 32-bit words."""
+"""The calling convention between host code and a kernel.
 
+A launch passes a binding for each buffer that its kernel uses, and each scalar as one or two 32-bit words. A last
+binding, the control block, has what threads use to coordinate, and the words that are too many for IREE's constants.
+"""
+
+import math
 from collections.abc import Callable
 from itertools import count
+from typing import NamedTuple
 
 from rudac.errors import CompileError
-from rudac.ir.core import INDEX, Op, Value
+from rudac.ir.accessors import Launch
+from rudac.ir.core import INDEX, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
+from rudac.ir.effects import can_fault
 from rudac.lower.mlir.code import Code, Register
 from rudac.lower.mlir.syntax import commas
-from rudac.lower.passes.checks import can_fault
 from rudac.targets.machine import Machine
 
-#: The words that IREE passes as constants, and the buffers that it binds besides the control block.
-_LIMITS = {"cpu": (64, 31), "vulkan": (32, 15), "metal": (32, 15), "cuda": (64, 15), "hip": (64, 15)}
-
+WORD_BYTES = 4
 #: On a GPU, cubes are laid out in rows of this many, which is the least that Vulkan allows along an axis.
 GRID_ROW = 65535
 
-#: A control block opens with a cache line of its own, and any words that have spilled follow.
+#: A control block opens with a header of so many words, which is a cache line. Any words that have spilled follow.
+#: On a GPU, launches take turns with one block, whose first word is the call's fault word.
 CONTROL_WORDS = 16
-#: On the CPU, that line has the count of cubes that workers have taken, in two words, and then the distance in bytes
-#: back to the call's fault word. On a GPU, launches take turns with one block, which opens with the fault word itself.
-COUNTER, FAULT_DISTANCE = 0, 2
+#: On the CPU, the header's first two words count the cubes that workers have taken.
+COUNTER = 0
+#: The word after those has the distance in bytes back to the call's fault word.
+FAULT_DISTANCE = 2
+
 #: What the fault word holds until a thread lowers it to the number of a site.
 NO_FAULT = 2**31 - 1
 
 
-class Interface:
-    """If the words are too many for IREE's constants, the launch `spills`: they all go in the control block."""
+class KernelSymbol(NamedTuple):
+    """Where a kernel is in its module: IREE's executable, the variant for one target, and the exported function."""
 
-    def __init__(self, launch: Op, machine: Machine) -> None:
-        max_words, max_buffers = _LIMITS[machine.driver]
-        captures = launch.regions[0].captures()
-        self.buffers = [value for value in captures if value.type.memory]
+    executable: str
+    variant: str
+    export: str
+
+    def __str__(self) -> str:
+        return f"@{self.executable}::@{self.variant}::@{self.export}"
+
+
+class Interface:
+    """The arguments of one launch. Host code calls `pack`, and the kernel `unpack`."""
+
+    def __init__(self, launch: Launch, machine: Machine) -> None:
+        captures = launch.body.captures()
+        #: Stands for the count of cubes, which every kernel gets.
         self.cubes = Value(INDEX)
         self.scalars = [self.cubes, *(value for value in captures if not value.type.memory)]
-        if len(self.buffers) > max_buffers:
+        self.buffers = [value for value in captures if value.type.memory]
+        if len(self.buffers) > machine.limits.tensors:
             raise CompileError(
-                f"'{launch.attrs['name']}' uses {len(self.buffers)} tensors, and a kernel can use {max_buffers}",
+                f"'{launch.name}' uses {len(self.buffers)} tensors, and a kernel can use {machine.limits.tensors}",
                 "stack tensors of one type, or split the kernel",
-                launch.location,
+                launch.op.location,
             )
-        words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
-        self.spills = words > max_words
-        self.can_fault = can_fault(launch.regions[0])
+        self._words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
+        #: Whether the words are too many for IREE's constants. They then all go in the control block.
+        self.spills = self._words > machine.limits.constant_words
+        self.can_fault = can_fault(launch.body)
         self.has_control = self.spills or self.can_fault or not machine.is_gpu
-        self.control_bytes = 4 * CONTROL_WORDS * (1 + (-(-words // CONTROL_WORDS) if self.spills else 0))
-        self.bindings = len(self.buffers) + self.has_control
-        bindings = commas(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
-        self.layout = f"#hal.pipeline.layout<constants = {0 if self.spills else words}, bindings = [{bindings}]>"
+        #: The number of bindings.
+        self.bindings = len(self.buffers) + (1 if self.has_control else 0)
 
-    def pack(self, register_of: Callable[[Value], Register]) -> list[Register]:
-        words = []
-        for register in map(register_of, self.scalars):
-            if register.dtype.bits == 64:
-                words += [register.bitcast(U64).resize(U32), (register.bitcast(U64) >> 32).resize(U32)]
-            else:
-                words.append(register.resize(U32) if register.dtype is BOOL else register.bitcast(U32))
-        return words
+    @property
+    def control_bytes(self) -> int:
+        """The size of the control block, which is a multiple of its header's."""
+        spilled_lines = math.ceil(self._words / CONTROL_WORDS) if self.spills else 0
+        return (1 + spilled_lines) * CONTROL_WORDS * WORD_BYTES
+
+    @property
+    def layout(self) -> str:
+        """IREE's attribute for the interface."""
+        constants = 0 if self.spills else self._words
+        bindings = commas(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
+        return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
 
     def binding(self, number: int) -> str:
+        """The instruction that gives a kernel one of its buffers, but for the result's type."""
         return f"hal.interface.binding.subspan layout({self.layout}) binding({number})"
 
-    def unpack(self, code: Code, spilled: Callable[[int], Register]) -> dict[Value, Register]:
-        """`spilled` reads a word of the control block."""
+    def pack(self, register_of: Callable[[Value], Register]) -> list[Register]:
+        """The scalars as words, with the low half of a wide one first."""
+        words = []
+        for value in self.scalars:
+            register = register_of(value)
+            if register.dtype.bits == 64:
+                words.append(register.bitcast(U64).resize(U32))
+                words.append((register.bitcast(U64) >> 32).resize(U32))
+            elif register.dtype is BOOL:
+                words.append(register.resize(U32))
+            else:
+                words.append(register.bitcast(U32))
+        return words
 
-        def constant(number: int) -> Register:
+    def unpack(self, code: Code, read_control_word: Callable[[int], Register]) -> dict[Value, Register]:
+        """The register of each scalar, in a kernel."""
+
+        def read_constant(number: int) -> Register:
             return code.value(f"hal.interface.constant.load layout({self.layout}) ordinal({number}) : i32", U32)
 
-        registers, words = {}, map(spilled, count(CONTROL_WORDS)) if self.spills else map(constant, count())
+        words = map(read_control_word, count(CONTROL_WORDS)) if self.spills else map(read_constant, count())
+        registers = {}
         for value in self.scalars:
             bits = next(words)
             if value.dtype.bits == 64:
-                bits = bits.resize(U64) | next(words).resize(U64) << 32
+                bits = bits.resize(U64) | (next(words).resize(U64) << 32)
             registers[value] = bits.differs(0) if value.dtype is BOOL else bits.bitcast(accumulator(value.dtype))
         return registers

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import F64
+from rudac.ir.ops import DIVISIONS
 
 
 class Unsupported(NamedTuple):
@@ -22,6 +23,6 @@ def unsupported_on_host(op: Op) -> Unsupported | None:
             return Unsupported(str(value.dtype), "use a type of 32 or 64 bits")
     if op.name == "mul_hi" or (op.name == "fma" and op.result.dtype is F64):
         return Unsupported(f"{op.name} on {op.result.dtype}", "compute this in a kernel")
-    if op.name in ("floordiv", "mod") and op.result.dtype.is_float:
+    if op.name in DIVISIONS and op.result.dtype.is_float:
         return Unsupported("// or % on floats", "use integers, or compute this in a kernel")
     return None

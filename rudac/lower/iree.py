@@ -10,15 +10,18 @@ from subprocess import PIPE, Popen
 
 from rudac.errors import CompileError
 
-#: The module has no tensors, so the phases up to "stream" would only take time. It is still verified as it is parsed.
 _FLAGS = (
+    # The module has no tensors, so the phases before this one would only take time.
     "--compile-from=stream",
+    # It is still verified once, as it is parsed.
     "--verify=false",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
 )
 
+#: The files with each kind of target's assembly, among those that the compiler can dump.
+_ASSEMBLY_FILES = ("*.s", "*.ptx", "*.spirv.mlir", "*.rocmasm", "*.metal")
 
 #: A CPU's kernels compile side by side unless they are linked, but each then needs a run of the linker. That pays
 #: from about so many characters of MLIR for each launch.
@@ -26,34 +29,41 @@ _LARGE_KERNEL = 100_000
 
 
 def flags_for(drivers: Sequence[str], kernel_size: int = 0) -> tuple[str, ...]:
-    """Linking leaves each executable with one target, and IREE refuses to load a module unless all have the device's.
-
-    It also refuses SPIR-V that preserves infinities.
-    """
-    apart = len(drivers) > 1 or "vulkan" in drivers or ("cpu" in drivers and kernel_size > _LARGE_KERNEL)
-    return ("--iree-hal-link-executables=false",) if apart else ()
+    """The flags for a module with these targets, and `kernel_size` characters of MLIR for each launch."""
+    keeps_kernels_apart = (
+        # Linking leaves each executable with one target, and IREE loads a module only if all have the device's.
+        len(drivers) > 1
+        # The linker refuses SPIR-V that preserves infinities.
+        or "vulkan" in drivers
+        or ("cpu" in drivers and kernel_size > _LARGE_KERNEL)
+    )
+    return ("--iree-hal-link-executables=false",) if keeps_kernels_apart else ()
 
 
 def _tool() -> str:
     # Importing the package would load the whole compiler into this process.
     package = importlib.util.find_spec("iree.compiler")
-    for folder in package.submodule_search_locations or () if package else ():
+    folders = package.submodule_search_locations if package else None
+    for folder in folders or ():
         if tool := shutil.which("iree-compile", path=Path(folder, "_mlir_libs")):
             return tool
     raise CompileError("IREE's compiler is not installed", "install iree-base-compiler, or rd.load a saved artifact")
 
 
 def _failure(status: int, report: str) -> CompileError:
-    cause = next((number.name for number in signal.Signals if number == -status), f"status {status}")
+    signals = {-number: number.name for number in signal.Signals}
+    cause = signals.get(status, f"status {status}")
     remedy = (
         "it may have run out of memory; unroll less, or use smaller tiles"
         if cause == "SIGKILL"
         else 'this is a bug in rudac or in IREE, so please report it; device="interpret" needs no compiler'
     )
-    return CompileError(f"IREE's compiler failed with {cause}" + f":\n{report}" * bool(report), remedy)
+    problem = f"IREE's compiler failed with {cause}"
+    return CompileError(f"{problem}:\n{report}" if report else problem, remedy)
 
 
 def compile_module(mlir: str, *flags: str) -> bytes:
+    """The contents of a `.vmfb`."""
     try:
         compiler = Popen([_tool(), "-", *_FLAGS, *flags], stdin=PIPE, stdout=PIPE, stderr=PIPE)
     except OSError as error:
@@ -73,12 +83,7 @@ def compile_module(mlir: str, *flags: str) -> bytes:
 def assembly(mlir: str, *flags: str) -> str:
     """A CPU's assembly, PTX, AMD's assembly, Metal's source, or SPIR-V in MLIR's notation."""
     with tempfile.TemporaryDirectory() as folder:
-        compile_module(
-            mlir, *flags, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
-        )
-        paths = (
-            path
-            for pattern in ("*.s", "*.ptx", "*.spirv.mlir", "*.rocmasm", "*.metal")
-            for path in sorted(Path(folder).glob(pattern))
-        )
+        dumps = [f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries")]
+        compile_module(mlir, *flags, *dumps)
+        paths = [path for pattern in _ASSEMBLY_FILES for path in sorted(Path(folder).glob(pattern))]
         return "".join(path.read_text() for path in paths)

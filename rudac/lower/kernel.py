@@ -1,4 +1,4 @@
-"""What the kernels of every device share: each thread notes the first site at which it has faulted."""
+"""What the kernels of every device share: each thread notes the lowest-numbered site at which it has faulted."""
 
 from collections.abc import Callable
 
@@ -16,9 +16,10 @@ class KernelEmitter(Emitter):
     local_space = ""
 
     def watch_for_faults(self) -> None:
-        """This has to come before any loop or branch."""
+        """Make the variable that holds the site. This has to come before any loop or branch."""
         self._fault_type = f"memref<1xi32{self.local_space}>"
-        self._fault = f"{self.code.handle(f'memref.alloca() : {self._fault_type}')}[{self.code.to_index(0)}]"
+        memref = self.code.handle(f"memref.alloca() : {self._fault_type}")
+        self._fault = f"{memref}[{self.code.to_index(0)}]"
         self._set_fault(self.code.constant(NO_FAULT, U32))
 
     def _get_fault(self) -> Register:
@@ -29,12 +30,14 @@ class KernelEmitter(Emitter):
 
     def note_fault(self, op: Op, faulty: Register | None = None) -> None:
         """Note the op's site, if it has one: where `faulty` holds, or with no flag, for certain."""
-        if "site" in op.attrs:
-            least = (before := self._get_fault()).apply("arith.minui", op.attrs["site"])
-            self._set_fault(least if faulty is None else select(faulty, least, before))
+        if "site" not in op.attrs:
+            return
+        before = self._get_fault()
+        least = before.apply("arith.minui", op.attrs["site"])
+        self._set_fault(least if faulty is None else select(faulty, least, before))
 
     def report_fault(self, lower_word: Callable[[Register], object]) -> None:
-        """`lower_word` takes the atomic minimum of the call's fault word and a site."""
+        """End the thread's watch. `lower_word` takes the atomic minimum of the call's fault word and a site."""
         site = self._get_fault()
         with self.code.when(site.differs(NO_FAULT)):
             lower_word(site)

@@ -5,151 +5,174 @@ fault word. On the CPU, the control block of each launch in the open batch follo
 the second buffer as their control block, and its fault word is copied to the first when the call ends.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from rudac.ir.dtypes import I32, I64, DType
-from rudac.lower.dispatch import CONTROL_WORDS, COUNTER, FAULT_DISTANCE, NO_FAULT, Interface
-from rudac.lower.host.hal import BUFFER, COMMANDS, Hal
-from rudac.lower.host.virtual_machine import HostCode
-from rudac.lower.mlir.code import Code, Register, select
-from rudac.lower.mlir.syntax import commas
+from rudac.lower.dispatch import CONTROL_WORDS, COUNTER, FAULT_DISTANCE, NO_FAULT, WORD_BYTES, Interface, KernelSymbol
+from rudac.lower.host.functions import NEVER_INLINE
+from rudac.lower.host.hal import BUFFER, COMMAND_BUFFER, Hal, Memory, tensor_bytes, tensor_memory
+from rudac.lower.host.virtual_machine import Cell, HostCode
+from rudac.lower.mlir.code import Code, Register, declared, types_of
+from rudac.lower.mlir.syntax import braces, commas
 from rudac.targets.machine import Machine
 
+MAX_COMMANDS = 64
 #: A batch holds on to its tensors, so it also ends before so many bytes have been allocated.
-MAX_COMMANDS, MAX_BYTES = 64, 1 << 20
+MAX_BYTES = 1 << 20
 
-_ON_HOST, _ON_DEVICE = "@__host_words", "@__device_words"
-#: The open batch: its commands, how many they are, and the bytes that have been allocated meanwhile.
-_CELLS = COMMANDS, "i64", "i64"
-
-
-class Cell:
-    """A variable, as a list of one item. IREE loses a global's stores in a branch."""
-
-    def __init__(self, code: Code, type: str, name: str | None = None) -> None:
-        self._code, self.type = code, f"!util.list<{type}>"
-        self.name = name or code.handle(f"util.list.create : {self.type}")
-        if name is None:
-            code.emit(f"util.list.resize {self.name}, {code.to_index(1)} : {self.type}")
-
-    def get(self) -> Register:
-        return self._code.value(f"util.list.get {self.name}[{self._code.to_index(0)}] : {self.type}", I64)
-
-    def set(self, value: object) -> None:
-        self._code.emit(f"util.list.set {self.name}[{self._code.to_index(0)}], {value} : {self.type}")
+_HOST_WORDS = "@__host_words"
+_DEVICE_WORDS = "@__device_words"
+_ADVANCE = "@__advance"
+_HEADER_BYTES = CONTROL_WORDS * WORD_BYTES
 
 
-def largest_control_block(interfaces: Sequence[Interface]) -> int:
-    return max((interface.control_bytes for interface in interfaces), default=4 * CONTROL_WORDS)
+class _OpenBatch(NamedTuple):
+    commands: Cell
+    #: The number of commands.
+    length: Cell
+    #: The bytes that have been allocated since it was opened.
+    allocated: Cell
+
+    @property
+    def lists(self) -> list[Register]:
+        return [cell.list for cell in self]
 
 
-def declarations(machines: Sequence[Machine], interfaces: Sequence[Interface]) -> list[str]:
-    """The module's two buffers, and the function that its calls share."""
-    control_bytes = largest_control_block(interfaces)
-    start, on_gpu = HostCode(), any(machine.is_gpu for machine in machines)
-    sizes = {_ON_HOST: 4 * CONTROL_WORDS + MAX_COMMANDS * control_bytes} | (
-        {_ON_DEVICE: control_bytes} if on_gpu else {}
-    )
-    for name, size in sizes.items():
-        buffer = Hal(start).allocate(start.integer(size), on_device=name == _ON_DEVICE, on_host=name == _ON_HOST)
-        start.emit(f"util.global.store {buffer}, {name} : {BUFFER}")
-    return [
-        *(f"util.global private {name} : {BUFFER}" for name in sizes),
-        f"util.initializer {{\n{start}\nutil.return\n}}",
-        _advance(),
-    ]
+def _batch_cells(code: Code, make: Callable[[Code, DType], Cell]) -> _OpenBatch:
+    return _OpenBatch(make(code, COMMAND_BUFFER), make(code, I64), make(code, I64))
 
 
-def _advance() -> str:
+def _largest_control_block(interfaces: Collection[Interface]) -> int:
+    return max((interface.control_bytes for interface in interfaces), default=_HEADER_BYTES)
+
+
+def declarations(machines: Sequence[Machine], interfaces: Collection[Interface]) -> list[str]:
+    """The module's buffers, the initialiser that allocates them, and the function that its entry points share."""
+    code = HostCode()
+
+    def declare(name: str, size: int, memory: Memory) -> str:
+        buffer = Hal(code).allocate(code.integer(size), memory)
+        code.emit(f"util.global.store {buffer}, {name} : {BUFFER}")
+        return f"util.global private {name} : {BUFFER}"
+
+    control_bytes = _largest_control_block(interfaces)
+    buffers = [declare(_HOST_WORDS, _HEADER_BYTES + MAX_COMMANDS * control_bytes, Memory.HOST)]
+    if any(machine.is_gpu for machine in machines):
+        buffers.append(declare(_DEVICE_WORDS, control_bytes, Memory.DEVICE))
+    return [*buffers, braces("util.initializer", str(code), "util.return"), _advance_function()]
+
+
+def _advance_function() -> str:
     """The function that counts more commands and bytes, and runs the batch once it is full.
 
     Tensors that only the batch still holds are thus freed before a large one is allocated.
     """
     code = HostCode()
-    hal, more_commands, more_bytes = Hal(code), code.fresh(I64), code.fresh(I64)
-    commands, count, held = cells = [Cell(code, type, code.fresh(I64).name) for type in _CELLS]
-    count.set(counted := count.get() + more_commands)
-    held.set(total := held.get() + more_bytes)
-    with code.when((counted >= MAX_COMMANDS) | ((total >= MAX_BYTES) & (more_bytes > 0) & (counted > 0))):
-        hal.submit(commands.get())
-        commands.set(hal.open_commands())
-        count.set(code.integer(0))
-        held.set(more_bytes)
-    parameters = commas(
-        [*(f"{cell.name}: {cell.type}" for cell in cells), f"{more_commands}: i64", f"{more_bytes}: i64"]
-    )
-    header = f"util.func private @__advance({parameters}) attributes {{inlining_policy = #util.inline.never}}"
-    return f"{header} {{\n{code}\nutil.return\n}}"
+    hal = Hal(code)
+    batch = _batch_cells(code, Cell.declare)
+    more_commands, more_bytes = code.fresh(I64), code.fresh(I64)
+    length = batch.length.get() + more_commands
+    batch.length.set(length)
+    allocated = batch.allocated.get() + more_bytes
+    batch.allocated.set(allocated)
+    is_long = length >= MAX_COMMANDS
+    holds_too_much = (allocated >= MAX_BYTES) & (more_bytes > 0) & (length > 0)
+    with code.when(is_long | holds_too_much):
+        hal.submit(batch.commands.get())
+        batch.commands.set(hal.new_command_buffer())
+        batch.length.set(code.integer(0))
+        batch.allocated.set(more_bytes)
+    parameters = declared([*batch.lists, more_commands, more_bytes])
+    return braces(f"util.func private {_ADVANCE}({parameters}) attributes {{{NEVER_INLINE}}}", str(code), "util.return")
 
 
 class Batches:
-    """The open batch of one call, whose launches have the given interfaces."""
+    """Records the commands of one call, whose launches have the given interfaces."""
 
-    def __init__(self, code: Code, hal: Hal, machine: Machine, interfaces: Sequence[Interface]) -> None:
-        self._code, self._hal, self._is_gpu = code, hal, machine.is_gpu
+    def __init__(self, code: Code, hal: Hal, machine: Machine, interfaces: Collection[Interface]) -> None:
+        self._code = code
+        self._hal = hal
+        self._machine = machine
         self._can_fault = any(interface.can_fault for interface in interfaces)
-        self._stride = largest_control_block(interfaces)
-        self._host_words = code.handle(f"util.global.load {_ON_HOST} : {BUFFER}")
-        self._control = code.handle(f"util.global.load {_ON_DEVICE} : {BUFFER}") if self._is_gpu else self._host_words
-        self._commands, self._count, self._bytes = (Cell(code, type) for type in _CELLS)
-        self._commands.set(hal.open_commands())
-        self._count.set(code.integer(0))
-        self._bytes.set(code.integer(0))
-        if self._can_fault and self._is_gpu:
-            hal.update(self._commands.get(), self._control, 0, [code.constant(NO_FAULT, I32)])
-        elif self._can_fault:
-            hal.store(self._host_words, 0, code.constant(NO_FAULT, I32))
+        self._control_stride = _largest_control_block(interfaces)
+        self._host_words = self._load_global(_HOST_WORDS)
+        #: The buffer that the control blocks are in.
+        self._control = self._load_global(_DEVICE_WORDS) if machine.is_gpu else self._host_words
+        self._batch = _batch_cells(code, Cell.create)
+        self._batch.commands.set(hal.new_command_buffer())
+        self._batch.length.set(code.integer(0))
+        self._batch.allocated.set(code.integer(0))
+        if self._can_fault:
+            self._reset_fault_word()
+
+    def _load_global(self, name: str) -> Register:
+        return self._code.value(f"util.global.load {name} : {BUFFER}", BUFFER)
+
+    def _reset_fault_word(self) -> None:
+        no_fault = self._code.constant(NO_FAULT, I32)
+        if self._machine.is_gpu:
+            self._hal.update(self._batch.commands.get(), self._control, 0, [no_fault])
+        else:
+            self._hal.store_word(self._host_words, 0, no_fault)
 
     def _advance(self, commands: int = 0, size: int | Register = 0) -> None:
-        cells = self._commands, self._count, self._bytes
-        operands = commas([*(cell.name for cell in cells), self._code.integer(commands), self._code.integer(size)])
-        self._code.emit(f"util.call @__advance({operands}) : ({commas([cell.type for cell in cells])}, i64, i64) -> ()")
+        arguments = [*self._batch.lists, self._code.integer(commands), self._code.integer(size)]
+        self._code.emit(f"util.call {_ADVANCE}({commas(arguments)}) : ({types_of(arguments)}) -> ()")
 
-    def allocate(self, count: Register, dtype: DType) -> str:
-        self._advance(size=(size := tensor_bytes(count, dtype)))
-        return self._hal.allocate(size, on_device=True, on_host=not self._is_gpu)
+    def allocate(self, count: Register, dtype: DType) -> Register:
+        """A buffer for so many elements."""
+        size = tensor_bytes(count, dtype)
+        self._advance(size=size)
+        return self._hal.allocate(size, tensor_memory(self._machine))
 
-    def clear(self, buffer: str, size: Register) -> None:
+    def clear(self, buffer: Register, size: Register) -> None:
         with self._code.when(size > 0):
-            self._hal.clear(self._commands.get(), buffer, size)
+            self._hal.clear(self._batch.commands.get(), buffer, size)
             self._advance(commands=1)
 
-    def _control_block(self, interface: Interface, spilled: list[Register]) -> str:
-        """Fill in a launch's control block, and return its binding."""
-        code, hal = self._code, self._hal
-        if self._is_gpu:
-            if spilled:
-                hal.update(self._commands.get(), self._control, 4 * CONTROL_WORDS, spilled)
-            return hal.span(self._control, 0, interface.control_bytes)
-        start, zero = self._count.get() * self._stride + 4 * CONTROL_WORDS, code.constant(0, I32)
-        words = {COUNTER: zero, COUNTER + 1: zero, **dict(enumerate(spilled, CONTROL_WORDS))}
+    def dispatch(
+        self,
+        kernel: KernelSymbol,
+        interface: Interface,
+        workgroups: list[Register],
+        words: list[Register],
+        buffers: list[Register],
+    ) -> None:
+        constants = [] if interface.spills else words
+        spilled = words if interface.spills else []
+        bindings = [self._hal.whole(buffer) for buffer in buffers]
+        if not self._machine.is_gpu:
+            bindings.append(self._cpu_control_block(interface, spilled))
+        elif interface.has_control:
+            bindings.append(self._gpu_control_block(interface, spilled))
+        self._hal.dispatch(self._batch.commands.get(), kernel, workgroups, constants, bindings)
+        self._advance(commands=1)
+
+    def _cpu_control_block(self, interface: Interface, spilled: list[Register]) -> str:
+        """Fill in the block that belongs to the launch's place in the batch, and return its binding."""
+        start = self._batch.length.get() * self._control_stride + _HEADER_BYTES
+        zero = self._code.constant(0, I32)
+        words = {COUNTER: zero, COUNTER + 1: zero}
+        words.update(enumerate(spilled, CONTROL_WORDS))
         if interface.can_fault:
             words[FAULT_DISTANCE] = start.resize(I32)
         for position, word in words.items():
-            hal.store(self._control, start + 4 * position, word)
-        return hal.span(self._control, start, interface.control_bytes)
+            self._hal.store_word(self._control, start + WORD_BYTES * position, word)
+        return self._hal.span(self._control, start, interface.control_bytes)
 
-    def dispatch(
-        self, kernel: str, interface: Interface, grid: list[Register], words: list[Register], buffers: list[str]
-    ) -> None:
-        constants, spilled = ([], words) if interface.spills else (words, [])
-        bindings = [self._hal.whole(buffer) for buffer in buffers]
-        if interface.has_control:
-            bindings.append(self._control_block(interface, spilled))
-        self._hal.dispatch(self._commands.get(), kernel, grid, constants, bindings)
-        self._advance(commands=1)
+    def _gpu_control_block(self, interface: Interface, spilled: list[Register]) -> str:
+        if spilled:
+            self._hal.update(self._batch.commands.get(), self._control, _HEADER_BYTES, spilled)
+        return self._hal.span(self._control, 0, interface.control_bytes)
 
     def finish(self) -> Register | None:
         """Run what is left. Returns the fault word, if a kernel can fault."""
-        if self._can_fault and self._is_gpu:
-            self._hal.copy(self._commands.get(), self._control, self._host_words, 4)
-            self._hal.submit(self._commands.get())
+        commands = self._batch.commands
+        if self._can_fault and self._machine.is_gpu:
+            self._hal.copy(commands.get(), self._control, self._host_words, WORD_BYTES)
+            self._hal.submit(commands.get())
         else:
-            with self._code.when(self._count.get() > 0):
-                self._hal.submit(self._commands.get())
-        return self._hal.load(self._host_words, 0) if self._can_fault else None
-
-
-def tensor_bytes(count: Register, dtype: DType) -> Register:
-    """IREE cannot bind an empty buffer."""
-    return select(count > 0, count, 1) * dtype.itemsize
+            with self._code.when(self._batch.length.get() > 0):
+                self._hal.submit(commands.get())
+        return self._hal.load_word(self._host_words, 0) if self._can_fault else None

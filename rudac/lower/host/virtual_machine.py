@@ -1,30 +1,22 @@
-"""Scalar code for IREE's virtual machine, which gets much wrong that a kernel gets right."""
+"""Workarounds for IREE's virtual machine (the VM), which gets much wrong that a kernel gets right.
 
-from collections.abc import Callable, Iterator, Sequence
+They are for its arithmetic, its control flow and its variables. `host_limits` has what it cannot do at all.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple, Self
 
-from rudac.errors import CompileError
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, UNSIGNED, DType
+from rudac.ir.ops import DIVISIONS, TRANSCENDENTALS
 from rudac.lower.host.hal import BUFFER
-from rudac.lower.host_limits import unsupported_on_host
 from rudac.lower.mlir.arithmetic import compute
-from rudac.lower.mlir.code import Code, Register, select
-from rudac.lower.mlir.syntax import commas, type_name
+from rudac.lower.mlir.code import Arm, Code, Register, declared, initialised, select, types_of
+from rudac.lower.mlir.syntax import commas, opaque_type, type_name
 
-HANDLE = DType(BUFFER, "p", 64)
-_IN_F64 = ("exp", "exp2", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "fma")
-
-
-what_it_lacks = unsupported_on_host  # TEMPORARY
-
-
-def refuse_what_it_lacks(op: Op) -> None:
-    if lack := what_it_lacks(op):
-        problem, remedy = lack
-        raise CompileError(f"a program's sizes, checks and control flow cannot use {problem}", remedy, op.location)
+# Arithmetic
 
 
 def _opaque(x: Register) -> Register:
@@ -33,58 +25,79 @@ def _opaque(x: Register) -> Register:
 
 
 def _convert(x: Register, name: str, dtype: DType) -> Register:
-    """A conversion that the machine has, but that IREE makes from no `arith` op."""
-    return x.code.value(f"vm.{name} {x} : {x.type} -> {type_name(dtype)}", dtype)
+    """A conversion that the VM has, but that IREE makes from no `arith` op."""
+    return x.code.operation(name, [x], f"{x.type} -> {type_name(dtype)}", dtype)
+
+
+def _integer_to_float(x: Register, dtype: DType) -> Register:
+    """The VM converts only 64-bit integers reliably."""
+    if x.dtype is U64:
+        return _opaque(x).convert("arith.uitofp", dtype)
+    return _opaque(x.resize(I64)).convert("arith.sitofp", dtype)
+
+
+def _f64_to_integer(x: Register, dtype: DType) -> Register:
+    """Truncate and saturate. The VM's own conversion rounds to the nearest, and stops at 2**63."""
+    low, high = float(dtype.min), float(dtype.max + 1)
+    top_bit = 2.0**63
+    magnitude = select((x > low) & (x < high), abs(x), 0).apply("math.floor")
+    low_bits = _convert(select(magnitude >= top_bit, magnitude - top_bit, magnitude), "vm.cast.f64.si64", I64)
+    inside = select(magnitude >= top_bit, low_bits ^ I64.min, select(x < 0, -low_bits, low_bits)).resize(dtype)
+    return select(x >= high, dtype.max, select(x <= low, dtype.min, inside))
 
 
 def _cast(x: Register, dtype: DType) -> Register:
-    """To or from a float. The machine is reliable only with 64-bit integers."""
+    """To or from a float."""
     if not x.dtype.is_float:
-        wide = _opaque(x.resize(U64 if x.dtype is U64 else I64))
-        return wide.convert(f"arith.{wide.dtype.kind.replace('i', 's')}itofp", dtype)
-    x = _convert(x, "ext.f32.f64", F64) if x.dtype is F32 else x
-    if dtype.is_float:
-        return _convert(x, "trunc.f64.f32", F32) if dtype is F32 else x
-    # The machine's own conversion rounds to the nearest, and stops at 2**63.
-    low, high, half = float(dtype.min), float(dtype.max + 1), 2.0**63
-    size = select((x > low) & (x < high), abs(x), 0).apply("math.floor")
-    whole = _convert(select(size >= half, size - half, size), "cast.f64.si64", I64)
-    whole = select(size >= half, whole ^ I64.min, select(x < 0, -whole, whole)).resize(dtype)
-    return select(x >= high, dtype.max, select(x <= low, dtype.min, whole))
+        return _integer_to_float(x, dtype)
+    if x.dtype is F32:
+        x = _convert(x, "vm.ext.f32.f64", F64)
+    if not dtype.is_float:
+        return _f64_to_integer(x, dtype)
+    return _convert(x, "vm.trunc.f64.f32", F32) if dtype is F32 else x
 
 
 def compute_on_host(op: Op, operands: list[Register]) -> Register:
-    """An element-wise op, kept from IREE's wrong simplifications."""
-    if op.name in ("floordiv", "mod"):
+    """Emit an element-wise op."""
+    if op.name in DIVISIONS:
         # IREE simplifies x * n / n to x, although the product may wrap.
-        return compute(op, [_opaque(operands[0]), operands[1]])
+        dividend, divisor = operands
+        return compute(op, [_opaque(dividend), divisor])
     if not any(value.dtype.is_float for value in (*op.args, op.result)):
         return compute(op, operands)
-    # IREE simplifies the machine's floats as if they were integers: x != x to false, and x * 0 to 0.
-    operands, dtype = [_opaque(x) if x.dtype.is_float else x for x in operands], op.result.dtype
+    # IREE simplifies the VM's floats as if they were integers: x != x to false, and x * 0 to 0.
+    operands = [_opaque(x) if x.dtype.is_float else x for x in operands]
+    dtype = op.result.dtype
     if op.name == "cast" and dtype is not BOOL:
         return _cast(operands[0], dtype)
-    if op.name in _IN_F64:
-        # The kernels' maths needs tables and a true multiply-add, so the host calls the C library's.
+    if op.name in TRANSCENDENTALS or op.name == "fma":
+        # The kernels' maths needs tables and a true multiply-add, so the host calls the C library's, in f64.
         first, *others = (_cast(x, F64) for x in operands)
         return _cast(first.apply(f"vm.{op.name}.f64", *others), dtype)
     return compute(op, operands)
 
 
-def _to_word(x: Register) -> Register:
-    if x.dtype is HANDLE:
+# Control flow
+
+
+def _to_carried(x: Register) -> Register:
+    """A value as a loop or a branch carries it."""
+    if x.dtype is BUFFER:
         return x
-    return _opaque((x.bitcast(UNSIGNED[x.dtype.bits]) if x.dtype.is_float else x).resize(I64))
+    bits = x.bitcast(UNSIGNED[x.dtype.bits]) if x.dtype.is_float else x
+    return _opaque(bits.resize(I64))
 
 
-def _from_word(word: Register, dtype: DType) -> Register:
-    if dtype in (BOOL, HANDLE):
-        return word.differs(0) if dtype is BOOL else word
-    return word.resize(UNSIGNED[dtype.bits]).bitcast(dtype)
+def _from_carried(carried: Register, dtype: DType) -> Register:
+    if dtype is BUFFER:
+        return carried
+    if dtype is BOOL:
+        return carried.differs(0)
+    return carried.resize(UNSIGNED[dtype.bits]).bitcast(dtype)
 
 
 class HostCode(Code):
-    """Loops and branches carry only i64 and buffers. IREE's jumps corrupt an f64, and values of mixed widths."""
+    """Loops and branches carry only i64 and buffers. The VM's jumps corrupt an f64, and values of mixed widths."""
 
     nests_long_blocks = False
     #: IREE follows every buffer through every block.
@@ -105,30 +118,61 @@ class HostCode(Code):
 
     @contextmanager
     def while_loop(self, state: list[Register]) -> Iterator[None]:
-        dtypes, words = [x.dtype for x in state], [*map(_to_word, state)]
-        tested, params, results, types = (
-            *(self.fresh_like(words) for _ in range(3)),
-            commas([word.type for word in words]),
-        )
-        bindings = commas([f"{param} = {first}" for param, first in zip(tested, words, strict=True)])
-        self.emit(f"scf.while ({bindings}) : ({types}) -> ({types}) {{", results)
+        dtypes = [x.dtype for x in state]
+        carried = [_to_carried(x) for x in state]
+        tested = self.fresh_like(carried)
+        parameters = self.fresh_like(carried)
+        results = self.fresh_like(carried)
+        types = types_of(carried)
+        self.emit(f"scf.while ({initialised(tested, carried)}) : ({types}) -> ({types}) {{", results)
         self.emit(f"scf.condition({tested[0].differs(0)}) {commas(tested)} : {types}")
-        with self._region("} do", [], words):
-            self.emit(f"^body({commas([f'{param}: {param.type}' for param in params])}):")
-            state[:] = map(_from_word, params, dtypes)
+        with self._region("} do", [], carried):
+            self.emit(f"^body({declared(parameters)}):")
+            state[:] = map(_from_carried, parameters, dtypes)
             yield
-            words[:] = map(_to_word, state)
-        state[:] = map(_from_word, results, dtypes)
+            carried[:] = map(_to_carried, state)
+        state[:] = map(_from_carried, results, dtypes)
 
-    def if_else(self, condition: Register, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Register]:
-        yielded: list[Register] = []
+    def if_else(self, condition: Register, then: Arm, otherwise: Arm) -> list[Register]:
+        dtypes: list[DType] = []
 
-        def as_words(arm: Callable[[], Any]) -> list[Register]:
-            yielded[:] = arm() or []
-            return [*map(_to_word, yielded)]
+        def carrying(arm: Arm) -> list[Register]:
+            yielded = arm() or ()
+            dtypes[:] = [x.dtype for x in yielded]
+            return [_to_carried(x) for x in yielded]
 
-        words = super().if_else(condition, partial(as_words, then), partial(as_words, otherwise))
+        results = super().if_else(condition, partial(carrying, then), partial(carrying, otherwise))
         # If the first instruction after the arms were the last to use a yielded value, IREE would give its register
         # to a result, and the other arm would overwrite it.
         self._mark()
-        return [_from_word(word, x.dtype) for word, x in zip(words, yielded, strict=True)]
+        return list(map(_from_carried, results, dtypes))
+
+
+# Variables
+
+
+class Cell(NamedTuple):
+    """A variable, as a list of one item. A global would not do: IREE loses its stores in a branch."""
+
+    list: Register
+    dtype: DType
+
+    @classmethod
+    def declare(cls, code: Code, dtype: DType) -> Self:
+        """A cell that is not made here, such as a parameter."""
+        return cls(code.fresh(opaque_type(f"!util.list<{type_name(dtype)}>")), dtype)
+
+    @classmethod
+    def create(cls, code: Code, dtype: DType) -> Self:
+        cell = cls.declare(code, dtype)
+        code.emit(f"util.list.create : {cell.list.type}", [cell.list])
+        code.emit(f"util.list.resize {cell.list}, {code.to_index(1)} : {cell.list.type}")
+        return cell
+
+    def get(self) -> Register:
+        code = self.list.code
+        return code.value(f"util.list.get {self.list}[{code.to_index(0)}] : {self.list.type}", self.dtype)
+
+    def set(self, value: Register) -> None:
+        code = self.list.code
+        code.emit(f"util.list.set {self.list}[{code.to_index(0)}], {value} : {self.list.type}")

@@ -1,1 +1,1 @@
-"""Writing MLIR: instructions, arithmetic and maths functions."""
+"""Writing MLIR for any target: its syntax, a builder for functions, and the lowering of scalar ops."""
