@@ -9,11 +9,12 @@ import rudac as rd
 from rudac import Array, Comptime, Mut
 from rudac.dsl.tracer import statements
 from rudac.lower import budget
+from rudac.targets import cpus
 from tests.fuzz.mutant_corpus import subject_of
 from tests.fuzz.mutants import arguments, compile_for, define, watchdog
 
 TARGETS = ["cpu", "vulkan:plane32", "cuda:sm_80"]
-CPUS = [f"cpu:{name}" for name in rd.runtime.devices.CPU_FEATURES]
+CPUS = [f"cpu:{name}" for name in cpus.CPUS]
 
 FUNCTIONS = """
 @rd.func

@@ -1,0 +1,70 @@
+"""The maths functions, against long double."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import rudac as rd
+from tests.support.arithmetic import denormals, may_flush, pairs, run
+
+
+@rd.func
+def maths(x, y):
+    logarithms = rd.log(x), rd.log2(x), rd.log1p(x)
+    return rd.exp(x), rd.exp2(x), *logarithms, rd.tanh(x), rd.erf(x), rd.sin(x), rd.cos(x), x**y
+
+
+def erf(x):
+    return np.vectorize(math.erf)(x.astype(float))
+
+
+REFERENCES = [np.exp, np.exp2, np.log, np.log2, np.log1p, np.tanh, erf, np.sin, np.cos]
+
+
+def ulps(found, wanted, dtype, flushes=False):
+    """What is not finite has to match exactly, but the largest float may overflow."""
+    info, rounded = np.finfo(dtype), wanted.astype(dtype)
+    found = np.where(abs(rounded) == info.max, np.clip(found, -info.max, info.max), found)
+    error = abs(found - wanted) / np.spacing(np.minimum(abs(rounded), np.nextafter(info.max, dtype(0))))
+    same = (found == rounded) | (np.isnan(found) & np.isnan(rounded))
+    same |= flushes & (abs(wanted) < 2 * info.tiny) & (found == 0)
+    return np.where(same, 0, np.nan_to_num(error, nan=math.inf))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_maths_is_within_a_few_ulp(dtype, compiled):
+    random, info, count = np.random.default_rng(0), np.finfo(dtype), 20_000
+    anywhere = np.exp2(random.uniform(info.minexp, info.maxexp - 1, count)) * random.choice([-1, 1], count)
+    ranges = [random.uniform(-limit, limit, count) for limit in (0.01, 1.5, 7, info.maxexp, 1e6)]
+    x = np.concatenate([anywhere, *ranges, np.arange(count) * (math.pi / 2)]).astype(dtype)
+    y = np.where(random.random(len(x)) < 0.5, random.integers(-20, 20, len(x)), random.normal(0, 9, len(x)))
+    x, y = (np.concatenate(parts).astype(dtype) for parts in zip((x, y), pairs(dtype), strict=True))
+    with np.errstate(all="ignore"):
+        exact = x.astype(np.longdouble)
+        wanted = [*(f(exact) for f in REFERENCES), np.where(np.isfinite(x), exact**y, np.float_power(x, y))]
+        found = run(maths, 10, x, y, compiled)
+        worst = [ulps(*results, dtype, may_flush(compiled)).max() for results in zip(found, wanted, strict=True)]
+    assert max(worst) <= 3, np.float32(worst)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_maths_takes_and_gives_denormals(dtype):
+    x, y = denormals(dtype)
+    exponents = np.linspace(np.finfo(dtype).minexp - np.finfo(dtype).nmant - 2, np.finfo(dtype).minexp + 2, 200)
+    x = np.concatenate([x, exponents, exponents * math.log(2), np.full(200, 2)]).astype(dtype)
+    y = np.concatenate([y, np.ones(400), exponents]).astype(dtype)
+    with np.errstate(all="ignore"):
+        wanted = [*(f(x.astype(np.longdouble)) for f in REFERENCES), x.astype(np.longdouble) ** y]
+        found = run(maths, 10, x, y, rd.device("cpu"))
+        worst = [ulps(*results, dtype).max() for results in zip(found, wanted, strict=True)]
+    assert max(worst) <= 3, np.float32(worst)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_maths_on_halves_rounds_once(dtype, compiled):
+    x = np.linspace(0.1, 5, 500).astype(dtype)
+    wanted = [*(f(x.astype(float)) for f in REFERENCES), x.astype(float) ** x.astype(float)]
+    tolerance = 0.501 * float(ml_dtypes.finfo(dtype).eps)
+    np.testing.assert_allclose(run(maths, 10, x, x, compiled).astype(float), wanted, rtol=tolerance)
