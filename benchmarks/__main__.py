@@ -1,16 +1,17 @@
 """Run the benchmarks, and print a table. The exit status is 1 if a target was missed."""
 
 import argparse
-import os
 import platform
 import re
 import sys
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 
 import numba
 import torch
 
+from benchmarks import results
 from benchmarks.attention import (
     attention,
     attention_backward,
@@ -26,6 +27,7 @@ from benchmarks.matmul import matmul
 from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
 from benchmarks.overheads import overheads
 from benchmarks.programs import programs
+from benchmarks.publish import publish
 from benchmarks.timing import Row, report
 from benchmarks.units import units
 from rudac.runtime.devices import host_target, thread_count
@@ -59,22 +61,54 @@ GROUPS = {
 }
 
 
-def run(name: str, seconds: float) -> Iterator[Row]:
-    """A group draws the same inputs whichever groups ran before it."""
-    torch.manual_seed(0)
-    return GROUPS[name](seconds)
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search("model name.*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return found[1] if found else platform.machine()
 
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")
-parser.add_argument("--seconds", type=float, default=5, help="the least time to spend on each row")
-options = parser.parse_args()
-if unknown := set(options.groups) - GROUPS.keys():
-    parser.error(f"there is no group named {', '.join(unknown)}")
+def installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"
 
-torch.set_num_threads(thread_count())
-numba.set_num_threads(thread_count())
-named = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) if os.path.exists("/proc/cpuinfo") else None
-machine = named[1] if named else platform.machine()
-rows = (row for name in options.groups or GROUPS for row in run(name, options.seconds))
-sys.exit(report(f"{machine}, {host_target()}, {thread_count()} threads, torch {torch.__version__}", rows))
+
+def describe_setup(seconds: float) -> str:
+    hardware = f"{thread_count()} threads of {cpu_name()} ({host_target()})"
+    if torch.cuda.is_available():
+        hardware += f" and {torch.cuda.get_device_name()}"
+    packages = ", ".join(f"{name} {installed_version(name)}" for name in ("torch", "transformers"))
+    return f"{hardware}, with {packages}, Python {platform.python_version()} and `--seconds {seconds:g}`"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="group", help=f"any of {', '.join(GROUPS)}; all by default")
+    parser.add_argument("--seconds", type=float, default=5, help="the least time to spend on each row")
+    parser.add_argument("--save", action="store_true", help="put the rows in results.json, and so in the manual")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - GROUPS.keys():
+        parser.error(f"there is no group named {', '.join(unknown)}")
+
+    torch.set_num_threads(thread_count())
+    numba.set_num_threads(thread_count())
+    setup = describe_setup(options.seconds)
+
+    def measure() -> Iterator[Row]:
+        for group in options.groups or GROUPS:
+            # A group draws the same inputs whichever groups ran before it.
+            torch.manual_seed(0)
+            rows = []
+            for row in GROUPS[group](options.seconds):
+                rows.append(row)
+                yield row
+            if options.save and rows:
+                results.update({group: results.Run.of_rows(setup, rows)})
+                publish()
+
+    return 1 if report(setup, measure()) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

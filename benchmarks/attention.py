@@ -2,18 +2,18 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import rudac as rd
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, case_name, race
 
 MODEL, LAYER, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 15, 2000
 HEADS, TARGET = 8, 1.1
@@ -39,32 +39,56 @@ _MEMORY_PROBE = """if True:
 """
 
 
-def _checked(row: Row, found: Any, peers: Any, exact: Any) -> Row:
-    error, peer_error = (max((a - b).abs().max().item() for a, b in zip(x, exact, strict=True)) for x in (found, peers))
+def _largest_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    return max((found - wanted).abs().max().item() for found, wanted in zip(results, exact, strict=True))
+
+
+def _checked(row: Row, ours: Sequence[Tensor], peers: Sequence[Tensor], exact: Sequence[Tensor]) -> Row:
+    error, peer_error = _largest_error(ours, exact), _largest_error(peers, exact)
     assert error <= 3 * peer_error, f"{row.case}: the error against f64 is {error}, and torch's is {peer_error}"
-    return replace(row, detail=f"{row.detail}, error {error:.0e}")
+    return replace(row, error=error)
 
 
-def _compare(case: str, qkv: Any, seconds: float, floor: float | None, visible: Any = None, **options: Any) -> Row:
+def _compare(
+    case: str,
+    qkv: Sequence[Tensor],
+    seconds: float,
+    floor: float | None,
+    visible: Tensor | None = None,
+    layout: str = "bhsd",
+    **options: object,
+) -> Row:
     """If torch needs the mask `visible`, or there is one query, the detail is times and not rates."""
-    turn = partial(torch.transpose, dim0=1, dim1=2 if options.setdefault("layout", "bhsd") == "bshd" else 1)
-    heads_first, causal = [*map(turn, qkv)], visible is None and options.get("causal", False)
-    ours = partial(rd.ops.attention, *qkv, **options)
 
-    def peer(inputs: Any = heads_first) -> Any:
-        grouped = inputs[0].shape[1] != inputs[1].shape[1]
-        mask = visible if visible is None or visible.dtype == torch.bool else visible.to(inputs[0].dtype)
-        return scaled_dot_product_attention(*inputs, mask, is_causal=causal, enable_gqa=grouped)
+    def heads_first(x: Tensor) -> Tensor:
+        return x.transpose(1, 2) if layout == "bshd" else x
 
-    flops = (2 if causal else 4) * heads_first[0].numel() * heads_first[1].shape[2]
-    row = race(case, ours, peer, seconds, floor, flops if visible is None and heads_first[0].shape[2] > 1 else 0)
-    return _checked(row, [turn(ours())], [peer()], [peer([x.double() for x in heads_first])])
+    def peer(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = visible if visible is None or visible.dtype == torch.bool else visible.to(q.dtype)
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+    q, k, v = map(heads_first, qkv)
+    causal = visible is None and options.get("causal", False)
+    ours = partial(rd.ops.attention, *qkv, layout=layout, **options)
+    flops = 0
+    if visible is None and q.shape[2] > 1:
+        flops = (2 if causal else 4) * q.numel() * k.shape[2]
+    row = race(case, ours, partial(peer, q, k, v), seconds, floor, flops)
+    return _checked(row, [heads_first(ours())], [peer(q, k, v)], [peer(q.double(), k.double(), v.double())])
 
 
-def _sweep(layout: str, sizes: Any, lengths: Any, seconds: float, floor: Any, dtype: Any = None) -> Iterator[Row]:
+def _sweep(
+    layout: str,
+    sizes: Sequence[int],
+    lengths: Sequence[int],
+    seconds: float,
+    floor: float | None,
+    dtype: torch.dtype = torch.float32,
+) -> Iterator[Row]:
     for size, length, causal in product(sizes, lengths, (False, True)):
         qkv = torch.randn((3, 1, HEADS, length, size) if layout == "bhsd" else (3, 1, length, HEADS, size), dtype=dtype)
-        case = f"attention, {'bf16' if dtype else layout}, size {size}, {length} tokens{', causal' * causal}"
+        variant = "bf16" if dtype == torch.bfloat16 else layout
+        case = case_name(f"attention, {variant}, size {size}, {length} tokens", causal=causal)
         yield _compare(case, qkv.unbind(), seconds, floor, causal=causal, layout=layout)
 
 
@@ -84,12 +108,13 @@ def _compare_backward(size: int, length: int, causal: bool, seconds: float) -> R
     options = {"layout": "bhsd", "causal": causal, "return_lse": True}
     ours = partial(rd.ops.attention_backward, grad, *qkv, *rd.ops.attention(*qkv, **options), **options)
 
-    def differentiated(dtype: Any) -> Any:
+    def differentiated(dtype: torch.dtype) -> Callable[[], Sequence[Tensor]]:
         leaves = [x.to(dtype).clone().requires_grad_() for x in qkv]
         out = scaled_dot_product_attention(*leaves, is_causal=causal)
         return partial(torch.autograd.grad, out, leaves, grad.to(dtype), retain_graph=True)
 
-    case, peer = f"backward, size {size}, {length} tokens{', causal' * causal}", differentiated(torch.float32)
+    case = case_name(f"backward, size {size}, {length} tokens", causal=causal)
+    peer = differentiated(torch.float32)
     row = race(case, ours, peer, seconds, TARGET, (5 if causal else 10) * grad.numel() * length)
     return _checked(row, ours(), peer(), differentiated(torch.float64)())
 
@@ -102,17 +127,20 @@ def attention_backward(seconds: float) -> Iterator[Row]:
 
 def decode(seconds: float) -> Iterator[Row]:
     """One query against the filled part of a longer cache."""
-    cases = [(16, 2, 256, keys, 3) for keys in (4096, 8192, 16384)] + [(32, 8, 128, 4096, None), (8, 8, 64, 4096, None)]
-    for (heads, shared, size, keys, floor), dtype in product(cases, (torch.float32, torch.bfloat16)):
-        q, cache = torch.randn(1, heads, 1, size, dtype=dtype), torch.randn(2, 1, shared, keys + 500, size, dtype=dtype)
-        case = f"decode, {heads} on {shared}, size {size}, {keys} keys{', bf16' * (dtype == torch.bfloat16)}"
+    cases = [(16, 2, 256, keys, 3) for keys in (4096, 8192, 16384)]
+    cases += [(32, 8, 128, 4096, None), (8, 8, 64, 4096, None)]
+    for (heads, key_heads, size, keys, floor), dtype in product(cases, (torch.float32, torch.bfloat16)):
+        q = torch.randn(1, heads, 1, size, dtype=dtype)
+        cache = torch.randn(2, 1, key_heads, keys + 500, size, dtype=dtype)
+        case = case_name(f"decode, {heads} on {key_heads}, size {size}, {keys} keys", bf16=dtype == torch.bfloat16)
         yield _compare(case, [q, *cache[..., :keys, :]], seconds, floor if dtype == torch.float32 else None)
 
 
 def attention_masks(seconds: float) -> Iterator[Row]:
     """torch is given the equivalent boolean mask."""
     at = torch.arange(4096)
-    distance, cuts = at[:, None] - at, torch.randperm(4095)[:15].sort().values
+    distance = at[:, None] - at
+    cuts = torch.randperm(4095)[:15].sort().values
     even, uneven = at // 256, torch.bucketize(at, cuts)
     cases = {
         "window of 256": ((distance >= 0) & (distance < 256), {"causal": True, "window": (255, 0)}),
@@ -132,11 +160,13 @@ def attention_masks(seconds: float) -> Iterator[Row]:
 
 def attention_memory(seconds: float) -> Iterator[Row]:
     """Two heads of size 64. One head's scores would take 16,000 bytes for each token at 4k, and 160,000 at 40k."""
-    for length in (4096, 40960) if sys.platform == "linux" else ():
+    if sys.platform != "linux":
+        return
+    for length in 4096, 40960:
         extras = map(int, subprocess.check_output([sys.executable, "-c", _MEMORY_PROBE, str(length)]).split())
         for name, extra in zip(("forward", "backward"), extras, strict=True):
-            detail = f"{extra} KiB beyond inputs and outputs"
-            yield Row(f"memory per token, {name}, {length} tokens", detail, extra * 1024 / length, " B", ceiling=512)
+            note = f"{extra} KiB beyond inputs and outputs"
+            yield Row(f"memory per token, {name}, {length} tokens", extra * 1024 / length, "B", ceiling=512, note=note)
 
 
 def real_layer(seconds: float) -> Iterator[Row]:
@@ -145,7 +175,9 @@ def real_layer(seconds: float) -> Iterator[Row]:
 
     captured = []
 
-    def capture(module: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+    def capture(
+        module: object, q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, None]:
         captured.append((q, k, v))
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2), None
 
@@ -157,6 +189,5 @@ def real_layer(seconds: float) -> Iterator[Row]:
     assert tokens.shape[1] >= TOKENS
     with torch.no_grad():
         model(tokens[:, :TOKENS])
-    yield _compare(
-        f"attention, SmolLM2-135M layer {LAYER}, {TOKENS} tokens", captured[LAYER], seconds, TARGET, causal=True
-    )
+    case = f"attention, SmolLM2-135M layer {LAYER}, {TOKENS} tokens"
+    yield _compare(case, captured[LAYER], seconds, TARGET, causal=True)

@@ -1,23 +1,25 @@
 """The gated delta rule and its neighbours, beside the plain torch of transformers' Qwen3.5, in f32."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, case_name, race
 from rudac import ops
 
 KEY_HEADS, VALUE_HEADS, SIZE = 16, 32, 128
 STEPS = 50
 
+Tensors = Sequence[Tensor]
 
-def _qwen(name: str) -> Any:
+
+def _qwen(name: str) -> Callable:
     """On a CPU, transformers' functions fall back to plain torch, and say so."""
     import transformers
     from transformers.models.qwen3_5 import modeling_qwen3_5
@@ -26,59 +28,68 @@ def _qwen(name: str) -> Any:
     return getattr(modeling_qwen3_5, name)
 
 
-def _tokens(length: int, dtype: Any = torch.float32) -> list[Any]:
+def _tokens(length: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """q, k, v, g and beta."""
     q, k = torch.randn(2, 1, length, KEY_HEADS, SIZE, dtype=dtype)
-    v, rows = torch.randn(1, length, VALUE_HEADS, SIZE, dtype=dtype), (1, length, VALUE_HEADS)
+    v = torch.randn(1, length, VALUE_HEADS, SIZE, dtype=dtype)
+    rows = (1, length, VALUE_HEADS)
     return [q, k, v, -0.1 * torch.rand(rows), torch.rand(rows, dtype=dtype)]
 
 
-def _check(case: str, results: Any, peers: Any) -> None:
+def _check(case: str, results: Tensors, peers: Tensors) -> None:
     for found, wanted in zip(results, peers, strict=False):
         tolerance = 1e-4 if wanted.dtype == torch.float32 else 3e-2
         assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), f"{case}: the results differ"
 
 
-def _compare(case: str, ours: Any, peer: Any, seconds: float, floor: float | None = None) -> Row:
+def _compare(
+    case: str, ours: Callable[[], Tensors], peer: Callable[[], Tensors], seconds: float, floor: float | None = None
+) -> Row:
     """Each contender returns its results in a tuple, and they have to agree."""
     _check(case, ours(), peer())
     return race(case, ours, peer, seconds, floor)
 
 
-def _with_gradients(function: Any, inputs: list[Any], grad: Any) -> tuple[Any, ...]:
+def _with_gradients(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor) -> Tensors:
     leaves = [x.detach().requires_grad_() for x in inputs]
     return torch.autograd.grad(function(*leaves), leaves, grad)
 
 
-def _chunked(*inputs: Any) -> Any:
+def _chunked(*inputs: Tensor) -> Tensors:
     return _qwen("torch_chunk_gated_delta_rule")(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
 
 
-def _forward(length: int, dtype: Any, seconds: float, floor: float | None) -> Row:
-    inputs, case = _tokens(length, dtype), f"delta rule, {length} tokens{', bf16' * (dtype == torch.bfloat16)}"
-    return _compare(
-        case, lambda: ops.chunk_gated_delta_rule(*inputs, normalize_qk=True), lambda: _chunked(*inputs), seconds, floor
-    )
+def _forward(length: int, dtype: torch.dtype, seconds: float, floor: float | None) -> Row:
+    inputs = _tokens(length, dtype)
+    case = case_name(f"delta rule, {length} tokens", bf16=dtype == torch.bfloat16)
+    ours = partial(ops.chunk_gated_delta_rule, *inputs, normalize_qk=True)
+    return _compare(case, ours, partial(_chunked, *inputs), seconds, floor)
 
 
 def _training(length: int) -> Row:
     """The peer's backward pass is quadratic in the length, and takes most of a minute at 8k, so there it runs once."""
     inputs, grad = _tokens(length), torch.randn(1, length, VALUE_HEADS, SIZE)
 
-    def ours() -> Any:
+    def ours() -> Tensors:
         ops.chunk_gated_delta_rule(*inputs, normalize_qk=True)
         return ops.gated_delta_rule_backward(grad, *inputs, normalize_qk=True)
 
-    def peer() -> Any:
+    def peer() -> Tensors:
         return _with_gradients(lambda *leaves: _chunked(*leaves)[0], inputs, grad)
 
-    case, times = f"delta rule, forward and backward, {length} tokens", []
+    case = f"delta rule, forward and backward, {length} tokens"
+    our_times, peer_times = [], []
     ours()
     for _ in range(3 if length <= 2048 else 1):
-        start, found, middle, wanted, end = perf_counter(), ours(), perf_counter(), peer(), perf_counter()
+        start = perf_counter()
+        found = ours()
+        middle = perf_counter()
+        wanted = peer()
+        our_times.append(middle - start)
+        peer_times.append(perf_counter() - middle)
         _check(case, found, wanted)
-        times.append((middle - start, end - middle))
-    mine, theirs = (statistics.median(column) for column in zip(*times, strict=True))
-    return Row(case, f"{mine * 1e3:.0f} against {theirs * 1e3:.0f} ms", theirs / mine, "x", 5)
+    mine, theirs = statistics.median(our_times), statistics.median(peer_times)
+    return Row(case, theirs / mine, "x", floor=5, ours=round(mine * 1e3), peer=round(theirs * 1e3), measure="ms")
 
 
 def delta_decode(seconds: float) -> Iterator[Row]:
@@ -86,10 +97,10 @@ def delta_decode(seconds: float) -> Iterator[Row]:
     inputs, state = _tokens(1), torch.randn(1, VALUE_HEADS, SIZE, SIZE)
     recurrent, cache = _qwen("torch_recurrent_gated_delta_rule"), state.clone()
 
-    def peer() -> Any:
+    def peer() -> Tensors:
         return recurrent(*inputs, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
 
-    def repeated(step: Any) -> None:
+    def repeated(step: Callable[[], object]) -> None:
         for _ in range(STEPS):
             step()
 
@@ -162,7 +173,8 @@ def gates(seconds: float) -> Iterator[Row]:
         grad,
         seconds,
     )
-    channels, convolve = (2 * KEY_HEADS + VALUE_HEADS) * SIZE, _qwen("causal_conv1d_fn")
+    channels = (2 * KEY_HEADS + VALUE_HEADS) * SIZE
+    convolve = _qwen("causal_conv1d_fn")
     x, grad = torch.randn(2, 1, 2048, channels)
     yield from _layer(
         "convolution",
@@ -176,9 +188,15 @@ def gates(seconds: float) -> Iterator[Row]:
 
 
 def _layer(
-    name: str, forward: Any, backward: Any, peer: Any, inputs: list[Any], grad: Any, seconds: float
+    name: str,
+    forward: Callable[..., Tensor],
+    backward: Callable[..., Tensors],
+    peer: Callable[..., Tensor],
+    inputs: Tensors,
+    grad: Tensor,
+    seconds: float,
 ) -> Iterator[Row]:
-    def both() -> Any:
+    def both() -> Tensors:
         forward(*inputs)
         return backward(grad, *inputs)
 

@@ -2,8 +2,9 @@
 
 import copy
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
 
 import torch
 
@@ -27,8 +28,11 @@ QWEN = {
     "layer_types": ["linear_attention"] * 3 + ["full_attention"],
 }
 
+#: A model after `accelerate`, and before it.
+Models = tuple[torch.nn.Module, torch.nn.Module]
 
-def _transformers() -> Any:
+
+def _transformers() -> ModuleType:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -36,14 +40,14 @@ def _transformers() -> Any:
     return transformers
 
 
-def _after_and_before(model: Any) -> tuple[Any, Any]:
+def _after_and_before(model: torch.nn.Module) -> Models:
     """They share their weights, so that neither is favoured by where those lie."""
     ours = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     assert accelerate(ours)
     return ours, model
 
 
-def _qwens() -> tuple[Any, Any]:
+def _qwens() -> Models:
     transformers = _transformers()
     config = transformers.Qwen3_5TextConfig(**QWEN)
     return _after_and_before(transformers.AutoModel.from_config(config, attn_implementation="sdpa").eval())
@@ -53,23 +57,22 @@ def _ids(tokens: int) -> torch.Tensor:
     return torch.randint(1024, (1, tokens))
 
 
-def _prefill(name: str, models: Any, tokens: int, seconds: float, floor: float) -> Row:
+def _prefill(name: str, models: Models, tokens: int, seconds: float, floor: float) -> Row:
     ids = _ids(tokens)
+    ours, peer = models
     with torch.no_grad():
-        return race(
-            f"{name}, prefill of {tokens}", *(lambda model=model: model(ids) for model in models), seconds, floor
-        )
+        return race(f"{name}, prefill of {tokens}", partial(ours, ids), partial(peer, ids), seconds, floor)
 
 
-def _decode(name: str, models: Any, tokens: int, seconds: float) -> Row:
+def _decode(name: str, models: Models, tokens: int, seconds: float) -> Row:
     """Each call adds a token to its model's cache, so both grow alike."""
+    ours, peer = models
     with torch.no_grad():
-        cache, token = models[0](_ids(tokens)).past_key_values, _ids(1)
-        caches = cache, copy.deepcopy(cache)
-        steps = (
-            lambda model=model, own=own: model(token, cache=own) for model, own in zip(models, caches, strict=True)
-        )
-        return race(f"{name}, decode after {tokens}", *steps, seconds, None, pause=0)
+        cache = ours(_ids(tokens)).past_key_values
+        token = _ids(1)
+        our_step = partial(ours, token, cache=cache)
+        peer_step = partial(peer, token, cache=copy.deepcopy(cache))
+        return race(f"{name}, decode after {tokens}", our_step, peer_step, seconds, None, pause=0)
 
 
 def qwen_prefill(seconds: float) -> Iterator[Row]:
@@ -83,15 +86,15 @@ def qwen_decode(seconds: float) -> Iterator[Row]:
 def qwen_training(seconds: float) -> Iterator[Row]:
     ids = _ids(512)
 
-    def step(model: Any) -> None:
+    def step(model: torch.nn.Module) -> None:
         model.train().zero_grad()
         model(ids, use_cache=False).last_hidden_state.square().mean().backward()
 
-    steps = (lambda model=model: step(model) for model in _qwens())
+    steps = [partial(step, model) for model in _qwens()]
     yield race("Qwen3.5, 4 layers, forward and backward of 512", *steps, seconds, None)
 
 
-def _smols() -> tuple[Any, Any]:
+def _smols() -> Models:
     load = _transformers().AutoModel.from_pretrained
     return _after_and_before(load(MODEL, dtype=torch.float32, attn_implementation="sdpa"))
 
@@ -106,18 +109,24 @@ def smol_decode(seconds: float) -> Iterator[Row]:
         yield _decode("SmolLM2-135M", models, tokens, seconds)
 
 
+def _time_calls(calls: list[Callable[[], object]]) -> float:
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return time.perf_counter() - start
+
+
 def alternating(seconds: float) -> Iterator[Row]:
     """A product in torch and then our attention, over and over, beside as many of each in a row."""
     x = torch.randn(384, 384)
     for tokens in 256, 1024:
         q = torch.randn(1, 8, tokens, 64)
-        calls = (lambda: x @ x, lambda q=q: scaled_dot_product_attention(q, q, q, is_causal=True))
-        spent = [0.0, 0.0]
-        calls[1]()
-        while sum(spent) < seconds:
-            for at, order in enumerate(([0, 1] * 30, [0] * 30 + [1] * 30)):
-                start = time.perf_counter()
-                for which in order:
-                    calls[which]()
-                spent[at] += time.perf_counter() - start
-        yield Row(f"in turn with torch, {tokens} tokens", "speed beside each in a row", spent[1] / spent[0], "x", 0.85)
+        product = partial(torch.matmul, x, x)
+        attention = partial(scaled_dot_product_attention, q, q, q, is_causal=True)
+        attention()
+        in_turn = in_a_row = 0.0
+        while in_turn + in_a_row < seconds:
+            in_turn += _time_calls([product, attention] * 30)
+            in_a_row += _time_calls([product] * 30 + [attention] * 30)
+        case = f"in turn with torch, {tokens} tokens"
+        yield Row(case, in_a_row / in_turn, "x", floor=0.85, note="speed beside each in a row")

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,7 +28,8 @@ attend(100)
 
 
 def _fresh_process(cache: str, ending: str) -> float:
-    command, environment = [sys.executable, "-c", _SCRIPT + ending], {**os.environ, "RUDAC_CACHE_DIR": cache}
+    command = [sys.executable, "-c", _SCRIPT + ending]
+    environment = {**os.environ, "RUDAC_CACHE_DIR": cache}
     return float(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
 
 
@@ -44,17 +44,18 @@ def overheads(seconds: float) -> Iterator[Row]:
         caches = [os.path.join(root, str(number)) for number in range(5)]
         for case, ceiling in (("first call of attention", 3), ("first call, from the disk cache", 0.3)):
             times = [_fresh_process(cache, "print(time.perf_counter() - start)") for cache in caches]
-            yield Row(case, "median of 5 new processes", statistics.median(times), " s", ceiling=ceiling)
+            yield Row(case, statistics.median(times), "s", ceiling=ceiling, note="median of 5 new processes")
         _fresh_process(caches[0], "for length in range(1, 1000, 10): attend(length)\nprint(0)")
-        yield Row(
-            "compilations for 100 lengths", "files in the cache", len([*Path(caches[0]).iterdir()]), "", ceiling=2
-        )
+        yield Row("compilations for 100 lengths", len(os.listdir(caches[0])), "", ceiling=2, note="files in the cache")
         growth = _fresh_process(caches[0], "before = peak()\nattend(16384)\nprint(peak() - before)")
-        yield Row("peak memory of 16,384 tokens", "q and out are 16 MiB; scores, 1024", growth, " MiB", ceiling=24)
+        yield Row("peak memory of 16,384 tokens", growth, "MiB", ceiling=24, note="q and out are 16 MiB; scores, 1024")
     for kind, (x, y) in (("NumPy", np.zeros((2, 1000), np.float32)), ("torch", torch.zeros(2, 1000))):
-        times, end = [], time.perf_counter() + seconds
+        times = []
+        end = time.perf_counter() + seconds
         axpy(2.0, x, y, cubes=4)
-        while (start := time.perf_counter()) < end or not times:
+        while time.perf_counter() < end or not times:
+            start = time.perf_counter()
             axpy(2.0, x, y, cubes=4)
             times.append((time.perf_counter() - start) * 1e6)
-        yield Row(f"launch of axpy on 1,000 elements, {kind}", "median", statistics.median(times), " µs", ceiling=30)
+        case = f"launch of axpy on 1,000 elements, {kind}"
+        yield Row(case, statistics.median(times), "µs", ceiling=30, note="median")

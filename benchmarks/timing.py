@@ -1,4 +1,4 @@
-"""Timing contenders in turn, and the rows of the table."""
+"""Timing rudac and a peer in turn, and the rows that benchmarks yield."""
 
 import statistics
 import time
@@ -9,35 +9,67 @@ from dataclasses import dataclass
 _PAUSE = 0.01
 _MIN_ROUNDS = 9
 
+TABLE_HEADER = "| case | detail | figure | target |\n|---|---|---|---|"
+
 
 @dataclass(frozen=True)
 class Row:
-    """`figure` meets its target if it is at least `floor`, and below `ceiling`."""
+    """`figure`, in `unit`, meets its target if it is at least `floor`, and below `ceiling`.
+
+    A comparison also has what each side measured, `ours` and `peer`, in `measure`. Any other row has a `note`.
+    """
 
     case: str
-    detail: str
     figure: float
     unit: str
     floor: float | None = None
     ceiling: float | None = None
+    ours: float | None = None
+    peer: float | None = None
+    measure: str | None = None
+    #: The largest error of our result against f64.
+    error: float | None = None
+    note: str | None = None
 
     @property
     def missed(self) -> bool:
-        return self.figure < (self.floor or 0) or (self.ceiling is not None and self.figure >= self.ceiling)
+        is_low = self.floor is not None and self.figure < self.floor
+        is_high = self.ceiling is not None and self.figure >= self.ceiling
+        return is_low or is_high
 
-    def __str__(self) -> str:
-        target = f">= {self.floor}" if self.floor else f"< {self.ceiling}" if self.ceiling else ""
-        figure = f"{self.figure:.2f}" if self.unit in ("x", " s") else f"{self.figure:.0f}"
-        verdict = target + " MISSED" * self.missed
-        return f"| {self.case:<50} | {self.detail:<36} | {figure + self.unit:>7} | {verdict:<13} |"
+    def cells(self) -> tuple[str, str, str, str]:
+        """The text under each column of `TABLE_HEADER`."""
+        detail = self.note or f"{_number(self.ours)} against {_number(self.peer)} {self.measure}"
+        if self.error is not None:
+            detail += f", error {self.error:.0e}"
+        figure = f"{self.figure:.2f}" if self.unit in ("x", "s") else f"{self.figure:.0f}"
+        figure += self.unit if self.unit in ("x", "") else f" {self.unit}"
+        target = ""
+        if self.floor is not None:
+            target = f">= {self.floor}"
+        elif self.ceiling is not None:
+            target = f"< {self.ceiling}"
+        if self.missed:
+            target += ", **missed**"
+        return self.case, detail, figure, target
+
+
+def _number(value: float | None) -> str:
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def case_name(name: str, **flags: bool) -> str:
+    """The name, followed by those of the flags that are set."""
+    return ", ".join([name, *(flag for flag, is_set in flags.items() if is_set)])
 
 
 def report(machine: str, rows: Iterable[Row]) -> bool:
-    """Print a table, and return whether a target was missed."""
-    print(f"{machine}\n\n| case | detail | figure | target |\n|---|---|---|---|")
+    """Print a table, a row at a time, and return whether a target was missed."""
+    print(f"{machine}\n\n{TABLE_HEADER}")
     missed = False
     for row in rows:
-        print(row, flush=True)
+        case, detail, figure, target = row.cells()
+        print(f"| {case:<50} | {detail:<36} | {figure:>7} | {target:<18} |", flush=True)
         missed |= row.missed
     return missed
 
@@ -59,14 +91,21 @@ def race(
     pause: float = _PAUSE,
 ) -> Row:
     """The figure is the median, over rounds, of the peer's time divided by ours. They take turns to go first."""
-    ours(), peer()
-    rounds: list[list[float]] = []
+    ours()
+    peer()
+    our_times: list[float] = []
+    peer_times: list[float] = []
+    turns = [(ours, our_times), (peer, peer_times)]
     end = time.perf_counter() + seconds
-    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < end:
-        order = -1 if len(rounds) % 2 else 1
-        rounds.append([_timed(call, pause) for call in (ours, peer)[::order]][::order])
-    mine, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-    prefix, factor = ("T", 1e12) if flops / theirs > 1e13 else ("G", 1e9)
-    detail = f"{flops / mine / factor:.0f} against {flops / theirs / factor:.0f} {prefix}FLOP/s"
-    detail = detail if flops else f"{mine * 1e3:.2f} against {theirs * 1e3:.2f} ms"
-    return Row(case, detail, statistics.median(b / a for a, b in rounds), "x", floor)
+    while len(our_times) < _MIN_ROUNDS or time.perf_counter() < end:
+        for call, times in turns:
+            times.append(_timed(call, pause))
+        turns.reverse()
+
+    ratio = statistics.median(theirs / mine for mine, theirs in zip(our_times, peer_times, strict=True))
+    our_time, peer_time = statistics.median(our_times), statistics.median(peer_times)
+    if not flops:
+        return Row(case, ratio, "x", floor, ours=our_time * 1e3, peer=peer_time * 1e3, measure="ms")
+    measure, factor = ("TFLOP/s", 1e12) if flops / peer_time > 1e13 else ("GFLOP/s", 1e9)
+    our_rate, peer_rate = round(flops / our_time / factor), round(flops / peer_time / factor)
+    return Row(case, ratio, "x", floor, ours=our_rate, peer=peer_rate, measure=measure)

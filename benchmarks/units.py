@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
 
 import rudac as rd
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, case_name, race
 from examples.ring_attention import Block, Config, forward
 from rudac import Array, Mut, Tensor, f32
 
@@ -23,7 +23,7 @@ def axpy(a: f32, x: Array[f32], y: Mut[Array[f32]]) -> None:
 
 
 @jit
-def numba_axpy(a: Any, x: Any, y: Any) -> None:
+def numba_axpy(a: np.float32, x: NDArray, y: NDArray) -> None:
     for i in numba.prange(len(y)):
         y[i] += a * x[i]
 
@@ -44,7 +44,7 @@ def softmax(x: Tensor[f32], out: Mut[Tensor[f32]]) -> None:
 
 
 @jit
-def numba_softmax(x: Any, out: Any) -> None:
+def numba_softmax(x: NDArray, out: NDArray) -> None:
     for row in numba.prange(len(x)):
         peak, total = x[row, 0], np.float32(0)
         for i in range(x.shape[1]):
@@ -58,7 +58,9 @@ def numba_softmax(x: Any, out: Any) -> None:
 
 
 @jit
-def numba_forward(q: Any, k: Any, v: Any, table: Any, sums: Any, stats: Any, scale: Any, causal: bool) -> None:
+def numba_forward(
+    q: NDArray, k: NDArray, v: NDArray, table: NDArray, sums: NDArray, stats: NDArray, scale: np.float32, causal: bool
+) -> None:
     heads, size = q.shape[1:]
     for row in numba.prange(len(q) * heads):
         query, head = row // heads, row % heads
@@ -81,12 +83,14 @@ def numba_forward(q: Any, k: Any, v: Any, table: Any, sums: Any, stats: Any, sca
 def units(seconds: float) -> Iterator[Row]:
     random = np.random.default_rng(0)
     for count in (1_000_003, 30_000_001):
-        x, (ours, theirs) = random.standard_normal(count, np.float32), np.zeros((2, count), np.float32)
+        x = random.standard_normal(count, np.float32)
+        ours, theirs = np.zeros((2, count), np.float32)
         calls = partial(axpy, 2.0, x, ours, elements=count), partial(numba_axpy, np.float32(2), x, theirs)
         yield race(f"units: axpy, {count:,} elements", *calls, seconds, 0.9)
         np.testing.assert_allclose(ours, theirs, rtol=1e-3)
     for shape in ((4096, 1003), (32768, 77)):
-        x, (ours, theirs) = random.standard_normal(shape, np.float32), np.zeros((2, *shape), np.float32)
+        x = random.standard_normal(shape, np.float32)
+        ours, theirs = np.zeros((2, *shape), np.float32)
         calls = partial(softmax, x, ours, cubes=len(x), units=rd.PLANE_DIM), partial(numba_softmax, x, theirs)
         yield race(f"units: softmax, {shape[0]:,} rows of {shape[1]:,}", *calls, seconds, 2)
         np.testing.assert_allclose(ours, theirs, rtol=1e-4)
@@ -98,6 +102,6 @@ def units(seconds: float) -> Iterator[Row]:
         options = Block(table, table, heads, heads, tokens, tokens, tokens, size**-0.5), Config(size, size, causal)
         launch = partial(forward, q, k, v, sums[0], stats[0], *options, cubes=tokens * heads, units=rd.PLANE_DIM)
         peer = partial(numba_forward, q, k, v, table, sums[1], stats[1], np.float32(size**-0.5), causal)
-        yield race(f"units: ring attention step, size {size}{', causal' * causal}", launch, peer, seconds, 1)
+        yield race(case_name(f"units: ring attention step, size {size}", causal=causal), launch, peer, seconds, 1)
         ours, theirs = sums.reshape(2, -1, size) / stats[..., 1:]
         np.testing.assert_allclose(ours, theirs, atol=1e-3)

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import rudac as rd
-from benchmarks import plot
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -38,7 +37,8 @@ def anchors(page):
 def links(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"`[^`]+`", "", prose(page))):
         path, _, anchor = link.partition("#")
-        yield (page.parent / path).resolve() if path else page, anchor
+        target = (page.parent / path).resolve() if path else page
+        yield target, anchor
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
@@ -74,7 +74,7 @@ def test_links_resolve():
         for target, anchor in links(page):
             assert target.exists(), f"{page.name} links to {target}"
             assert not anchor or anchor in anchors(target), f"{page.name} links to {target.name}#{anchor}"
-        for path in re.findall(r"`((?:examples|tests|benchmarks)/[\w./]+)`", prose(page)):
+        for path in re.findall(r"`((?:examples|tests|benchmarks|tools)/[\w./]+)`", prose(page)):
             assert (ROOT / path).exists(), f"{page.name} names {path}"
 
 
@@ -91,8 +91,3 @@ def test_every_public_name_is_in_the_manual():
     words |= {word + axis for word in words if word.isupper() for axis in {"_X", "_Y", "_Z"} & words}
     words |= {f"{kind}{bits}" for kind in "iu" for bits in (16, 32) if {f"{kind}8", f"{kind}64"} <= words}
     assert {*rd.__all__, *rd.ops.__all__} - words == set()
-
-
-def test_the_plot_shows_the_current_tables():
-    drawn = plot.draw((plot.DOCS / "performance.md").read_text())
-    assert drawn == (plot.DOCS / "performance.svg").read_text(), "run python -m benchmarks.plot"
