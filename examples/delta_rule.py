@@ -6,9 +6,10 @@ corrections depend on each other through a triangular system, so solving it turn
 
 import tempfile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, f32
@@ -125,7 +126,9 @@ def delta_rule(
     return out, state
 
 
-def recurrence(q: Any, k: Any, v: Any, beta: Any, g: Any, initial: Any, scale: float) -> tuple[Any, Any]:
+def recurrence(
+    q: NDArray, k: NDArray, v: NDArray, beta: NDArray, g: NDArray, initial: NDArray, scale: float
+) -> tuple[NDArray, NDArray]:
     """The same, a token at a time in f64."""
     q, k, v, beta, g, state = (x.astype(np.float64) for x in (q, k, v, beta, g, initial))
     out = np.empty_like(v)
@@ -144,9 +147,10 @@ def specs(key_size: int, value_size: int) -> list[rd.Spec]:
     return [rd.Spec(shape, f32) for shape in shapes]
 
 
-def sample(batches: int, heads: int, tokens: int, key_size: int, value_size: int) -> list[Any]:
+def sample(batches: int, heads: int, tokens: int, key_size: int, value_size: int) -> list[NDArray]:
     """Random tensors. The keys have unit length, which keeps the state bounded."""
-    random, rows = np.random.default_rng(0), (batches, heads, tokens)
+    random = np.random.default_rng(0)
+    rows = (batches, heads, tokens)
     q, k, v = (random.standard_normal((*rows, size)) for size in (key_size, key_size, value_size))
     k /= np.linalg.norm(k, axis=3, keepdims=True)
     initial = random.standard_normal((batches, heads, key_size, value_size))

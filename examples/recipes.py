@@ -44,14 +44,15 @@ def norm_rows(x: Tensor[f32], gain: Tensor[f32], bias: Tensor[f32], out: Mut[Ten
 
 
 @rd.launch
-def norm_slopes(dy: Tensor[f32], x: Tensor[f32], gain: Tensor[f32], dx: Mut[Tensor[f32]], sums: Mut[Tensor[f32]]):
+def norm_gradients(dy: Tensor[f32], x: Tensor[f32], gain: Tensor[f32], dx: Mut[Tensor[f32]], sums: Mut[Tensor[f32]]):
     first, width = rd.CUBE_POS * ROWS, rd.static(len(gain))
-    (rows, scale), slopes = standardised(x, width), dy.load((first, 0), (ROWS, width))
-    sums[rd.CUBE_POS, 0].store(0, (slopes * rows).sum(axis=0))
-    sums[rd.CUBE_POS, 1].store(0, slopes.sum(axis=0))
-    slopes *= gain.load(0, width)
-    along = (slopes * rows).mean(axis=1, keepdims=True)
-    dx.store((first, 0), (slopes - slopes.mean(axis=1, keepdims=True) - rows * along) * scale)
+    rows, scale = standardised(x, width)
+    grads = dy.load((first, 0), (ROWS, width))
+    sums[rd.CUBE_POS, 0].store(0, (grads * rows).sum(axis=0))
+    sums[rd.CUBE_POS, 1].store(0, grads.sum(axis=0))
+    grads *= gain.load(0, width)
+    projection = (grads * rows).mean(axis=1, keepdims=True)
+    dx.store((first, 0), (grads - grads.mean(axis=1, keepdims=True) - rows * projection) * scale)
 
 
 @rd.program
@@ -67,33 +68,34 @@ def layer_norm_backward(dy: Tensor[f32], x: Tensor[f32], gain: Tensor[f32]):
     """The gradients of x, gain and bias. Each cube sums its own rows, and the program sums the cubes."""
     rd.require(dy.shape == x.shape == (len(x), len(gain)), "'dy' and 'x' must have rows as long as 'gain'")
     dx, sums = rd.empty_like(x), rd.empty((rd.cdiv(len(x), ROWS), 2, len(gain)), f32)
-    norm_slopes(dy, x, gain, dx, sums, cubes=len(sums))
+    norm_gradients(dy, x, gain, dx, sums, cubes=len(sums))
     return dx, sums[:, 0].sum(axis=0), sums[:, 1].sum(axis=0)
 
 
 @rd.launch
-def pick(x: Tensor[f32], places: Mut[Tensor[int]]) -> None:
+def pick(x: Tensor[f32], indices: Mut[Tensor[int]]) -> None:
     row = x[rd.CUBE_POS].load(0, rd.static(x.shape[1]))
-    # These integers are in the floats' order, and leave room below -inf to mark what has been taken.
+    # These integers sort as the floats do, and leave a value below -inf to mark the elements already picked.
     bits = rd.bitcast(row, i32)
     keys = rd.where(rd.isnan(row), 2**31 - 1, rd.where(bits < 0, -(bits & 2**31 - 1), bits))
-    for rank in range(places.shape[1]):
-        places[rd.CUBE_POS, rank] = best = keys.argmax()
+    for rank in range(indices.shape[1]):
+        indices[rd.CUBE_POS, rank] = best = keys.argmax()
         keys[best] = -(2**31)
 
 
 @rd.program
 def top_k(x: Tensor[f32], k: int) -> Tensor[int]:
-    """The places of each row's k largest elements, largest first. A NaN counts as the largest."""
+    """The indices of each row's k largest elements, largest first. A NaN counts as the largest."""
     rd.require(k <= x.shape[1], "'k' must not exceed the length of a row")
-    places = rd.empty((len(x), k), int)
-    pick(x, places, cubes=len(x))
-    return places
+    indices = rd.empty((len(x), k), int)
+    pick(x, indices, cubes=len(x))
+    return indices
 
 
 @rd.launch
 def multiply(x: Tensor[f32], weights: Tensor[i8], scales: Tensor[f32], out: Mut[Tensor[f32]], group: Comptime[int]):
-    top, left, total = rd.CUBE_POS_Y * 64, rd.CUBE_POS_X * 64, rd.zeros((64, 64))
+    top, left = rd.CUBE_POS_Y * 64, rd.CUBE_POS_X * 64
+    total = rd.zeros((64, 64))
     for at in range(len(scales)):
         block = weights.load((at * group, left), (group, 64)) * scales[at].load(left, 64)
         total += x.load((top, at * group), (64, group)) @ block
@@ -111,7 +113,7 @@ def int8_matmul(x: Tensor[f32], weights: Tensor[i8], scales: Tensor[f32], group:
 
 
 @rd.launch
-def spread(heat: Tensor[f32], out: Mut[Tensor[f32]]) -> None:
+def average_neighbours(heat: Tensor[f32], out: Mut[Tensor[f32]]) -> None:
     top, left = rd.CUBE_POS_Y * 16, rd.CUBE_POS_X * 128
     sides = (-1, 0), (1, 0), (0, -1), (0, 1)
     around = sum(heat.load((top + down, left + right), (16, 128)) for down, right in sides)
@@ -123,13 +125,13 @@ def diffuse(heat: Tensor[f32], steps: int) -> Tensor[f32]:
     """Each step averages an element with its four neighbours. Those outside are 0."""
     now, later = heat.copy(), rd.empty_like(heat)
     for _ in range(steps):
-        spread(now, later, cubes=(rd.cdiv(heat.shape[1], 128), rd.cdiv(len(heat), 16)))
+        average_neighbours(now, later, cubes=(rd.cdiv(heat.shape[1], 128), rd.cdiv(len(heat), 16)))
         now, later = later, now
     return now
 
 
 def check(device: str = "cpu") -> None:
-    """Compare each with NumPy in f64, on sizes that fill no tile."""
+    """Compare each with NumPy in f64, on sizes that are not multiples of the tiles."""
     numbers = np.random.default_rng(0)
 
     def normal(*shape):

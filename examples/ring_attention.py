@@ -10,7 +10,7 @@ A negative document is padding. `stats` holds each query's highest score and sum
 """
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Config:
 
 @rd.struct
 class Block:
-    """One block of keys as the queries meet it. A window's side of -1 has no limit."""
+    """The arguments for one block of keys. A window's side of -1 has no limit."""
 
     query_table: Tensor[i64]
     key_table: Tensor[i64]
@@ -54,7 +54,7 @@ class Block:
         near = (self.left < 0 or distance >= -self.left) and (self.right < 0 or distance <= self.right)
         return document >= 0 and document == self.key_table[key, 0] and near and (not config.causal or distance <= 0)
 
-    def kept(self, query: int, key: int, head: int, config: Config) -> f32:
+    def dropout_factor(self, query: int, key: int, head: int, config: Config) -> f32:
         """What dropout multiplies a weight by."""
         if not config.dropout:
             return 1.0
@@ -74,20 +74,20 @@ class Block:
         squashed = rd.tanh(product * self.scale / self.softcap)
         return self.softcap * squashed, self.scale * (1 - squashed * squashed)
 
-    def place(self) -> tuple[int, int, int, int]:
+    def position(self) -> tuple[int, int, int, int]:
         """This plane's query token and head, its batch entry's first key token, and its key head."""
         query, head = divmod(rd.CUBE_POS_X, self.heads)
         return query, head, query // self.queries * self.keys, head // (self.heads // self.key_heads)
 
 
 @rd.func
-def features(size: Comptime[int]) -> Any:
-    """Each slot of a lane's share of a row, with its feature. The last feature may be past the end."""
+def features(size: Comptime[int]) -> list[tuple[int, int]]:
+    """The features of a row that this lane holds, each with its slot in a local array. The last may be past the end."""
     return [(slot, rd.UNIT_POS + slot * rd.PLANE_DIM) for slot in rd.unroll(rd.cdiv(size, rd.PLANE_DIM))]
 
 
 @rd.func
-def share(x: Array, row: int, size: Comptime[int]) -> Array[f32]:
+def load_row(x: Array, row: int, size: Comptime[int]) -> Array[f32]:
     mine = rd.local(rd.cdiv(size, rd.PLANE_DIM), f32)
     for slot, feature in features(size):
         mine[slot] = f32(x[row * size + feature]) if feature < size else 0.0
@@ -95,7 +95,7 @@ def share(x: Array, row: int, size: Comptime[int]) -> Array[f32]:
 
 
 @rd.func
-def put(x: Mut[Array[f32]], row: int, size: Comptime[int], mine: Array[f32]) -> None:
+def store_row(x: Mut[Array[f32]], row: int, size: Comptime[int], mine: Array[f32]) -> None:
     for slot, feature in features(size):
         if feature < size:
             x[row * size + feature] = mine[slot]
@@ -116,20 +116,25 @@ def forward(
     block: Block,
     c: Comptime[Config],
 ) -> None:
-    row, (query, head, first, key_head) = rd.CUBE_POS_X, block.place()
-    mine, total = share(q, row, c.key_size), share(sums, row, c.value_size)
+    row = rd.CUBE_POS_X
+    query, head, first, key_head = block.position()
+    q_row = load_row(q, row, c.key_size)
+    total = load_row(sums, row, c.value_size)
     peak, weights = stats[2 * row], stats[2 * row + 1]
     for key in range(first, first + block.keys):
         if block.visible(query, key, c):
             key_row = key * block.key_heads + key_head
-            score, _ = block.score(dot(mine, share(k, key_row, c.key_size)), c)
-            old_peak, peak = peak, max(peak, score) if weights != 0 else score
-            decay, weight = rd.exp(old_peak - peak) if weights != 0 else 0.0, rd.exp(score - peak)
+            score, _ = block.score(dot(q_row, load_row(k, key_row, c.key_size)), c)
+            old_peak = peak
+            peak = max(peak, score) if weights != 0 else score
+            decay = rd.exp(old_peak - peak) if weights != 0 else 0.0
+            weight = rd.exp(score - peak)
             weights = weights * decay + weight
-            weight, value = weight * block.kept(query, key, head, c), share(v, key_row, c.value_size)
+            weight *= block.dropout_factor(query, key, head, c)
+            value = load_row(v, key_row, c.value_size)
             for slot in rd.unroll(len(total)):
                 total[slot] = total[slot] * decay + weight * value[slot]
-    put(sums, row, c.value_size, total)
+    store_row(sums, row, c.value_size, total)
     rd.sync_plane()  # Every lane has read the statistics before one overwrites them.
     if rd.UNIT_POS == 0:
         stats[2 * row], stats[2 * row + 1] = peak, weights
@@ -157,24 +162,29 @@ def backward(
     block: Block,
     c: Comptime[Config],
 ) -> None:
-    row, (query, head, first, key_head) = rd.CUBE_POS_X, block.place()
-    mine, dmine, dout = share(q, row, c.key_size), share(dq, row, c.key_size), share(grad, row, c.value_size)
-    peak, weights, delta = stats[2 * row], stats[2 * row + 1], dot(dout, share(out, row, c.value_size))
+    row = rd.CUBE_POS_X
+    query, head, first, key_head = block.position()
+    q_row = load_row(q, row, c.key_size)
+    dq_row = load_row(dq, row, c.key_size)
+    dout = load_row(grad, row, c.value_size)
+    peak, weights = stats[2 * row], stats[2 * row + 1]
+    delta = dot(dout, load_row(out, row, c.value_size))
     for key in range(first, first + block.keys):
         if weights != 0 and block.visible(query, key, c):
             key_row = key * block.key_heads + key_head
-            theirs, kept = share(k, key_row, c.key_size), block.kept(query, key, head, c)
-            score, slope = block.score(dot(mine, theirs), c)
+            k_row = load_row(k, key_row, c.key_size)
+            kept = block.dropout_factor(query, key, head, c)
+            score, slope = block.score(dot(q_row, k_row), c)
             weight = rd.exp(score - peak) / weights
-            dproduct = weight * (kept * dot(dout, share(v, key_row, c.value_size)) - delta) * slope
+            dproduct = weight * (kept * dot(dout, load_row(v, key_row, c.value_size)) - delta) * slope
             for slot, feature in features(c.key_size):
-                dmine[slot] += dproduct * theirs[slot]
+                dq_row[slot] += dproduct * k_row[slot]
                 if feature < c.key_size:
-                    rd.atomic_add(dk, key_row * c.key_size + feature, dproduct * mine[slot])
+                    rd.atomic_add(dk, key_row * c.key_size + feature, dproduct * q_row[slot])
             for slot, feature in features(c.value_size):
                 if feature < c.value_size:
                     rd.atomic_add(dv, key_row * c.value_size + feature, weight * kept * dout[slot])
-    put(dq, row, c.key_size, dmine)
+    store_row(dq, row, c.key_size, dq_row)
 
 
 if __name__ == "__main__":
@@ -182,7 +192,8 @@ if __name__ == "__main__":
     q, k, v = np.random.default_rng(0).standard_normal((3, tokens, size), np.float32)
     table = np.stack([np.zeros(tokens, int), np.arange(tokens), np.arange(tokens)], axis=1)
     sums, stats, out = np.zeros_like(q), np.zeros((tokens, 2), np.float32), np.empty_like(q)
-    for keys in (slice(start, start + step) for start in range(0, tokens, step)):
+    for start in range(0, tokens, step):
+        keys = slice(start, start + step)
         block = Block(table, table[keys], 1, 1, tokens, step, tokens, size**-0.5)
         forward(q, k[keys], v[keys], sums, stats, block, Config(size, size, True), cubes=tokens, units=rd.PLANE_DIM)
     normalize(sums, stats, out, size, elements=out.size)
