@@ -4,6 +4,7 @@ import numpy as np
 
 import rudac as rd
 from rudac import ops
+from rudac.targets.capabilities import Capability
 from tests.support.references import assert_as_exact, delta_rule, expectations
 
 KEY, VALUE = 24, 40
@@ -28,7 +29,7 @@ def check(arrays, grads, device, layout="bshd", chunk_size=None, stateless=False
         arrays, grads = [*arrays[:5], 0 * arrays[5]], [grads[0], 0 * grads[1]]
     expected = expectations(delta_rule, arrays, grads, **options)
     if operands is None:
-        operands = arrays[0].dtype if rd.device(device).machine.has_matrix_units else np.float64
+        operands = arrays[0].dtype if rd.device(device).machine.has(Capability.MMA) else np.float64
 
     def in_layout(tensors):
         return [x.swapaxes(1, 2) if layout == "bhsd" else x for x in tensors]
