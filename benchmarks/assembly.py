@@ -18,7 +18,7 @@ from benchmarks.publish import ASSEMBLY, publish, record_table
 from benchmarks.timing import case_name
 from examples.matmul import matmul
 from rudac.lower import iree
-from rudac.runtime import description
+from rudac.runtime.artifacts import description
 
 ARCHITECTURES = "sm_80", "sm_90"
 
@@ -71,7 +71,7 @@ def assemble(name: str, architecture: str, folder: Path) -> Assembled:
     report = _run("ptxas", "-v", f"-arch={architecture}", "--entry", entry["name"], ptx_file, "-o", cubin).stderr
     registers = int(re.search(r"(\d+) registers", report)[1])
     spilled_bytes = int(re.search(r"(\d+) bytes spill stores", report)[1])
-    shared_bytes = description.read(artifact._data, name)["targets"][0]["demands"]["shared_bytes"]
+    shared_bytes = description.read(artifact._data, name).targets[0].demands.shared_bytes
     return Assembled(entry[0], cubin, registers, spilled_bytes, shared_bytes)
 
 

@@ -103,13 +103,14 @@ from rudac.dsl.values.tensors import Array, Tensor
 from rudac.dsl.values.tiles import Tile
 from rudac.errors import ArgumentError, ArtifactError, CompileError, DeviceError, KernelFault, RudacError
 from rudac.ir import dtypes as _dtypes
-from rudac.jit.arguments import Spec
+from rudac.jit.inputs import Spec
 from rudac.jit.kernel import compile, launch, program
 from rudac.jit.timing import Timing, benchmark
 from rudac.jit.tuning import autotune
-from rudac.runtime.artifact import Artifact, load
-from rudac.runtime.device_arrays import DeviceArray, to_device
+from rudac.runtime.artifacts.artifact import Artifact, load
+from rudac.runtime.device_arrays import DeviceArray
 from rudac.runtime.devices import device, devices
+from rudac.runtime.interop.arrays import to_device
 
 __version__ = "0.1.0"
 

@@ -1,24 +1,26 @@
+import contextlib
 import os
-import shutil
-import subprocess
-from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-import rudac as rd
-from rudac.ir.text.parser import parse
-from rudac.ir.text.printer import to_text
 from rudac.jit import building
-from rudac.lower import iree
-from rudac.runtime import devices
+from rudac.lower import pipeline
 from rudac.runtime.devices import Device
+from rudac.runtime.drivers.cpu import runnable_targets
+from tests.support import validators
 from tests.support.devices import GPUS, present, unavailable, vulkan_at_rest
 
 
 def pytest_addoption(parser):
     parser.addoption("--list-skipped", metavar="FILE", help="write the skipped tests there, for `pytest @FILE` to run")
+
+
+def pytest_configure(config):
+    pipeline.VERIFY_EACH_STEP = True
+    session = contextlib.ExitStack()
+    session.enter_context(vulkan_at_rest())
+    config.add_cleanup(session.close)
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -32,12 +34,6 @@ def private_cache(tmp_path_factory):
     os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def resting_vulkan():
-    with vulkan_at_rest():
-        yield
-
-
 @pytest.fixture(params=["interpret", "cpu", *GPUS])
 def device(request):
     """A conformance test runs once on each device."""
@@ -49,7 +45,7 @@ def op_device(request):
     return present(request.param) if ":" in request.param else request.param
 
 
-@pytest.fixture(params=devices.runnable_targets())
+@pytest.fixture(params=runnable_targets())
 def target(request):
     """Each CPU target that this machine can run, for `rd.compile`."""
     return f"cpu:{request.param}"
@@ -60,37 +56,19 @@ def vulkan():
     return present("vulkan")
 
 
-def validate(traced, folder):
-    """Compile a trace for GPUs that need not be here, and pass the results to their makers' tools."""
-    for name in ("vulkan:plane32", "cuda:sm_80", "cuda:sm_90"):
-        machine = devices.named_machine(name)
-        copy = replace(traced, program=parse(to_text(traced.program)), machine=machine)
-        with mock.patch.object(iree, "_FLAGS", (*iree._FLAGS, f"--iree-hal-dump-executable-binaries-to={folder}")):
-            try:
-                building.build([copy])
-            except rd.DeviceError as error:
-                assert "Vulkan driver does not enable" in error.message
-                continue
-        binaries = [*folder.glob("*.spv"), *folder.glob("*.ptx")]
-        assert binaries
-        for path in binaries:
-            spirv, ptx = (
-                ["spirv-val", "--target-env", "vulkan1.3"],
-                ["ptxas", f"-arch={machine.architecture}", "-o", os.devnull],
-            )
-            run = subprocess.run([*(spirv if path.suffix == ".spv" else ptx), path], capture_output=True, text=True)
-            assert not run.returncode, run.stderr
-            path.unlink()
-
-
 @pytest.fixture(params=["interpret", "cpu", "vulkan", "cuda", "assembled"])
 def unit_device(request, tmp_path, monkeypatch):
     """Each device that runs unit kernels. "assembled" is the interpreter, after each kernel has been validated."""
     if request.param != "assembled":
         return present(request.param)
-    if not (shutil.which("spirv-val") and shutil.which("ptxas")):
+    if not validators.are_installed():
         unavailable("tools", "spirv-val and ptxas are not both on the PATH")
     launcher = building.launcher
-    monkeypatch.setattr(building, "launcher", lambda traced, on: validate(traced, tmp_path) or launcher(traced, on))
+
+    def validating_launcher(traced, device):
+        validators.validate(traced, tmp_path)
+        return launcher(traced, device)
+
+    monkeypatch.setattr(building, "launcher", validating_launcher)
     # A device that no other test names, so that nothing compiled before is reused.
     return Device("interpret", strict="assembled")

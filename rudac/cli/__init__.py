@@ -8,9 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rudac import __version__
-from rudac.cli import commands
+from rudac.cli import commands, reports
 from rudac.errors import ArgumentError, RudacError
 
+_COMMANDS = {
+    "compile": commands.compile_function,
+    "run": commands.run,
+    "inspect": reports.inspect_file,
+    "devices": reports.list_devices,
+}
 _STAGES = ("ir", "mlir", "assembly")
 #: The statuses that a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -35,7 +41,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     top.add_argument("--version", action="version", version=f"rudac {__version__}")
     group = top.add_subparsers(required=True, metavar="COMMAND")
     parsers: dict[str, ArgumentParser] = {}
-    for name, command in commands.ALL.items():
+    for name, command in _COMMANDS.items():
         parsers[name] = group.add_parser(name, help=command.__doc__, description=command.__doc__)
 
     add = parsers["compile"].add_argument
@@ -66,11 +72,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 def _dispatch(words: Sequence[str]) -> None:
     top, parsers = _parsers()
     if not words or words[0] not in parsers:
+        # This prints the help or the version and exits, or raises.
         top.parse_args(words[:1])
+    name, *rest = words
     # IREE's `--input=` keeps its place among the arguments.
-    rest = [word.removeprefix("--input=") for word in words[1:]]
+    rest = [word.removeprefix("--input=") for word in rest]
     # Subparsers cannot mix options with positionals, so the command's own parser is asked directly.
-    commands.ALL[words[0]](parsers[words[0]].parse_intermixed_args(rest))
+    _COMMANDS[name](parsers[name].parse_intermixed_args(rest))
 
 
 def _fail(message: object, status: int = 1) -> int:

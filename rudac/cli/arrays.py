@@ -7,13 +7,14 @@ import zipfile
 import zlib
 from collections.abc import Collection, Mapping
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from rudac.errors import ArgumentError
 from rudac.ir import dtypes
-from rudac.runtime import files
+from rudac.runtime.artifacts import files
 
 _ARCHIVES = (".npz", ".safetensors")
 _MOST_LISTED = 20
@@ -56,12 +57,14 @@ def _choose(names: Collection[str], source: Source, parameter: str | None) -> st
         return wanted
     if not names:
         raise ArgumentError(f"{source.path} holds no arrays")
-    listed = ", ".join(sorted(names)[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
+    listed = ", ".join(sorted(names)[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        listed += ", ..."
     problem = "holds several arrays" if wanted is None else f"has no array named '{wanted}'"
     raise ArgumentError(f"{source.path} {problem}", f"give {source.path}:NAME, with one of {listed}")
 
 
-def _safetensors() -> Any:
+def _safetensors() -> ModuleType:
     try:
         import safetensors.numpy
     except ImportError:
@@ -69,7 +72,7 @@ def _safetensors() -> Any:
     return safetensors
 
 
-def _read_safetensors(source: Source, parameter: str | None) -> Any:
+def _read_safetensors(source: Source, parameter: str | None) -> np.ndarray:
     library = _safetensors()
     # The library's own message for a folder, or for a file that may not be read, names the wrong cause.
     files.open_to_read(source.path).close()
@@ -89,7 +92,7 @@ def _read_safetensors(source: Source, parameter: str | None) -> Any:
         raise ArgumentError(f"{source.path} is not a .safetensors file, or is damaged: {error}") from None
 
 
-def _read_npy(file: Any) -> Any:
+def _read_npy(file: IO[bytes]) -> np.ndarray:
     array = np.lib.format.read_array(file, allow_pickle=False)
     if file.read(1):
         raise ValueError("more bytes follow its array")
@@ -97,14 +100,14 @@ def _read_npy(file: Any) -> Any:
     return array.view(dtypes.BF16.numpy) if array.dtype == np.dtype("V2") else array
 
 
-def _read_npz(file: Any, source: Source, parameter: str | None) -> Any:
+def _read_npz(file: IO[bytes], source: Source, parameter: str | None) -> np.ndarray:
     with zipfile.ZipFile(file) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         with archive.open(f"{_choose(names, source, parameter)}.npy") as member:
             return _read_npy(member)
 
 
-def read(source: Source, parameter: str | None = None) -> Any:
+def read(source: Source, parameter: str | None = None) -> np.ndarray:
     """The name's ending gives the format, which is `.npy` for any other ending."""
     path = source.path
     if path.lower().endswith(".safetensors"):
@@ -123,7 +126,7 @@ def read(source: Source, parameter: str | None = None) -> Any:
             ) from None
 
 
-def encode(path: str, arrays: Mapping[str, Any]) -> bytes:
+def encode(path: str, arrays: Mapping[str, np.ndarray]) -> bytes:
     """The contents of a file of that name. Only an archive takes more than one array."""
     if path.lower().endswith(".safetensors"):
         # The library copies an array's memory as it lies, whatever its strides.

@@ -17,14 +17,15 @@ def _import_file(path: Path) -> ModuleType:
     name = f"_rudac_source_{path.stem}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    # As Python runs a script. Cached bytecode would miss an edit that kept the file's size and second.
+    # Like a script, it is compiled afresh. Cached bytecode would miss an edit of the same size within the same second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _import(source: str) -> ModuleType:
     """As for `python file.py` and `python -m module`, the file's folder or the current one is searched first."""
-    is_file, path = source.lower().endswith(".py"), Path(os.path.realpath(source))
+    is_file = source.lower().endswith(".py")
+    path = Path(os.path.realpath(source))
     if is_file and not path.is_file():
         raise ArgumentError(f"there is no file {source}")
     folder = path.parent if is_file else Path.cwd()

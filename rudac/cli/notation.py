@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,24 +13,53 @@ from rudac.cli import arrays
 from rudac.errors import ArgumentError
 from rudac.ir import dtypes
 from rudac.ir.dtypes import DType
-from rudac.jit.arguments import Spec
+from rudac.jit.inputs import Spec
 from rudac.runtime.scalars import fits
 
-_IREE_NAMES = {dtypes.BOOL: "i1"} | {dtype: f"ui{bits}" for bits, dtype in dtypes.UNSIGNED.items()}
-_TYPES = dtypes.ALL | {name: dtype for dtype, name in _IREE_NAMES.items()} | {"int": dtypes.I64, "float": dtypes.F32}
-_TYPES |= {f"s{name}": dtype for name, dtype in dtypes.ALL.items() if dtype.kind == "i"}
+#: The types that IREE spells differently.
+_IREE_NAMES = {dtypes.BOOL: "i1", dtypes.U8: "ui8", dtypes.U16: "ui16", dtypes.U32: "ui32", dtypes.U64: "ui64"}
+#: Every spelling that is read: ours, IREE's, its explicitly signed integers, and Python's.
+_TYPES = {
+    **dtypes.ALL,
+    **{name: dtype for dtype, name in _IREE_NAMES.items()},
+    **{f"s{name}": dtype for name, dtype in dtypes.ALL.items() if dtype.kind == "i"},
+    "int": dtypes.I64,
+    "float": dtypes.F32,
+}
 #: A name needs its braces, as it may hold the "x" that ends a size.
 _SIZE = r"(\d+|\?|\{\w+\})x"
-_BRACKETED = r"^tensor<(.*)>$"
 _TRUTHS = {"true": True, "false": False}
 _MOST_PRINTED = 1024
 
-Shape = Sequence[int | str | None]
+Shape: TypeAlias = Sequence[int | str | None]
 
 
-def _shaped(text: str) -> tuple[list[str], DType] | None:
+class _TensorType(NamedTuple):
+    #: Each is a number, "?" or a name in braces.
+    sizes: list[str]
+    dtype: DType
+
+
+def _tensor_type(text: str) -> _TensorType | None:
+    """A word such as `2x?xf32`, if it is one."""
     match = re.fullmatch(rf"(?P<sizes>(?:{_SIZE})*)(?P<dtype>\w+)", text)
-    return (re.findall(_SIZE, match["sizes"]), _TYPES[match["dtype"]]) if match and match["dtype"] in _TYPES else None
+    if match is None or match["dtype"] not in _TYPES:
+        return None
+    return _TensorType(re.findall(_SIZE, match["sizes"]), _TYPES[match["dtype"]])
+
+
+def _unbracketed(text: str) -> str:
+    return re.sub(r"^tensor<(.*)>$", r"\1", text)
+
+
+def _spec(tensor_type: _TensorType, place: int) -> Spec:
+    shape: list[int | str] = []
+    for axis, size in enumerate(tensor_type.sizes):
+        if size == "?":
+            shape.append(f"?{place}.{axis}")
+        else:
+            shape.append(int(size) if size.isdecimal() else size.strip("{}"))
+    return Spec(tuple(shape), tensor_type.dtype)
 
 
 def _number(text: str) -> int | float:
@@ -39,7 +68,8 @@ def _number(text: str) -> int | float:
     for base in 10, 0:
         with suppress(ValueError):
             return int(text, base)
-    if math.isinf(number := float(text)) and "inf" not in text.lower():
+    number = float(text)
+    if math.isinf(number) and "inf" not in text.lower():
         raise OverflowError(f"{text} does not fit f64")
     return number
 
@@ -52,10 +82,11 @@ def _element(text: str, dtype: DType) -> int | float:
     return math.copysign(number, -1 if text.startswith("-") else 1) if dtype.is_float else number
 
 
-def _literal(sizes: list[str], dtype: DType, contents: str) -> Any:
+def _literal(tensor_type: _TensorType, contents: str) -> np.ndarray:
+    sizes, dtype = tensor_type
     if not all(size.isdecimal() for size in sizes):
         raise ValueError("a value needs all its sizes")
-    shape = [*map(int, sizes)]
+    shape = [int(size) for size in sizes]
     elements = np.array([_element(text, dtype) for text in re.findall(r"[^\s,\[\]]+", contents)], dtype.numpy)
     if len(elements) == 1:
         return np.full(shape, elements[0])
@@ -69,29 +100,28 @@ def _unreadable(text: str, problem: object, remedy: str) -> ArgumentError:
     return ArgumentError(f"cannot read the argument {text!r}: {problem}", remedy)
 
 
-def value(text: str) -> Any:
+def value(text: str) -> np.ndarray | int | float | arrays.Source:
     """An argument of a run, or the file that holds it."""
     if arrays.looks_like_a_file(text):
         return arrays.source(text)
     head, _, contents = text.partition("=")
-    shaped = _shaped(re.sub(_BRACKETED, r"\1", head))
+    tensor_type = _tensor_type(_unbracketed(head))
     try:
-        return _literal(*shaped, contents) if shaped else _number(text)
+        return _literal(tensor_type, contents) if tensor_type else _number(text)
     except (ValueError, OverflowError, MemoryError) as error:
         if arrays.exists(text):
             return arrays.source(text)
-        problem = error if shaped or isinstance(error, OverflowError) else "it is no number, tensor or file"
+        problem = error if tensor_type or isinstance(error, OverflowError) else "it is no number, tensor or file"
         raise _unreadable(text, problem, "give a .npy file, a number, or a tensor such as '2x2xf32=1 2 3 4'") from None
 
 
-def described(text: str, place: int) -> Any:
+def described(text: str, place: int) -> object:
     """An argument of a compilation. Its `place` keeps each `?` apart from those of the other arguments."""
     if text in _TYPES:
         return _TYPES[text]
-    if shaped := _shaped(re.sub(_BRACKETED, r"\1", text)):
-        sizes = [f"?{place}.{axis}" if size == "?" else size for axis, size in enumerate(shaped[0])]
-        return Spec(tuple(int(size) if size.isdecimal() else size.strip("{}") for size in sizes), shaped[1])
-    if arrays.looks_like_a_file(text) or _shaped(text.partition("=")[0]):
+    if tensor_type := _tensor_type(_unbracketed(text)):
+        return _spec(tensor_type, place)
+    if arrays.looks_like_a_file(text) or _tensor_type(text.partition("=")[0]):
         return value(text)
     for read in _number, ast.literal_eval:
         try:
@@ -111,12 +141,13 @@ def described(text: str, place: int) -> Any:
 def _split(word: str, names: Sequence[str]) -> tuple[str | None, str]:
     """A word's parameter, if it names one, and its value. `f32=1` is a value, and `lr=0.1.npy` may be a file."""
     is_file = arrays.exists(word)
-    word = word if is_file else word.strip()
+    if not is_file:
+        word = word.strip()
     name, equals, text = word.partition("=")
-    if not equals or not (name in names or (name.isidentifier() and name not in _TYPES)):
+    if not equals:
         return None, word
     if name not in names:
-        if is_file:
+        if is_file or not name.isidentifier() or name in _TYPES:
             return None, word
         nor_file = f", and no file {arrays.source(word).path}" if arrays.looks_like_a_file(word) else ""
         raise ArgumentError(f"there is no parameter '{name}'{nor_file}", f"the parameters are {', '.join(names)}")
@@ -128,13 +159,14 @@ def _split(word: str, names: Sequence[str]) -> tuple[str | None, str]:
 
 
 class Arguments(NamedTuple):
-    positional: list[Any]
-    named: dict[str, Any]
+    positional: list[object]
+    named: dict[str, object]
     #: The files that were read for them.
     paths: list[str]
 
 
-def arguments(words: Sequence[str], names: Sequence[str], read: Callable[[str, int], Any]) -> Arguments:
+def arguments(words: Sequence[str], names: Sequence[str], read: Callable[[str, int], object]) -> Arguments:
+    """`names` are the parameters, and `read` is given each word's text and position."""
     found = Arguments([], {}, [])
     for place, word in enumerate(words):
         name, text = _split(word, names)
@@ -153,26 +185,29 @@ def arguments(words: Sequence[str], names: Sequence[str], read: Callable[[str, i
 
 
 def type_text(dtype: DType, shape: Shape | None) -> str:
-    """A scalar has no shape."""
+    """A scalar's shape is None. A tensor with no axes is told apart from it by its brackets."""
 
     def size_text(size: int | str | None) -> str:
-        return str(size) if isinstance(size, int) else "?" if size is None or size.startswith("?") else f"{{{size}}}"
+        if isinstance(size, int):
+            return str(size)
+        return "?" if size is None or size.startswith("?") else f"{{{size}}}"
 
     text = "x".join([*map(size_text, shape or ()), _IREE_NAMES.get(dtype, dtype.name)])
-    return text if shape or shape is None else f"tensor<{text}>"
+    return f"tensor<{text}>" if shape is not None and len(shape) == 0 else text
 
 
-def value_text(array: Any) -> str:
+def value_text(array: np.ndarray) -> str:
     """What `value` reads back, unless the array is too long to print whole."""
 
-    def nested(part: Any) -> str:
+    def nested(part: np.ndarray) -> str:
         if part.ndim > 1:
             return "".join(f"[{nested(row)}]" for row in part)
         return " ".join(str(x).removesuffix(".0") for x in part.reshape(-1))
 
     dtype = dtypes.from_numpy(array.dtype)
     assert dtype
-    head, numbers = type_text(dtype, array.shape or None), array.astype(np.uint8) if dtype is dtypes.BOOL else array
+    head = type_text(dtype, array.shape or None)
+    numbers = array.astype(np.uint8) if dtype is dtypes.BOOL else array
     if array.size > _MOST_PRINTED:
         return f"{head}={nested(numbers.flat[:_MOST_PRINTED])} ..."
     return f"{head}={nested(numbers) if array.size else ''}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rudac.ir import dtypes
+from rudac.ir.accessors import Launch, launches
 from rudac.ir.core import Op, Program
 from rudac.targets.capabilities import Capability
 from rudac.targets.machine import Demands
@@ -33,22 +34,22 @@ def _capabilities(op: Op) -> Iterator[Capability]:
     yield from _TO_RUN.get(op.name, ())
 
 
-def _array_bytes(launch: Op, space: str) -> int:
+def _array_bytes(launch: Launch, space: str) -> int:
     """The memory that a kernel's "shared" or "local" arrays take."""
-    sizes = (op.attrs["size"] * op.result.dtype.itemsize for op in launch.regions[0].walk() if op.name == space)
+    sizes = (op.attrs["size"] * op.result.dtype.itemsize for op in launch.body.walk() if op.name == space)
     return sum(size + -size % _ARRAY_ALIGNMENT for size in sizes)
 
 
 def demands(program: Program) -> Demands:
-    launches = program.launches()
+    kernels = launches(program)
     # Every kernel has 64-bit indices.
     used = {Capability.INT64}
-    for launch in launches:
-        for op in launch.regions[0].walk():
+    for launch in kernels:
+        for op in launch.body.walk():
             used.update(_capabilities(op))
     return Demands(
         features=sorted(capability.value for capability in used),
-        units=max((launch.attrs.get("units", 0) for launch in launches), default=0),
-        shared_bytes=max((_array_bytes(launch, "shared") for launch in launches), default=0),
-        local_bytes=max((_array_bytes(launch, "local") for launch in launches), default=0),
+        units=max((launch.units or 0 for launch in kernels), default=0),
+        shared_bytes=max((_array_bytes(launch, "shared") for launch in kernels), default=0),
+        local_bytes=max((_array_bytes(launch, "local") for launch in kernels), default=0),
     )

@@ -1,91 +1,130 @@
-"""From a trace to something that runs: through IREE and the disk cache, or in the interpreter."""
+"""From a trace to something that runs: through IREE and the disk cache, or in the interpreter.
+
+`rudac.lower` is imported where it is used, so that a process that finds everything in the cache never loads it.
+"""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple, Protocol
 
 from rudac.dsl.entry import Traced
 from rudac.errors import CompileError, DeviceError
 from rudac.ir import faults
-from rudac.ir.core import Program
+from rudac.ir.accessors import launches
 from rudac.ir.demands import demands
-from rudac.ir.interpret.interpreter import interpret
 from rudac.ir.text.printer import to_text
-from rudac.runtime import cache as disk
-from rudac.runtime import description, operands
-from rudac.runtime.artifact import Artifact
+from rudac.runtime.artifacts import cache as disk_cache
+from rudac.runtime.artifacts import description
+from rudac.runtime.artifacts.artifact import Artifact
+from rudac.runtime.artifacts.description import Description, Target
 from rudac.runtime.devices import Device
-from rudac.runtime.launcher import Executor, Launcher
+from rudac.runtime.drivers.interpreter import interpreting
+from rudac.runtime.launcher import Launcher
 from rudac.targets.machine import Demands
+
+#: The folders whose source decides what an IR program compiles to.
+_COMPILER_FOLDERS = ("targets", "ir", "lower", "runtime")
+
+
+class Compiler(Protocol):
+    """Turns MLIR into the contents of a `.vmfb` file, as `iree-compile` does with these flags."""
+
+    def __call__(self, mlir: str, /, *flags: str) -> bytes: ...
+
+
+_compiler: Compiler | None = None
+
+
+def set_compiler(compiler: Compiler | None) -> None:
+    """Use another source of compiled code, such as a store of it. None goes back to IREE's compiler."""
+    global _compiler
+    _compiler = compiler
+
+
+class Lowered(NamedTuple):
+    """The input of IREE's compiler."""
+
+    mlir: str
+    flags: tuple[str, ...]
+    description: Description
 
 
 def _transform(traced: Traced) -> Demands:
-    """Run the passes, and refuse what the machine cannot run."""
+    """Run the passes on a trace's program, in place, and refuse what the machine cannot run."""
     from rudac.lower import pipeline
 
     pipeline.transform(traced.program, traced.machine)
-    if shortfall := traced.machine.shortfall(needs := demands(traced.program)):
-        raise DeviceError(f"'{traced.program.name}' needs {shortfall[0]}", shortfall[1])
+    needs = demands(traced.program)
+    if shortfall := traced.machine.shortfall(needs):
+        raise DeviceError(f"'{traced.program.name}' needs {shortfall.missing}", shortfall.remedy)
     return needs
 
 
-def build(traces: Sequence[Traced], dense: bool = False) -> Artifact:
-    """Compile a trace for each target. The passes use their programs up. With `dense`, IREE's tools can call it too."""
-    # A process that finds everything in the cache never loads the back end.
+def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
+    """One module with each trace's code, for its machine. The passes change the traces' programs.
+
+    A `standalone` module is for saving: it names the lines at which it faults, and IREE's tools can call it too.
+    """
     from rudac.lower import iree, module
 
-    signature, targets, parts = replace(traces[0].signature, units=None), [], []
+    first = traces[0]
+    # A kernel's units may differ between machines, so each target has its own.
+    signature = replace(first.signature, units=None)
+    targets = []
+    parts = []
+    refusals = set()
     for traced in traces:
-        program, machine, ir = traced.program, traced.machine, to_text(traced.program)
+        program, machine = traced.program, traced.machine
         if replace(traced.signature, units=None) != signature:
-            raise CompileError(f"'{program.name}' has different results on {traces[0].machine} and {machine}")
-        sites, needs = faults.Sites(program).table, _transform(traced)
-        targets.append(description.describe_target(machine, needs, traced.signature.units, ir, sites if dense else []))
-        messages = [faults.message(number, site if dense else None) for number, site in enumerate(sites)]
+            raise CompileError(f"'{program.name}' has different results on {first.machine} and {machine}")
+        ir = to_text(program)
+        sites = faults.Sites(program).table
+        needs = _transform(traced)
+        cpu_features = () if machine.is_gpu else machine.cpu.required_features
+        targets.append(Target(machine, cpu_features, needs, traced.signature.units, ir, sites if standalone else []))
+        messages = [faults.message(number, site if standalone else None) for number, site in enumerate(sites)]
         parts.append(module.Part(program, machine, messages))
-    refusals = sorted({op.attrs["message"] for x in traces for op in x.program.body.walk() if op.name == "require"})
-    mlir = module.emit_module(parts, signature, description.describe(signature, targets, refusals), dense)
-    ir = "\n".join(target["ir"] for target in targets)
-    launches = max(len(traces[0].program.launches()), 1)
-    flags = iree.flags_for([traced.machine.driver for traced in traces], len(mlir) // launches)
-    return Artifact(description.seal(iree.compile_module(mlir, *flags)), ir, mlir, lambda: iree.assembly(mlir, *flags))
+        refusals |= {op.attrs["message"] for op in program.body.walk() if op.name == "require"}
+
+    described = Description(description.iree_version(), targets, signature, sorted(refusals))
+    mlir = module.emit_module(parts, signature, described.to_text(), standalone)
+    kernel_size = len(mlir) // max(len(launches(first.program)), 1)
+    return Lowered(mlir, iree.flags_for([traced.machine.driver for traced in traces], kernel_size), described)
+
+
+def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
+    """Lower the traces, and compile the result."""
+    from rudac.lower import iree
+
+    mlir, flags, described = lower(traces, standalone)
+    compile_module = _compiler or iree.compile_module
+    data = description.seal(compile_module(mlir, *flags))
+    return Artifact(data, described.ir, mlir, disassemble=lambda: iree.assembly(mlir, *flags))
 
 
 @cache
 def _compiler_digest() -> str:
-    """Changes with any source that turns IR into an artifact."""
     root = Path(__file__).parents[1]
-    sources = sorted(path for folder in ("targets", "ir", "lower", "runtime") for path in (root / folder).rglob("*.py"))
+    sources = sorted(path for folder in _COMPILER_FOLDERS for path in (root / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def interpreter(program: Program, strict: bool) -> Executor:
-    def execute(values: list[Any], size: int) -> list[Any]:
-        arguments: list[Any] = []
-        for value in values:
-            if isinstance(value, tuple):
-                layout, address = value
-                span = operands.memory(address + layout.low, layout.span) if layout.span else bytearray()
-                arguments += [np.frombuffer(span, layout.dtype.numpy), *map(np.int64, layout.numbers)]
-            else:
-                arguments.append(np.float64(value) if isinstance(value, float) else np.int64(value))
-        return interpret(program, arguments, strict)
-
-    return execute
-
-
 def launcher(traced: Traced, device: Device) -> Launcher:
-    if device.name == "interpret":
+    if device.is_interpreter:
         if device.target:
             _transform(traced)
-        return Launcher(traced.signature, interpreter(traced.program, device.strict), device)
-    versions = description.iree_version(), _compiler_digest()
+        return Launcher(traced.signature, interpreting(traced.program, device.strict), device)
     sites = faults.Sites(traced.program)
-    program = to_text(traced.program), list(sites.numbers.values())
-    key = disk.key_of(program, traced.signature.to_json(), astuple(traced.machine), versions)
-    return disk.fetch(key, device, lambda: build([traced])._data, sites.table)
+    key = disk_cache.key_of(
+        to_text(traced.program),
+        # The text has no lines in it, but they decide which ops share a fault's number.
+        list(sites.numbers.values()),
+        traced.signature.to_json(),
+        traced.machine.to_json(),
+        description.iree_version(),
+        _compiler_digest(),
+    )
+    return disk_cache.fetch(key, device, lambda: build([traced])._data, sites.table)

@@ -1,95 +1,119 @@
 """`@rd.launch`, `@rd.program` and `rd.compile`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 from rudac.dsl import entry
-from rudac.dsl.definitions import Decorated
-from rudac.dsl.fingerprints import fingerprint
-from rudac.dsl.hints import Hint
+from rudac.dsl.declare.definitions import Decorated
+from rudac.dsl.declare.hints import Hint
+from rudac.dsl.state.fingerprints import fingerprint
 from rudac.errors import ArgumentError, DeviceError
-from rudac.jit import building
-from rudac.jit.arguments import Describer, binder, comptime_parts, flatten
-from rudac.jit.variants import Variant, Variants
+from rudac.jit import building, inputs
+from rudac.jit.arguments import Binder, binder, comptime_parts, flatten
+from rudac.jit.variants import Pin, Variant, Variants
 from rudac.runtime import devices, sections
-from rudac.runtime.artifact import Artifact
+from rudac.runtime.artifacts.artifact import Artifact
+from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Launcher
-from rudac.runtime.operands import Layout
+from rudac.runtime.operands import Operand
 from rudac.targets.machine import Machine
 
+#: To a type checker, the launch keywords and the many kinds of array leave nothing of a function's own signature.
+KernelFunction: TypeAlias = Callable[..., None]
+ProgramFunction: TypeAlias = Callable[..., Any]
 
-def is_tensor(operand: Any) -> bool:
-    return type(operand) is tuple and bool(operand) and isinstance(operand[0], Layout)
 
-
-def device_for(operands: list[Any], named: Any) -> devices.Device:
+def device_for(operands: Sequence[object], named: str | Device | None) -> Device:
     """With no device named, a call runs where its arguments live."""
-    homes = (operand[0].device for operand in filter(is_tensor, operands))
-    return devices.device(next(filter(None, homes), None) if named is None else named)
+    if named is None:
+        for operand in operands:
+            if isinstance(operand, Operand) and isinstance(operand.layout.device, Device):
+                return operand.layout.device
+    return devices.device(named)
 
 
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
-    __slots__ = ("_binder", "_hints", "_variants")
+    __slots__ = ("_binder", "_parameters", "_variants")
 
-    def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
+    def __init__(self, function: object, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         super().__init__(function, role, checked, flush_denormals)
         self._variants = Variants()
-        self._hints: list[tuple[int, Hint, str]] = []
-        self._binder: Callable[..., tuple[Any, ...]] | None = None
+        #: The position, hint and name of each.
+        self._parameters: list[tuple[int, Hint, str]] = []
+        self._binder: Binder | None = None
 
-    def _read_parameters(self) -> Callable[..., tuple[Any, ...]]:
-        """Not before the first call, since annotations may name what is defined later."""
+    def _read_parameters(self) -> Binder:
+        """This waits for the first call, since annotations may name what is defined later."""
         with sections.compiling.entered():
-            self._hints = [(at, hint, name) for at, (name, hint) in enumerate(self._definition.hints.items())]
+            self._parameters = [(at, hint, name) for at, (name, hint) in enumerate(self._definition.hints.items())]
             self._binder = binder(self._definition)
         return self._binder
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+        """A value for each parameter, in order."""
         bind = self._binder or self._read_parameters()
         try:
             return bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(str(error)) from None
 
-    def _trace(self, values: tuple[Any, ...], machine: Machine, units: Any, ahead_of_time: bool) -> entry.Traced:
+    def _trace(self, values: tuple[object, ...], machine: Machine, units: object, ahead_of_time: bool) -> entry.Traced:
         definition = self._definition
         if units is not None and definition.role == "program":
             raise ArgumentError(f"'{definition.name}' is a program, and takes no units= or elements=")
-        return entry.trace(definition, Describer(ahead_of_time).describe(definition, values), machine, units)
+        return entry.trace(definition, inputs.describe(definition, values, ahead_of_time), machine, units)
 
     def __call__(
-        self, *args: Any, cubes: Any = None, units: Any = None, elements: Any = None, device: Any = None, **kwargs: Any
+        self,
+        *args: object,
+        cubes: object = None,
+        units: object = None,
+        elements: object = None,
+        device: str | Device | None = None,
+        **kwargs: object,
     ) -> Any:
         launcher, operands = self._prepare(self._bind(args, kwargs), units, elements, device)
         return launcher(operands, cubes, elements)
 
-    def _prepare(self, values: tuple[Any, ...], units: Any, elements: Any, device: Any) -> tuple[Launcher, list[Any]]:
+    def _prepare(
+        self, values: tuple[object, ...], units: object, elements: object, device: str | Device | None
+    ) -> tuple[Launcher, list[object]]:
         """What runs the call, and its run-time arguments."""
-        place = device if device is None or type(device) is str else devices.device(device)
-        key: list[Hashable] = [place, elements is None if units is None else (fingerprint(units),)]
-        operands: list[Any] = []
-        for at, hint, name in self._hints:
-            flatten(values[at], hint, name, key, operands)
-        variant = self._variants.find(found := tuple(key), operands) or self._variants.make(
-            found, operands, partial(self._specialise, values, operands, device, units, elements)
-        )
+        device_key = device if device is None or type(device) is str else devices.device(device)
+        # Without `units=`, a call with `elements=` gets the device's default cube, and any other has no units.
+        units_key = (fingerprint(units),) if units is not None else elements is not None
+        parts: list[object] = [device_key, units_key]
+        operands: list[object] = []
+        for at, hint, name in self._parameters:
+            flatten(values[at], hint, name, parts, operands)
+        key = tuple(parts)
+        variant = self._variants.find(key, operands)
+        if variant is None:
+            specialise = partial(self._specialise, values, operands, device, units, elements)
+            variant = self._variants.make(key, operands, specialise)
         return variant.launcher, operands
 
     def _specialise(
-        self, values: tuple[Any, ...], operands: list[Any], device: Any, units: Any, elements: Any
+        self,
+        values: tuple[object, ...],
+        operands: list[object],
+        named: str | Device | None,
+        units: object,
+        elements: object,
     ) -> Variant:
-        chosen = device_for(operands, device)
-        units = chosen.machine.default_units if units is None and elements is not None else units
-        traced = self._trace(values, chosen.machine, units, ahead_of_time=False)
+        device = device_for(operands, named)
+        if units is None and elements is not None:
+            units = device.machine.default_units
+        traced = self._trace(values, device.machine, units, ahead_of_time=False)
         # The key has only the addresses of some of these, so the variant must end when one of them is freed.
-        for at, hint, name in self._hints:
+        for at, hint, name in self._parameters:
             for part in comptime_parts(values[at], hint, name):
                 traced.guards.record(part)
-        pins = [(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]
-        return Variant(traced.guards, pins, building.launcher(traced, chosen))
+        pins = [Pin(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]
+        return Variant(traced.guards, pins, building.launcher(traced, device))
 
 
 class _Wrapped(Kernel):
@@ -97,27 +121,23 @@ class _Wrapped(Kernel):
 
     __slots__ = ("_call", "_wrapper")
 
-    def __init__(self, function: Any, wrapper: Callable[..., Any]) -> None:
+    def __init__(self, function: object, wrapper: ProgramFunction) -> None:
         super().__init__(function, "program")
         self._wrapper = wrapper
         self._call = partial(wrapper, super().__call__)
 
-    def _options(self) -> tuple[Any, ...]:
+    def _options(self) -> tuple[object, ...]:
         return (self._wrapper,)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._call(*args, **kwargs)
 
 
 @overload
-def launch(
-    function: Callable[..., None], *, checked: bool = True, flush_denormals: bool = False
-) -> Callable[..., None]: ...
+def launch(function: KernelFunction, *, checked: bool = True, flush_denormals: bool = False) -> KernelFunction: ...
 @overload
-def launch(
-    *, checked: bool = True, flush_denormals: bool = False
-) -> Callable[[Callable[..., None]], Callable[..., None]]: ...
-def launch(function: Any = None, *, checked: bool = True, flush_denormals: bool = False) -> Any:
+def launch(*, checked: bool = True, flush_denormals: bool = False) -> Callable[[KernelFunction], KernelFunction]: ...
+def launch(function: KernelFunction | None = None, *, checked: bool = True, flush_denormals: bool = False) -> object:
     """Make a kernel, called with `cubes=`, and for a unit kernel `units=`, or with `elements=`.
 
     With `checked=False`, indexing an element is not checked. With `flush_denormals=True`, the CPU takes denormal
@@ -129,10 +149,10 @@ def launch(function: Any = None, *, checked: bool = True, flush_denormals: bool 
 
 
 @overload
-def program(function: Callable[..., Any], *, wrapper: Callable[..., Any] | None = None) -> Callable[..., Any]: ...
+def program(function: ProgramFunction, *, wrapper: ProgramFunction | None = None) -> ProgramFunction: ...
 @overload
-def program(*, wrapper: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
-def program(function: Any = None, *, wrapper: Callable[..., Any] | None = None) -> Any:
+def program(*, wrapper: ProgramFunction | None = None) -> Callable[[ProgramFunction], ProgramFunction]: ...
+def program(function: ProgramFunction | None = None, *, wrapper: ProgramFunction | None = None) -> object:
     """Make a program: checks, allocations and launches, compiled into one module.
 
     With a `wrapper`, a call from Python becomes `wrapper(run, *args, **kwargs)`, where `run` is the program itself.
@@ -144,7 +164,12 @@ def program(function: Any = None, *, wrapper: Callable[..., Any] | None = None) 
 
 
 def compile(
-    function: Callable[..., Any], /, *args: Any, target: str | Sequence[str] = "cpu", units: Any = None, **kwargs: Any
+    function: Callable[..., object],
+    /,
+    *args: object,
+    target: str | Sequence[str] = "cpu",
+    units: object = None,
+    **kwargs: object,
 ) -> Artifact:
     """Compile a program, an op or a kernel ahead of time.
 
@@ -153,8 +178,10 @@ def compile(
     """
     if not isinstance(function, Kernel):
         raise ArgumentError(f"rd.compile takes an @rd.program, an op or an @rd.launch kernel, not {function!r}")
-    machines = [*map(devices.named_machine, target if isinstance(target, list | tuple) else [target])]
-    if not 0 < len(machines) == len({machine.driver for machine in machines}):
+    names = target if isinstance(target, list | tuple) else [target]
+    machines = [devices.named_machine(name) for name in names]
+    drivers = {machine.driver for machine in machines}
+    if not machines or len(drivers) < len(machines):
         raise DeviceError(
             f"a list of targets needs one for each driver, not {target!r}",
             "IREE picks by driver, so save one file for each",
@@ -162,4 +189,4 @@ def compile(
     values = function._bind(args, kwargs)
     with sections.compiling.entered():
         traces = [function._trace(values, machine, units, ahead_of_time=True) for machine in machines]
-        return building.build(traces, dense=True)
+        return building.build(traces, standalone=True)

@@ -1,12 +1,12 @@
 """`rd.benchmark`."""
 
 import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 
 from rudac.errors import ArgumentError
+from rudac.runtime.interop import torch_tensors
 
 _LEAST_CALLS = 3
 
@@ -24,15 +24,14 @@ class Timing:
         return self.median
 
     def __str__(self) -> str:
-        unit, factor = ("s", 1) if self.median >= 1 else ("ms", 1e3) if self.median >= 1e-3 else ("us", 1e6)
+        if self.median >= 1:
+            unit, factor = "s", 1.0
+        elif self.median >= 1e-3:
+            unit, factor = "ms", 1e3
+        else:
+            unit, factor = "us", 1e6
         median, best, worst = (f"{seconds * factor:.1f}" for seconds in (self.median, self.best, self.worst))
         return f"{median} {unit} (from {best} to {worst}, in {self.calls} calls)"
-
-
-def _settle() -> None:
-    """Our own launches return when they are done, but torch's on CUDA do not."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
 
 
 def benchmark(
@@ -50,14 +49,16 @@ def benchmark(
     def timed() -> float:
         if setup:
             setup()
-        _settle()
+        # Our own launches return when they are done, but torch's on CUDA do not.
+        torch_tensors.synchronize()
         start = perf_counter()
         function()
-        _settle()
+        torch_tensors.synchronize()
         return perf_counter() - start
 
     timed()
-    times, end = list[float](), perf_counter() + seconds
+    times: list[float] = []
+    end = perf_counter() + seconds
     while len(times) < _LEAST_CALLS or perf_counter() < end:
         times.append(timed())
     return Timing(statistics.median(times), min(times), max(times), len(times))

@@ -5,90 +5,130 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from rudac.dsl.definitions import LAUNCH_KEYWORDS
-from rudac.dsl.pickling import is_named
+from rudac.dsl.declare.definitions import LAUNCH_KEYWORDS
+from rudac.dsl.declare.pickling import is_named
 from rudac.errors import ArgumentError, CompileError, DeviceError, RudacError
 from rudac.ir.dtypes import DType
 from rudac.jit.arguments import flatten
-from rudac.jit.kernel import Kernel, device_for, is_tensor
+from rudac.jit.kernel import Kernel, device_for
 from rudac.jit.timing import benchmark
-from rudac.runtime import cache
-from rudac.runtime.device_arrays import DeviceArray, to_device
-from rudac.runtime.devices import Device, thread_count
-from rudac.runtime.operands import Operand, memory, operand
+from rudac.runtime.artifacts import cache
+from rudac.runtime.devices import Device
+from rudac.runtime.drivers.workers import thread_count
+from rudac.runtime.interop.arrays import clone
+from rudac.runtime.operands import Operand
 
-Config = Mapping[str, Any]
+#: A call's keyword arguments, which are passed on as they are. A configuration is some of them.
+Keywords: TypeAlias = Mapping[str, Any]
+Positional: TypeAlias = tuple[object, ...]
+
 #: How many choices a kernel keeps in memory. The others are read from disk again.
 _MAX_CHOICES = 4096
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     """Text for a comptime value that is the same in every process. A clash could only cost speed."""
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_label, value))})"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _label([getattr(value, field.name) for field in dataclasses.fields(value)])
-    is_plain = isinstance(value, int | float | str | np.generic | np.dtype | DType | None)
-    return repr(value) if is_plain else getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, int | float | str | np.generic | np.dtype | DType | None):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _copy(given: Operand) -> Operand:
-    """The same elements in other memory, with the same strides."""
-    layout, address, writable, owner = given
-    if isinstance(owner, DeviceArray):
-        return to_device(owner, owner.device).__rudac_operand__
-    if layout.device:
-        return operand(owner.new_empty_strided(owner.shape, owner.stride()).copy_(owner), "a copy")
-    span = np.frombuffer(memory(address + layout.low, layout.span) if layout.span else b"", np.uint8).copy()
-    return layout, span.ctypes.data - layout.low, writable, span
+def _size_classes(operands: list[object]) -> Iterator[Hashable]:
+    """What a choice depends on of the run-time arguments: types, and the power of two of each size and integer."""
+    for given in operands:
+        if isinstance(given, Operand):
+            layout = given.layout
+            yield layout.dtype.name, layout.unit_axis, *(size.bit_length() for size in layout.shape)
+        elif isinstance(given, int | np.integer):
+            yield int(given).bit_length()
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print(f"\r{text}", end="", file=sys.stderr)
 
 
 class Tuned(Kernel):
     """What `rd.autotune` makes. To a program and to `rd.compile` it is the plain `kernel`."""
 
-    __slots__ = ("_chosen", "_configs", "_name", "_seconds", "_tuned", "kernel")
+    __slots__ = ("_chosen", "_configs", "_name", "_seconds", "_tuned_names", "kernel")
 
-    def __init__(self, kernel: Any, configs: list[Config], seconds: float) -> None:
+    def __init__(self, kernel: object, configs: list[Keywords], seconds: float) -> None:
         if not isinstance(kernel, Kernel):
             raise CompileError(f"@rd.autotune goes above @rd.launch or @rd.program, not on {kernel!r}")
+        # It shares all the kernel's state, so that a variant that has been timed is not compiled again.
         vars(self).update(vars(kernel))
-        self._definition, self._variants = kernel._definition, kernel._variants
-        self._hints, self._binder = kernel._hints, kernel._binder
-        self.kernel, self._configs, self._seconds, self._name = kernel, configs, seconds, kernel._definition.name
-        self._chosen: dict[Hashable, Config] = {}
-        self._tuned = {name for config in configs for name in config}
+        self._definition = kernel._definition
+        self._variants = kernel._variants
+        self._parameters = kernel._parameters
+        self._binder = kernel._binder
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+        self.kernel = kernel
+        self._name = kernel._definition.name
+        self._configs = configs
+        self._seconds = seconds
+        self._tuned_names = {name for config in configs for name in config}
+        self._chosen: dict[Hashable, Keywords] = {}
+
+    def __reduce__(self) -> str | tuple[object, ...]:
         return self.__qualname__ if is_named(self) else (Tuned, (self.kernel, self._configs, self._seconds))
 
-    def _keywords(self, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self.kernel(*args, **self._configured(self.best(*args, **kwargs), args, kwargs))
+
+    def best(self, *args: object, **kwargs: Any) -> Keywords:
+        """The configuration that this call would use. Nothing is written to its arguments."""
+        self._check_names(kwargs)
+        values = self._values(args, {**kwargs, **self._configs[0]})
+        operands: list[object] = []
+        labels: list[Hashable] = []
+        for at, hint, name in self._parameters:
+            flatten(values[at], hint, name, [], operands)
+            if hint.kind == "comptime":
+                labels.append(_label(values[at]))
+        labels += _size_classes(operands)
+        device = device_for(operands, kwargs.get("device"))
+
+        key = (device, *labels)
+        config = self._chosen.get(key)
+        if config is None:
+            if len(self._chosen) >= _MAX_CHOICES:
+                self._chosen.clear()
+            config = self._chosen[key] = self._choose(device, labels, args, kwargs)
+        return dict(config)
+
+    def _configured(self, config: Keywords, args: Positional, kwargs: Keywords) -> Keywords:
         """The call's keywords under a configuration. A grid may be a function of the arguments, by name."""
         keywords = {**kwargs, **config}
         for name in "cubes", "elements":
             if callable(keywords.get(name)):
-                values = zip(self._definition.hints, self._values(args, keywords), strict=True)
-                keywords[name] = keywords[name]({**config, **dict(values)})
+                arguments = dict(zip(self._definition.hints, self._values(args, keywords), strict=True))
+                keywords[name] = keywords[name]({**config, **arguments})
         return keywords
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _bind(self, args: Positional, kwargs: Mapping[str, object]) -> Positional:
         try:
             return super()._bind(args, kwargs)
         except ArgumentError as error:
-            if any(f"'{name}'" in error.message for name in self._tuned - kwargs.keys()):
+            if any(f"'{name}'" in error.message for name in self._tuned_names - kwargs.keys()):
                 error.remedy = f"nothing is tuned here, so pass a configuration, such as **{self._name}.best(...)"
             raise
 
-    def _values(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
-        return self._bind(args, {name: x for name, x in keywords.items() if name not in LAUNCH_KEYWORDS})
+    def _values(self, args: Positional, keywords: Keywords) -> Positional:
+        return self._bind(args, {name: value for name, value in keywords.items() if name not in LAUNCH_KEYWORDS})
 
-    def _check(self, kwargs: dict[str, Any]) -> None:
+    def _check_names(self, kwargs: Keywords) -> None:
         hints = self._definition.hints
-        for name in sorted(self._tuned):
+        for name in sorted(self._tuned_names):
             if name != "units" and (name not in hints or hints[name].kind != "comptime"):
                 raise ArgumentError(f"a configuration sets '{name}', which is no Comptime parameter of '{self._name}'")
             if name in kwargs:
@@ -96,72 +136,52 @@ class Tuned(Kernel):
                     f"'{name}' is tuned", f"leave it out, or call {self._name}.kernel with numbers for its grid"
                 )
 
-    def best(self, *args: Any, **kwargs: Any) -> Config:
-        """The configuration that this call would use. Nothing is written to its arguments."""
-        self._check(kwargs)
-        values, operands, labels = self._values(args, {**kwargs, **self._configs[0]}), list[Any](), list[Any]()
-        for at, hint, name in self._hints:
-            flatten(values[at], hint, name, [], operands)
-            labels += [_label(values[at])] if hint.kind == "comptime" else []
-        for given in operands:
-            if is_tensor(given):
-                labels.append((given[0].dtype.name, given[0].unit_axis, *map(int.bit_length, given[0].shape)))
-            elif isinstance(given, int | np.integer):
-                labels.append(int(given).bit_length())
-        device = device_for(operands, kwargs.get("device"))
-        if (config := self._chosen.get(key := (device, *labels))) is None:
-            if len(self._chosen) >= _MAX_CHOICES:
-                self._chosen.clear()
-            config = self._chosen[key] = self._recall(device, labels, args, kwargs)
-        return dict(config)
-
-    def _recall(self, device: Device, labels: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
-        if device.name == "interpret":
+    def _choose(self, device: Device, labels: list[Hashable], args: Positional, kwargs: Keywords) -> Keywords:
+        """The choice that is on disk, or else the fastest configuration."""
+        if device.is_interpreter:
             return self._configs[0]
-        hardware = str(device.machine), device.gpu.info["name"] if device.is_gpu else thread_count()
-        source, configs = ast.dump(self._definition.source.tree), [_label([*c.items()]) for c in self._configs]
-        name = f"{cache.key_of(source, configs, hardware, labels)}.json"
+        hardware = str(device.machine), device.info.model if device.is_gpu else thread_count()
+        config_labels = [_label(list(config.items())) for config in self._configs]
+        entry = f"{cache.key_of(ast.dump(self._definition.source.tree), config_labels, hardware, labels)}.json"
         with contextlib.suppress(OSError, ValueError):
-            return self._configs[configs.index(json.loads(cache.read(name)))]
-        fastest = self._race(args, kwargs)
-        cache.write(name, json.dumps(configs[fastest]).encode())
+            return self._configs[config_labels.index(json.loads(cache.read(entry)))]
+        fastest = self._fastest(args, kwargs)
+        cache.write(entry, json.dumps(config_labels[fastest]).encode())
         return self._configs[fastest]
 
-    def _race(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def _fastest(self, args: Positional, kwargs: Keywords) -> int:
         """A configuration that does not compile, or does not fit the device, is passed over."""
-        times, failures, is_watched = dict[int, float](), list[RudacError](), sys.stderr and sys.stderr.isatty()
+        times: dict[int, float] = {}
+        failures: list[RudacError] = []
         try:
             for at, config in enumerate(self._configs):
-                if is_watched:
-                    print(f"\rrudac: tuning {self._name}, {at + 1} of {len(self._configs)}", end="", file=sys.stderr)
+                _show_progress(f"rudac: tuning {self._name}, {at + 1} of {len(self._configs)}")
                 try:
-                    times[at] = self._time(args, self._keywords(config, args, kwargs))
+                    times[at] = self._time(args, self._configured(config, args, kwargs))
                 except (ArgumentError, CompileError, DeviceError) as error:
                     failures.append(error)
         finally:
-            if is_watched:
-                print("\r\x1b[K", end="", file=sys.stderr)
+            _show_progress("\x1b[K")  # This clears the line.
         if not times:
             raise failures[0]
-        return min(times, key=times.__getitem__)
+        return min(times, key=lambda at: times[at])
 
-    def _time(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> float:
+    def _time(self, args: Positional, keywords: Keywords) -> float:
         """Each run works on fresh copies of the `Mut` arguments. The best is what other processes disturb least."""
-        cubes, units, elements, device = map(keywords.get, LAUNCH_KEYWORDS)
-        launcher, given = self._prepare(self._values(args, keywords), units, elements, device)
-        operands, written = list(given), [at for at, p in enumerate(launcher.signature.parameters) if p.mutable]
+        cubes, elements = keywords.get("cubes"), keywords.get("elements")
+        values = self._values(args, keywords)
+        launcher, given = self._prepare(values, keywords.get("units"), elements, keywords.get("device"))
+        operands = list(given)
 
-        def refresh() -> None:
-            for at in written:
-                operands[at] = _copy(given[at])
+        def copy_mutable() -> None:
+            for at, original in enumerate(given):
+                if isinstance(original, Operand) and launcher.signature.parameters[at].mutable:
+                    operands[at] = clone(original)
 
-        return benchmark(lambda: launcher(operands, cubes, elements), self._seconds, setup=refresh).best
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.kernel(*args, **self._keywords(self.best(*args, **kwargs), args, kwargs))
+        return benchmark(lambda: launcher(operands, cubes, elements), self._seconds, setup=copy_mutable).best
 
 
-def autotune(configs: Iterable[Config], *, seconds: float = 0.1) -> Callable[[Any], Tuned]:
+def autotune(configs: Iterable[Keywords], *, seconds: float = 0.1) -> Callable[[object], Tuned]:
     """Choose the fastest of `configs`, each a dict of comptime arguments and perhaps `units`, for each call.
 
     The choice is made once for each device, dtype and power of two of each size, and is kept on disk. Each

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from threading import Lock, RLock
-from typing import Any
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from rudac.dsl.fingerprints import fingerprint
-from rudac.dsl.guards import Guards, Snapshot
+from rudac.dsl.state.fingerprints import fingerprint
+from rudac.dsl.state.guards import Guards, Snapshot
 from rudac.runtime import sections
 from rudac.runtime.launcher import Launcher
+from rudac.runtime.operands import Operand
 from rudac.runtime.scalars import scalar
 
 MAX_VARIANTS = 256
@@ -17,21 +18,33 @@ MAX_VARIANTS = 256
 MAX_SNAPSHOT_BYTES = 4 << 20
 
 
+class Pin(NamedTuple):
+    """A scalar argument, or a size of a tensor, that `rd.static` has specialised a variant on."""
+
+    position: int
+    #: None for a scalar.
+    axis: int | None
+    fingerprint: Hashable
+
+
 @dataclass(slots=True, eq=False)
 class Variant:
+    """It serves the calls with its key, while its guards hold, if they have the values that it is pinned to."""
+
     guards: Guards
-    pins: list[tuple[int, int | None, Hashable]]
+    pins: list[Pin]
     launcher: Launcher
     #: How many variants had been made when this one was last used.
-    used: int = 0
+    last_used: int = 0
 
-    def has_pins_of(self, operands: list[Any]) -> bool:
-        for at, axis, pinned in self.pins:
-            parameter = self.launcher.signature.parameters[at]
+    def matches_pins(self, operands: list[object]) -> bool:
+        for position, axis, pinned in self.pins:
+            parameter, given = self.launcher.signature.parameters[position], operands[position]
             if axis is None:
-                value = fingerprint(scalar(operands[at], parameter.dtype, parameter.name))
+                value = fingerprint(scalar(given, parameter.dtype, parameter.name))
             else:
-                value = operands[at][0].count if parameter.flat else operands[at][0].shape[axis]
+                assert isinstance(given, Operand)
+                value = given.layout.count if parameter.flat else given.layout.shape[axis]
             if value != pinned:
                 return False
         return True
@@ -41,46 +54,55 @@ class Variants:
     """They are filed by a key of the call's types and comptime values. Finding one takes no lock."""
 
     def __init__(self) -> None:
+        #: It is replaced and never changed, so that other threads can read it at any time.
         self._by_key: dict[Hashable, tuple[Variant, ...]] = {}
         self._made = 0
         self._lock = Lock()
-        self._turns: WeakValueDictionary[Hashable, RLock] = WeakValueDictionary()
+        #: A lock for each key that is being compiled.
+        self._key_locks: WeakValueDictionary[Hashable, RLock] = WeakValueDictionary()
 
     def __len__(self) -> int:
         return sum(map(len, self._by_key.values()))
 
-    def find(self, key: Hashable, operands: list[Any]) -> Variant | None:
+    def find(self, key: Hashable, operands: list[object]) -> Variant | None:
         for variant in self._by_key.get(key, ()):
-            if (not variant.pins or variant.has_pins_of(operands)) and variant.guards.hold():
-                variant.used = self._made
+            if (not variant.pins or variant.matches_pins(operands)) and variant.guards.hold():
+                variant.last_used = self._made
                 return variant
         return None
 
-    def make(self, key: Hashable, operands: list[Any], specialise: Callable[[], Variant]) -> Variant:
+    def make(self, key: Hashable, operands: list[object], specialise: Callable[[], Variant]) -> Variant:
         with sections.compiling.entered():
             with self._lock:
-                turn = self._turns.setdefault(key, RLock())
-            with turn:
-                # Another thread may have compiled it while this one waited for its turn.
-                if (variant := self.find(key, operands)) is None:
-                    self._add(key, variant := specialise())
+                key_lock = self._key_locks.setdefault(key, RLock())
+            with key_lock:
+                # Another thread may have compiled it while this one waited.
+                variant = self.find(key, operands)
+                if variant is None:
+                    variant = specialise()
+                    self._add(key, variant)
                 return variant
 
     def _add(self, key: Hashable, newest: Variant) -> None:
         with self._lock:
-            self._made = newest.used = self._made + 1
-            by_key = self._by_key | {key: (newest, *self._by_key.get(key, ()))}
-            kept = _worth_keeping(newest, [variant for variants in by_key.values() for variant in variants])
-            remaining = {key: tuple(filter(kept.__contains__, variants)) for key, variants in by_key.items()}
-            # The old table is freed outside the lock, since that may run the user's finalisers.
-            _old, self._by_key = self._by_key, {key: variants for key, variants in remaining.items() if variants}
+            self._made += 1
+            newest.last_used = self._made
+            # This holds the old variants until the lock is released, since freeing them may run the user's finalisers.
+            candidates = self._by_key | {key: (newest, *self._by_key.get(key, ()))}
+            kept = _worth_keeping(newest, [variant for variants in candidates.values() for variant in variants])
+            by_key = {}
+            for candidate_key, variants in candidates.items():
+                if remaining := tuple(variant for variant in variants if variant in kept):
+                    by_key[candidate_key] = remaining
+            self._by_key = by_key
 
 
 def _worth_keeping(newest: Variant, variants: list[Variant]) -> set[Variant]:
-    """Those that could still fit a call. Within the bounds, the ones that were used last go first."""
-    kept, snapshots = set[Variant](), set[Snapshot]()
+    """Those that could still fit a call. Within the bounds, the ones that were used last are kept."""
+    kept: set[Variant] = set()
+    snapshots: set[Snapshot] = set()
     room = max(MAX_SNAPSHOT_BYTES, 2 * sum(snapshot.size for snapshot in newest.guards.snapshots))
-    for variant in sorted(variants, key=lambda variant: (variant is newest, variant.used), reverse=True):
+    for variant in sorted(variants, key=lambda variant: (variant is newest, variant.last_used), reverse=True):
         size = sum(snapshot.size for snapshot in variant.guards.snapshots - snapshots)
         if not variant.guards.lost and size <= room and len(kept) < MAX_VARIANTS:
             kept.add(variant)

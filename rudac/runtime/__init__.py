@@ -1,1 +1,11 @@
-"""Devices, arguments, artifacts and the cache. Nothing here needs the compiler."""
+"""Runs compiled code. Nothing here needs the compiler, and IREE's runtime is imported only when code is loaded.
+
+Each line imports only those above it:
+
+    sections, process     forks and exits, and what this process has opened in IREE
+    scalars, operands     the arguments of a launch
+    drivers/              finding devices, and running a module on one
+    devices, device_arrays
+    launcher              checks a call against a signature
+    interop/, artifacts/  other libraries' arrays; saved files and the disk cache
+"""

@@ -1,160 +1,223 @@
-"""Checks a call against a signature, stages the arrays that compiled code cannot address, and runs it."""
+"""Checks a call against a signature, copies the arrays that compiled code cannot address, and runs it."""
 
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from rudac.errors import ArgumentError, KernelFault
 from rudac.ir.dtypes import I64
 from rudac.ir.signature import Parameter, Signature
-from rudac.runtime.device_arrays import DeviceArray, to_device
+from rudac.runtime.device_arrays import DeviceArray, copy_to_device
 from rudac.runtime.devices import Device
-from rudac.runtime.operands import Layout, Operand, as_array, is_torch, operand, to_torch
+from rudac.runtime.drivers.interface import Argument, Executor
+from rudac.runtime.operands import GpuArray, Operand, numpy_operand
 from rudac.runtime.scalars import scalar
 
-#: Takes a number or a (layout, address) pair for each parameter, then a kernel's cube counts, and a measure of the
-#: call's size. Returns NumPy arrays, or arrays on its GPU: torch's if the first tensor is.
-Executor = Callable[[list[Any], int], list[Any]]
+#: The effort that NumPy may spend on finding whether two arrays share an element.
+_OVERLAP_EFFORT = 100_000
 
 
-def _cube_counts(cubes: Any, name: str) -> list[Any]:
-    if type(cubes) is int and 0 <= cubes <= I64.max:
-        return [cubes, 1, 1]
-    if cubes is None:
-        raise ArgumentError(f"the launch of '{name}' needs cubes=", "give an integer, or a tuple of up to three")
-    counts = cubes if isinstance(cubes, tuple | list) else (cubes,)
-    if not 1 <= len(counts) <= 3:
-        raise ArgumentError(f"'cubes' takes one to three integers, not {len(counts)}")
-    # The program's own check refuses a count that is too large, and gives the remedy.
-    counts = [min(count, I64.max) if type(count) is int else count for count in counts]
-    return [scalar(count, I64, "cubes") for count in (*counts, 1, 1)[:3]]
+class _Staged(NamedTuple):
+    """A `Mut` array that the code cannot address, and the dense copy that it works on."""
+
+    original: Operand
+    copy: Operand
+
+    def copy_back(self) -> None:
+        layout = self.original.layout
+        if layout.library and layout.device:
+            layout.library.copy_back(self.copy, self.original)
+        else:
+            self.original.as_numpy()[...] = self.copy.as_numpy()
+
+
+def _dense_copy(given: Operand, unit_axis: int | None, name: str) -> Operand:
+    """A copy in which `unit_axis`, or else the last axis, is contiguous."""
+    layout = given.layout
+    if layout.library and layout.device:
+        return layout.library.dense_copy(given, unit_axis)
+    array = given.as_numpy()
+    if unit_axis is None:
+        copy = np.array(array, layout.dtype.numpy, order="C")
+    else:
+        copy = np.array(array.swapaxes(unit_axis, -1), layout.dtype.numpy, order="C").swapaxes(unit_axis, -1)
+    return numpy_operand(copy, name)
 
 
 def _share_an_element(first: Operand, second: Operand) -> bool:
-    if first[3] is second[3]:
+    if first.gpu_array or second.gpu_array:
+        return first.gpu_array is second.gpu_array
+    if first.owner is second.owner:
         return True
     try:
-        return bool(np.shares_memory(as_array(*first[:2]), as_array(*second[:2]), 100_000))  # type: ignore[arg-type]
+        return np.shares_memory(first.as_numpy(), second.as_numpy(), _OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def _adapt(parameter: Parameter, given: Operand, seen: Layout | None, staged: list[Any]) -> tuple[Layout, int]:
-    """Refuse an array of the wrong type or rank. One that is only laid out wrongly goes through a dense copy."""
-    layout, address, name, unit = given[0], given[1], parameter.name, parameter.unit_axis
-    assert parameter.shape is not None
-    if layout.dtype is not parameter.dtype:
-        raise ArgumentError(f"'{name}' holds {layout.dtype}, but must hold {parameter.dtype}")
-    if not parameter.flat and len(layout.shape) != len(parameter.shape):
-        raise ArgumentError(f"'{name}' has shape {layout.shape}, but must have {len(parameter.shape)} axes")
-    if seen and seen.is_native and not address & layout.misalignment:
-        if unit in (None, seen.unit_axis) or isinstance(given[3], DeviceArray):
-            return seen, address
-    original = given[3] if layout.device else as_array(layout, address)
-
-    def dense(array: Any) -> Any:
-        return array.contiguous() if layout.device else np.array(array, layout.dtype.numpy, order="C")
-
-    copy = dense(original) if parameter.flat or unit is None else dense(original.swapaxes(unit, -1)).swapaxes(unit, -1)
-    staged.append((parameter, original, copy))
-    return operand(copy.reshape(-1) if parameter.flat else copy, name)[:2]
-
-
 class Launcher:
+    """One compiled variant on one device. A small launch spends much of its time here, so this computes little."""
+
     def __init__(self, signature: Signature, execute: Executor, device: Device) -> None:
-        self.signature, self._device = signature, device
+        self.signature = signature
         self._execute = execute
-        parameters = signature.parameters
-        self._tensors = [at for at, parameter in enumerate(parameters) if parameter.shape is not None]
-        self._written = [at for at in self._tensors if parameters[at].mutable]
-        self._pairs = [(a, b) for a in self._written for b in self._tensors if b not in self._written or b > a]
-        self._expected = [(at, p, (p.dtype, len(p.shape or ()), p.unit_axis, None)) for at, p in enumerate(parameters)]
+        self._device = device
+        #: Each parameter, with the `Layout.key` of the arrays on the host that the code takes as they are.
+        self._expected = [
+            (parameter, (parameter.dtype, len(parameter.shape or ()), parameter.unit_axis, None))
+            for parameter in signature.parameters
+        ]
+        self._tensors = [parameter for parameter in signature.parameters if parameter.shape is not None]
+        #: Positions in `_tensors`: those that are `Mut`, and the pairs that must not overlap.
+        self._written = [at for at, parameter in enumerate(self._tensors) if parameter.mutable]
+        self._disjoint = [
+            (written, other)
+            for written in self._written
+            for other in range(len(self._tensors))
+            if other not in self._written or other > written
+        ]
 
-    def _refuse_foreign(self, parameter: Parameter, home: Device | None) -> None:
-        if home and home != self._device and home.is_gpu:
-            raise ArgumentError(
-                f"'{parameter.name}' is on {home.name}, but the launch is on {self._device.name}",
-                "move it with rd.to_device",
-            )
-
-    def _covering(self, cubes: Any, elements: Any) -> list[int]:
-        """The grid that has at least so many units."""
-        if isinstance(elements, tuple | list):
-            raise ArgumentError("'elements' is one count, along X", "for more axes, give tuples as cubes= and units=")
-        name, units, count = self.signature.name, self.signature.units, int(scalar(elements, I64, "elements"))
-        if cubes is not None or not units:
-            raise ArgumentError(f"'{name}' takes " + ("cubes= or elements=, not both" if units else "only cubes="))
-        if count < 0:
-            raise ArgumentError(f"'elements' must not be negative, but it is {count}")
-        return [-(-count // units), 1, 1]
-
-    def _like(self, first: Any, result: Any) -> Any:
-        """A result is of the kind of the first tensor argument."""
-        if isinstance(first, DeviceArray):
-            return result if isinstance(result, DeviceArray) else to_device(result, self._device)
-        result = result.numpy() if isinstance(result, DeviceArray) else result
-        return to_torch(result) if is_torch(first) and not first.is_cuda else result
-
-    def _returned(self, operands: Sequence[Any], results: list[Any]) -> Any:
-        results = [self._like(operands[self._tensors[0]][3] if self._tensors else None, result) for result in results]
-        return tuple(results) if self.signature.returns_tuple else results[0]
-
-    def _shapes(self, operands: Sequence[Any]) -> str | None:
-        shapes = ", ".join(f"{self.signature.parameters[at].name} {operands[at][0].shape}" for at in self._tensors)
-        return f"the shapes are {shapes}" if shapes else None
-
-    def _write_back(self, operands: Sequence[Any], staged: list[tuple[Parameter, Any, Any]]) -> None:
-        for parameter, original, copy in staged:
-            if parameter.mutable:
-                original[...] = copy
-        for at in self._written:
-            if type(owner := operands[at][3]) is not np.ndarray and is_torch(owner):
-                # Autograd notices that a saved tensor was changed only through this counter.
-                sys.modules["torch"].autograd.graph.increment_version(owner)
-
-    def __call__(self, operands: Sequence[Any], cubes: Any = None, elements: Any = None) -> Any:
-        """`operands` holds an `Operand` for each tensor and a Python object for each scalar."""
-        signature, parameters = self.signature, self.signature.parameters
-        values: list[Any] = []
-        staged: list[tuple[Parameter, Any, Any]] = []
+    def __call__(self, operands: Sequence[object], cubes: object = None, elements: object = None) -> object:
+        """`operands` holds an `Operand` for each tensor, and the caller's own value for each scalar."""
+        signature = self.signature
+        arguments: list[Argument] = []
+        tensors: list[Operand] = []
+        staged: list[_Staged] = []
         size = 0
-        for at, parameter, key in self._expected:
-            given = operands[at]
+        for given, (parameter, key) in zip(operands, self._expected):  # noqa: B905 - `strict` costs 0.3 microseconds
             if parameter.shape is None:
-                values.append(scalar(given, parameter.dtype, parameter.name))
+                arguments.append(scalar(given, parameter.dtype, parameter.name))
                 continue
-            layout, address, writable, _ = given
-            if parameter.mutable and (not writable or layout.may_repeat):
-                problem = "has elements that share memory" if writable else "is read-only"
+            assert isinstance(given, Operand)
+            tensors.append(given)
+            layout = given.layout
+            size += layout.count
+            if parameter.mutable and (not given.is_writable or layout.may_repeat):
+                problem = "has elements that share memory" if given.is_writable else "is read-only"
                 raise ArgumentError(f"'{parameter.name}' is Mut, but the array {problem}", "pass a copy")
             seen = layout.flat if parameter.flat else layout
-            if seen is None or seen.key != key or not seen.is_native or address & layout.misalignment:
-                self._refuse_foreign(parameter, layout.device)
-                seen, address = _adapt(parameter, given, seen, staged)
-            values.append((seen, address))
-            size += layout.count
-        for first, second in self._pairs:
-            a, b = operands[first], operands[second]
-            if -b[0].span < b[1] + b[0].low - a[1] - a[0].low < a[0].span and _share_an_element(a, b):
-                raise ArgumentError(
-                    f"'{parameters[first].name}' is Mut, and overlaps '{parameters[second].name}'",
-                    "pass a copy, or take the array once as Mut",
-                )
+            if seen is None or seen.key != key or not seen.is_native or given.address & layout.alignment_mask:
+                arguments.append(self._adapt(parameter, given, staged))
+            else:
+                arguments.append(given if seen is layout else given.with_layout(seen))
+        if self._disjoint:
+            self._refuse_overlaps(tensors)
+
         if signature.is_kernel:
-            values += _cube_counts(cubes, signature.name) if elements is None else self._covering(cubes, elements)
-            size += values[-1] * values[-2] * values[-3]
+            x, y, z = self._cube_counts(cubes) if elements is None else self._covering(cubes, elements)
+            arguments += x, y, z
+            size += x * y * z
         elif cubes is not None or elements is not None:
             raise ArgumentError(f"'{signature.name}' is a program, and takes no cubes= or elements=")
 
         try:
-            results = self._execute(values, size)
+            results = self._execute(arguments, size)
         except ArgumentError as error:
-            error.remedy = self._shapes(operands)
+            error.remedy = self._describe_shapes(tensors)
             raise
         except KernelFault:
-            self._write_back(operands, staged)
+            self._finish_writes(tensors, staged)
             raise
-        self._write_back(operands, staged)
-        return self._returned(operands, results) if results or signature.returns_tuple else None
+        self._finish_writes(tensors, staged)
+
+        if signature.returns_tuple:
+            return tuple([self._converted(result, tensors) for result in results])
+        return self._converted(results[0], tensors) if results else None
+
+    def _adapt(self, parameter: Parameter, given: Operand, staged: list[_Staged]) -> Operand:
+        """Refuse an array of the wrong device, type or rank. One that is only laid out wrongly gets a dense copy."""
+        layout, name = given.layout, parameter.name
+        assert parameter.shape is not None
+        if layout.device and layout.device != self._device and layout.device.is_gpu:
+            raise ArgumentError(
+                f"'{name}' is on {layout.device.name}, but the launch is on {self._device.name}",
+                "move it with rd.to_device",
+            )
+        if layout.dtype is not parameter.dtype:
+            raise ArgumentError(f"'{name}' holds {layout.dtype}, but must hold {parameter.dtype}")
+        if not parameter.flat and len(layout.shape) != len(parameter.shape):
+            raise ArgumentError(f"'{name}' has shape {layout.shape}, but must have {len(parameter.shape)} axes")
+
+        seen = layout.flat if parameter.flat else layout
+        if seen and seen.is_native and not given.address & layout.alignment_mask:
+            if parameter.unit_axis in (None, seen.unit_axis) or isinstance(given.owner, DeviceArray):
+                return given.with_layout(seen)
+        copy = _dense_copy(given, None if parameter.flat else parameter.unit_axis, name)
+        if parameter.mutable:
+            staged.append(_Staged(given, copy))
+        if not parameter.flat:
+            return copy
+        assert copy.layout.flat
+        return copy.with_layout(copy.layout.flat)
+
+    def _refuse_overlaps(self, tensors: list[Operand]) -> None:
+        for written, other in self._disjoint:
+            first, second = tensors[written], tensors[other]
+            distance = (second.address + second.layout.low) - (first.address + first.layout.low)
+            spans_overlap = -second.layout.span < distance < first.layout.span
+            if spans_overlap and _share_an_element(first, second):
+                raise ArgumentError(
+                    f"'{self._tensors[written].name}' is Mut, and overlaps '{self._tensors[other].name}'",
+                    "pass a copy, or take the array once as Mut",
+                )
+
+    def _cube_counts(self, cubes: object) -> Sequence[int]:
+        if type(cubes) is int and 0 <= cubes <= I64.max:
+            return cubes, 1, 1
+        if cubes is None:
+            raise ArgumentError(
+                f"the launch of '{self.signature.name}' needs cubes=", "give an integer, or a tuple of up to three"
+            )
+        given = cubes if isinstance(cubes, tuple | list) else (cubes,)
+        if not 1 <= len(given) <= 3:
+            raise ArgumentError(f"'cubes' takes one to three integers, not {len(given)}")
+        counts = [1, 1, 1]
+        for axis, count in enumerate(given):
+            # The program's own check refuses a count that is too large, and gives the remedy.
+            counts[axis] = int(scalar(min(count, I64.max) if type(count) is int else count, I64, "cubes"))
+        return counts
+
+    def _covering(self, cubes: object, elements: object) -> Sequence[int]:
+        """The cube counts of the smallest grid with at least so many units."""
+        if isinstance(elements, tuple | list):
+            raise ArgumentError("'elements' is one count, along X", "for more axes, give tuples as cubes= and units=")
+        count = int(scalar(elements, I64, "elements"))
+        units = self.signature.units
+        if not units:
+            raise ArgumentError(f"'{self.signature.name}' takes only cubes=")
+        if cubes is not None:
+            raise ArgumentError(f"'{self.signature.name}' takes cubes= or elements=, not both")
+        if count < 0:
+            raise ArgumentError(f"'elements' must not be negative, but it is {count}")
+        return (count + units - 1) // units, 1, 1
+
+    def _describe_shapes(self, tensors: list[Operand]) -> str | None:
+        shapes = [
+            f"{parameter.name} {tensor.layout.shape}" for parameter, tensor in zip(self._tensors, tensors, strict=True)
+        ]
+        return f"the shapes are {', '.join(shapes)}" if shapes else None
+
+    def _finish_writes(self, tensors: list[Operand], staged: list[_Staged]) -> None:
+        for array in staged:
+            array.copy_back()
+        for at in self._written:
+            if library := tensors[at].layout.library:
+                library.note_write(tensors[at])
+
+    def _converted(self, result: object, tensors: list[Operand]) -> object:
+        """A result as an array of the same kind as the first tensor argument."""
+        first = tensors[0] if tensors else None
+        stays_on_device = first is not None and isinstance(first.owner, DeviceArray)
+        if isinstance(result, GpuArray):
+            on_device = DeviceArray(self._device, result.dtype, result)
+            if stays_on_device:
+                return on_device
+            result = on_device.numpy()
+        if first is None or not isinstance(result, np.ndarray):
+            return result
+        if stays_on_device:
+            return copy_to_device(numpy_operand(result, "the result"), self._device)
+        if first.layout.library and not first.layout.device:
+            return first.layout.library.from_numpy(result)
+        return result

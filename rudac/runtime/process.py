@@ -1,83 +1,83 @@
-"""IREE's runtime, and the devices that this process has opened in it."""
+"""IREE's runtime, and the objects that this process has opened in it."""
 
 import ctypes
 import os
 import threading
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import cache
+from types import ModuleType
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
-# The package `iree.runtime` wraps this extension, and imports ml_dtypes, which alone can take a second.
-from iree._runtime.libs import _runtime as rt
+#: An instance of one of the classes of IREE's extension, which has no type stubs.
+IreeObject: TypeAlias = Any
 
-from rudac.errors import DeviceError
-from rudac.ir.signature import MAX_SCRATCH_BYTES
-from rudac.runtime.devices import SPAWN, Device, thread_count
-
-__all__ = ["current", "rt"]
-
-#: A program's temporaries reuse each other's memory, up to so many bytes and buffers. New memory is zeroed on one core.
-_POOL = "caching:*=*;128mib;64"
-#: A kernel asks for a little more than its scratch memory, in order to align it, and IREE counts in pages.
-_WORKER_MEMORY = MAX_SCRATCH_BYTES + 4096
+USE_SPAWN = "a GPU's state does not survive a fork: start the process with the 'spawn' method"
 
 
-def _keep_forever(value: Any) -> Any:
-    """A buffer does not keep its device alive, and a device's destructor hangs in a forked child."""
+@cache
+def iree() -> ModuleType:
+    """IREE's runtime. It takes a while to import, and the interpreter does not use it."""
+    # The package `iree.runtime` wraps this extension, and imports ml_dtypes, which alone can take a second.
+    from iree._runtime.libs import _runtime
+
+    _runtime.disable_leak_checker()
+    return _runtime
+
+
+def _keep_forever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
 
 
 class Process:
-    """A forked child starts again, because it has none of the workers."""
+    """What one process has opened. A forked child starts with a new one, because it has none of IREE's threads."""
 
     def __init__(self, is_forked: bool = False) -> None:
-        self.instance, self._is_forked = _keep_forever(rt.VmInstance()), is_forked
-        #: What holds memory or code on a device. A child must not free any, for a GPU's is not copied by a fork.
-        self.holders: WeakSet[Any] = WeakSet()
+        #: Whether this is the child of a process that had used IREE.
+        self.is_forked = is_forked
         self.lock = threading.RLock()
-        self._drivers: dict[str, Any] = {}
-        self._devices: dict[str | Device, Any] = {}
+        #: The objects that hold memory or code on a device.
+        self.holders: WeakSet[object] = WeakSet()
+        self._opened: dict[Hashable, IreeObject] = {}
 
-    def driver(self, name: str) -> Any:
-        """A name such as "local-task:4" gives the number of workers."""
+    def open_once(self, key: Hashable, create: Callable[[], IreeObject]) -> IreeObject:
+        """The driver or device with this key, which is created on first use.
+
+        It is never freed: a buffer does not keep its device alive, and a device's destructor hangs in a forked child.
+        """
         with self.lock:
-            if name not in self._drivers:
-                kind, _, workers = name.partition(":")
-                rt.parse_flags(
-                    f"--task_topology_group_count={workers or thread_count()}",
-                    f"--task_worker_local_memory={_WORKER_MEMORY}",
-                )
-                self._drivers[name] = _keep_forever(rt.create_hal_driver(kind))
-            return self._drivers[name]
+            if key not in self._opened:
+                opened = create()
+                _keep_forever(opened)
+                self._opened[key] = opened
+            return self._opened[key]
 
-    def device(self, which: str | Device) -> Any:
-        """One of IREE's CPU drivers by name, or a GPU."""
-        with self.lock:
-            if which not in self._devices:
-                self._devices[which] = _keep_forever(self._open(which))
-            return self._devices[which]
+    @property
+    def instance(self) -> IreeObject:
+        """IREE's virtual machine, which also registers the types that its drivers need."""
+        return self.open_once("instance", iree().VmInstance)
 
-    def _open(self, which: str | Device) -> Any:
-        if isinstance(which, str):
-            return self.driver(which).create_default_device(allocators=[_POOL])
-        try:
-            opened = self.driver(which.machine.driver).create_device(which.gpu.info)
-        except (RuntimeError, ValueError) as error:
-            remedy = SPAWN if self._is_forked else None
-            raise DeviceError(f"cannot open {which.name}: {str(error).splitlines()[0]}", remedy) from None
-        if self._is_forked and hasattr(libc := ctypes.CDLL(None), "on_exit"):
-            # Mesa's exit handler would wait for the parent's threads. This ends the child just before it.
-            libc.on_exit(libc._exit, None)
-        return opened
+    def hal_driver(self, name: str, *flags: str) -> IreeObject:
+        """One of IREE's drivers. It reads its flags as it is created, so each set of them has a driver of its own."""
+
+        def create() -> IreeObject:
+            self.instance  # noqa: B018 - it has to exist first
+            iree().parse_flags(*flags)
+            return iree().create_hal_driver(name)
+
+        return self.open_once(("driver", name, *flags), create)
+
+    def child(self) -> "Process":
+        # The child must not free what the parent holds, since a fork does not copy a GPU's memory.
+        _keep_forever(list(self.holders))
+        return Process(is_forked=self.is_forked or bool(self._opened))
 
 
-def _restart() -> None:
+def _start_again() -> None:
     global current
-    _keep_forever([*current.holders])
-    current = Process(is_forked=True)
+    current = current.child()
 
 
-rt.disable_leak_checker()
 current = Process()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart)
+    os.register_at_fork(after_in_child=_start_again)

@@ -18,38 +18,44 @@ _OVERFLOW = {
 }
 
 
-def fits(number: Any, dtype: DType) -> bool:
+def fits(number: float, dtype: DType) -> bool:
     """Whether a number is in a type's range. The infinities and NaN are in that of every float."""
     if not dtype.is_float:
         return dtype.min <= number <= dtype.max
     try:
-        return not abs(float(number)) >= _OVERFLOW[dtype] or abs(number) == math.inf
+        return abs(float(number)) < _OVERFLOW[dtype] or abs(number) == math.inf or math.isnan(number)
     except OverflowError:
         return False
 
 
-def _too_large(number: Any, dtype: DType, name: str) -> ArgumentError:
+def _too_large(number: float, dtype: DType, name: str) -> ArgumentError:
+    message = f"'{name}' does not fit {dtype}"
     # Python refuses to print an integer of thousands of digits.
     is_printable = abs(number) < 10**30 or not isinstance(number, numbers.Rational)
-    return ArgumentError(f"'{name}' does not fit {dtype}" + (f": it is {number!s}" if is_printable else ""))
+    return ArgumentError(f"{message}: it is {number!s}" if is_printable else message)
 
 
-def scalar(value: Any, dtype: DType, name: str) -> int | float:
+def _real(value: Any, name: str) -> Any:
+    """A real number of any class, from that or from any library's array with no axes. Neither has a static type."""
+    if getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False):
+        value = float(value) if str(value.dtype) == BF16.numpy_name else value.item()
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"'{name}' must be a number, not {type(value).__name__}")
+    return value
+
+
+def scalar(value: object, dtype: DType, name: str) -> int | float:
     """A scalar argument, as the i64 or f64 that carries it."""
-    if type(value) is not int and type(value) is not float:
-        if getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False):
-            value = float(value) if str(value.dtype) == BF16.numpy_name else value.item()
-        if not isinstance(value, numbers.Real):
-            raise ArgumentError(f"'{name}' must be a number, not {type(value).__name__}")
+    number = value if type(value) is int or type(value) is float else _real(value, name)
     if dtype.is_float:
         # The first test settles nearly every call, and is several times as fast as the second.
-        if (type(value) is float and abs(value) < _OVERFLOW[dtype]) or fits(value, dtype):
-            return float(value)
-        raise _too_large(value, dtype, name)
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentError(f"'{name}' must be {'a bool' if dtype is BOOL else 'an integer'}, not {value!r}") from None
-    if not dtype.min <= number <= dtype.max:
+        if (type(number) is float and abs(number) < _OVERFLOW[dtype]) or fits(number, dtype):
+            return float(number)
         raise _too_large(number, dtype, name)
-    return int(number) if number <= I64.max else number - (1 << 64)
+    try:
+        integer = operator.index(number)  # type: ignore[arg-type]  # A float raises the TypeError.
+    except TypeError:
+        raise ArgumentError(f"'{name}' must be {'a bool' if dtype is BOOL else 'an integer'}, not {number!r}") from None
+    if not dtype.min <= integer <= dtype.max:
+        raise _too_large(integer, dtype, name)
+    return int(integer) if integer <= I64.max else integer - (1 << 64)

@@ -1,40 +1,45 @@
-"""What no other thread may be in the middle of, when a process forks or ends."""
+"""Critical sections that a fork, or the end of the process, waits for the other threads to leave."""
 
 import atexit
 import os
 import threading
 import time
-from typing import Any
+from threading import RLock
 from weakref import WeakSet
 
 
 class Section:
     """Any number of threads can be inside, each holding a lock of its own. Taking all the locks shuts them out."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self.forget_threads()
 
     def forget_threads(self) -> None:
-        self._own, self._joining = threading.local(), threading.RLock()
-        self._locks: WeakSet[Any] = WeakSet()
-        self._taken: list[Any] = []
+        self._thread = threading.local()
+        #: Held to add a thread's lock, so that no new thread gets in while the section is shut.
+        self._joining = RLock()
+        self._locks: WeakSet[RLock] = WeakSet()
+        self._taken: list[RLock] = []
 
-    def entered(self) -> Any:
+    def entered(self) -> RLock:
+        """This thread's lock, for a `with` statement."""
         try:
-            return self._own.lock
+            return self._thread.lock
         except AttributeError:
             with self._joining:
-                self._own.lock = threading.RLock()
-                self._locks.add(self._own.lock)
-            return self._own.lock
+                self._thread.lock = RLock()
+                self._locks.add(self._thread.lock)
+            return self._thread.lock
 
     def shut(self) -> None:
         """Wait for the other threads to leave, but not for ever: a kernel may never end."""
-        end = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         self._joining.acquire()
         self._taken.append(self._joining)
-        self._taken += (lock for lock in [*self._locks] if lock.acquire(timeout=max(end - time.monotonic(), 0)))
+        for lock in list(self._locks):
+            if lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                self._taken.append(lock)
 
     def reopen(self) -> None:
         taken, self._taken = self._taken, []
@@ -43,9 +48,9 @@ class Section:
 
 
 #: A child forked now would inherit locks that nothing releases, and the compiler's input, which would then never end.
-compiling = Section(patience=60)
+compiling = Section(timeout=60)
 #: A daemon thread that comes back from IREE while Python shuts down aborts the process.
-running = Section(patience=2)
+running = Section(timeout=2)
 
 
 class _AfterExitFunctions:

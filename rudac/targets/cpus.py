@@ -74,4 +74,5 @@ CPUS = {
     ),
 }
 
-Target, TARGETS = Cpu, CPUS  # TEMPORARY
+Target = Cpu  # TEMPORARY
+TARGETS = CPUS  # TEMPORARY

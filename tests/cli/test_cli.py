@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import rudac as rd
 from rudac.cli import main, notation
 from rudac.ir import dtypes
-from rudac.runtime import devices
+from rudac.runtime.drivers import registry
 
 SOURCE = """
 import rudac as rd
@@ -154,9 +154,9 @@ def test_devices(rudac):
     for device in present:
         assert f"{device.name}: {device.machine}" in listing
         assert f"planes of {device.plane_dim}," in listing
-    for driver in devices.REMEDIES.keys() - {device.name for device in present}:
+    for driver in {"vulkan", "cuda"} - {device.name for device in present}:
         assert f"{driver}: absent" in listing
-        assert devices.REMEDIES[driver] in listing
+        assert registry.get(driver).remedy in listing
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import rudac as rd
 from rudac.cli import arrays, main
 from rudac.ir import dtypes
-from rudac.runtime import files
+from rudac.runtime.artifacts import files
 
 SOURCE = """
 import rudac as rd

@@ -10,6 +10,7 @@ import pytest
 
 import rudac as rd
 from rudac import ops
+from rudac.runtime.drivers import registry
 from tests.fuzz import random_attention
 from tests.support import convolution, delta_rule, gates
 from tests.support.devices import GPUS, present
@@ -69,7 +70,7 @@ def test_device_arrays_chain_from_op_to_op(name, monkeypatch):
     there = rd.to_device(x, device)
     with monkeypatch.context() as patch:
         for copy in "upload", "download":
-            patch.setattr(f"rudac.runtime.transfers.{copy}", lambda *_: pytest.fail("a copy went through the host"))
+            patch.setattr(registry.get(name), copy, lambda *_: pytest.fail("a copy went through the host"))
         out = ops.sigmoid_gate(ops.attention(there, there, there), there)
     assert out.device == device
     wanted = random_attention.plain(x, x, x, x, np.float64)[0] / (1 + np.exp(-x))

@@ -1,11 +1,9 @@
 """Compiling ahead of time, and running the file from Python and from IREE's own tools."""
 
 import re
-import shutil
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import rudac as rd
 from rudac import Array, Mut, Spec, Tensor, f32
 from rudac.ops import attention
-from rudac.runtime import description, devices
-from tests.ops.attention.test_attention import LOW, inputs, plain
+from rudac.runtime.artifacts import description
+from rudac.runtime.drivers.cpu import host_target, runnable_targets
+from rudac.targets.cpus import CPUS
+from tests.support.attention import LOW, inputs, plain
+from tests.support.stock_iree import run_module
 
 
 @rd.launch
@@ -116,7 +117,7 @@ def test_a_spoilt_file_is_refused(problem, spoil, saved):
 
 
 def test_a_file_for_another_machine_is_refused(saved, monkeypatch):
-    foreign = next(name for name in devices.CPU_FEATURES if name not in devices.runnable_targets())
+    foreign = next(name for name in CPUS if name not in runnable_targets())
     with pytest.raises(rd.ArtifactError, match=f"is for {foreign}"):
         rd.load(saved(compiled_attention(f"cpu:{foreign}")))
     path = saved(compiled_axpy())
@@ -156,20 +157,8 @@ def test_products_use_whole_registers_and_spill_none(name):
     assert not re.search(r"maskmov|\{%k\d|%[yz]mm\d+, .*\(%rsp\)|\bstu?[rp]\s+q.*\[(?:sp|x29)", "".join(loops))
 
 
-def run_module(path, function, *arguments, outputs=1):
-    """Returns the outputs, or the message of a refusal."""
-    command = [shutil.which("iree-run-module", path=Path(sys.executable).parent), "--device=local-task"]
-    for at, argument in enumerate(arguments):
-        if isinstance(argument, np.ndarray):
-            np.save(path.parent / f"in{at}.npy", argument)
-        command.append(f"--input=@in{at}.npy" if isinstance(argument, np.ndarray) else f"--input={argument}")
-    command += [f"--module={path}", f"--function={function}", *(f"--output=@out{at}.npy" for at in range(outputs))]
-    run = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, timeout=60)
-    return run.stderr if run.returncode else [np.load(path.parent / f"out{at}.npy") for at in range(outputs)]
-
-
 def test_stock_iree_runs_attention(saved):
-    path = saved(compiled_attention(f"cpu:{devices.host_target()}"))
+    path = saved(compiled_attention(f"cpu:{host_target()}"))
     for arguments in inputs(3, 7, 64), inputs(200, 210, 64):
         results = run_module(path, "attention", *arguments, outputs=2)
         for found, wanted in zip(results, plain(*arguments, **LOW), strict=True):

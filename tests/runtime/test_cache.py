@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import rudac as rd
-from rudac.runtime import cache
+from rudac.runtime.artifacts import cache
 
 SCRIPT = """
 import os, sys

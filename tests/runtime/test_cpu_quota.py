@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from rudac.runtime import cgroups, devices
+from rudac.runtime.drivers import cgroups
+from rudac.runtime.drivers.workers import thread_count
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def workers(tmp_path, monkeypatch):
         for name, text in (files | {"cgroup": memberships, "mountinfo": "\n".join(lines)}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        return devices.thread_count()
+        return thread_count()
 
     monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(cgroups, "cpu_quota", cgroups.cpu_quota.__wrapped__)
@@ -63,4 +64,4 @@ def test_the_setting_overrides_the_quota(workers, monkeypatch):
 
 
 def test_a_system_without_control_groups(workers):
-    assert devices.thread_count() == 16
+    assert thread_count() == 16

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, f32
-from rudac.runtime import cuda, devices, process
+from rudac.runtime.drivers import registry
+from tests.support.devices import registered
+from tools.bundle.drivers import Retargeted
 
 
 def axpy(a: f32, x: Array[rd.Float], y: Mut[Array[rd.Float]]):
@@ -31,12 +34,12 @@ def pair(dtype=np.float32):
 
 
 @pytest.fixture
-def weaken(vulkan, monkeypatch):
+def weaken(vulkan):
     """Changes what the Vulkan device says of itself."""
-    gpu = vulkan.gpu
-    return lambda **fields: monkeypatch.setattr(
-        devices, "gpus", lambda name: [gpu._replace(machine=replace(gpu.machine, **fields))]
-    )
+    with ExitStack() as stack:
+        yield lambda **fields: stack.enter_context(
+            registered(Retargeted(registry.get("vulkan"), replace(vulkan.machine, **fields)))
+        )
 
 
 @pytest.mark.parametrize("name", ["vulkan", "cuda"])
@@ -131,14 +134,3 @@ def test_torch_in_gives_torch_out(vulkan):
     assert torch.equal(doubled(x, device=vulkan), 2 * x)
     rd.launch(axpy)(2.0, x.bfloat16(), y[::2], elements=6, device=vulkan)
     assert y.tolist() == [1, 1, 3, 1, 5, 1, 7, 1, 9, 1, 11, 1]
-
-
-def test_borrowed_memory_is_described_as_iree_expects(monkeypatch):
-    """The CPU's driver takes the same DLPack tensor as CUDA's, but only at a multiple of 64 bytes."""
-    room, opened = np.empty(128, np.uint8), process.current.device("local-sync")
-    x = room[-(room.ctypes.data + 16) % 64 :][:40]
-    x[:] = np.arange(40)
-    monkeypatch.setattr(process.current, "device", lambda which: opened)
-    buffer = cuda.borrow.__wrapped__(None, x.ctypes.data + 16, 20)
-    x[16] = 99
-    assert buffer.map().asarray([buffer.byte_length()], x.dtype).tolist() == [99, *range(17, 36)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rudac.runtime.placement import Placement
+from rudac.runtime.drivers.placement import Placement
 
 
 def time_taken(placement, size, caller, workers, calls=2000):

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import sys
-from unittest import mock
 
 import pytest
 
 import rudac as rd
-from rudac.runtime import process, transfers
+from rudac.runtime.drivers import registry
+from rudac.runtime.drivers.vulkan import Vulkan
 
 #: Compiling for a GPU takes long, so most tests do it only if they are asked to.
 GPUS = [name for name in os.environ.get("RUDAC_TEST_GPUS", "").split(",") if name]
@@ -16,7 +16,9 @@ GPUS = [name for name in os.environ.get("RUDAC_TEST_GPUS", "").split(",") if nam
 
 def unavailable(what, reason):
     """`RUDAC_TEST_REQUIRE=vulkan,tools` turns these skips into failures."""
-    (pytest.fail if what in os.environ.get("RUDAC_TEST_REQUIRE", "").split(",") else pytest.skip)(reason)
+    if what in os.environ.get("RUDAC_TEST_REQUIRE", "").split(","):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def present(name):
@@ -28,34 +30,52 @@ def present(name):
 
 
 @contextlib.contextmanager
-def vulkan_at_rest():
+def registered(driver):
+    """Put a driver in the place of the one with its name, for a while."""
+    original = registry.get(driver.name)
+    registry.register(driver)
+    try:
+        yield
+    finally:
+        registry.register(original)
+
+
+def _threads():
+    return {int(thread) for thread in os.listdir("/proc/self/task")}
+
+
+class _RestingVulkan(Vulkan):
     """On lavapipe, two of IREE's threads spin for as long as the device is open, and slow every later test.
 
-    So between calls they get only idle time. Only root may give a thread its priority back.
+    So between calls they get only idle time.
     """
-    if sys.platform != "linux" or os.geteuid():
-        yield
-        return
-    entered, open_device, threads = transfers.entered, process.Process._open, set()
 
-    def opening(self, which):
-        before, opened = {*os.listdir("/proc/self/task")}, open_device(self, which)
-        threads.update({*os.listdir("/proc/self/task")} - before if getattr(which, "driver", None) == "vulkan" else ())
-        return opened
+    def __init__(self):
+        super().__init__()
+        self._spinning = set()
 
-    def schedule(policy):
-        for thread in threads & {*os.listdir("/proc/self/task")} if threads else ():
+    def _schedule(self, policy):
+        for thread in self._spinning & _threads():
             with contextlib.suppress(OSError):
-                os.sched_setscheduler(int(thread), policy, os.sched_param(0))
+                os.sched_setscheduler(thread, policy, os.sched_param(0))
+
+    def create_device(self, device):
+        before = _threads()
+        created = super().create_device(device)
+        self._spinning |= _threads() - before
+        return created
 
     @contextlib.contextmanager
-    def awake(device):
-        schedule(os.SCHED_OTHER)
+    def entered(self, device):
+        self._schedule(os.SCHED_OTHER)
         try:
-            with entered(device):
+            with super().entered(device):
                 yield
         finally:
-            schedule(os.SCHED_IDLE)
+            self._schedule(os.SCHED_IDLE)
 
-    with mock.patch.object(process.Process, "_open", opening), mock.patch.object(transfers, "entered", awake):
-        yield
+
+def vulkan_at_rest():
+    """Inside it, an open Vulkan device takes no time between calls. Only root may give a thread its priority back."""
+    can_rest = sys.platform == "linux" and os.geteuid() == 0
+    return registered(_RestingVulkan()) if can_rest else contextlib.nullcontext()

@@ -7,24 +7,52 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rudac as rd
-from rudac import Tensor, f32
+from rudac import Array, Mut, Tensor, f32
 from rudac.lower import iree
-from rudac.runtime import description, devices
-from tests.dsl.test_units import atomics, row_sum
-from tests.runtime.test_artifacts import run_module
+from rudac.runtime.artifacts import description
+from rudac.runtime.drivers.cpu import runnable_targets
 from tests.support import ROOT
 from tests.support.devices import present
+from tests.support.stock_iree import run_module
 
 SPECS = rd.Spec(("n", 64), f32), rd.Spec((64, 32), f32)
 X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((37, 64), (64, 32)))
 WANTED = np.maximum(X.astype(float) @ W, 0).sum(axis=1)
 
 
+@rd.launch
+def row_sum(x: Array[f32], out: Mut[Array[f32]], width: int):
+    total = f32(0)
+    for i in range(rd.UNIT_POS, width, rd.PLANE_DIM):
+        total += x[rd.CUBE_POS_X * width + i]
+    total = rd.plane_sum(total)
+    if rd.UNIT_POS == 0:
+        out[rd.CUBE_POS_X] = total
+
+
+@rd.launch
+def atomics(x: Array, totals: Mut[Tensor], olds: Mut[Tensor]):
+    """Every atomic on a tensor, and one on shared memory between barriers."""
+    me, count = rd.ABSOLUTE_POS, rd.shared(1, x.dtype)
+    if rd.UNIT_POS == 0:
+        count[0] = 0
+    rd.sync_cube()
+    rd.atomic_add(totals, (0, me % 3), x[me])
+    rd.atomic_min(totals[1], me % 3, x[me])
+    rd.atomic_max(totals[2], me % 3, x[me])
+    olds[0, me] = rd.atomic_exchange(totals[3], 0, x[me])
+    olds[1, me] = rd.atomic_cas(totals[3], 1, 5, rd.cast(me + 6, x.dtype))
+    olds[2, me] = rd.atomic_add(count, 0, 1)
+    rd.sync_cube()
+    if rd.UNIT_POS == 0:
+        rd.atomic_add(totals[3], 2, count[0])
+
+
 @rd.program
 def layer(x: Tensor[f32], w: Tensor[f32]) -> Tensor[f32]:
     y = rd.maximum(x @ w, 0.0)
     out = rd.empty((y.shape[0],), f32)
-    row_sum(y, out, y.shape[1], 0.0, capped=False, cubes=y.shape[0], units=rd.PLANE_DIM)
+    row_sum(y, out, y.shape[1], cubes=y.shape[0], units=rd.PLANE_DIM)
     return out
 
 
@@ -75,6 +103,7 @@ def test_the_file_of_every_format_version_still_runs(version, device):
     """Each holds `layer`, for cpu:x86-64-v3 and vulkan:plane8. They are never made again."""
     path = ROOT / "tests" / "fixtures" / f"format{version}.vmfb"
     assert re.search(rb'"rudac_format": %d,' % version, path.read_bytes())
-    if "x86-64-v3" not in devices.runnable_targets() if device == "cpu" else present(device).plane_dim != 8:
+    has_code = "x86-64-v3" in runnable_targets() if device == "cpu" else present(device).plane_dim == 8
+    if not has_code:
         pytest.skip("the file has no code for this device")
     assert_right(rd.load(path, device))

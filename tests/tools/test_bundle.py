@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from rudac.runtime.devices import runnable_targets
+from rudac.runtime.drivers.cpu import runnable_targets
 from tests.support import ROOT
 
 

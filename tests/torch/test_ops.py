@@ -1,6 +1,5 @@
 """The custom ops: gradients, `opcheck`, `torch.compile`, seeds and threads."""
 
-import os
 import subprocess
 import sys
 
@@ -16,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import rudac.torch as drop_ins  # noqa: E402
-from rudac.runtime import teams  # noqa: E402
 from rudac.torch import ops  # noqa: E402
 from tests.support import torch_references as plain  # noqa: E402
 from tests.support.torch_references import assert_matches, delta_inputs, qkv, random, results_and_gradients  # noqa: E402
@@ -316,54 +314,3 @@ def test_the_dispatcher_names_an_option_of_the_wrong_type():
 def test_rudac_alone_imports_no_torch():
     check = "import sys, rudac; assert 'torch' not in sys.modules; sys.modules['torch'] = None; import rudac.torch"
     assert "rudac[torch]" in subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stderr
-
-
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only there are torch's threads parked")
-def test_torchs_threads_sleep_during_a_call_and_work_after_it(two_threads):
-    """It takes a process of its own, where no other library's threads use any time."""
-    script = """if True:
-        import time, torch
-        from rudac.runtime import teams
-
-        def wait():
-            start = time.process_time() - time.thread_time()
-            time.sleep(0.02)
-            print(time.process_time() - time.thread_time() - start)
-
-        torch.set_num_threads(2)
-        x = torch.ones(1 << 20)
-        for _ in range(9):
-            assert (x + x).sum() == 2 << 20
-            teams.while_parked(wait)
-    """
-    spent = subprocess.check_output([sys.executable, "-c", script], timeout=120).split()
-    assert sorted(map(float, spent))[4] < 0.001
-    with pytest.raises(ZeroDivisionError):
-        teams.while_parked(divmod, 1, 0)
-    assert not teams._openmp(os.getpid()).omp_in_parallel()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_a_forked_child_does_not_wait_for_torchs_threads(two_threads):
-    torch.ones(1 << 20).sum()
-    child = torch.multiprocessing.get_context("fork").Process(target=teams.while_parked, args=(int,), daemon=True)
-    child.start()
-    child.join(30)
-    assert child.exitcode == 0
-
-
-def test_no_more_workers_than_torch_has_threads(monkeypatch):
-    monkeypatch.delenv("RUDAC_THREADS", raising=False)
-    monkeypatch.setattr(teams, "thread_count", lambda: 8)
-    assert [*map(teams.driver_beside, (1, 3, 8, 16))] == ["local-sync", "local-task:3", "local-task", "local-task"]
-    monkeypatch.setenv("RUDAC_THREADS", "8")
-    assert teams.driver_beside(1) == "local-task"

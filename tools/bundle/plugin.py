@@ -5,16 +5,21 @@ import pytest
 from tools.bundle import store
 
 
+# It comes last, so that it wraps any driver that the tests register.
+@pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     store.install()
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    def is_wanted(item: pytest.Item) -> bool:
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        # Another process would bypass the stand-in, and so would IREE's own tools, which take a "driver".
-        if hasattr(getattr(item, "function", None), "is_isolated"):
-            return False
-        return any(name != "driver" and isinstance(x, str) and x in store.MACHINES for name, x in given.items())
+def _is_wanted(item: pytest.Item) -> bool:
+    if not isinstance(item, pytest.Function) or not hasattr(item, "callspec"):
+        return False
+    # Another process would bypass the stand-in, and so would IREE's own tools, which take a "driver".
+    if hasattr(item.function, "is_isolated"):
+        return False
+    values = [value for name, value in item.callspec.params.items() if name != "driver"]
+    return any(isinstance(value, str) and value in store.MACHINES for value in values)
 
-    items[:] = filter(is_wanted, items)
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items[:] = filter(_is_wanted, items)

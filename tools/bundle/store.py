@@ -5,38 +5,44 @@ import json
 import os
 from pathlib import Path
 
-import rudac as rd
+from rudac.errors import CompileError
+from rudac.jit import building
 from rudac.lower import iree
-from rudac.runtime import devices, files
-from tools.bundle import stand_in
+from rudac.runtime.artifacts import files
+from rudac.runtime.devices import named_machine
+from rudac.runtime.drivers import registry
+from rudac.runtime.drivers.cpu import runnable_targets
+from rudac.runtime.drivers.interface import Driver
+from tools.bundle.drivers import Absent, Retargeted, StandIn
 
 ROOT = Path(__file__).parents[2]
 IS_BUILDING = os.environ["RUDAC_BUNDLE"] == "build"
-MACHINES = {
-    machine.driver: machine for machine in map(devices.named_machine, json.loads((ROOT / "targets.json").read_text()))
-}
+#: The bundle's targets, by driver.
+MACHINES = {machine.driver: machine for machine in map(named_machine, json.loads((ROOT / "targets.json").read_text()))}
+
+
+def _stored(mlir: str, *flags: str) -> bytes:
+    digest = hashlib.sha256(repr((mlir, flags)).encode()).hexdigest()
+    path = ROOT / "artifacts" / f"{digest[:32]}.vmfb"
+    if not path.exists():
+        if not IS_BUILDING:
+            raise CompileError("the bundle has no artifact for this call", "build it with the same arguments")
+        files.write_atomically(path, iree.compile_module(mlir, *flags))
+    return path.read_bytes()
+
+
+def _replacement(driver: Driver) -> Driver:
+    machine = MACHINES.get(driver.name)
+    if machine is None:
+        return Absent(driver.name)
+    return StandIn(machine) if IS_BUILDING else Retargeted(driver, machine)
 
 
 def install() -> None:
     """Devices also take the bundle's targets for their own, since code for anything else is not there."""
-    compile_module, gpus = iree.compile_module, devices.gpus
-
-    def stored(mlir: str, *flags: str) -> bytes:
-        path = ROOT / "artifacts" / f"{hashlib.sha256(repr((mlir, flags)).encode()).hexdigest()[:32]}.vmfb"
-        if not path.exists():
-            if not IS_BUILDING:
-                raise rd.CompileError("the bundle has no artifact for this call", "build it with the same arguments")
-            files.write_atomically(path, compile_module(mlir, *flags))
-        return path.read_bytes()
-
-    def targeted(driver: str) -> list[devices.Gpu]:
-        if driver not in MACHINES:
-            raise rd.DeviceError(f"the bundle has no target for {driver}")
-        found = [devices.Gpu({"path": "", "name": "a stand-in"}, MACHINES[driver])] if IS_BUILDING else gpus(driver)[:1]
-        return [gpu._replace(machine=MACHINES[driver]) for gpu in found]
-
-    iree.compile_module, devices.gpus = stored, targeted
+    building.set_compiler(_stored)
+    for driver in registry.runnable().values():
+        if driver.is_gpu:
+            registry.register(_replacement(driver))
     os.environ["RUDAC_CACHE_DIR"] = str(ROOT / "cache")
-    os.environ["RUDAC_CPU"] = MACHINES["cpu"].architecture if "cpu" in MACHINES else devices.runnable_targets()[-1]
-    if IS_BUILDING:
-        stand_in.install()
+    os.environ["RUDAC_CPU"] = MACHINES["cpu"].architecture if "cpu" in MACHINES else runnable_targets()[-1]

@@ -14,17 +14,23 @@ _PROCESS = Path("/proc/self")
 _VERSIONS = {"cgroup": ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]), "cgroup2": ("", ["cpu.max"])}
 
 
+def _unescaped(field: str) -> Path:
+    return Path(field.replace(r"\040", " ").replace(r"\134", "\\"))
+
+
 def _groups() -> Iterator[tuple[Path, list[str]]]:
     """The folder of the process's group and of each one above it that is mounted, with the names of its files."""
     memberships = [line.split(":", 2) for line in (_PROCESS / "cgroup").read_text().splitlines()]
     paths = {name: Path(path) for _, controllers, path in memberships for name in controllers.split(",")}
     for line in (_PROCESS / "mountinfo").read_text(errors="replace").splitlines():
         mount, _, source = line.partition(" - ")
-        if (system := source.split()[0]) not in _VERSIONS:
+        file_system = source.split()[0]
+        if file_system not in _VERSIONS:
             continue
-        hierarchy, files = _VERSIONS[system]
+        hierarchy, files = _VERSIONS[file_system]
         # A container may be given only its own branch of the hierarchy, which starts at `root`.
-        root, folder = (Path(field.replace(r"\040", " ").replace(r"\134", "\\")) for field in mount.split()[3:5])
+        _, _, _, root_field, folder_field, *_ = mount.split()
+        root, folder = _unescaped(root_field), _unescaped(folder_field)
         if hierarchy in paths and paths[hierarchy].is_relative_to(root):
             own = paths[hierarchy].relative_to(root)
             yield from ((folder / group, files) for group in (own, *own.parents))

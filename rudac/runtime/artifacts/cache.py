@@ -11,15 +11,16 @@ from pathlib import Path
 
 from rudac.errors import ArtifactError, DeviceError
 from rudac.ir.faults import Site
-from rudac.runtime.artifact import open_module
+from rudac.runtime.artifacts.files import write_atomically
+from rudac.runtime.artifacts.loading import open_module
 from rudac.runtime.devices import Device
-from rudac.runtime.files import write_atomically
 from rudac.runtime.launcher import Launcher
 
 _KEY_LENGTH = 40
 _DEFAULT_MIB = 1024
 #: The folder may hold the user's files too, and only these are ever removed.
-_ENTRY, _PARTIAL = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}\.(vmfb|json)"), re.compile(r"\.[0-9a-f]{16}\.partial")
+_ENTRY = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}\.(vmfb|json)")
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 #: After so many seconds, a file that is still being written belongs to a process that has died.
 _ABANDONED = 3600
 
@@ -33,31 +34,36 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:_KEY_LENGTH]
 
 
-def _bound() -> float:
+def _max_bytes() -> float:
     setting = os.environ.get("RUDAC_CACHE_MIB") or str(_DEFAULT_MIB)
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", setting):
         raise DeviceError(f"RUDAC_CACHE_MIB must be a number that is not negative, not {setting!r}")
     return float(setting) * 2**20
 
 
-def _trim(room: float) -> None:
+def _trim(max_bytes: float) -> None:
     """Keep the entries that were used last. Another process may be removing the same ones."""
     entries = []
     for path in directory().iterdir():
         with contextlib.suppress(OSError):
             if _ENTRY.fullmatch(path.name):
-                entries.append(((status := path.stat()).st_mtime, status.st_size, path))
+                status = path.stat()
+                entries.append((status.st_mtime, status.st_size, path))
             elif _PARTIAL.fullmatch(path.name) and path.stat().st_mtime < time.time() - _ABANDONED:
                 path.unlink()
+    total = 0
     for _, size, path in sorted(entries, reverse=True):
-        if (room := room - size) < 0:
+        total += size
+        if total > max_bytes:
             with contextlib.suppress(OSError):
                 path.unlink()
 
 
 def read(name: str) -> bytes:
     """Raises `OSError` if there is no such entry."""
-    data = (path := directory() / name).read_bytes()
+    path = directory() / name
+    data = path.read_bytes()
+    # The time of the last change stands for that of the last use.
     with contextlib.suppress(OSError):
         os.utime(path)
     return data
@@ -65,17 +71,21 @@ def read(name: str) -> bytes:
 
 def write(name: str, data: bytes) -> None:
     """A cache that cannot be written only costs time."""
-    bound = _bound()
+    max_bytes = _max_bytes()
     with contextlib.suppress(OSError):
         directory().mkdir(parents=True, exist_ok=True)
         write_atomically(directory() / name, data)
-        _trim(bound)
+        _trim(max_bytes)
 
 
 def fetch(key: str, device: Device, build: Callable[[], bytes], sites: list[Site]) -> Launcher:
-    """A damaged entry is rebuilt. Each ends with its key, since another kernel's file would pass the checksum."""
+    """The code with this key, which is built if its entry is missing or damaged."""
+    # An entry ends with its key, since another kernel's file would pass the checksum.
+    name, ending = f"{key}.vmfb", key.encode()
     with contextlib.suppress(OSError, ArtifactError):
-        if (entry := read(f"{key}.vmfb")).endswith(key.encode()):
-            return open_module(entry[: -len(key)], key, device, sites)
-    write(f"{key}.vmfb", (data := build()) + key.encode())
+        entry = read(name)
+        if entry.endswith(ending):
+            return open_module(entry.removesuffix(ending), key, device, sites)
+    data = build()
+    write(name, data + ending)
     return open_module(data, "the compiled code", device, sites)

@@ -38,7 +38,8 @@ def read_file(path: StrPath) -> bytes:
 def identity(path: StrPath) -> Hashable:
     """What is equal for two names of one file, whether or not it exists yet."""
     with _failure_to("find", path):
-        for name in path, (resolved := os.path.realpath(path)):
+        resolved = os.path.realpath(path)
+        for name in path, resolved:
             with suppress(OSError):
                 status = os.stat(name)
                 return status.st_dev, status.st_ino
@@ -46,7 +47,7 @@ def identity(path: StrPath) -> Hashable:
 
 
 @contextmanager
-def _beside(path: Path) -> Iterator[Path]:
+def _partial_file(path: Path) -> Iterator[Path]:
     """A name for a file that will replace `path`. Whatever still has that name at the end is removed."""
     partial = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
@@ -58,7 +59,7 @@ def _beside(path: Path) -> Iterator[Path]:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """For rudac's own files. A reader sees the old file or the new one, never part of one."""
-    with _beside(path) as partial:
+    with _partial_file(path) as partial:
         partial.write_bytes(data)
         partial.replace(path)
 
@@ -83,7 +84,7 @@ def destination(path: StrPath) -> Path | int | str:
         except FileNotFoundError:
             target = Path(path).resolve()
             return target.parent.resolve(strict=True) / target.name
-        # Even if a regular file is behind it: a shell may be appending to that.
+        # A descriptor is written into even if a regular file is behind it, since a shell may be appending to that.
         if (descriptor := _descriptor(path)) is not None:
             return descriptor
         if stat.S_ISFIFO(mode) or stat.S_ISCHR(mode):
@@ -96,6 +97,7 @@ def destination(path: StrPath) -> Path | int | str:
 
 
 def _write_like(old: Path, new: Path, data: bytes) -> None:
+    """Write a new file, with the permissions and the owner of the one that it will replace."""
     with new.open("xb") as file:
         # There may be no old file, and only root can give a file away.
         with suppress(OSError):
@@ -111,7 +113,7 @@ def write_files(contents: Mapping[str, bytes]) -> None:
     places = {path: destination(path) for path in contents}
     regular = {path: place for path, place in places.items() if isinstance(place, Path)}
     with ExitStack() as cleanup:
-        partials = {path: cleanup.enter_context(_beside(place)) for path, place in regular.items()}
+        partials = {path: cleanup.enter_context(_partial_file(place)) for path, place in regular.items()}
         for path, place in regular.items():
             with _failure_to("write", path):
                 _write_like(place, partials[path], contents[path])

@@ -1,0 +1,7 @@
+"""AMD's GPUs. Code is compiled for them, but none of it has run on one."""
+
+from rudac.runtime.drivers.interface import CompileOnlyDriver
+
+
+class Hip(CompileOnlyDriver):
+    name = "hip"

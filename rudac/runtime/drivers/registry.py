@@ -1,0 +1,24 @@
+"""The drivers, by name."""
+
+from rudac.runtime.drivers.cpu import Cpu
+from rudac.runtime.drivers.cuda import Cuda
+from rudac.runtime.drivers.hip import Hip
+from rudac.runtime.drivers.interface import Driver
+from rudac.runtime.drivers.metal import Metal
+from rudac.runtime.drivers.vulkan import Vulkan
+
+_drivers: dict[str, Driver] = {driver.name: driver for driver in (Cpu(), Vulkan(), Cuda(), Hip(), Metal())}
+
+
+def register(driver: Driver) -> None:
+    """Add a driver, or replace the one of that name. Code that is loaded already stays with the old one."""
+    _drivers[driver.name] = driver
+
+
+def get(name: str) -> Driver:
+    return _drivers[name]
+
+
+def runnable() -> dict[str, Driver]:
+    """The drivers that can run code, whether or not this machine has a device for them."""
+    return {name: driver for name, driver in _drivers.items() if not driver.is_compile_only}

@@ -1,0 +1,54 @@
+"""Every kind of array that a launch takes: NumPy's, torch's, our own, and anything with DLPack."""
+
+import numpy as np
+
+from rudac.errors import ArgumentError
+from rudac.runtime import devices
+from rudac.runtime.device_arrays import DeviceArray, copy_to_device
+from rudac.runtime.devices import Device
+from rudac.runtime.interop import torch_tensors
+from rudac.runtime.operands import Operand, numpy_operand
+
+
+def operand(value: object, name: str) -> Operand:
+    """`name` is the parameter's, for errors."""
+    if type(value) is np.ndarray:
+        return numpy_operand(value, name)
+    if torch_tensors.is_tensor(value):
+        return torch_tensors.operand(value, name)
+    if isinstance(value, DeviceArray):
+        return value._operand()
+    if isinstance(value, np.ndarray):
+        # A masked array is refused, because its mask would be ignored.
+        if not hasattr(value, "filled"):
+            return numpy_operand(value, name)
+    elif hasattr(value, "__dlpack__"):
+        try:
+            array = np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentError(f"'{name}' cannot be read through DLPack: {error}") from None
+        return numpy_operand(array, name)
+    raise ArgumentError(
+        f"'{name}' must be an array, not {type(value).__name__}", "pass a plain NumPy, torch or DLPack array"
+    )
+
+
+def to_device(array: object, device: str | Device) -> DeviceArray:
+    """Copy an array to a device."""
+    chosen = devices.device(device)
+    if isinstance(array, DeviceArray):
+        array = array.numpy()
+    elif torch_tensors.is_tensor(array) and array.is_cuda:
+        array = array.cpu()
+    return copy_to_device(operand(array, "array"), chosen)
+
+
+def clone(original: Operand) -> Operand:
+    """The same elements in other memory, on the same device and with the same strides."""
+    layout = original.layout
+    if isinstance(original.owner, DeviceArray):
+        return to_device(original.owner, original.owner.device)._operand()
+    if layout.library and layout.device:
+        return layout.library.clone(original)
+    span = np.frombuffer(original.span() if layout.span else b"", np.uint8).copy()
+    return Operand(layout, span.ctypes.data - layout.low, original.is_writable, span)
