@@ -30,7 +30,8 @@ from benchmarks.programs import programs
 from benchmarks.publish import publish
 from benchmarks.timing import Row, report
 from benchmarks.units import units
-from rudac.runtime.devices import host_target, thread_count
+from rudac.runtime.drivers.cpu import host_target
+from rudac.runtime.drivers.workers import thread_count
 
 GROUPS = {
     group.__name__: group

@@ -1,9 +1,15 @@
-"""The gated RMS norm that follows the delta rule. For each row, with dX for the gradient of X:
+"""The gated RMS norm that follows the delta rule.
 
-r   = 1 / sqrt(mean(x * x) + eps)        dn      = dOut weight silu(gate)
-n   = r x                                dx      = r (dn - n mean(dn n))
-out = n weight silu(gate)                dgate   = dOut n weight silu'(gate)
-                                         dweight = the sum over rows of dOut n silu(gate)
+For each row, with dX for the gradient of X:
+
+    r       = 1 / sqrt(mean(x x) + eps)
+    n       = r x
+    out     = n weight silu(gate)
+
+    dn      = dOut weight silu(gate)
+    dx      = r (dn - n mean(dn n))
+    dgate   = dOut n weight silu'(gate)
+    dweight = the sum over rows of dOut n silu(gate)
 """
 
 import rudac as rd

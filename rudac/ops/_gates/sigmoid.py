@@ -1,6 +1,10 @@
-"""The sigmoid gate, element by element.
+"""The sigmoid gate.
 
-out = x sigmoid(gate)        dx = dOut sigmoid(gate)        dgate = dOut x sigmoid'(gate)
+For each element, with dX for the gradient of X:
+
+    out   = x sigmoid(gate)
+    dx    = dOut sigmoid(gate)
+    dgate = dOut x sigmoid'(gate)
 """
 
 from collections.abc import Callable

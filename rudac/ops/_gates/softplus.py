@@ -1,6 +1,10 @@
-"""The softplus gate, which scales each row of x by a gate of its own. With softplus(z) = log(1 + exp(z)):
+"""The softplus gate, which scales each row of x by a gate of its own.
 
-out = x softplus(gate)        dx = dOut softplus(gate)        dgate = (dOut . x) sigmoid(gate)
+With softplus(z) = log(1 + exp(z)), and dX for the gradient of X:
+
+    out   = x softplus(gate)
+    dx    = dOut softplus(gate)
+    dgate = (dOut . x) sigmoid(gate)
 """
 
 import rudac as rd
