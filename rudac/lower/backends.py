@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rudac.ir.accessors import Launch
-from rudac.ir.core import Op
-from rudac.lower.cpu.tile_kernel import emit_tile_kernel
-from rudac.lower.cpu.unit_kernel import emit_unit_kernel
+from rudac.lower.cpu.tile.kernel import emit_tile_kernel
+from rudac.lower.cpu.unit.kernel import emit_unit_kernel
 from rudac.lower.dispatch import GRID_ROW, Interface
 from rudac.lower.gpu.cuda import CudaKernel
 from rudac.lower.gpu.hip import HipKernel
 from rudac.lower.gpu.kernel import GpuKernel
+from rudac.lower.gpu.metal import MetalKernel
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.mlir.code import Code
 from rudac.targets.cpus import Cpu
@@ -19,7 +19,7 @@ from rudac.targets.machine import Machine
 
 @dataclass(frozen=True)
 class _GpuBackend:
-    kernel: Callable[[Op, Interface, Machine], GpuKernel]
+    kernel: Callable[[Launch, Interface, Machine], GpuKernel]
     #: IREE's names for its code generator, for the format of what that makes, and for the features that it may use.
     name: str
     format: str
@@ -34,7 +34,7 @@ _GPU_BACKENDS = {
     "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", "+ptx80", names_architecture=True),
     "hip": _GpuBackend(HipKernel, "rocm", "rocm-hsaco-fb", names_architecture=True),
     "vulkan": _GpuBackend(VulkanKernel, "vulkan-spirv", "vulkan-spirv-fb", f"{_SPIRV},{_FLOAT_CONTROLS}"),
-    "metal": _GpuBackend(VulkanKernel, "metal-spirv", "metal-msl-fb", _SPIRV),
+    "metal": _GpuBackend(MetalKernel, "metal-spirv", "metal-msl-fb", _SPIRV),
 }
 _CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64"}
 
@@ -42,10 +42,10 @@ _CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64
 def emit_kernel(launch: Launch, interface: Interface, machine: Machine) -> Code:
     """The body of a kernel's function."""
     if machine.is_gpu:
-        return _GPU_BACKENDS[machine.driver].kernel(launch.op, interface, machine).emit()
+        return _GPU_BACKENDS[machine.driver].kernel(launch, interface, machine).emit()
     if launch.units:
-        return emit_unit_kernel(launch.op, interface, machine.cpu)
-    return emit_tile_kernel(launch.op, interface, machine.cpu)
+        return emit_unit_kernel(launch, interface, machine.cpu)
+    return emit_tile_kernel(launch, interface, machine.cpu)
 
 
 def kernel_attribute(launch: Launch, machine: Machine) -> str:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from rudac.errors import CompileError
 from rudac.ir.core import Program
 from rudac.ir.verify import verify
+from rudac.lower.cpu.passes.borrow import borrow_loads
+from rudac.lower.cpu.passes.delay import delay_loads
 from rudac.lower.cpu.passes.fuse import fuse
 from rudac.lower.cpu.passes.layout import choose_layouts
-from rudac.lower.cpu.passes.loads import borrow_loads, delay_loads, prefetch_loads
+from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.speculate import speculate
 from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
+from rudac.lower.gpu.accumulate import fold_accumulators
 from rudac.lower.gpu.distribute.kernel import distribute
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_sites
@@ -50,6 +53,7 @@ def steps(machine: Machine) -> list[Step]:
     ]
     if machine.is_gpu:
         pipeline += [
+            Step("fold accumulators", fold_accumulators),
             Step("distribute tiles over units", partial(distribute, machine=machine)),
         ]
     else:
@@ -58,9 +62,9 @@ def steps(machine: Machine) -> list[Step]:
             Step("remove decided comparisons", remove_dead_code),
             Step("delay loads", delay_loads),
             Step("widen products", widen_products),
-            Step("choose layouts", partial(choose_layouts, target=machine.cpu)),
+            Step("choose layouts", partial(choose_layouts, cpu=machine.cpu)),
             Step("fuse", fuse),
-            Step("borrow loads", partial(borrow_loads, target=machine.cpu)),
+            Step("borrow loads", partial(borrow_loads, cpu=machine.cpu)),
             Step("prefetch loads", prefetch_loads),
             Step("trim edges", trim_edges),
         ]

@@ -1,1 +1,1 @@
-"""Tile kernels as vector loops on a CPU."""
+"""The CPU back end: `passes` schedule a kernel, and `tile` or `unit` emits it as vector code."""

@@ -4,35 +4,60 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rudac.ir.dtypes import U32, U64
-from rudac.lower.mlir.text import POINTER, Code, Register
-from rudac.targets.cpus import Target
-
-#: MXCSR's flush-to-zero and denormals-are-zero bits, and FPCR's flush-to-zero bit.
-_X86_FLUSH, _ARM_FLUSH = 1 << 15 | 1 << 6, 1 << 24
+from rudac.lower.mlir.code import Code, Register
+from rudac.lower.mlir.syntax import POINTER
+from rudac.targets.cpus import Cpu
 
 
 def _assembly(instruction: str, constraint: str) -> str:
     return f'llvm.inline_asm has_side_effects "{instruction}", "{constraint},~{{memory}}"'
 
 
+class _Mxcsr:
+    """x86's floating-point control register, which is read and written through memory."""
+
+    #: Flush-to-zero and denormals-are-zero.
+    FLUSH_BITS = 1 << 15 | 1 << 6
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._slot = code.value(f"llvm.alloca {code.integer(1)} x i32 : (i64) -> !llvm.ptr", POINTER)
+
+    def read(self) -> Register:
+        self._code.emit(f"{_assembly('stmxcsr ($0)', 'r')} {self._slot} : (!llvm.ptr) -> ()")
+        return self._code.value(f"llvm.load {self._slot} : !llvm.ptr -> i32", U32)
+
+    def write(self, mode: Register) -> None:
+        self._code.emit(f"llvm.store {mode}, {self._slot} : i32, !llvm.ptr")
+        self._code.emit(f"{_assembly('ldmxcsr ($0)', 'r')} {self._slot} : (!llvm.ptr) -> ()")
+
+
+class _Fpcr:
+    """Arm's floating-point control register."""
+
+    #: Flush-to-zero.
+    FLUSH_BITS = 1 << 24
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+
+    def read(self) -> Register:
+        return self._code.value(f"{_assembly('mrs $0, fpcr', '=r')} : () -> i64", U64)
+
+    def write(self, mode: Register) -> None:
+        self._code.emit(f"{_assembly('msr fpcr, $0', 'r')} {mode} : (i64) -> ()")
+
+
 @contextmanager
-def keeping_denormals(code: Code, target: Target) -> Iterator[None]:
-    """The mode is set in a branch, because LLVM would move arithmetic across it within a block."""
-    if target.architecture == "x86_64":
-        slot = code.value(f"llvm.alloca {code.integer(1)} x i32 : (i64) -> !llvm.ptr", POINTER)
-        code.emit(f"{_assembly('stmxcsr ($0)', 'r')} {slot} : (!llvm.ptr) -> ()")
-        mode, flush = code.value(f"llvm.load {slot} : !llvm.ptr -> i32", U32), _X86_FLUSH
-    else:
-        mode, flush = code.value(f"{_assembly('mrs $0, fpcr', '=r')} : () -> i64", U64), _ARM_FLUSH
+def keeping_denormals(code: Code, cpu: Cpu) -> Iterator[None]:
+    control = _Mxcsr(code) if cpu.architecture == "x86_64" else _Fpcr(code)
+    original = control.read()
 
-    def enter(wanted: Register) -> None:
-        with code.when((mode & flush).differs(0)):
-            if target.architecture == "x86_64":
-                code.emit(f"llvm.store {wanted}, {slot} : i32, !llvm.ptr")
-                code.emit(f"{_assembly('ldmxcsr ($0)', 'r')} {slot} : (!llvm.ptr) -> ()")
-            else:
-                code.emit(f"{_assembly('msr fpcr, $0', 'r')} {wanted} : (i64) -> ()")
+    def set_mode(mode: Register) -> None:
+        # It is set in a branch, because LLVM would move arithmetic across it within a block.
+        with code.when((original & control.FLUSH_BITS).differs(0)):
+            control.write(mode)
 
-    enter(mode & (mode.dtype.max ^ flush))
+    set_mode(original & (original.dtype.max ^ control.FLUSH_BITS))
     yield
-    enter(mode)
+    set_mode(original)

@@ -1,66 +1,77 @@
-"""What every CPU kernel starts with. Each worker calls it once, and it runs cubes until none is left."""
+"""The prologue and outer loop of every CPU kernel. Each worker calls it once, and runs cubes until none is left."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 from rudac.errors import CompileError
-from rudac.ir.core import Op
+from rudac.ir.accessors import Launch
 from rudac.ir.dtypes import BOOL, I64, U8, U32
 from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.lower.cpu.denormals import keeping_denormals
-from rudac.lower.cpu.memory import Point, Window, advance
+from rudac.lower.cpu.memory import Point, StridedPointer, advance
 from rudac.lower.dispatch import FAULT_DISTANCE, Interface
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir.atomics import through_pointer
-from rudac.lower.mlir.text import POINTER, Register, select
-from rudac.targets.cpus import CACHE_LINE, Target
+from rudac.lower.mlir.code import Register, select
+from rudac.lower.mlir.syntax import POINTER
+from rudac.lower.rounding import ceil_div
+from rudac.targets.cpus import CACHE_LINE, Cpu
 
-#: A worker takes this fraction of its even share of the remaining cubes.
-_SHARES = 16
+#: A worker's even share of the remaining cubes is cut into so many chunks, of which it takes one at a time.
+_CHUNKS_PER_SHARE = 16
+_BINDING_TYPE = "memref<1xi8>"
 
 
 class Worker:
     """`arguments` holds a pointer for each buffer of the launch, and each of its scalars."""
 
-    def __init__(self, kernel: KernelEmitter, launch: Op, interface: Interface, target: Target) -> None:
-        self._kernel, self._launch, self._interface, self._target = kernel, launch, interface, target
-        self._code, type = kernel.code, "memref<1xi8>"
-        spans = (f"{interface.binding(at)} : {type}" for at in range(interface.bindings))
-        *pointers, self._control = (self._address(span, type).convert("llvm.inttoptr", POINTER) for span in spans)
+    def __init__(self, kernel: KernelEmitter, launch: Launch, interface: Interface, cpu: Cpu) -> None:
+        self._kernel = kernel
+        self._code = kernel.code
+        self._launch = launch
+        self._interface = interface
+        self._cpu = cpu
+        *buffers, self._control = [self._binding(number) for number in range(interface.bindings)]
         self.arguments = interface.unpack(self._code, self._control_word)
-        self.arguments.update(zip(interface.buffers, pointers, strict=True))
-        self._cubes = self.arguments[interface.cubes]
+        self.arguments.update(zip(interface.buffers, buffers, strict=True))
+
+    def _binding(self, number: int) -> Register:
+        address = self._address(f"{self._interface.binding(number)} : {_BINDING_TYPE}", _BINDING_TYPE)
+        return address.convert("llvm.inttoptr", POINTER)
+
+    def _address(self, definition: str, type: str) -> Register:
+        """Memory is reached through plain pointers, because IREE takes a memref to be aligned to 64 bytes."""
+        memref = self._code.handle(definition)
+        return self._code.from_index(f"memref.extract_aligned_pointer_as_index {memref} : {type} -> index")
 
     def _control_word(self, position: int) -> Register:
-        return Window(self._control, U32, (1,)).read(Point((position,), 1, 1))
+        return StridedPointer(self._control, U32, (1,)).read(Point.scalar(position))
 
-    def _address(self, memref: str, type: str) -> Register:
-        """Memory is reached through plain pointers, because IREE takes a memref to be aligned to 64 bytes."""
-        held = self._code.handle(memref)
-        return self._code.from_index(f"memref.extract_aligned_pointer_as_index {held} : {type} -> index")
-
-    def scratch(self, size: int) -> Register:
-        """Memory of this worker's own, on a cache line. Its stack is only 128 KiB."""
+    def allocate_scratch(self, size: int) -> Register:
+        """Memory of this worker's own, aligned to a cache line. Its stack is only 128 KiB."""
         if size > MAX_SCRATCH_BYTES:
-            what = "arrays" if "units" in self._launch.attrs else "tiles"
+            what = "tiles" if self._launch.units is None else "arrays"
             raise CompileError(
-                f"the {what} of '{self._launch.attrs['name']}' take {-(-size // 1024)} KiB,"
-                f" and a cube has {MAX_SCRATCH_BYTES >> 10}",
+                f"the {what} of '{self._launch.name}' take {ceil_div(size, 1024)} KiB,"
+                f" and a cube has {MAX_SCRATCH_BYTES // 1024}",
                 f"use smaller {what}, and loop over them",
-                self._launch.location,
+                self._launch.op.location,
             )
-        if not size:
-            return self._control
+        if size == 0:
+            return self._control  # Any pointer will do.
         type = f"memref<{size + CACHE_LINE}xi8, #iree_codegen.workgroup_local>"
         address = self._address(f"memref.alloc() : {type}", type)
-        return ((address + (CACHE_LINE - 1)) & -CACHE_LINE).convert("llvm.inttoptr", POINTER)
+        aligned = (address + (CACHE_LINE - 1)) & -CACHE_LINE
+        return aligned.convert("llvm.inttoptr", POINTER)
 
-    def cubes(self) -> Iterator[Register]:
-        """The number of each cube that this worker runs. What the consumer emits is the kernel's body."""
+    @contextmanager
+    def each_cube(self) -> Iterator[Register]:
+        """What is emitted inside runs for each cube that this worker takes. Gives the cube's number."""
         if self._interface.can_fault:
             self._kernel.watch_for_faults()
-        with nullcontext() if self._code.flush_denormals else keeping_denormals(self._code, self._target):
-            yield from self._take_cubes()
+        float_mode = nullcontext() if self._code.flush_denormals else keeping_denormals(self._code, self._cpu)
+        with float_mode, self._take_cubes() as cube:
+            yield cube
         if self._interface.can_fault:
             self._kernel.report_fault(self._lower_fault_word)
 
@@ -68,18 +79,21 @@ class Worker:
         word = advance(self._control, -self._control_word(FAULT_DISTANCE).resize(I64), U8)
         through_pointer(word, "min", site)
 
+    @contextmanager
     def _take_cubes(self) -> Iterator[Register]:
-        """Workers take runs of cubes that shrink towards the end, so that they finish together.
+        """Guided self-scheduling: chunks come off a shared counter, and shrink so that workers finish together.
 
         IREE would hand out eight at a time, which leaves cores idle when cubes are few and long.
         """
-        code, cubes = self._code, self._cubes
-        shares = code.from_index("hal.interface.workgroup.count[0] : index") * _SHARES
-        state = [code.constant(True, BOOL), cubes]
-        with code.repeat(state):
-            count = state[1] // shares + 1
+        code = self._code
+        total = self.arguments[self._interface.cubes]
+        chunks = code.from_index("hal.interface.workgroup.count[0] : index") * _CHUNKS_PER_SHARE
+        state = [code.constant(True, BOOL), total]
+        with code.while_loop(state):
+            _, remaining = state
+            count = remaining // chunks + 1
             first = code.value(f"llvm.atomicrmw add {self._control}, {count} monotonic : !llvm.ptr, i64", I64)
-            left = cubes - first - count
-            with code.loop(first, select(left < 0, cubes, first + count)) as cube:
+            remaining = total - first - count
+            with code.for_loop(first, select(remaining < 0, total, first + count)) as cube:
                 yield cube
-            state[:] = left > 0, left
+            state[:] = remaining > 0, remaining

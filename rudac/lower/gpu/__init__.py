@@ -1,1 +1,1 @@
-"""Unit kernels on Vulkan and CUDA."""
+"""The GPU back end: `distribute` turns tile kernels into unit kernels, and a class for each driver emits those."""

@@ -10,7 +10,7 @@ from examples.matmul import matmul
 from rudac import Mut, Tensor
 from rudac.ir.interpret import matrices
 from rudac.ir.interpret.unit_interpreter import UnitLaunch
-from rudac.lower.gpu.distribute import barriers, overflow
+from rudac.lower.gpu.distribute import arena, barriers
 from tests.support.devices import present
 
 BF16 = ml_dtypes.bfloat16
@@ -60,8 +60,8 @@ def fresh_product():
 
 def test_a_missing_barrier_would_be_found(monkeypatch):
     """Without those that keep a copy from landing on what is still being read."""
-    meets = barriers._Access.meets
-    monkeypatch.setattr(barriers._Access, "meets", lambda self, other: meets(self, other) and not self.writes)
+    conflicts = barriers._Footprint.conflicts_with
+    monkeypatch.setattr(barriers._Footprint, "conflicts_with", lambda new, old: conflicts(new, old) and not new.writes)
     with pytest.raises(rd.KernelFault, match="a race"):
         fresh_product()
 
@@ -123,7 +123,7 @@ def test_a_tile_too_large_for_the_registers_is_refused():
 
 @pytest.mark.parametrize("name", ["vulkan:plane32", "vulkan"])
 def test_tiles_too_large_for_shared_memory_go_in_a_tensor(name, monkeypatch):
-    monkeypatch.setattr(overflow, "_MOST_CUBES", 2)
+    monkeypatch.setattr(arena, "_MAX_CUBES", 2)
     x = whole_numbers(5, 100, 112, dtype=np.float32)
     wanted = x.cumsum(axis=2)
     running_sums(x, 112, cubes=5, device=present(name))

@@ -1,1 +1,1 @@
-"""Passes that prepare kernels for a CPU."""
+"""The passes that schedule a kernel for the CPU."""

@@ -1,88 +1,120 @@
-"""Decides which tiles are stored, by inserting `keep`. The rest fuse into the nest that reads them."""
+"""Decides which tiles are materialised, by inserting `materialise`. The rest fuse into the nest that reads them."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
+from rudac.ir.accessors import launches
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.ops import ELEMENTWISE
-from rudac.lower.cpu.passes.nests import expression, follow_with, is_inline, product_in, stored_reads
+from rudac.ir.rewriter import Rewriter, rewrite
+from rudac.lower.cpu.passes.nests import (
+    count_elementwise,
+    inputs_of,
+    interpose,
+    is_fused,
+    needs_operands_in_memory,
+    product_in,
+    tiles_in,
+)
 
-#: The longest chain of ops in one nest, and the most that follow a product, whose nest repeats them for each register.
-_MAX_CHAIN, _MAX_EPILOGUE = 48, 8
-
-
-class _Demand(NamedTuple):
-    """Who computes a tile: a nest (None if that would repeat work), through this last reindexing op, so far down."""
-
-    nest: Op | None
-    through: Op | None = None
-    depth: int = 0
-
-
-def _takes_only_stored(op: Op) -> bool:
-    return op.name in ("for", "yield", "insert")
-
-
-def _store_handovers(block: Block, is_loop: bool) -> None:
-    """Tiles cross a region's edge in memory. A loop's parameter is copied if it moves to another's place."""
-    ops, block.ops = block.ops, []
-    for op in ops:
-        for region in op.regions:
-            _store_handovers(region, op.name == "for")
-        for position, arg in enumerate(op.args if _takes_only_stored(op) else ()):
-            moves = is_loop and op.name == "yield" and arg in block.params and arg is not block.params[position]
-            is_view = arg.op and is_inline(arg.op) and arg.op.name not in (*ELEMENTWISE, "dot")
-            if arg.type.is_tile and (moves or is_view):
-                block.ops.append(Op("keep", [arg], [arg.type], location=op.location))
-                op.args[position] = block.ops[-1].result
-        block.ops.append(op)
-
-
-def _store_shared(block: Block, loop: Op | None, demands: dict[Value, _Demand], loops: dict[Op, Op | None]) -> None:
-    """Walks backwards, so that every use of a tile is known at its definition."""
-    ops, block.ops = block.ops, []
-    for op in reversed(ops):
-        for region in op.regions:
-            _store_shared(region, op if op.name == "for" else loop, demands, loops)
-        demand, loops[op] = _Demand(op), loop
-        if is_inline(op):
-            demand = demands.get(op.result, demand)
-            repeats = demand.nest is None or loops[demand.nest] is not loop
-            if op.name == "dot" or (repeats and op.name in ELEMENTWISE) or demand.depth >= _MAX_CHAIN:
-                if not (demand.nest and demand.nest.name == "keep" and demand.depth == 1 and not repeats):
-                    block.ops.append(keep := follow_with(op, "keep"))
-                    demand, loops[keep] = _Demand(keep), loop
-            if op.name not in ELEMENTWISE:
-                demand = demand._replace(through=op)
-        repeating = _takes_only_stored(op) or op.name in ("dot", "broadcast", "relayout", "gather")
-        for arg in op.args:
-            known = demands.get(arg, demand)
-            nest = None if repeating or known[:2] != demand[:2] else demand.nest
-            demands[arg] = _Demand(nest, demand.through, max(known.depth, demand.depth + 1))
-        block.ops.append(op)
-    block.ops.reverse()
-
-
-def _absorb_products(body: Block) -> None:
-    """Finish a short chain on a product's result while that is still in registers."""
-    readers: defaultdict[Value, list[Op]] = defaultdict(list)
-    for op in body.walk():
-        for value in () if is_inline(op) else stored_reads(op):
-            readers[value].append(op)
-    for block in list(body.blocks()):
-        for keep in [op for op in block.ops if op.name == "keep" and op.args[0].op and op.args[0].op.name == "dot"]:
-            reader, *others = readers[keep.result]
-            chain = expression(reader)
-            computed = [value.op for value in chain if value.op and value.op.name in ELEMENTWISE]
-            is_short = len(computed) <= _MAX_EPILOGUE and not product_in(reader)
-            if not others and chain[keep.result] and is_short and reader in block.ops:
-                block.ops.remove(keep)
-                body.replace({keep.result: keep.args[0]})
+#: The longest chain of ops in one nest.
+_MAX_CHAIN = 48
+#: The most ops that follow a product in its nest, which repeats them for each register of a block.
+_MAX_EPILOGUE = 8
+#: These read an element of an operand more than once, or out of order.
+_REREADING = frozenset({"dot", "broadcast", "relayout", "gather"})
 
 
 def fuse(program: Program) -> None:
-    for launch in program.launches():
-        (body,) = launch.regions
-        _store_handovers(body, False)
-        _store_shared(body, None, {}, {})
-        _absorb_products(body)
+    for launch in launches(program):
+        _materialise_carried(launch.body)
+        _SharedTiles().materialise(launch.body, loop=None)
+        _fuse_epilogues(launch.body)
+
+
+def _materialise_carried(body: Block) -> None:
+    """Tiles cross a region's edge in memory. `_SharedTiles` sees to those that are computed, and this to the rest."""
+    for op, rewriter in rewrite(body):
+        if not needs_operands_in_memory(op):
+            continue
+        for position, arg in enumerate(op.args):
+            is_index_map = arg.op is not None and is_fused(arg.op) and arg.op.name not in (*ELEMENTWISE, "dot")
+            # A loop's parameter that moves to another's place could be overwritten before it has been read.
+            params = rewriter.block.params
+            changes_place = op.name == "yield" and arg in params and arg is not params[position]
+            if arg.type.is_tile and (is_index_map or changes_place):
+                op.args[position] = rewriter.value("materialise", [arg], arg.type)
+
+
+class _Consumer(NamedTuple):
+    """Where a tile would be computed if it were fused."""
+
+    #: None if it would be computed more than once.
+    nest: Op | None
+    #: The nearest op between the tile and the nest's root that is not element-wise.
+    through: Op | None = None
+    #: The length of the longest chain of ops from the tile to the root.
+    depth: int = 0
+
+
+class _SharedTiles:
+    """Materialises each tile whose work would be repeated: by two nests, by a loop, or by a broadcast."""
+
+    def __init__(self) -> None:
+        self._consumers: dict[Value, _Consumer] = {}
+        self._innermost_loop: dict[Op, Op | None] = {}
+
+    def materialise(self, block: Block, loop: Op | None) -> None:
+        """Walks backwards, so that every use of a tile is known at its definition."""
+        rewriter = Rewriter(block)
+        for op in reversed(rewriter):
+            for region in op.regions:
+                self.materialise(region, op if op.name == "for" else loop)
+            self._innermost_loop[op] = loop
+            consumer = _Consumer(op)
+            if is_fused(op):
+                consumer = self._consumers.get(op.result, consumer)
+                if self._needs_own_nest(op, consumer):
+                    root = interpose(rewriter, "materialise")
+                    self._innermost_loop[root] = loop
+                    consumer = _Consumer(root)
+                if op.name not in ELEMENTWISE:
+                    consumer = consumer._replace(through=op)
+            self._record_uses(op, consumer)
+
+    def _needs_own_nest(self, op: Op, consumer: _Consumer) -> bool:
+        nest = consumer.nest
+        if nest is None or self._innermost_loop[nest] is not self._innermost_loop[op]:
+            # It would be repeated. That costs nothing for an op that only renumbers elements.
+            if op.name in ELEMENTWISE:
+                return True
+        elif nest.name == "materialise" and consumer.depth == 1:
+            return False  # It has one already.
+        return op.name == "dot" or consumer.depth >= _MAX_CHAIN
+
+    def _record_uses(self, op: Op, consumer: _Consumer) -> None:
+        """`consumer` is where the op itself is computed."""
+        cannot_fuse = needs_operands_in_memory(op) or op.name in _REREADING
+        for arg in op.args:
+            earlier = self._consumers.get(arg, consumer)
+            is_shared = earlier.nest is not consumer.nest or earlier.through is not consumer.through
+            nest = None if cannot_fuse or is_shared else consumer.nest
+            self._consumers[arg] = _Consumer(nest, consumer.through, max(earlier.depth, consumer.depth + 1))
+
+
+def _fuse_epilogues(body: Block) -> None:
+    """Finish a short chain on a product's result while that is still in registers."""
+    readers: defaultdict[Value, list[Op]] = defaultdict(list)
+    for op in body.walk():
+        if not is_fused(op):
+            for tile in inputs_of(op):
+                readers[tile].append(op)
+    for op, rewriter in rewrite(body):
+        if op.name != "materialise" or not op.args[0].defined_by("dot"):
+            continue
+        reader, *other_readers = readers[op.result]
+        is_pointwise = tiles_in(reader)[op.result]
+        is_short = count_elementwise(reader) <= _MAX_EPILOGUE and product_in(reader) is None
+        if is_pointwise and is_short and not other_readers and reader in rewriter.block.ops:
+            rewriter.erase()
+            body.replace({op.result: op.args[0]})

@@ -1,201 +1,172 @@
 """Chooses the axis of each tile that runs along the vector lanes, and inserts a `relayout` where two choices meet.
 
-Any choice gives right results. Costs count vector instructions.
+Any choice gives right results. The one that is made has the least cost over the whole kernel.
 """
 
 import itertools
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from rudac.ir.core import Block, Op, Program, Value
-from rudac.ir.ops import ELEMENTWISE, axis_map, carried, interleaves, view_of
-from rudac.lower.cpu.passes.choices import Cost, cheapest
-from rudac.lower.cpu.passes.nests import follow_with
-from rudac.lower.passes.groups import Groups
-from rudac.targets.cpus import Target
+from rudac.ir.accessors import carried, launches
+from rudac.ir.core import Block, Op, Program, Type, Value
+from rudac.ir.ops import ELEMENTWISE
+from rudac.ir.rewriter import Rewriter
+from rudac.lower.cpu.passes.layout_costs import CostModel, candidate_axes
+from rudac.lower.cpu.passes.minimise import Cost, Variable, minimise
+from rudac.lower.cpu.passes.nests import interpose
+from rudac.lower.passes.disjoint_sets import DisjointSets
+from rudac.targets.cpus import Cpu
 
 #: How often a region is guessed to run, each time that its op does.
-_TRIPS = {"for": 16.0, "if": 0.5, "launch": 1.0}
-_TRANSPOSE, _FOLD_LANES = 4, 6
+_REGION_FREQUENCY = {"for": 16.0, "if": 0.5}
 
 
-def _options(shape: tuple[int, ...]) -> list[int]:
-    return [axis for axis in reversed(range(len(shape))) if shape[axis] > 1] or [len(shape) - 1]
+def choose_layouts(program: Program, cpu: Cpu) -> None:
+    model = CostModel(cpu.lanes)
+    for launch in launches(program):
+        _Assignment(launch.body, model).apply()
+        _Relayouts(model).insert(Rewriter(launch.body))
 
 
-def _vectors(shape: tuple[int, ...], axis: int, width: int) -> int:
-    return math.prod(shape) // shape[axis] * -(-shape[axis] // width)
-
-
-def _memory_axis(op: Op, tile: Value, width: int) -> int | None:
-    """The axis along which a memory op moves whole vectors, unless it is so short that gathering is as good."""
-    unit, skipped = view_of(op.args[0]).unit_axis, len(tile.shape) - len(op.args[0].shape)
-    if unit is None or (op.name == "gather" and unit == 0) or 2 * tile.shape[unit + skipped] < width:
-        return None
-    return unit + skipped
-
-
-def _wanted(op: Op, position: int, lanes: int | None, width: int) -> int | None:
-    """The lanes that an operand should have, given those of the result. None if any will do."""
-    operand = op.args[position]
-    if op.name == "store":
-        return _memory_axis(op, operand, width)
-    if op.name == "dot" and op.attrs.get("thin"):
-        return 1 - position
-    if op.name == "dot":
-        return lanes if position == lanes and operand.shape[lanes] > 1 else None
-    if op.name not in ("transpose", "broadcast", "reshape", "slice") or lanes is None:
-        return None
-    if interleaves(op):
-        return len(operand.shape) - 2
-    axes = axis_map(op)
-    axis = _options(operand.shape)[0] if axes is None else axes[lanes]
-    return axis if axis is not None and operand.shape[axis] > 1 else None
-
-
-def _transposing(tile: Value, wanted: int | None, lanes: int, width: int) -> float:
-    if wanted in (None, lanes):
-        return 0
-    return _TRANSPOSE * _vectors(tile.shape, lanes, width) * max(1, width / tile.shape[wanted])
-
-
-def _work(op: Op, width: int, lanes: int) -> float:
-    """The cost of an op whose result has these lanes."""
-    shape = op.result.shape
-    vectors = _vectors(shape, lanes, width)
-    if op.name == "dot":
-        # With one vector to a row, every multiplication needs a load of its own.
-        return vectors * op.args[0].shape[1] * (1.5 if shape[lanes] <= width else 1)
-    if op.name in ("load", "gather"):
-        return vectors + _transposing(op.result, _memory_axis(op, op.result, width), lanes, width)
-    if op.name == "reshape" and axis_map(op) is None and lanes != _options(shape)[0]:
-        return vectors * width
-    if op.name == "cumsum" and op.attrs["axis"] == lanes:
-        return vectors * _FOLD_LANES
-    return vectors if op.name in ELEMENTWISE else 0
-
-
-def _dropping(op: Op, whole: Value, width: int, lanes: int, part_lanes: int | None = None) -> float:
-    """The cost of an op between a tile and something without one of its axes."""
-    axis = op.attrs["axis"]
-    reading = _vectors(whole.shape, lanes, width) if op.name == "reduce" else 0
-    matches = lanes != axis and part_lanes == lanes - (lanes > axis)
-    each = 0 if matches else _FOLD_LANES if op.name == "reduce" and lanes == axis else 1
-    return reading + each * math.prod(whole.shape) // whole.shape[axis]
-
-
-def _use(op: Op, position: int, width: int, lanes: int, result_lanes: int | None = None) -> float:
-    return _transposing(op.args[position], _wanted(op, position, result_lanes, width), lanes, width)
-
-
-def _thinning(op: Op, position: int, lanes: int, result_lanes: int, width: int) -> float:
-    """The cost of adding up across lanes instead, where a product's operand has vectors along the depth."""
-    is_possible = position == result_lanes != lanes and min(op.args[position].shape) >= width
-    return math.prod(op.result.shape) if is_possible and op.result.dtype.itemsize == 4 else math.inf
-
-
-def _multiplying(op: Op, position: int, share: float, width: int, lanes: int, result_lanes: int) -> float:
-    """An operand that is made outside a loop is transposed there, for a `share` of the cost."""
-    transposing = share * _use(op, position, width, lanes, result_lanes)
-    return min(transposing, _thinning(op, position, lanes, result_lanes, width))
-
-
-def _tiles(values: list[Value]) -> list[Value]:
+def _tiles(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.type.is_tile]
 
 
-def _terms(
-    block: Block, weight: float, weights: dict[Value, float], width: int
-) -> Iterator[tuple[list[Value], float, Callable[..., float]]]:
-    """Each term of the total cost: the tiles whose lanes decide it, how often it is paid, and what it costs."""
-    weights.update(dict.fromkeys(block.params, weight))
-    for op in block.ops:
-        weights.update(dict.fromkeys(op.results, weight))
-        for region in op.regions:
-            yield from _terms(region, weight * _TRIPS[op.name], weights, width)
-        if op.regions:
-            continue
+def _same_layout(op: Op) -> list[list[Value]]:
+    """Lists of tiles that have to share their lane axis."""
+    if op.name in ELEMENTWISE or op.name in ("cumsum", "concat", "materialise", "store"):
+        return [_tiles([*op.results, *op.args])]
+    if op.name == "insert":
+        return [[op.result, op.args[0]]]
+    return [_tiles(item.values) for item in carried(op)]
+
+
+class _Term(NamedTuple):
+    """A term of the total cost. `cost` takes the lane axis of each of the tiles."""
+
+    tiles: list[Value]
+    frequency: float
+    cost: Callable[..., float]
+
+
+class _Assignment:
+    """Sets each tile's lane axis. The variables of the problem are the groups of tiles that have to share one."""
+
+    def __init__(self, body: Block, model: CostModel) -> None:
+        self._body = body
+        self._model = model
+        self._groups = DisjointSets[Value]()
+        for op in body.walk():
+            for tiles in _same_layout(op):
+                for tile in tiles:
+                    self._groups.union(tiles[0], tile)
+        #: How often each value is guessed to be computed.
+        self._frequencies: dict[Value, float] = {}
+        self._terms = list(self._terms_in(body, frequency=1))
+
+    def apply(self) -> None:
+        tiles = _tiles(self._frequencies)
+        options: dict[Variable, list[int]] = {}
+        for tile in tiles:
+            group = self._groups.find(tile)
+            options[group] = sorted({*options.get(group, ()), *candidate_axes(tile.shape)}, reverse=True)
+        chosen = minimise(options, [self._tabulate(term, options) for term in self._terms])
+        for tile in tiles:
+            tile.type = replace(tile.type, lanes=chosen[self._groups.find(tile)])
+        for op in self._body.walk():
+            if op.name == "dot" and self._prefers_inner_products(op):
+                op.attrs["inner_product"] = True
+
+    def _terms_in(self, block: Block, frequency: float) -> Iterator[_Term]:
+        self._frequencies.update(dict.fromkeys(block.params, frequency))
+        for op in block.ops:
+            self._frequencies.update(dict.fromkeys(op.results, frequency))
+            for region in op.regions:
+                yield from self._terms_in(region, frequency * _REGION_FREQUENCY[op.name])
+            if not op.regions:
+                yield from self._terms_of(op, frequency)
+
+    def _terms_of(self, op: Op, frequency: float) -> Iterator[_Term]:
+        model = self._model
         results = _tiles(op.results)
         if results:
-            yield results, weight, partial(_work, op, width)
+            yield _Term(results, frequency, partial(model.result, op))
         if op.name in ("reduce", "extract", "insert"):
             part = op.args[1] if op.name == "insert" else op.result
-            yield _tiles([op.args[0], part]), weight, partial(_dropping, op, op.args[0], width)
+            yield _Term(_tiles([op.args[0], part]), frequency, partial(model.along_axis, op))
+        elif op.name == "dot":
+            for position, arg in enumerate(op.args):
+                yield _Term([arg, op.result], frequency, partial(model.dot_operand, op, position, self._share(arg, op)))
         elif op.name not in ELEMENTWISE:
             for position, arg in enumerate(op.args):
-                if op.name == "dot":
-                    yield (
-                        [arg, *results],
-                        weight,
-                        partial(_multiplying, op, position, min(1, weights[arg] / weight), width),
-                    )
-                elif arg.type.is_tile:
-                    yield [arg, *results], min(weight, weights[arg]), partial(_use, op, position, width)
+                if arg.type.is_tile:
+                    # A relayout is hoisted out of the loops that the operand does not change in.
+                    hoisted_frequency = min(frequency, self._frequencies[arg])
+                    yield _Term([arg, *results], hoisted_frequency, partial(model.operand, op, position))
+
+    def _share(self, operand: Value, user: Op) -> float:
+        """How often an operand is relaid for each time that its user runs."""
+        return min(1, self._frequencies[operand] / self._frequencies[user.result])
+
+    def _tabulate(self, term: _Term, options: dict[Variable, list[int]]) -> Cost:
+        variables = tuple(self._groups.find(tile) for tile in term.tiles)
+        rows = itertools.product(*(options[variable] for variable in variables))
+        return Cost(variables, {row: term.frequency * term.cost(*row) for row in rows})
+
+    def _prefers_inner_products(self, dot: Op) -> bool:
+        """Whether those are what the cost of the operand that gives vectors came from."""
+        result_lanes = dot.result.type.lanes
+        assert result_lanes is not None
+        position = result_lanes  # The left operand has the result's axis 0, and the right one its axis 1.
+        operand = dot.args[position]
+        lanes = operand.type.lanes
+        assert lanes is not None
+        best = self._model.dot_operand(dot, position, self._share(operand, dot), lanes, result_lanes)
+        return best == self._model.inner_product(dot, position, lanes, result_lanes)
 
 
-def _alike(op: Op) -> list[list[Value]]:
-    """Lists of tiles that have to share their lanes."""
-    if op.name in ELEMENTWISE or op.name in ("cumsum", "concat", "keep", "store"):
-        return [_tiles(op.results + op.args)]
-    return [[op.result, op.args[0]]] if op.name == "insert" else [_tiles(web) for web in carried(op)]
+class _Relayouts:
+    """Inserts a `relayout` for each operand whose lane axis is not the one that its op requires."""
 
+    def __init__(self, model: CostModel) -> None:
+        self._model = model
+        self._defining_block: dict[Value, Block] = {}
+        self._inserted: dict[tuple[Block, Value, Type], Value] = {}
 
-def _choose(body: Block, width: int) -> None:
-    groups = Groups[Value]()
-    for op in body.walk():
-        for tiles in _alike(op):
-            for tile in tiles:
-                groups.join(tiles[0], tile)
-    weights: dict[Value, float] = {}
-    terms, costs = list(_terms(body, 1, weights, width)), []
-    options: dict[Hashable, list[int]] = {}
-    for tile in _tiles(list(weights)):
-        options[groups[tile]] = sorted({*options.get(groups[tile], ()), *_options(tile.shape)}, reverse=True)
-    for tiles, weight, cost in terms:
-        rows = itertools.product(*(options[groups[tile]] for tile in tiles))
-        costs.append(Cost(tuple(groups[tile] for tile in tiles), {row: weight * cost(*row) for row in rows}))
-    chosen = cheapest(options, costs)
-    for tile in _tiles(list(weights)):
-        tile.type = replace(tile.type, lanes=chosen[groups[tile]])
-    for op in [op for op in body.walk() if op.name == "dot"]:
-        side = chosen[groups[op.result]]
-        lanes, share = chosen[groups[op.args[side]]], min(1, weights[op.args[side]] / weights[op.result])
-        if _multiplying(op, side, share, width, lanes, side) == _thinning(op, side, lanes, side, width):
-            op.attrs["thin"] = True
+    def insert(self, rewriter: Rewriter) -> None:
+        block = rewriter.block
+        self._defining_block.update(dict.fromkeys(block.params, block))
+        for op in rewriter:
+            self._defining_block.update(dict.fromkeys(op.results, block))
+            for region in op.regions:
+                self.insert(Rewriter(region, parent=rewriter))
+            result_lanes = op.results[0].type.lanes if op.results else None
+            for position, arg in enumerate(op.args):
+                required = self._model.required_lanes(op, position, result_lanes) if arg.type.is_tile else None
+                if required is not None and required != arg.type.lanes:
+                    op.args[position] = self._relayout(arg, required, rewriter)
+            if op.name in ("load", "gather"):
+                self._load_along_memory(op, rewriter)
 
+    def _load_along_memory(self, op: Op, rewriter: Rewriter) -> None:
+        """A tile is loaded with its lanes along the tensor's rows, and then relaid."""
+        axis = self._model.memory_axis(op, op.result)
+        if axis is not None and axis != op.result.type.lanes:
+            interpose(rewriter, "relayout")
+            op.result.type = replace(op.result.type, lanes=axis)
 
-def _insert_relayouts(block: Block, scopes: list[tuple[Block, bool]], homes: dict[Value, int], width: int) -> None:
-    """`scopes` holds the enclosing blocks, and whether each is a loop's body. `homes` is each value's depth there."""
-    ops, block.ops = block.ops, []
-    homes.update(dict.fromkeys(block.params, len(scopes) - 1))
-    for op in ops:
-        homes.update(dict.fromkeys(op.results, len(scopes) - 1))
-        for region in op.regions:
-            _insert_relayouts(region, [*scopes, (region, op.name == "for")], homes, width)
-        for position, arg in enumerate(op.args):
-            if not arg.type.is_tile:
-                continue
-            wanted = _wanted(op, position, op.results[0].type.lanes if op.results else None, width)
-            if wanted not in (None, arg.type.lanes):
-                # As late as possible, but outside every loop that the tile does not change in.
-                loops = (depth for depth in range(homes[arg] + 1, len(scopes)) if scopes[depth][1])
-                home, type = scopes[next(loops, len(scopes)) - 1][0], replace(arg.type, lanes=wanted)
-                earlier = (old for old in home.ops if old.name == "relayout" and old.args[0] is arg)
-                relayout = next((old for old in earlier if old.result.type == type), None)
-                if relayout is None:
-                    home.ops.append(relayout := Op("relayout", [arg], [type]))
-                op.args[position] = relayout.result
-        block.ops.append(op)
-        if op.name in ("load", "gather") and (axis := _memory_axis(op, op.result, width)) is not None:
-            if axis != op.result.type.lanes:
-                block.ops.append(follow_with(op, "relayout"))
-                op.result.type = replace(op.result.type, lanes=axis)
-
-
-def choose_layouts(program: Program, target: Target) -> None:
-    for launch in program.launches():
-        (body,) = launch.regions
-        _choose(body, target.lanes)
-        _insert_relayouts(body, [(body, False)], {}, target.lanes)
+    def _relayout(self, tile: Value, lanes: int, user: Rewriter) -> Value:
+        """It goes as late as possible, but outside every loop that the tile does not change in."""
+        place = enclosing = user
+        while enclosing.block is not self._defining_block[tile]:
+            assert enclosing.parent
+            enclosing = enclosing.parent
+            if enclosing.op.name == "for":
+                place = enclosing
+        type = replace(tile.type, lanes=lanes)
+        key = (place.block, tile, type)
+        if key not in self._inserted:
+            self._inserted[key] = place.value("relayout", [tile], type)
+        return self._inserted[key]

@@ -1,41 +1,70 @@
-"""Loop nests. A tile is either stored, or computed a vector at a time inside each nest that reads it."""
+"""Loop nests. A tile is materialised in memory, or fused: computed a vector at a time in each nest that reads it.
+
+A nest is named by its root, the op whose result it stores.
+"""
 
 from rudac.ir.core import Op, Value
 from rudac.ir.ops import ELEMENTWISE, REINDEXING
+from rudac.ir.rewriter import Rewriter
 
-_INLINE = frozenset({*ELEMENTWISE, *REINDEXING, "iota", "dot"})
-
-
-def is_inline(op: Op | None) -> bool:
-    """Whether the op has no nest of its own."""
-    return op is not None and op.name in _INLINE and op.result.type.is_tile
+_FUSIBLE = frozenset({*ELEMENTWISE, *REINDEXING, "iota", "dot"})
 
 
-def expression(op: Op) -> dict[Value, bool]:
-    """Every tile that an op's nest computes or reads, and whether it does so only at the position being written."""
+def is_fused(op: Op | None) -> bool:
+    """Whether the op has no nest of its own. Only a `materialise` of its result puts that in memory."""
+    return op is not None and op.name in _FUSIBLE and op.result.type.is_tile
+
+
+def needs_operands_in_memory(op: Op) -> bool:
+    return op.name in ("for", "yield", "insert")
+
+
+def _trace(tiles: list[Value], is_pointwise: bool) -> dict[Value, bool]:
     found: dict[Value, bool] = {}
-    pending = [(arg, op.name == "keep") for arg in op.args]
+    pending = [(tile, is_pointwise) for tile in tiles]
     while pending:
-        value, aligned = pending.pop()
-        if value.type.is_tile and (value not in found or found[value] > aligned):
-            found[value] = aligned
-            if value.op and is_inline(value.op):
-                pending += [(arg, aligned and value.op.name in ELEMENTWISE) for arg in value.op.args]
+        value, is_pointwise = pending.pop()
+        is_news = value not in found or (found[value] and not is_pointwise)
+        if value.type.is_tile and is_news:
+            found[value] = is_pointwise
+            if value.op and is_fused(value.op):
+                pending += [(arg, is_pointwise and value.op.name in ELEMENTWISE) for arg in value.op.args]
     return found
 
 
-def stored_reads(op: Op) -> dict[Value, bool]:
-    return {value: aligned for value, aligned in expression(op).items() if not is_inline(value.op)}
+def tiles_in(nest: Op) -> dict[Value, bool]:
+    """Every tile that a nest computes or reads, and whether it does so pointwise: only where it is writing."""
+    return _trace(nest.args, is_pointwise=nest.name == "materialise")
 
 
-def product_in(op: Op) -> Op | None:
-    """The `dot` that an op's nest computes, if there is one."""
-    return next((value.op for value in expression(op) if value.op and value.op.name == "dot"), None)
+def inputs_of(nest: Op) -> dict[Value, bool]:
+    """Like `tiles_in`, for only those that the nest reads from memory."""
+    return {tile: is_pointwise for tile, is_pointwise in tiles_in(nest).items() if not is_fused(tile.op)}
 
 
-def follow_with(op: Op, name: str) -> Op:
-    """A new op that takes `op`'s result, and takes over all of its users."""
-    follower = Op(name, [Value(op.result.type, op)], [], location=op.location)
-    follower.results, op.results = op.results, list(follower.args)
-    follower.result.op = follower
-    return follower
+def sources_of(tile: Value) -> list[Value]:
+    """The materialised tiles that a tile is computed from, or the tile itself if it is one."""
+    return [value for value in _trace([tile], is_pointwise=True) if not is_fused(value.op)]
+
+
+def count_elementwise(nest: Op) -> int:
+    return sum(1 for tile in tiles_in(nest) if tile.op and tile.op.name in ELEMENTWISE)
+
+
+def product_in(nest: Op) -> Op | None:
+    """The `dot` that a nest computes, if there is one."""
+    return next((tile.op for tile in tiles_in(nest) if tile.defined_by("dot")), None)
+
+
+def interpose(rewriter: Rewriter, name: str) -> Op:
+    """Put a new op between the rewriter's op and all the users of its result.
+
+    The new op takes over the result, so no user has to change.
+    """
+    op = rewriter.op
+    old_result, new_result = op.result, Value(op.result.type, op)
+    follower = Op(name, [new_result], [], location=op.location)
+    op.results = [new_result]
+    follower.results = [old_result]
+    old_result.op = follower
+    return rewriter.insert_after(follower)

@@ -6,78 +6,107 @@ what lies past the end of their tensors is never seen.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial, reduce
+from typing import NamedTuple
 
+from rudac.ir.accessors import Access, Dot, axis_map, carried, launches
 from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Program, Value, constant
-from rudac.ir.ops import ELEMENTWISE, REINDEXING, axis_map, carried, view_of
-from rudac.lower.passes.groups import Groups
-from rudac.lower.passes.scalars import derivation
+from rudac.ir.ops import ELEMENTWISE, REINDEXING
+from rudac.ir.rewriter import Rewriter
+from rudac.lower.passes.disjoint_sets import DisjointSets
+from rudac.lower.passes.slicing import backward_slice
 
-Axis = tuple[Value, int]
-
-
-def _axes(values: list[Value]) -> list[Axis]:
-    return [(value, axis) for value in values if value.type.is_tile for axis in range(len(value.shape))]
+#: The roots of the nests that can stop early. A store always stops at its tensor's end.
+_TRIMMABLE = frozenset({"materialise", "relayout", "load", "reduce"})
 
 
-def _links(op: Op) -> Iterator[tuple[Axis, Axis]]:
+class _Axis(NamedTuple):
+    tile: Value
+    number: int
+
+
+def _axes(values: list[Value]) -> list[_Axis]:
+    return [_Axis(value, number) for value in values if value.type.is_tile for number in range(len(value.shape))]
+
+
+def _links(op: Op) -> Iterator[tuple[_Axis, _Axis]]:
     """Each axis that an op reads index by index, with the axis that those elements go to."""
-    if op.name in ELEMENTWISE or op.name in ("keep", "relayout", "store"):
-        yield from ((read, ((op.results or op.args[-2:])[0], read[1])) for read in _axes(op.args))
+    if op.name in ELEMENTWISE or op.name in ("materialise", "relayout", "store"):
+        destination = Access(op).tile if op.name == "store" else op.result
+        for axis in _axes(op.args):
+            yield axis, _Axis(destination, axis.number)
     elif op.name == "dot":
-        yield from (((op.args[axis], axis), (op.result, axis)) for axis in (0, 1))
+        yield _Axis(Dot(op).left, 0), _Axis(op.result, 0)
+        yield _Axis(Dot(op).right, 1), _Axis(op.result, 1)
     elif op.name == "reduce":
-        yield from (((op.args[0], at + (at >= op.attrs["axis"])), (tile, at)) for tile, at in _axes(op.results))
-    elif op.name in REINDEXING - {"slice"}:
-        yield from (
-            ((op.args[0], old), (op.result, new)) for new, old in enumerate(axis_map(op) or ()) if old is not None
-        )
-    for web in carried(op):
-        yield from ((read, (web[0], read[1])) for read in _axes(web))
+        kept = [axis for axis in _axes(op.args) if axis.number != op.attrs["axis"]]
+        yield from zip(kept, _axes(op.results), strict=True)
+    elif op.name in REINDEXING and op.name != "slice":
+        for number, source_number in enumerate(axis_map(op) or ()):
+            if source_number is not None:
+                yield _Axis(op.args[0], source_number), _Axis(op.result, number)
+    for item in carried(op):
+        for axis in _axes(item.values):
+            yield axis, _Axis(item.result, axis.number)
+
+
+def _read_in_full(op: Op) -> list[_Axis]:
+    """The axes along which an op may need any element, however much of its result is used."""
+    if op.name == "dot":
+        return [_Axis(Dot(op).left, 1), _Axis(Dot(op).right, 0)]
+    if op.name in ("store", "for", "yield"):
+        return []
+    linked = {axis for axis, _ in _links(op)}
+    return [axis for axis in _axes(op.args) if axis not in linked]
+
+
+def _store_limits(body: Block, groups: DisjointSets[_Axis], prologue: Builder) -> dict[_Axis, list[Value]]:
+    """For each group that only stores read along, the distance from each store's offset to its tensor's end."""
+    limits: defaultdict[_Axis, list[Value]] = defaultdict(list)
+    untrimmed = {groups.find(axis) for op in body.walk() for axis in _read_in_full(op)}
+    captures = set(body.captures())
+    copies: dict[Value, Value] = {}
+    for store in [Access(op) for op in body.walk() if op.name == "store"]:
+        for axis, size, offset in zip(_axes([store.tile]), store.view.sizes, store.indices, strict=True):
+            bounds = backward_slice([size, offset])
+            if not bounds.inputs <= captures:
+                # A bound that changes as the kernel runs says nothing about what a later store needs.
+                untrimmed.add(groups.find(axis))
+                continue
+            for op in bounds.ops:
+                if op.result not in copies:
+                    prologue.clone(op, copies)
+            limits[groups.find(axis)].append(prologue.apply("sub", copies.get(size, size), copies.get(offset, offset)))
+    return {group: distances for group, distances in limits.items() if group not in untrimmed}
 
 
 def _trim(body: Block) -> None:
-    groups, whole, stores = Groups[Axis](), list[Axis](), list[tuple[Axis, Value, Value]]()
+    groups = DisjointSets[_Axis]()
     for op in body.walk():
-        for first, second in _links(op):
-            groups.join(first, second)
-        if op.name == "store":
-            stores += zip(_axes(op.args[-2:-1]), view_of(op.args[0]).sizes, op.args[1:], strict=False)
-        elif op.name == "dot":
-            whole += [(op.args[0], 1), (op.args[1], 0)]
-        elif op.name not in ("for", "yield"):
-            whole += {*_axes(op.args)} - {read for read, _ in _links(op)}
+        for source, destination in _links(op):
+            groups.union(source, destination)
+    prologue = Builder(Block())
+    limits = _store_limits(body, groups, prologue)
 
-    prologue, captures, copies = Builder(Block()), set(body.captures()), dict[Value, Value]()
-    limits: defaultdict[Axis, list[Value]] = defaultdict(list)
-    for axis, size, offset in stores:
-        ops, sources = derivation([size, offset])
-        # A bound that changes as the kernel runs says nothing about what a later store needs.
-        if sources <= captures:
-            prologue.block.ops += [op.clone(copies) for op in ops if op.result not in copies]
-            limits[groups[axis]].append(prologue.apply("sub", copies.get(size, size), copies.get(offset, offset)))
-        else:
-            whole.append(axis)
-    for axis in whole:
-        limits.pop(groups[axis], None)
-
-    def needed(tile: Value, at: int) -> Value:
-        size = constant(tile.shape[at])
-        farthest = reduce(partial(prologue.apply, "max"), limits.get(groups[tile, at], [size]), constant(0))
+    def needed_size(axis: _Axis) -> Value:
+        size = constant(axis.tile.shape[axis.number])
+        farthest = constant(0)
+        for limit in limits.get(groups.find(axis), [size]):
+            farthest = prologue.apply("max", farthest, limit)
         return prologue.apply("min", farthest, size)
 
     for block in list(body.blocks()):
-        ops, block.ops = block.ops, []
-        for op in ops:
-            if op.name in ("keep", "relayout", "load", "reduce"):
+        rewriter = Rewriter(block)
+        for op in rewriter:
+            if op.name in _TRIMMABLE:
                 axes = _axes(op.args if op.name == "reduce" else op.results)
-                if any(groups[axis] in limits for axis in axes):
-                    block.ops.append(Op("trim", [needed(*axis) for axis in axes], []))
-            block.ops.append(op)
-    body.ops[:0] = prologue.block.ops
+                if any(groups.find(axis) in limits for axis in axes):
+                    rewriter.emit("trim", [needed_size(axis) for axis in axes])
+    start = Rewriter(body)
+    for op in prologue.block.ops:
+        start.insert(op)
 
 
 def trim_edges(program: Program) -> None:
-    for launch in program.launches():
-        _trim(launch.regions[0])
+    for launch in launches(program):
+        _trim(launch.body)

@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
-from rudac.ir.builder import Builder
+from rudac.ir.accessors import Dot
 from rudac.ir.core import Program
+from rudac.ir.rewriter import rewrite
 
 
 def widen_products(program: Program) -> None:
-    for block in list(program.body.blocks()):
-        ops, block.ops = block.ops, []
-        builder = Builder(block)
-        for op in ops:
-            if op.name == "dot" and op.args[0].dtype is not op.result.dtype:
-                op.args = [builder.shared("cast", [arg], replace(arg.type, dtype=op.result.dtype)) for arg in op.args]
-            block.ops.append(op)
+    for op, rewriter in rewrite(program.body):
+        if op.name == "dot" and Dot(op).left.dtype is not op.result.dtype:
+            op.args = [rewriter.shared("cast", [arg], replace(arg.type, dtype=op.result.dtype)) for arg in op.args]

@@ -1,173 +1,262 @@
 """The pass itself: control flow, scalars and stores. Every unit computes every scalar, so they all branch alike."""
 
 import math
-from contextlib import AbstractContextManager
+from enum import IntEnum
 from functools import partial
 
 from rudac.errors import DeviceError
-from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
+from rudac.ir.accessors import Access, Branch, Dot, Launch, Loop
+from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
+from rudac.ir.effects import written_buffers
 from rudac.ir.faults import problem_of
-from rudac.ir.ops import ELEMENTWISE, view_of, written_buffers
+from rudac.ir.ops import ELEMENTWISE
+from rudac.ir.rewriter import Rewriter
 from rudac.lower import budget
-from rudac.lower.gpu.distribute import barriers, folds, overflow, products
-from rudac.lower.gpu.distribute.copies import Copies, reused_operands
-from rudac.lower.gpu.distribute.layouts import Layouts, choose_cube, contiguous_axis
+from rudac.lower.dispatch import WORD_BYTES
+from rudac.lower.gpu.distribute import arena, barriers, products, reductions
+from rudac.lower.gpu.distribute.builder import GuardedAction
+from rudac.lower.gpu.distribute.copies import Copies
+from rudac.lower.gpu.distribute.cube import choose_cube
+from rudac.lower.gpu.distribute.layouts import contiguous_axis
+from rudac.lower.gpu.distribute.pipelining import SoftwarePipeline, loads_to_pipeline
+from rudac.lower.gpu.distribute.propagation import Layouts
 from rudac.lower.gpu.distribute.tiles import Tiles
-from rudac.lower.gpu.distribute.writer import Place, Writer
+from rudac.lower.gpu.distribute.units import UnitBuilder, WorkItem
 from rudac.lower.passes.dead_code import remove_dead_code
+from rudac.targets.capabilities import Capability
 from rudac.targets.machine import Machine
 
 #: The most elements of a tile for each unit. Each is code of its own, and beyond 255 they spill from its registers.
-_MAX_SHARE = 1024
+_MAX_ELEMENTS_PER_UNIT = 1024
 
 
-class _Kernel:
-    """`comfort` is 2 to load ahead, 1 only to stage the operands of products, and 0 to use the least shared memory."""
+class Staging(IntEnum):
+    """How much shared memory is spent on speed. Each level includes those below it."""
 
-    def __init__(self, launch: Op, machine: Machine, comfort: int) -> None:
-        (body,), self.written, self.comfort = launch.regions, written_buffers(launch), comfort
-        self.writer = Writer(choose_cube(body, machine))
-        self.tiles = Tiles(self.writer, Layouts(body, self.writer.cube), machine)
-        self.copies = Copies(self.tiles, self.written, self.op)
-        self.reused = reused_operands(body) if comfort else set()
-        for at, op in enumerate(body.ops[:-1]):
-            self.op(op)
-            if op.name == "for" and any(inner.name == "dot" for inner in op.regions[0].walk()):
-                self.recompute(body.ops[:at])
-        self.writer.builder.emit("yield", [])
-
-    def recompute(self, ops: list[Op]) -> None:
-        """Work out positions and views again, so that they need no registers during the loop that has just ended."""
-        writer = self.writer
-        writer.unit = writer.pinned_unit()
-        for op in ops:
-            if op.name in (*ELEMENTWISE, "view", "cube_pos") and not op.result.type.is_tile:
-                writer.builder.block.ops.append(copy := op.clone(self.tiles.scalars))
-                copy.attrs |= {"pinned": True} if op.name == "cube_pos" else {}
-
-    def block(self, block: Block) -> None:
-        for op in block.ops[:-1]:
-            self.op(op)
-
-    def op(self, op: Op) -> None:
-        tiles, writer = self.tiles, self.writer
-        writer.builder.location = op.location
-        tiles.depths.update(dict.fromkeys(op.results, len(writer.scopes)))
-        shape = max((result.shape for result in op.results), key=math.prod, default=())
-        if math.prod(shape) > _MAX_SHARE * writer.cube.units:
-            raise DeviceError(
-                f"a tile of shape {shape} is too large for the registers of {writer.cube.units} units",
-                "use smaller tiles on a GPU: rd.ON_GPU tells a kernel where it runs",
-                op.location,
-            )
-        if op.name in ("for", "if", "store", "write"):
-            getattr(self, f"lower_{op.name}")(op)
-        elif op.name == "check":
-            writer.builder.block.ops.append(op.clone(tiles.scalars))
-        elif op.name == "dot":
-            products.multiply(tiles, self.copies, op, stages=self.comfort > 0)
-        elif op.name in ("reduce", "cumsum"):
-            (folds.fold if op.name == "reduce" else folds.scan)(tiles, op)
-        elif op.name in ("load", "gather") and view_of(op.args[0]).buffer in self.written:
-            # It cannot wait to be wanted: a store may come first.
-            tiles.keep(op.result, layout := tiles.layouts.held(op.result), tiles.elements(op.result, layout))
-        elif op.result in self.reused:
-            self.copies.operand(op.result)
-        elif op.name == "extract" and tiles.layouts[op.args[0]][op.attrs["axis"]]:
-            folds.pick(tiles, op)
-        elif op.name == "extract" and not op.result.shape:
-            tiles.scalars[op.result] = tiles.extracted(op)
-        elif not op.result.type.is_tile:
-            writer.builder.block.ops.append(op.clone(tiles.scalars))
-
-    def lower_write(self, op: Op) -> None:
-        """One unit writes, but all check, so that they agree on whether there has been a fault."""
-        copy, writer = op.clone(self.tiles.scalars), self.writer
-        if "site" in copy.attrs:
-            view = view_of(copy.args[0])
-            inside = writer.all(view.valid, self.tiles.inside(copy.args[1:-1], view.sizes))
-            writer.builder.emit("check", [inside], site=copy.attrs.pop("site"), problem=problem_of(copy))
-        writer.branch(writer.apply("eq", writer.unit.value, 0), lambda: writer.builder.block.ops.append(copy))
-
-    def lower_store(self, op: Op) -> None:
-        tiles, writer, (view, *_, tile, mask), phase = self.tiles, self.writer, op.args, next(self.tiles.phases)
-
-        def write(operands: list[Value]) -> None:
-            writer.builder.emit("write", [tiles.scalar(view), *operands], phase=phase)
-
-        def scatter(sharing: AbstractContextManager[list[Place]]) -> None:
-            with sharing as places:
-                steps = []
-                for indices, guard in places:
-                    operands = [*tiles.position(op, indices), tiles.element(tile, indices)]
-                    steps.append((writer.all(guard, tiles.element(mask, indices)), partial(write, operands)))
-                writer.guarded(steps)
-
-        inner = contiguous_axis(tile) if view_of(view).unit_axis is None else view_of(view).unit_axis or 0
-        misaligned = partial(scatter, writer.sweep(tile.shape, inner, batch=1))
-        if not (self.comfort and self.copies.store(op, misaligned, phase)):
-            scatter(tiles.places(tile, tile.shape, inner, 1))
-
-    def hand_over(self, values: list[Value], receivers: list[Value]) -> list[Value]:
-        """What crosses into or out of a region: a tile goes as each unit's elements."""
-        tiles, pairs = self.tiles, zip(values, receivers, strict=True)
-        return [element for value, to in pairs for element in tiles.elements(value, tiles.layouts.held(to))]
-
-    def receive(self, receivers: list[Value], values: list[Value]) -> None:
-        tiles, rest = self.tiles, iter(values)
-        for receiver in receivers:
-            if receiver.type.is_tile:
-                layout = tiles.layouts.held(receiver)
-                tiles.keep(receiver, layout, [next(rest) for _ in self.writer.slots(layout, receiver.shape)])
-            else:
-                tiles.scalars[receiver] = next(rest)
-
-    def lower_if(self, op: Op) -> None:
-        writer, arms = self.writer, [Block(), Block()]
-        for region, arm in zip(op.regions, arms, strict=True):
-            with writer.region(arm, is_once=True):
-                self.block(region)
-                writer.builder.emit("yield", self.hand_over(region.yields, op.results))
-        condition, types = self.tiles.scalar(op.args[0]), [value.type for value in arms[0].yields]
-        self.receive(op.results, writer.builder.emit("if", [condition], types, arms, uniform=True).results)
-
-    def lower_for(self, op: Op) -> None:
-        """With a ring, the loop also carries the number of the copy that its trip reads."""
-        writer, scalar, (region,) = self.writer, self.tiles.scalar, op.regions
-        ring = self.copies.open_ring(op) if self.comfort > 1 else None
-        first = [*self.hand_over(op.args[3:], op.results), *[constant(0)] * bool(ring)]
-        types: list[Type] = [value.type for value in first]
-        with writer.region(body := Block([*map(Value, [INDEX, *types])])):
-            self.receive(region.params, body.params)
-            turned = [self.copies.turn_ring(ring, body.params[0], body.params[-1])] if ring else []
-            self.block(region)
-            state = self.hand_over(region.yields[1:], op.results)
-            writer.builder.emit("yield", [scalar(region.yields[0]), *state, *turned])
-        loop = writer.builder.emit("for", [*map(scalar, op.args[:3]), *first], types, [body], uniform=True)
-        self.receive(op.results, loop.results)
-        if ring:
-            self.copies.wait(ring)
-
-
-def _lower(launch: Op, machine: Machine) -> bool:
-    """Returns whether its shared memory fits."""
-    products.fold_sums(launch.regions[0])
-    for comfort in (2, 1, 0) if machine.has_matrix_units else (1, 0):
-        with budget.refusing(f"the kernel '{launch.attrs['name']}'", launch.location):
-            writer = _Kernel(launch, machine, comfort).writer
-        remove_dead_code(Program(launch.attrs["name"], body := writer.builder.block))
-        if fits := 4 * barriers.pack(body) <= machine.shared_bytes:
-            break
-    barriers.insert_barriers(body)
-    launch.regions = [body]
-    launch.attrs |= {"units": writer.cube.units, "plane_dim": machine.plane_dim, "tiled": True}
-    return fits
+    #: Only tiles that have to move between units go through it.
+    MINIMAL = 0
+    #: So do the operands of products, and the results of the matrix units on their way out.
+    OPERANDS = 1
+    #: Loops load their operands some trips ahead.
+    PIPELINED = 2
 
 
 def distribute(program: Program, machine: Machine) -> None:
     for block in list(program.body.blocks()):
-        ops, block.ops = block.ops, []
+        for launch in [Launch(op) for op in block.ops if op.name == "launch"]:
+            if launch.units is None:
+                _distribute(launch, machine, Rewriter(block, before=launch.op))
+
+
+def _distribute(launch: Launch, machine: Machine, host: Rewriter) -> None:
+    """Lower the kernel with less and less staging, until its shared memory fits."""
+    levels = [Staging.OPERANDS, Staging.MINIMAL]
+    if machine.has(Capability.ASYNC_COPY):
+        levels.insert(0, Staging.PIPELINED)
+    for staging in levels:
+        with budget.refusing(f"the kernel '{launch.name}'", launch.op.location):
+            lowering = _Lowering(launch, machine, staging)
+            body = lowering.run()
+        remove_dead_code(Program(launch.name, body))
+        fits = arena.pack_arena(body) * WORD_BYTES <= machine.shared_bytes
+        if fits:
+            break
+    barriers.insert_barriers(body)
+    launch.body = body
+    launch.op.attrs.update(units=lowering.cube.units, plane_dim=machine.plane_dim, from_tiles=True)
+    if not fits:
+        arena.move_arena_to_tensor(launch, host)
+
+
+class _Lowering:
+    """Writes the unit kernel for a tile kernel, and leaves that as it is."""
+
+    def __init__(self, launch: Launch, machine: Machine, staging: Staging) -> None:
+        self.cube = choose_cube(launch.body, machine)
+        self._body = launch.body
+        self._staging = staging
+        self._written = written_buffers(launch)
+        self._builder = UnitBuilder(self.cube)
+        self._tiles = Tiles(self._builder, Layouts(launch.body, self.cube), machine)
+        self._copies = Copies(self._tiles, self._written)
+        self._staged_early = products.reused_operands(launch.body) if staging >= Staging.OPERANDS else set()
+
+    def run(self) -> Block:
+        statements = self._body.statements
+        for position, op in enumerate(statements):
+            self._lower(op)
+            if op.name == "for" and any(inner.name == "dot" for inner in op.walk()):
+                self._rematerialise(statements[:position])
+        self._builder.ir.emit("yield", [])
+        return self._builder.ir.block
+
+    def _copy(self, op: Op) -> Op:
+        """An op on scalars is the same in every unit."""
+        return self._builder.ir.clone(op, self._tiles.scalars)
+
+    def _rematerialise(self, ops: list[Op]) -> None:
+        """Work out positions and views again, so that they need no registers during the loop that has just ended."""
+        self._builder.unit = self._builder.unhoistable_unit()
         for op in ops:
-            if op.name == "launch" and "units" not in op.attrs and not _lower(op, machine):
-                block.ops += overflow.move_to_tensor(op)
-            block.ops.append(op)
+            if op.name == "cube_pos":
+                self._copy(op).attrs["no_hoist"] = True
+            elif op.name == "view" or (op.name in ELEMENTWISE and not op.result.type.is_tile):
+                self._copy(op)
+
+    def _lower(self, op: Op) -> None:
+        """An op that only computes a tile from others gives no code here, but where its elements are wanted."""
+        tiles = self._tiles
+        self._builder.ir.location = op.location
+        tiles.depths.update(dict.fromkeys(op.results, self._builder.depth))
+        self._refuse_large_results(op)
+        match op.name:
+            case "for":
+                self._lower_for(Loop(op))
+            case "if":
+                self._lower_if(Branch(op))
+            case "store":
+                self._lower_store(Access(op))
+            case "write":
+                self._lower_write(op)
+            case "load" | "gather":
+                self._lower_load(Access(op))
+            case "dot":
+                products.lower_dot(tiles, self._copies, Dot(op), stage_operands=self._staging >= Staging.OPERANDS)
+            case "reduce":
+                reductions.lower_reduce(tiles, op)
+            case "cumsum":
+                reductions.lower_cumsum(tiles, op)
+            case "extract" if tiles.layouts[op.args[0]][op.attrs["axis"]]:
+                reductions.lower_distributed_extract(tiles, op)
+            case "extract" if not op.result.shape:
+                tiles.scalars[op.result] = tiles.extract_scalar(op)
+            case "check":
+                self._copy(op)
+            case _ if not op.result.type.is_tile:
+                self._copy(op)
+
+    def _refuse_large_results(self, op: Op) -> None:
+        shape = max((result.shape for result in op.results), key=math.prod, default=())
+        if math.prod(shape) > _MAX_ELEMENTS_PER_UNIT * self.cube.units:
+            raise DeviceError(
+                f"a tile of shape {shape} is too large for the registers of {self.cube.units} units",
+                "use smaller tiles on a GPU: rd.ON_GPU tells a kernel where it runs",
+                op.location,
+            )
+
+    # Tensors
+
+    def _lower_load(self, load: Access) -> None:
+        tiles, tile = self._tiles, load.tile
+        if load.buffer in self._written:
+            # It cannot wait to be wanted: a store may come first.
+            layout = tiles.layouts.in_registers(tile)
+            tiles.define_in_registers(tile, layout, tiles.held(tile, layout))
+        elif tile in self._staged_early:
+            self._copies.stage(tile)
+
+    def _lower_write(self, op: Op) -> None:
+        """One unit writes, but all check, so that they agree on whether there has been a fault."""
+        builder = self._builder
+        write = op.clone(self._tiles.scalars)
+        if "site" in write.attrs:
+            access = Access(write)
+            in_bounds = builder.all(access.view.valid, builder.in_bounds(access.indices, access.view.sizes))
+            builder.ir.emit("check", [in_bounds], site=write.attrs.pop("site"), problem=problem_of(write))
+        builder.branch(builder.apply("eq", builder.unit.value, 0), lambda: builder.ir.insert(write))
+
+    def _lower_store(self, store: Access) -> None:
+        tiles, builder, tile = self._tiles, self._builder, store.tile
+        group = tiles.new_write_group()
+        unit_axis = store.view.unit_axis
+        inner_axis = contiguous_axis(tile) if unit_axis is None else unit_axis
+
+        def write(operands: list[Value]) -> None:
+            builder.ir.emit("write", [tiles.scalar(store.view_value), *operands], write_group=group)
+
+        def write_elements(items: list[WorkItem]) -> None:
+            writes = []
+            for indices, guard in items:
+                operands = [*tiles.position(store, indices), tiles.element(tile, indices)]
+                is_wanted = builder.all(guard, tiles.element(store.mask, indices))
+                writes.append(GuardedAction(is_wanted, partial(write, operands)))
+            builder.guarded(writes)
+
+        def write_one_by_one() -> None:
+            with builder.cooperative_loop(tile.shape, inner_axis, unroll=1) as items:
+                write_elements(items)
+
+        if self._staging >= Staging.OPERANDS and self._copies.can_copy_out(store):
+            self._copies.copy_out(store, group, if_misaligned=write_one_by_one)
+        else:
+            with tiles.work_items(tile, tile.shape, inner_axis) as items:
+                write_elements(items)
+
+    # Control flow
+
+    def _flatten(self, values: list[Value], receivers: list[Value]) -> list[Value]:
+        """What crosses into or out of a region. A tile goes as the unit's elements, in its receiver's layout."""
+        scalars = []
+        for value, receiver in zip(values, receivers, strict=True):
+            scalars += self._tiles.held(value, self._tiles.layouts.in_registers(receiver))
+        return scalars
+
+    def _bind(self, receivers: list[Value], scalars: list[Value]) -> None:
+        """The inverse of `_flatten`. It ignores any scalars that are left over."""
+        tiles = self._tiles
+        remaining = iter(scalars)
+        for receiver in receivers:
+            if receiver.type.is_tile:
+                layout = tiles.layouts.in_registers(receiver)
+                elements = [next(remaining) for _ in self._builder.held_elements(layout, receiver.shape)]
+                tiles.define_in_registers(receiver, layout, elements)
+            else:
+                tiles.scalars[receiver] = next(remaining)
+
+    def _lower_if(self, branch: Branch) -> None:
+        builder = self._builder
+
+        def lower_arm(arm: Block) -> Block:
+            block = Block()
+            with builder.region(block, is_uniform_branch=True):
+                for op in arm.statements:
+                    self._lower(op)
+                builder.ir.emit("yield", self._flatten(arm.yields, branch.results))
+            return block
+
+        then, otherwise = lower_arm(branch.then), lower_arm(branch.otherwise)
+        condition = self._tiles.scalar(branch.condition)
+        lowered = builder.ir.emit(
+            "if", [condition], [value.type for value in then.yields], [then, otherwise], uniform=True
+        )
+        self._bind(branch.results, lowered.results)
+
+    def _start_pipeline(self, loop: Loop) -> SoftwarePipeline | None:
+        loads = loads_to_pipeline(loop, self._copies) if self._staging is Staging.PIPELINED else []
+        if not loads:
+            return None
+        pipeline = SoftwarePipeline(self._tiles, self._copies, loop, loads, self._lower)
+        pipeline.prologue()
+        return pipeline
+
+    def _lower_for(self, loop: Loop) -> None:
+        """A loop that is pipelined carries one more value, last: the stage that its trip reads."""
+        builder, scalar = self._builder, self._tiles.scalar
+        pipeline = self._start_pipeline(loop)
+        inits = self._flatten(loop.inits, loop.results)
+        if pipeline:
+            inits.append(constant(0))
+        index, params = Value(INDEX), [Value(init.type) for init in inits]
+        body = Block([index, *params])
+        with builder.region(body):
+            self._bind(loop.body.params, body.params)
+            next_stage = [pipeline.begin_trip(index, stage=params[-1])] if pipeline else []
+            for op in loop.body.statements:
+                self._lower(op)
+            updates = self._flatten(loop.updates, loop.results)
+            builder.ir.emit("yield", [scalar(loop.condition), *updates, *next_stage])
+        operands = [*map(scalar, loop.bounds), *inits]
+        lowered = builder.ir.emit("for", operands, [init.type for init in inits], [body], uniform=True)
+        self._bind(loop.results, lowered.results)
+        if pipeline:
+            pipeline.epilogue()

@@ -1,110 +1,173 @@
 """Products: on the matrix units, or as a block of multiply-adds in each unit."""
 
-from collections import Counter
+import itertools
+from typing import NamedTuple
 
-from rudac.ir.core import Block, Op, Type, Value, constant
+from rudac.ir.accessors import Dot
+from rudac.ir.core import Block, Type, Value, constant
 from rudac.ir.dtypes import F32, U32
-from rudac.lower.gpu.distribute.copies import Copies, untransposed
-from rudac.lower.gpu.distribute.layouts import DEPTH, Axis, uses_matrix_units
-from rudac.lower.gpu.distribute.shared import to_words
+from rudac.lower.gpu.distribute.copies import Copies
+from rudac.lower.gpu.distribute.cube import uses_mma
+from rudac.lower.gpu.distribute.indices import Index
+from rudac.lower.gpu.distribute.layouts import MMA_DEPTH, PLANE_BITS, Axis
+from rudac.lower.gpu.distribute.shared import has_vector_rows
 from rudac.lower.gpu.distribute.tiles import Tiles
-from rudac.lower.gpu.distribute.writer import Index
 
-#: Steps of the depth in a trip of the multiply-add loop: as many f32 as one read of shared memory can bring.
-_UNROLL = 4
-
-
-def fold_sums(body: Block) -> None:
-    """Make `x + a @ b` a product with a third operand, which its sums start from."""
-    uses = Counter(arg for op in body.walk() for arg in op.args)
-    for block in list(body.blocks()):
-        for op in [op for op in block.ops if op.name == "add"]:
-            for product, other in op.args[::-1], op.args:
-                dot = product.op
-                if dot and dot.name == "dot" and len(dot.args) == 2 and uses[product] == 1 and dot in block.ops:
-                    op.name, op.args = "dot", [*dot.args, other]
-                    block.ops.remove(dot)
-                    break
+#: The steps of the depth that one `mma` takes.
+_MMA_STEP = 16
+#: A fragment is a matrix of this size, with one word of it in each lane of a plane.
+_FRAGMENT = 8
 
 
-def multiply(tiles: Tiles, copies: Copies, dot: Op, stages: bool) -> None:
-    """Without `stages`, multiply-adds read a loaded operand from its tensor."""
-    writer = tiles.writer
-    layout = writer.cube.rows, writer.cube.columns
-    start = dot.args[2] if len(dot.args) > 2 else constant(0, dot.result.dtype)
-    if uses_matrix_units(dot, tiles.machine) and stages:
-        sums = _on_matrix_units(tiles, copies, dot, start)
+class Untransposed(NamedTuple):
+    tile: Value
+    is_swapped: bool
+
+
+def untransposed(tile: Value) -> Untransposed:
+    """The tile under any transposes, and whether they swap its axes."""
+    is_swapped = False
+    while (transpose := tile.defined_by("transpose")) and len(tile.shape) == 2:
+        tile = transpose.args[0]
+        is_swapped = not is_swapped
+    return Untransposed(tile, is_swapped)
+
+
+def reused_operands(body: Block) -> set[Value]:
+    """The loaded tiles that a product reads, and something else too. All can read the one copy in shared memory."""
+    multiplied: set[Value] = set()
+    otherwise_used: set[Value] = set()
+    for op in body.walk():
+        if op.name != "transpose":
+            # Only the first two operands count, which leaves out a product's accumulator and the tile of a store.
+            tiles = {untransposed(arg).tile for arg in op.args[:2]}
+            (multiplied if op.name == "dot" else otherwise_used).update(tiles)
+    return {tile for tile in multiplied & otherwise_used if tile.defined_by("load")}
+
+
+def lower_dot(tiles: Tiles, copies: Copies, dot: Dot, stage_operands: bool) -> None:
+    """Unless it may stage them in shared memory, multiply-adds read loaded operands from their tensors."""
+    result, layout = dot.op.result, tiles.builder.cube.product_layout
+    accumulator = dot.accumulator or constant(0, result.dtype)
+    if stage_operands and uses_mma(dot, tiles.machine):
+        sums = _MatrixUnits(tiles, copies, dot).multiply(accumulator)
     else:
-        sums = [tiles.element(start, indices) for indices in writer.slots(layout, dot.result.shape)]
-        for tile in dot.args[:2]:
-            if stages or any(tiles.layouts[tile]):
-                copies.operand(untransposed(tile)[0])
-        _in_units(tiles, dot, sums)
-    tiles.keep(dot.result, layout, sums)
+        sums = [tiles.element(accumulator, indices) for indices in tiles.builder.held_elements(layout, result.shape)]
+        for operand in (dot.left, dot.right):
+            if stage_operands or any(tiles.layouts[operand]):
+                copies.stage(untransposed(operand).tile)
+        _multiply_add(tiles, dot, sums)
+    tiles.define_in_registers(result, layout, sums)
 
 
-def _in_units(tiles: Tiles, dot: Op, sums: list[Value]) -> None:
-    writer, (left, right), dtype = tiles.writer, dot.args[:2], dot.result.dtype
-    (height, depth), width = left.shape, right.shape[1]
-    rows, columns = writer.slots((writer.cube.rows,), [height]), writer.slots((writer.cube.columns,), [width])
+def _unroll_factor(tiles: Tiles, sums: int) -> int:
+    """The steps of the depth in a trip of the loop. Four f32 are as many as one read of shared memory can bring."""
+    if sums <= 64 and has_vector_rows(tiles.machine):
+        return 4
+    return 2 if sums <= 16 else 1
 
-    def steps(first: Index, count: int) -> None:
-        for at in map(first.__add__, range(count)):
-            lefts = [writer.apply("cast", tiles.element(left, (*row, at)), dtype=dtype) for row in rows]
-            rights = [writer.apply("cast", tiles.element(right, (at, *column)), dtype=dtype) for column in columns]
-            pairs = zip(((a, b) for a in lefts for b in rights), sums, strict=True)
-            if dtype.is_float:
-                sums[:] = [writer.apply("fma", *pair, total) for pair, total in pairs]
-            else:
-                sums[:] = [writer.apply("add", writer.apply("mul", *pair), total) for pair, total in pairs]
 
-    unroll = _UNROLL if len(sums) <= 64 and tiles.machine.has_matrix_units else 2 if len(sums) <= 16 else 1
-    looped = depth - depth % unroll
+def _multiply_add(tiles: Tiles, dot: Dot, sums: list[Value]) -> None:
+    """Each step of the depth adds the outer product of the unit's rows and columns to `sums`, in place."""
+    builder, apply, dtype = tiles.builder, tiles.builder.apply, dot.op.result.dtype
+    height, depth = dot.left.shape
+    rows = builder.held_indices(builder.cube.rows, height)
+    columns = builder.held_indices(builder.cube.columns, dot.right.shape[1])
+
+    def add_steps(first: Index, count: int) -> None:
+        for step in (first + offset for offset in range(count)):
+            lefts = [apply("cast", tiles.element(dot.left, (row, step)), dtype=dtype) for row in rows]
+            rights = [apply("cast", tiles.element(dot.right, (step, column)), dtype=dtype) for column in columns]
+            for slot, (left, right) in enumerate(itertools.product(lefts, rights)):
+                if dtype.is_float:
+                    sums[slot] = apply("fma", left, right, sums[slot])
+                else:
+                    sums[slot] = apply("add", apply("mul", left, right), sums[slot])
+
+    unroll = _unroll_factor(tiles, len(sums))
+    remainder = depth % unroll
+    looped = depth - remainder
     if looped:
-        with writer.loop(constant(0), looped, unroll, sums) as index:
-            steps(writer.index(index, looped - unroll, unroll), unroll)
-    steps(writer.index(looped), depth - looped)
+        with builder.loop(constant(0), looped, unroll, sums) as index:
+            add_steps(Index.of(builder, index, high=looped - unroll, multiple=unroll), unroll)
+    add_steps(builder.constant_index(looped), remainder)
 
 
-def _fragments(
-    tiles: Tiles, copies: Copies, tile: Value, is_left: bool, axis: Axis, block: int, at: int
-) -> list[Value]:
-    """Four 8 by 8 matrices: this plane's two blocks of 8 rows or columns from `block` on, at 16 of the depth."""
-    writer, (source, swapped) = tiles.writer, untransposed(tile)
-    if is_left and any(layout := tiles.layouts[tile]) and layout[0] in (None, axis) and layout[1] in (None, DEPTH):
-        row, column = writer.first(axis) + block * axis.period, writer.first(DEPTH) + at
-        corners = [(row + down, column + across) for across in (0, 8) for down in (0, axis.period)]
-        pairs = ([tiles.padded(tile, (row, column + step)) for step in (0, 1)] for row, column in corners)
-        return [to_words(writer, tiles.machine, *pair)[0] for pair in pairs]
-    shared, outer_axis = copies.operand(source), int(is_left == swapped)
-    outer_bit, depth_bit = (3, 4) if is_left else (4, 3)
-    eighths = writer.field([*(bit for bit in axis.bits if bit >= 5), outer_bit]) + block * axis.period // 8
-    outer, depth = eighths.clamped(shared.extents[outer_axis] // 8) * 8, writer.field([depth_bit]) * 8 + at
-    indices = [depth, outer] if outer_axis else [outer, depth]
-    indices[1 - shared.inner] += writer.field(range(3))
-    operands = [shared.view, shared.word(tuple(indices))[0].value]
-    return writer.builder.emit("ldmatrix", operands, [Type(U32)] * 4, transposed=shared.inner == outer_axis).results
+class _MatrixUnits:
+    """A product as `mma` instructions. Each takes two of a unit's rows, and a run of two of its columns.
 
+    Here a `row` or a `column` counts the unit's own, from 0. `depth` is the first of an instruction's 16 steps.
+    """
 
-def _on_matrix_units(tiles: Tiles, copies: Copies, dot: Op, start: Value) -> list[Value]:
-    """An `mma` takes any two of a unit's rows, and a run of two of its columns."""
-    writer, (left, right), zero = tiles.writer, dot.args[:2], constant(0, F32)
-    down, across = writer.cube.rows, writer.cube.columns
-    height, width = len(down.slots(left.shape[0])), len(across.slots(right.shape[1]))
-    places = {divmod(at, width): x for at, x in enumerate(writer.slots((down, across), dot.result.shape))}
-    sums: dict[tuple[int, int], Value] = {}
+    def __init__(self, tiles: Tiles, copies: Copies, dot: Dot) -> None:
+        self._tiles = tiles
+        self._builder = tiles.builder
+        self._cube = tiles.builder.cube
+        self._copies = copies
+        self._dot = dot
 
-    def so_far(slot: tuple[int, int]) -> Value:
-        return sums.get(slot) or (tiles.element(start, places[slot]) if slot in places else zero)
+    def multiply(self, accumulator: Value) -> list[Value]:
+        """The unit's elements of the result."""
+        dot, cube = self._dot, self._cube
+        height = len(cube.rows.slots(dot.left.shape[0]))
+        width = len(cube.columns.slots(dot.right.shape[1]))
+        held = self._builder.held_elements(cube.product_layout, dot.op.result.shape)
+        indices = dict(zip(itertools.product(range(height), range(width)), held, strict=True))
+        sums: dict[tuple[int, int], Value] = {}
 
-    for at in range(0, left.shape[1], 16):
-        lefts = {row: _fragments(tiles, copies, left, True, down, row, at) for row in range(0, height, 2)}
-        for column in range(0, width, 2):
-            if column % 4 == 0:
-                rights = _fragments(tiles, copies, right, False, across, column // 2, at)
-            for row, fragments in lefts.items():
-                slots = [(row + below, column + beside) for below in (0, 1) for beside in (0, 1)]
-                operands = [*fragments, *rights[column % 4 :][:2], *map(so_far, slots)]
-                mma = writer.builder.emit("mma", operands, [Type(F32)] * 4, dtype=left.dtype.name)
-                sums.update(zip(slots, mma.results, strict=True))
-    return [sums[slot] for slot in places]
+        def sum_so_far(slot: tuple[int, int]) -> Value:
+            if slot in sums:
+                return sums[slot]
+            # With an odd number of rows or columns, an instruction reaches past the last.
+            return self._tiles.element(accumulator, indices[slot]) if slot in indices else constant(0, F32)
+
+        for depth in range(0, dot.left.shape[1], _MMA_STEP):
+            lefts = {row: self._left_fragments(row, depth) for row in range(0, height, 2)}
+            for column in range(0, width, 2):
+                # One load brings the fragments of two instructions.
+                if column % 4 == 0:
+                    rights = self._right_fragments(column, depth)
+                right = rights[:2] if column % 4 == 0 else rights[2:]
+                for row, left in lefts.items():
+                    slots = list(itertools.product((row, row + 1), (column, column + 1)))
+                    operands = [*left, *right, *map(sum_so_far, slots)]
+                    mma = self._builder.ir.emit("mma", operands, [Type(F32)] * 4, dtype=dot.left.dtype.name)
+                    sums.update(zip(slots, mma.results, strict=True))
+        return [sums[slot] for slot in indices]
+
+    def _left_fragments(self, row: int, depth: int) -> list[Value]:
+        """Four fragments, down before across. They are in registers already if the operand has the right layout."""
+        tile, rows = self._dot.left, self._cube.rows
+        layout = self._tiles.layouts[tile]
+        if not any(layout) or layout[0] not in (None, rows) or layout[1] not in (None, MMA_DEPTH):
+            return self._load_fragments(tile, outer_axis=0, axis=rows, period=row, depth=depth)
+        top = self._builder.first_index(rows) + row * rows.period
+        left = self._builder.first_index(MMA_DEPTH) + depth
+        corners = [(top + down, left + across) for across in (0, _FRAGMENT) for down in (0, rows.period)]
+        return [self._tiles.packed_pair(tile, corner, axis=1) for corner in corners]
+
+    def _right_fragments(self, column: int, depth: int) -> list[Value]:
+        """Four fragments: two along the depth for this run of columns, and two for the next."""
+        columns = self._cube.columns
+        return self._load_fragments(self._dot.right, outer_axis=1, axis=columns, period=column // 2, depth=depth)
+
+    def _load_fragments(self, operand: Value, outer_axis: int, axis: Axis, period: int, depth: int) -> list[Value]:
+        """One `ldmatrix`: the plane's part of this period and the next of the outer axis, which is not the depth.
+
+        Each lane points at one row of a fragment. Its bits 0 to 2 pick the row, and its bits 3 and 4 the fragment.
+        """
+        builder = self._builder
+        outer_bit, depth_bit = (3, 4) if outer_axis == 0 else (4, 3)
+        tile, is_swapped = untransposed(operand)
+        shared = self._copies.stage(tile)
+        if is_swapped:
+            outer_axis = 1 - outer_axis
+        plane_bits = [bit for bit in axis.bits if bit >= PLANE_BITS]
+        fragment = builder.bit_field([*plane_bits, outer_bit]) + period * axis.period // _FRAGMENT
+        outer_start = fragment.clamped(shared.extents[outer_axis] // _FRAGMENT) * _FRAGMENT
+        depth_start = builder.bit_field([depth_bit]) * _FRAGMENT + depth
+        indices = [outer_start, depth_start] if outer_axis == 0 else [depth_start, outer_start]
+        indices[1 - shared.inner_axis] += builder.bit_field([0, 1, 2])
+        operands = [shared.view, shared.word_of(tuple(indices)).value]
+        transposed = shared.inner_axis == outer_axis
+        return builder.ir.emit("ldmatrix", operands, [Type(U32)] * 4, transposed=transposed).results

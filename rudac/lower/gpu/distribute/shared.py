@@ -1,90 +1,137 @@
 """Tiles in shared memory, which is all 32-bit words so that tiles of any type can take turns in it."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any
 
+from rudac.ir.accessors import View
 from rudac.ir.core import Type, Value, buffer_type, constant, view_type
 from rudac.ir.dtypes import BOOL, F32, U32, U64, UNSIGNED, DType
-from rudac.lower.gpu.distribute.writer import TRUE, Index, Indices, Writer
+from rudac.ir.ops import COPY_BYTES
+from rudac.lower.dispatch import WORD_BYTES
+from rudac.lower.gpu.distribute.builder import TRUE, ScopedBuilder
+from rudac.lower.gpu.distribute.indices import Index, Indices, clamp
+from rudac.lower.rounding import ceil_div, round_up
+from rudac.targets.capabilities import Capability
 from rudac.targets.machine import Machine
+
+#: The words in the widest access: one row of an `ldmatrix`, or one `copy_async`.
+_VECTOR_WORDS = COPY_BYTES // WORD_BYTES
+#: `ldmatrix` reads blocks of so many rows and columns, so a packed tile is padded to them.
+_LDMATRIX_BLOCK = 16
+
+
+def has_vector_rows(machine: Machine) -> bool:
+    """Whether the rows of shared tiles are aligned for the widest access."""
+    return machine.has(Capability.LDMATRIX)
+
+
+def _words_per_element(dtype: DType) -> int:
+    return 2 if dtype.bits == 64 else 1
 
 
 @dataclass(frozen=True)
-class Shared:
-    """`inner` is the contiguous axis. `extents` is the shape with the zeros that pad it. `words` is one copy's size.
-
-    A `packed` tile has two 16-bit floats in a word.
-    """
-
-    writer: Writer
+class SharedTile:
+    builder: ScopedBuilder
+    #: A view of the words of all its stages. Only a software pipeline has more than one.
     view: Value
     dtype: DType
+    #: The shape, with the zeros that pad it.
     extents: tuple[int, ...]
+    #: In elements.
     strides: tuple[int, ...]
-    inner: int
+    #: The contiguous axis.
+    inner_axis: int
+    #: Whether each word has two 16-bit floats.
     packed: bool
-    words: int
+    words_per_stage: int
+    #: The first word of this stage.
     start: Index
 
     @classmethod
     def allocate(
-        cls, writer: Writer, machine: Machine, tile: Type, inner: int, packed: bool = False, copies: int = 1
-    ) -> "Shared":
-        """A row is an odd number of accesses long, so that a column lies in all banks. CUDA's are 16 bytes."""
-        width, block = (4, 16) if machine.has_matrix_units else (1, 1)
-        extents = [-(-size // block) * block for size in tile.shape] if packed else list(tile.shape)
-        extents[inner] += extents[inner] % 2 * packed
-        per_word, wide = 1 + packed, 2 if tile.dtype.bits == 64 else 1
-        width = width if extents[inner] // per_word >= width else 1
-        stride = (-(-extents[inner] // (per_word * width)) | 1) * width * per_word
+        cls,
+        builder: ScopedBuilder,
+        machine: Machine,
+        tile: Type,
+        inner_axis: int,
+        packed: bool = False,
+        stages: int = 1,
+    ) -> "SharedTile":
+        extents = list(tile.shape)
+        elements_per_word = 2 if packed else 1
+        if packed and machine.has(Capability.LDMATRIX):
+            extents = [round_up(size, _LDMATRIX_BLOCK) for size in extents]
+        extents[inner_axis] = round_up(extents[inner_axis], elements_per_word)
+
+        row_words = extents[inner_axis] // elements_per_word
+        access_words = _VECTOR_WORDS if has_vector_rows(machine) and row_words >= _VECTOR_WORDS else 1
+        # A row is an odd number of accesses long, so that a column lies in all banks.
+        accesses_per_row = ceil_div(row_words, access_words) | 1
+        elements = accesses_per_row * access_words * elements_per_word
         strides = [1] * len(extents)
-        for at in reversed(range(len(extents))):
-            if at != inner:
-                strides[at], stride = stride, stride * extents[at]
-        words = -(-stride * wide // per_word // 4) * 4
-        buffer = writer.builder.value("shared", [], buffer_type(U32), size=words * copies)
-        operands = [buffer, TRUE, constant(0), constant(words * copies), constant(1)]
-        view = writer.builder.value("view", operands, view_type(U32, 1))
-        return cls(writer, view, tile.dtype, tuple(extents), tuple(strides), inner, packed, words, Index(writer))
+        for axis in reversed(range(len(extents))):
+            if axis != inner_axis:
+                strides[axis] = elements
+                elements *= extents[axis]
 
-    def copy(self, number: Index) -> "Shared":
-        return replace(self, start=number * self.words)
+        words = round_up(elements * _words_per_element(tile.dtype) // elements_per_word, _VECTOR_WORDS)
+        buffer = builder.ir.value("shared", [], buffer_type(U32), size=words * stages)
+        whole = View(buffer, TRUE, offset=constant(0), sizes=[constant(words * stages)], strides=[constant(1)])
+        view = builder.ir.value("view", whole.operands, view_type(U32, 1))
+        return cls(builder, view, tile.dtype, tuple(extents), tuple(strides), inner_axis, packed, words, Index(builder))
 
-    def word(self, indices: Indices) -> tuple[Index, Index]:
-        """Where an element starts, and which half of that word it is in a packed tile."""
-        place = sum((index * stride for index, stride in zip(indices, self.strides, strict=True)), Index(self.writer))
-        place, half = divmod(place, 2) if self.packed else (place, Index(self.writer))
-        return self.start + place * math.ceil(self.dtype.bits / 32), half
+    def stage(self, number: Index) -> "SharedTile":
+        return replace(self, start=number * self.words_per_stage)
+
+    def _locate(self, indices: Indices) -> tuple[Index, Index]:
+        """The word at which an element starts, and which half of that word it is in a packed tile."""
+        position = half = Index(self.builder)
+        for index, stride in zip(indices, self.strides, strict=True):
+            position += index * stride
+        if self.packed:
+            position, half = divmod(position, 2)
+        return self.start + position * _words_per_element(self.dtype), half
+
+    def word_of(self, indices: Indices) -> Index:
+        word, _ = self._locate(indices)
+        return word
 
     def read(self, indices: Indices) -> Value:
-        writer, dtype = self.writer, self.dtype
-        place, half = self.word(tuple(map(Index.clamped, indices, self.extents)))
-
-        def word(at: Index) -> Value:
-            return writer.builder.value("read", [self.view, at.value], Type(U32), safe=True)
-
-        bits = writer.apply("shr", word(place), writer.apply("cast", (half * 16).value, dtype=U32))
+        """An element. Indices that are out of range give the nearest one."""
+        apply, dtype = self.builder.apply, self.dtype
+        word, half = self._locate(clamp(indices, self.extents))
+        bits = apply("shr", self._read_word(word), apply("cast", (half * 16).value, dtype=U32))
         if dtype.bits == 64:
-            low, high = (writer.apply("cast", part, dtype=U64) for part in (bits, word(place + 1)))
-            bits = writer.apply("or", low, writer.apply("shl", high, 32))
+            low, high = [apply("cast", part, dtype=U64) for part in (bits, self._read_word(word + 1))]
+            bits = apply("or", low, apply("shl", high, 32))
         if dtype is BOOL:
-            return writer.apply("ne", bits, 0)
-        return writer.apply("bitcast", writer.apply("cast", bits, dtype=UNSIGNED[dtype.bits]), dtype=dtype)
+            return apply("ne", bits, 0)
+        return apply("bitcast", apply("cast", bits, dtype=UNSIGNED[dtype.bits]), dtype=dtype)
 
-    def write(self, indices: Indices, words: list[Value], **attrs: Any) -> None:
-        place = self.word(indices)[0]
-        for at, word in enumerate(words):
-            self.writer.builder.emit("write", [self.view, (place + at).value, word], safe=True, **attrs)
+    def _read_word(self, word: Index) -> Value:
+        return self.builder.ir.value("read", [self.view, word.value], Type(U32), in_bounds=True)
+
+    def write(self, indices: Indices, words: list[Value], write_group: int, asynchronous: bool = False) -> None:
+        """Write what `to_words` gives."""
+        first = self.word_of(indices)
+        for number, word in enumerate(words):
+            operands = [self.view, (first + number).value, word]
+            self.builder.ir.emit("write", operands, in_bounds=True, write_group=write_group, asynchronous=asynchronous)
 
 
-def to_words(writer: Writer, machine: Machine, *elements: Value) -> list[Value]:
-    """One element, or a pair of 16-bit floats, as shared memory and the matrix units hold it."""
-    dtype, makers = elements[0].dtype, [element.op for element in elements]
-    sources = [op.args[0] for op in makers if op and op.name == "cast" and op.args[0].dtype is F32]
-    if len(sources) == 2 and machine.has_matrix_units:
-        return [writer.builder.shared("pack", sources, Type(U32), dtype=dtype.name)]
-    bits = [x if dtype is BOOL else writer.apply("bitcast", x, dtype=UNSIGNED[dtype.bits]) for x in elements]
-    bits += [writer.apply("shr", bits[0], 32)] if dtype.bits == 64 else []
-    words = [writer.apply("cast", part, dtype=U32) for part in bits]
-    return [writer.apply("or", words[0], writer.apply("shl", words[1], 16))] if len(elements) == 2 else words
+def to_words(builder: ScopedBuilder, element: Value) -> list[Value]:
+    """One element as shared memory holds it. One of 64 bits takes two words, the low one first."""
+    dtype = element.dtype
+    bits = element if dtype is BOOL else builder.apply("bitcast", element, dtype=UNSIGNED[dtype.bits])
+    parts = [bits, builder.apply("shr", bits, 32)] if dtype.bits == 64 else [bits]
+    return [builder.apply("cast", part, dtype=U32) for part in parts]
+
+
+def pack_pair(builder: ScopedBuilder, machine: Machine, low: Value, high: Value) -> Value:
+    """Two 16-bit floats in one word, as a packed tile and the matrix units hold them."""
+    casts = [element.defined_by("cast") for element in (low, high)]
+    unrounded = [cast.args[0] for cast in casts if cast and cast.args[0].dtype is F32]
+    if len(unrounded) == 2 and machine.has(Capability.PACKED_CONVERSION):
+        return builder.ir.shared("pack", unrounded, Type(U32), dtype=low.dtype.name)
+    halves = [builder.apply("bitcast", element, dtype=UNSIGNED[16]) for element in (low, high)]
+    low_word, high_word = [builder.apply("cast", half, dtype=U32) for half in halves]
+    return builder.apply("or", low_word, builder.apply("shl", high_word, 16))

@@ -1,4 +1,4 @@
-"""Products with few rows: thin ones, whose operands both lie along the depth, and those with wide strips."""
+"""Products with few rows: inner products, whose operands both lie along the depth, and wide strips."""
 
 import numpy as np
 import pytest
@@ -19,17 +19,17 @@ def products(a: Tensor, b: Tensor, wide: Mut[Tensor], tall: Mut[Tensor], sizes: 
 
 
 @pytest.mark.parametrize(("sizes", "dtype"), [((7, 47, 131), np.float32), ((5, 32, 256), np.int32)])
-def test_values(sizes, dtype, target, tmp_path, monkeypatch):
-    thin = []
+def test_inner_products(sizes, dtype, target, tmp_path, monkeypatch):
+    chosen = []
 
-    def watching(program, target):
-        choose_layouts(program, target)
-        thin.extend(op.attrs.get("thin") for op in program.body.walk() if op.name == "dot")
+    def watching(program, cpu):
+        choose_layouts(program, cpu)
+        chosen.extend(op.attrs.get("inner_product") for op in program.body.walk() if op.name == "dot")
 
     monkeypatch.setattr(pipeline, "choose_layouts", watching)
     specs = [rd.Spec((f"rows{at}", f"columns{at}"), dtype) for at in range(4)]
     rd.compile(products, *specs, sizes, target=target).save(tmp_path / "products.vmfb")
-    assert thin == [True, True]
+    assert chosen == [True, True]
     for rows, columns, depth in sizes, (2, 18, 100):
         a, b = (np.random.default_rng(count).integers(-9, 9, (count, depth)).astype(dtype) for count in (rows, columns))
         wide, tall = np.zeros((rows, columns), dtype), np.zeros((columns, rows), dtype)

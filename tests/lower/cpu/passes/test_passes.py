@@ -2,10 +2,13 @@
 
 from functools import partial
 
-from rudac.lower.cpu.passes.choices import Cost, cheapest
+from rudac.ir.accessors import launches
+from rudac.lower.cpu.passes.borrow import borrow_loads
+from rudac.lower.cpu.passes.delay import delay_loads
 from rudac.lower.cpu.passes.fuse import fuse
 from rudac.lower.cpu.passes.layout import choose_layouts
-from rudac.lower.cpu.passes.loads import borrow_loads, delay_loads, prefetch_loads
+from rudac.lower.cpu.passes.minimise import Cost, minimise
+from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.scratch import plan_scratch
 from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
@@ -29,7 +32,7 @@ def test_a_product_converts_each_operand_once():
 
 def test_the_operand_that_a_loop_does_not_change_is_the_one_transposed():
     check(
-        partial(choose_layouts, target=AVX2),
+        partial(choose_layouts, cpu=AVX2),
         """
         - %q = load %x, i64(0), i64(0), f32(0.0) : T
         + %loaded = load %x, i64(0), i64(0), f32(0.0) : T1
@@ -49,7 +52,7 @@ def test_the_operand_that_a_loop_does_not_change_is_the_one_transposed():
     )
 
 
-def test_choices_are_not_greedy():
+def test_minimising_is_not_greedy():
     same = {(0, 0): 0, (0, 1): 5, (1, 0): 5, (1, 1): 0}
     costs = [
         Cost(("a",), {(0,): 0, (1,): 1}),
@@ -57,10 +60,10 @@ def test_choices_are_not_greedy():
         Cost(("b", "c"), same),
         Cost(("c",), {(0,): 3, (1,): 0}),
     ]
-    assert cheapest(dict.fromkeys("abc", (0, 1)), costs) == dict.fromkeys("abc", 1)
+    assert minimise(dict.fromkeys("abc", (0, 1)), costs) == dict.fromkeys("abc", 1)
 
 
-def test_only_what_two_nests_need_is_kept():
+def test_only_what_two_nests_need_is_materialised():
     check(
         fuse,
         """
@@ -68,7 +71,7 @@ def test_only_what_two_nests_need_is_kept():
           %u = add %t, f32(1.0) : T1
         - %e = exp %u : T1
         + %once = exp %u : T1
-        + %e = keep %once : T1
+        + %e = materialise %once : T1
           %m = reduce %e <kind = "add", axis = 0> : tile<f32, 32, lanes 0>
           %v = mul %e, %e : T1
           store %y, i64(0), i64(0), %v, bool(true)
@@ -77,10 +80,10 @@ def test_only_what_two_nests_need_is_kept():
 
 
 LOOP = """
-  %zero = keep %nothing : T1
+  %nothing = broadcast f32(0.0) : T1
+  %zero = materialise %nothing : T1
   %c = for i64(0), %n, i64(32), %zero : T1 (%i: i64, %acc: T1) {
 """
-LOOP = "\n  %nothing = broadcast f32(0.0) : T1" + LOOP
 PRODUCT = """
     %p = dot %l, %r : T1
     %sum = add %acc, %p : T1
@@ -94,13 +97,17 @@ LOADS = """
     %l = load %x, i64(0), %i, f32(0.0) : T1
     %r = load %x, %i, i64(0), f32(0.0) : T1
 """
-KEPT = "    %next = keep %sum : T1"
+MATERIALISED = "    %next = materialise %sum : T1"
 
 
 def test_a_product_shares_its_nest_with_the_sum():
-    check(
-        fuse, LOOP + LOADS + PRODUCT.replace("    %sum", "+   %sum") + f"- %next = add %acc, %p : T1\n+{KEPT}" + ENDING
-    )
+    product = """
+    %p = dot %l, %r : T1
+-   %next = add %acc, %p : T1
++   %sum = add %acc, %p : T1
++   %next = materialise %sum : T1
+"""
+    check(fuse, LOOP + LOADS + product + ENDING)
 
 
 def test_a_load_waits_for_its_use_unless_the_tensor_is_written():
@@ -118,13 +125,13 @@ def test_a_load_waits_for_its_use_unless_the_tensor_is_written():
 
 def test_only_a_tensor_that_is_not_written_is_borrowed():
     check(
-        partial(borrow_loads, target=AVX2),
+        partial(borrow_loads, cpu=AVX2),
         """
           %l = load %y, i64(0), i64(0), f32(0.0) : T1
         - %r = load %x, i64(0), i64(0), f32(0.0) : T1
-        + %r = load %x, i64(0), i64(0), f32(0.0) <borrow = true> : T1
+        + %r = load %x, i64(0), i64(0), f32(0.0) <zero_copy = true> : T1
         - %p = dot %l, %r : T1
-        + %p = dot %l, %r <panel = true> : T1
+        + %p = dot %l, %r <pack_panel = true> : T1
           store %y, i64(0), i64(0), %p, bool(true)
         """,
     )
@@ -137,7 +144,7 @@ def test_a_product_prefetches_the_next_trip():
 +   %k = add %i, i64(32) : i64
 +   prefetch %x, %k, i64(0) <shape = [32, 32]>
 """
-    check(prefetch_loads, LOOP + LOADS + PRODUCT + ahead + KEPT + ENDING)
+    check(prefetch_loads, LOOP + LOADS + PRODUCT + ahead + MATERIALISED + ENDING)
 
 
 def test_only_an_axis_that_nothing_reads_across_is_trimmed():
@@ -152,7 +159,7 @@ def test_only_an_axis_that_nothing_reads_across_is_trimmed():
 
 
 def test_a_carried_tile_is_updated_in_place():
-    (launch,) = kernel(LOOP + LOADS + PRODUCT + KEPT + ENDING).launches()
+    (launch,) = launches(kernel(LOOP + LOADS + PRODUCT + MATERIALISED + ENDING))
     offsets = plan_scratch(launch, AVX2).offsets
     places = {offset for tile, offset in offsets.items() if not tile.op or tile.op.name != "load"}
     assert (len(places), len(set(offsets.values()))) == (1, 3)

@@ -1,0 +1,84 @@
+"""Marks as `zero_copy` the loads that borrow their tile: it is read in place, if clear of the tensor's edges.
+
+A product reads its operands many times, and a tensor's rows often fall in one set of the cache. So the operand that
+gives vectors is packed into a panel, and the one that gives scalars is copied unless it is read along its rows.
+"""
+
+from collections.abc import Hashable
+
+from rudac.ir.accessors import Access, Launch, launches
+from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.effects import written_buffers
+from rudac.ir.ops import ELEMENTWISE, WRITES
+from rudac.lower.cpu.passes.nests import inputs_of, is_fused, needs_operands_in_memory, sources_of, tiles_in
+from rudac.targets.cpus import Cpu
+
+#: A panel pays for itself if more blocks of a product than this read it.
+_MAX_BLOCKS_WITHOUT_PANEL = 3
+
+
+def borrow_loads(program: Program, cpu: Cpu) -> None:
+    for launch in launches(program):
+        products = [op for op in launch.body.walk() if op.name == "dot" and not op.attrs.get("inner_product")]
+        _mark_loads(launch, must_copy=_tiles_to_copy(launch.body, products))
+        for dot in products:
+            lane_axis = dot.result.type.lanes or 0
+            vector_operand, rows = dot.args[lane_axis], dot.result.shape[1 - lane_axis]
+            if is_borrowed(vector_operand) and rows > _MAX_BLOCKS_WITHOUT_PANEL * cpu.rows:
+                dot.attrs["pack_panel"] = True
+
+
+def is_borrowed(tile: Value) -> bool:
+    """Whether computing the tile may read a tensor in place."""
+    return any(source.op and source.op.attrs.get("zero_copy") for source in sources_of(tile))
+
+
+def _tiles_to_copy(body: Block, products: list[Op]) -> set[Value]:
+    tiles = {arg for op in body.walk() if needs_operands_in_memory(op) for arg in op.args}
+    for dot in products:
+        lane_axis = dot.result.type.lanes or 0
+        scalar_operand = dot.args[1 - lane_axis]
+        if scalar_operand.type.lanes != lane_axis:
+            tiles.update(sources_of(scalar_operand))
+    return tiles
+
+
+def _mark_loads(launch: Launch, must_copy: set[Value]) -> None:
+    written = written_buffers(launch)
+    for block in launch.body.blocks():
+        for op in block.ops:
+            if op.name != "load" or op.result in must_copy:
+                continue
+            view = Access(op).view
+            is_stable = view.buffer not in written or _is_used_before_it_changes(op, block)
+            if is_stable and view.unit_axis == op.result.type.lanes:
+                op.attrs["zero_copy"] = True
+
+
+def _is_used_before_it_changes(load: Op, block: Block) -> bool:
+    """Whether a load from memory that the kernel writes has served by the next write, as in an update in place."""
+    buffer = Access(load).buffer
+    has_changed = False
+    for op in block.ops[block.ops.index(load) + 1 :]:
+        reads = any(load.result in inputs_of(inner) for inner in op.walk() if not is_fused(inner))
+        writes = any(inner.name in WRITES and Access(inner).buffer is buffer for inner in op.walk())
+        if reads and (has_changed or (writes and not _updates_in_place(op, load))):
+            return False
+        has_changed = has_changed or writes
+    return True
+
+
+def _location(access: Access) -> list[Hashable]:
+    """Equal for two accesses only if their tiles start at the same element of equal views."""
+    return [value.key for value in (*access.view.operands, *access.indices)]
+
+
+def _updates_in_place(op: Op, load: Op) -> bool:
+    """Whether the op is a store that reads each element of the load's tile only to write that same element."""
+    if op.name != "store":
+        return False
+    store = Access(op)
+    if store.tile.shape != load.result.shape or _location(store) != _location(Access(load)):
+        return False
+    rearranged = (tile for tile in tiles_in(op) if tile.op and is_fused(tile.op) and tile.op.name not in ELEMENTWISE)
+    return not any(load.result in sources_of(tile) for tile in rearranged)

@@ -1,0 +1,1 @@
+"""Tile kernels on the CPU, as loop nests over vectors."""

@@ -1,0 +1,64 @@
+"""Prefetching a tile a little at a time, between the multiplications of a product, where waiting costs nothing."""
+
+import math
+from typing import NamedTuple
+
+from rudac.ir.dtypes import U64
+from rudac.lower.cpu.memory import Number, StridedPointer, advance
+from rudac.lower.mlir.code import Register, select
+from rudac.lower.rounding import ceil_div
+from rudac.targets.cpus import CACHE_LINE
+
+#: A row is cut into segments of at most this many cache lines.
+_MAX_SEGMENT_LINES = 5
+#: Read into the second-level cache.
+_HINTS = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"
+
+
+class UpcomingTile(NamedTuple):
+    """A tile that is about to be loaded."""
+
+    memory: StridedPointer
+    shape: tuple[int, ...]
+
+
+class Prefetcher:
+    """Cuts a tile's rows into segments, and shares those out in order among so many `rounds` of prefetching."""
+
+    def __init__(self, tile: UpcomingTile, rounds: Number) -> None:
+        self._memory = tile.memory
+        self._code = tile.memory.pointer.code
+        self._row_axis = max(axis for axis, stride in enumerate(tile.memory.strides) if stride == 1)
+        self._row_length = tile.shape[self._row_axis]
+        self._outer_shape = [1 if axis == self._row_axis else size for axis, size in enumerate(tile.shape)]
+        self._line_length = CACHE_LINE // tile.memory.dtype.itemsize
+        # A row need not start on a line, so it may end in one more.
+        lines_per_row = ceil_div(self._row_length - 1, self._line_length) + 1
+        self._segments_per_row = ceil_div(lines_per_row, _MAX_SEGMENT_LINES)
+        self._lines_per_segment = ceil_div(lines_per_row, self._segments_per_row)
+        self._segments = math.prod(self._outer_shape) * self._segments_per_row
+        self._segments_per_round = self._code.integer(rounds + (self._segments - 1)) // rounds
+
+    def emit_round(self, number: Number) -> None:
+        """Prefetching an address that holds nothing is no fault, so there are no checks."""
+        count, total = self._segments_per_round, self._segments
+        first = count * number
+        with self._code.for_loop(first, select(first + count < total, first + count, total)) as segment:
+            start = self._segment_start(segment.bitcast(U64))  # Unsigned division is cheaper.
+            for line in range(self._lines_per_segment):
+                pointer = advance(start, min(line * self._line_length, self._row_length - 1), self._memory.dtype)
+                self._code.emit(f'"llvm.intr.prefetch"({pointer}) <{{{_HINTS}}}> : (!llvm.ptr) -> ()')
+
+    def _segment_start(self, segment: Register) -> Register:
+        indices: list[Number] = [
+            segment // (self._segments_per_row * math.prod(self._outer_shape[axis + 1 :])) % size
+            for axis, size in enumerate(self._outer_shape)
+        ]
+        column = segment % self._segments_per_row * (self._lines_per_segment * self._line_length)
+        if self._segments_per_row > 1:
+            # The last segment is moved back, so that it ends with the row.
+            last = self._row_length - 1 - (self._lines_per_segment - 1) * self._line_length
+            indices[self._row_axis] = select(column > last, last, column)
+        else:
+            indices[self._row_axis] = 0
+        return self._memory.starting_at(*indices).pointer

@@ -1,0 +1,246 @@
+"""The loop nest of a matrix product: a register block of sums stays in place while the depth streams past.
+
+Here a "column" is a position along the axis of the result that has the lanes, and a "row" is one along the other.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from rudac.ir.accessors import Dot
+from rudac.ir.core import Op, Value
+from rudac.lower.cpu.loops import strip_mine, strip_mine_evenly
+from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
+from rudac.lower.cpu.passes.borrow import is_borrowed
+from rudac.lower.cpu.tile.emitter import TileEmitter
+from rudac.lower.cpu.tile.prefetch import Prefetcher, UpcomingTile
+from rudac.lower.mlir.code import Register, fma, select
+from rudac.lower.rounding import ceil_div
+
+#: The most rows in a block. Each may need an address register.
+_MAX_BLOCK_ROWS = 8
+#: A product of up to so many rows, which an edge may cut short, has short blocks, so that it can skip more of them.
+_MAX_SHORT_HEIGHT = 16
+_SHORT_BLOCK_ROWS = 4
+#: The columns of a block of inner products.
+_INNER_BLOCK_COLUMNS = 4
+#: The fewest steps along the depth between two rounds of prefetching.
+_MIN_PREFETCH_INTERVAL = 16
+
+
+def emit_product(emitter: TileEmitter, nest: Op, dot: Op, panel: Register, upcoming: list[UpcomingTile]) -> None:
+    """Store the result of `nest`, which is `dot` or an element-wise epilogue on it. `panel` is spare scratch memory."""
+    if dot.attrs.get("inner_product"):
+        _InnerProducts(emitter, nest, dot).emit(upcoming)
+    else:
+        _OuterProducts(emitter, nest, dot, panel if dot.attrs.get("pack_panel") else None).emit(upcoming)
+
+
+def _estimate_strips(size: int, longest: int, limit: Number) -> Number:
+    """About how many strips start before the limit, and at least one."""
+    length = ceil_div(size, ceil_div(size, longest))
+    positive = max(limit, 1) if isinstance(limit, int) else select(limit > 0, limit, 1)
+    return (positive + (length - 1)) // length
+
+
+class _Product(ABC):
+    def __init__(self, emitter: TileEmitter, nest: Op, dot: Op) -> None:
+        self.emitter = emitter
+        self.code = emitter.code
+        self.width = emitter.width
+        self.nest = nest
+        self.result = dot.result
+        assert dot.result.type.lanes is not None
+        self.column_axis = dot.result.type.lanes
+        row_axis = 1 - self.column_axis
+        # The left operand has the result's axis 0, and the right one its axis 1.
+        self.row_operand, self.column_operand = dot.args[row_axis], dot.args[self.column_axis]
+        self.rows, self.columns = dot.result.shape[row_axis], dot.result.shape[self.column_axis]
+        self.depth = Dot(dot).left.shape[1]
+        limits = emitter.limits(dot.result.shape)
+        self.row_limit, self.column_limit = limits[row_axis], limits[self.column_axis]
+        self.prefetchers: list[Prefetcher] = []
+        #: What the loops over blocks carry: how many rounds of prefetching the earlier blocks have made.
+        self.rounds_made = [self.code.integer(0)]
+
+    @abstractmethod
+    def emit(self, upcoming: list[UpcomingTile]) -> None:
+        """Compute and store every block, and prefetch the upcoming tiles on the way."""
+
+    def indices(self, row: Index, column: Index) -> tuple[Index, Index]:
+        """In the order of the axes. In an operand, the depth takes the place of the row or column that it lacks."""
+        return (row, column) if self.column_axis == 1 else (column, row)
+
+    def prefetch(self, round_in_block: Number) -> None:
+        for prefetcher in self.prefetchers:
+            prefetcher.emit_round(self.rounds_made[0] + round_in_block)
+
+    def zeros(self, count: int) -> list[Register]:
+        """On AVX-512, LLVM may share its zero with an instruction that reaches only 16 registers, and the sums too."""
+        dtype = self.result.dtype
+        zero = self.code.constant(0, dtype, self.width)
+        if self.emitter.cpu.cpu == "x86-64-v4" and self.width == 16 and dtype.itemsize == 4:
+            zero = self.code.value(f'llvm.inline_asm "vxorps $0, $0, $0", "=v" : () -> {zero.type}', dtype, self.width)
+        return [zero] * count
+
+    def store(self, point: Point, total: Register) -> None:
+        """Apply the epilogue to a vector of the product, and store it."""
+        finished = self.emitter.value_at(self.nest.args[0], point, memo={(self.result, point): total})
+        self.emitter.storage[self.nest.result].write(point, finished)
+
+
+def _opaque(row: Register) -> Register:
+    """Hide a row's number from LLVM. If it sees that rows are neighbours, it adds their stride up on every trip."""
+    return row.code.value(f'llvm.inline_asm "", "=r,0" {row} : (i64) -> i64', row.dtype)
+
+
+class _OuterProducts(_Product):
+    """The usual microkernel: each step of the depth adds a broadcast scalar for each row, times vectors of columns.
+
+    A strip of the column operand stays in L1 while the row operand, which needs less bandwidth, passes by.
+    """
+
+    def __init__(self, emitter: TileEmitter, nest: Op, dot: Op, panel: Register | None) -> None:
+        super().__init__(emitter, nest, dot)
+        self.panel = panel
+        self.vectors = ceil_div(self.columns, self.width)
+        self.registers_per_vector = max(1, self.result.dtype.itemsize // 4)
+
+    def _max_block_vectors(self) -> int:
+        vectors = self.emitter.cpu.columns // self.registers_per_vector
+        # So few rows leave registers for a wider strip, and longer runs of memory stream faster.
+        return 2 * vectors if self.panel is None and self.rows <= 2 else vectors
+
+    def _max_block_rows(self, vectors: int) -> int:
+        if isinstance(self.row_limit, Register) and self.rows <= _MAX_SHORT_HEIGHT and self.vectors > 1:
+            return _SHORT_BLOCK_ROWS
+        registers = self.emitter.cpu.rows * self.emitter.cpu.columns
+        return min(_MAX_BLOCK_ROWS, registers // (vectors * self.registers_per_vector))
+
+    def _prefetch_interval(self) -> int:
+        """The steps between rounds. It divides the depth, and the inner loop's unrolling divides it."""
+        for steps in range(_MIN_PREFETCH_INTERVAL, self.depth):
+            if self.depth % steps == 0 and steps % self.emitter.cpu.unroll == 0:
+                return steps
+        return self.depth
+
+    def emit(self, upcoming: list[UpcomingTile]) -> None:
+        max_vectors = self._max_block_vectors()
+        vector_limit = (self.column_limit + (self.width - 1)) // self.width
+        interval = self._prefetch_interval() if upcoming else self.depth
+        rounds_per_block = self.depth // interval
+
+        widest_strip = ceil_div(self.vectors, ceil_div(self.vectors, max_vectors))
+        blocks_down = _estimate_strips(self.rows, self._max_block_rows(widest_strip), self.row_limit)
+        blocks = blocks_down * _estimate_strips(self.vectors, max_vectors, vector_limit)
+        self.prefetchers = [Prefetcher(tile, blocks * rounds_per_block) for tile in upcoming]
+
+        code, state = self.code, self.rounds_made
+        is_ragged = self.columns % self.width != 0
+        packs = self.panel is not None
+        for left, vectors in strip_mine_evenly(
+            code, self.vectors, max_vectors, vector_limit, state, peel_last=is_ragged
+        ):
+            columns = [Ramp((left + vector) * self.width) for vector in range(vectors)]
+            max_rows = self._max_block_rows(vectors)
+            for top, height in strip_mine_evenly(code, self.rows, max_rows, self.row_limit, state, peel_first=packs):
+                self._block([top + row for row in range(height)], columns, interval)
+                self.rounds_made[0] += rounds_per_block
+
+    def _block(self, rows: list[Number], columns: list[Ramp], interval: int) -> None:
+        points = [self._point(row, column) for row in rows for column in columns]
+        is_first_block = rows[0] == 0
+        if is_borrowed(self.row_operand):
+            rows = [_opaque(self.code.integer(row)) for row in rows]
+        sums = self.zeros(len(points))
+        for step in self._depth_loop(interval, sums):
+            vectors = self._column_vectors(step, columns, is_first_block)
+            for number, row in enumerate(rows):
+                factor = self.emitter.vector_at(self.row_operand, self._point(row, step))
+                for slot, vector in enumerate(vectors, start=number * len(columns)):
+                    sums[slot] = fma(factor, vector, sums[slot])
+        for point, total in zip(points, sums, strict=True):
+            self.store(point, total)
+
+    def _depth_loop(self, interval: int, sums: list[Register]) -> Iterator[Number]:
+        """Each step along the depth, with a round of prefetching at the start of each interval."""
+        for first, _ in strip_mine(self.code, self.depth, interval, state=sums):
+            self.prefetch(first // interval)
+            for start, steps in strip_mine(self.code, interval, self.emitter.cpu.unroll, state=sums, rolled=True):
+                for offset in range(steps):
+                    yield first + start + offset
+
+    def _column_vectors(self, step: Number, columns: list[Ramp], is_first_block: bool) -> list[Register]:
+        """With a panel, a strip's first block packs the operand there as it goes, and the other blocks read that."""
+
+        def from_operand() -> list[Register]:
+            return [self.emitter.vector_at(self.column_operand, self._point(step, column)) for column in columns]
+
+        if self.panel is None:
+            return from_operand()
+        width = self.width
+        panel = StridedPointer(self.panel, self.result.dtype, (len(columns) * width, 1))
+        points = [Point((step, Ramp(number * width)), width, width) for number in range(len(columns))]
+        if not is_first_block:
+            return [panel.read(point) for point in points]
+        vectors = from_operand()
+        for point, vector in zip(points, vectors, strict=True):
+            panel.write(point, vector)
+        return vectors
+
+    def _point(self, row: Index, column: Index) -> Point:
+        count = self.width
+        # A ragged strip is peeled, so only one with a constant start can pass the end.
+        if isinstance(column, Ramp) and isinstance(column.start, int):
+            count = min(count, self.columns - column.start)
+        return Point(self.indices(row, column), count, self.width)
+
+
+def _horizontal_sums(vectors: list[Register]) -> Register:
+    """A vector whose first lanes hold the total of each of these. Each round adds even lanes to odd ones."""
+    width = vectors[0].lanes
+    for _ in range(width.bit_length() - 1):
+        lanes = vectors[0].lanes * min(len(vectors), 2)
+        even, odd = range(0, lanes, 2), range(1, lanes, 2)
+        if len(vectors) % 2:
+            vectors = [*vectors, vectors[-1]]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [first.shuffle(even, second) + first.shuffle(odd, second) for first, second in pairs]
+    return vectors[0]
+
+
+class _InnerProducts(_Product):
+    """The microkernel of a thin product: both operands give vectors along the depth, which are summed at the end."""
+
+    def emit(self, upcoming: list[UpcomingTile]) -> None:
+        # A block has one sum for each lane, so that their totals fit one vector.
+        max_rows = self.width // _INNER_BLOCK_COLUMNS
+        blocks_across = _estimate_strips(self.columns, _INNER_BLOCK_COLUMNS, self.column_limit)
+        blocks = blocks_across * _estimate_strips(self.rows, max_rows, self.row_limit)
+        self.prefetchers = [Prefetcher(tile, blocks) for tile in upcoming]
+        state = self.rounds_made
+        for left, columns in strip_mine(self.code, self.columns, _INNER_BLOCK_COLUMNS, self.column_limit, state):
+            for top, height in strip_mine(self.code, self.rows, max_rows, self.row_limit, state):
+                self.prefetch(0)
+                self._block([top + row for row in range(height)], left, columns)
+                self.rounds_made[0] += 1
+
+    def _block(self, rows: list[Number], left: Number, columns: int) -> None:
+        sums = self.zeros(len(rows) * columns)
+        for start, count in strip_mine(self.code, self.depth, self.width, state=sums, rolled=True):
+            factors = [self._read(self.row_operand, row, Ramp(start), count) for row in rows]
+            for column in range(columns):
+                vector = self._read(self.column_operand, Ramp(start), left + column, count)
+                for number, factor in enumerate(factors):
+                    slot = number * columns + column
+                    sums[slot] = fma(factor, vector, sums[slot])
+        totals = _horizontal_sums(sums)
+        for number, row in enumerate(rows):
+            point = Point(self.indices(row, Ramp(left, aligned=False)), columns, _INNER_BLOCK_COLUMNS)
+            picks = [number * columns + min(lane, columns - 1) for lane in range(_INNER_BLOCK_COLUMNS)]
+            self.store(point, totals.shuffle(picks))
+
+    def _read(self, operand: Value, row: Index, column: Index, count: int) -> Register:
+        """A vector along the depth, with zeros past its end."""
+        point = Point(self.indices(row, column), count, self.width)
+        vector = self.emitter.vector_at(operand, point)
+        return vector if count == self.width else select(point.mask(self.code), vector, 0)

@@ -1,0 +1,158 @@
+"""Moving tiles and elements to and from tensors.
+
+Each tile is tested once for whether it is clear of the tensor's edges. Only those that are not take the masked path.
+"""
+
+from rudac.ir.accessors import Access
+from rudac.ir.core import Op
+from rudac.ir.dtypes import accumulator
+from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, start_of
+from rudac.lower.cpu.tile.emitter import UNROLL, TileEmitter, unroll_factor
+from rudac.lower.mlir.code import Register, likely, select
+
+
+class _TensorAccess:
+    """A memory op's view, and the index or offset that the op gives for each axis. A gather gives none."""
+
+    def __init__(self, emitter: TileEmitter, op: Op) -> None:
+        view = Access(op).view
+        self._code = emitter.code
+        pointer = advance(emitter.scalars[view.buffer], emitter.scalar(view.offset), view.buffer.dtype)
+        self.tensor = StridedPointer(pointer, view.buffer.dtype, tuple(map(emitter.number, view.strides)))
+        self.valid = emitter.scalar(view.valid)
+        self.sizes = [emitter.scalar(size) for size in view.sizes]
+        offsets = [] if op.name == "gather" else Access(op).indices
+        self.offsets = [emitter.scalar(offset) for offset in offsets]
+        self.origin = Point.scalar(*self.offsets)
+
+    def tile_in_place(self) -> StridedPointer:
+        """The tile where it lies, inside the tensor or not."""
+        return self.tensor.starting_at(*self.offsets)
+
+    def in_tensor(self, point: Point) -> Point:
+        """Where a point of the tile is in the tensor."""
+        return point.with_indices(*(index + offset for index, offset in zip(point.indices, self.offsets, strict=True)))
+
+    def contains(self, point: Point) -> Register:
+        """The lanes of a point that are inside the tensor."""
+        inside = self.valid
+        for index, size in zip(point.indices, self.sizes, strict=True):
+            inside &= point.register(self._code, index).in_range(size)
+        return inside
+
+    def contains_tile(self, shape: tuple[int, ...]) -> Register:
+        """Whether a tile at the offsets is wholly inside the tensor."""
+        inside = self.valid
+        for offset, extent, size in zip(self.offsets, shape, self.sizes, strict=True):
+            inside &= (offset >= 0) & (offset <= size - extent)
+        return inside
+
+    def pulled_back(self, point: Point) -> Point:
+        """The point, with 0 for an index wholly past the end. A masked access to an unmapped page is very slow."""
+        starts = [self._code.integer(start_of(index)) for index in point.indices]
+        indices: list[Index] = []
+        for index, start, size in zip(point.indices, starts, self.sizes, strict=True):
+            start = select(start < size, start, 0)
+            indices.append(Ramp(start, aligned=False) if isinstance(index, Ramp) else start)
+        return point.with_indices(*indices)
+
+
+def tile_in_place(emitter: TileEmitter, op: Op) -> StridedPointer:
+    return _TensorAccess(emitter, op).tile_in_place()
+
+
+def read(emitter: TileEmitter, op: Op) -> None:
+    access = _TensorAccess(emitter, op)
+
+    def inside() -> list[Register]:
+        return [access.tensor.read(access.origin)]
+
+    def outside() -> list[Register]:
+        emitter.note_fault(op)
+        return [emitter.code.constant(0, accumulator(op.result.dtype))]
+
+    if op.attrs.get("in_bounds"):
+        emitter.bind(op.results, inside())
+    else:
+        emitter.bind(op.results, emitter.code.if_else(likely(access.contains(access.origin)), inside, outside))
+
+
+def write(emitter: TileEmitter, op: Op) -> None:
+    access = _TensorAccess(emitter, op)
+    value = emitter.scalar(Access(op).value)
+
+    def inside() -> None:
+        access.tensor.write(access.origin, value)
+
+    if op.attrs.get("in_bounds"):
+        inside()
+    else:
+        emitter.code.if_else(likely(access.contains(access.origin)), inside, lambda: emitter.note_fault(op))
+
+
+def load(emitter: TileEmitter, op: Op) -> None:
+    """Copy a tile to scratch memory. One that is borrowed is copied only at an edge, and otherwise read in place."""
+    access = _TensorAccess(emitter, op)
+    tile, fill = op.result, Access(op).fill
+    is_inside = access.contains_tile(tile.shape)
+    in_place = access.tile_in_place()
+    scratch = emitter.storage[tile]
+
+    def interior() -> None:
+        if not op.attrs.get("zero_copy"):
+            for point in emitter.points(tile, UNROLL):
+                scratch.write(point, in_place.read(point))
+
+    def edge() -> None:
+        for point in emitter.points(tile):
+            source = access.in_tensor(point)
+            padding = emitter.scalar(fill)
+            scratch.write(point, access.tensor.read(access.pulled_back(source), access.contains(source), padding))
+
+    emitter.code.if_else(is_inside, interior, edge)
+    if op.attrs.get("zero_copy"):
+        emitter.storage[tile] = _select_pointer(is_inside, in_place, scratch)
+
+
+def _select_pointer(condition: Register, yes: StridedPointer, no: StridedPointer) -> StridedPointer:
+    strides = tuple(
+        first if first == second else select(condition, condition.code.integer(first), second)
+        for first, second in zip(yes.strides, no.strides, strict=True)
+    )
+    return StridedPointer(select(condition, yes.pointer, no.pointer), yes.dtype, strides)
+
+
+def store(emitter: TileEmitter, op: Op) -> None:
+    access = _TensorAccess(emitter, op)
+    tile, mask = Access(op).operands
+
+    def unmasked() -> None:
+        emitter.copy(tile, access.tile_in_place(), unroll_factor(op))
+
+    def masked() -> None:
+        for point in emitter.points(tile):
+            destination = access.in_tensor(point)
+            value = emitter.value_at(tile, point)
+            access.tensor.write(destination, value, access.contains(destination) & emitter.value_at(mask, point))
+
+    # The loops stop at the tensor's end, so only a row that is cut short needs masks.
+    emitter.trimmed = [size - offset for size, offset in zip(access.sizes, access.offsets, strict=True)]
+    if mask.type.is_tile:
+        masked()
+    else:
+        one_row = tuple(size if axis == tile.type.lanes else 1 for axis, size in enumerate(tile.shape))
+        emitter.code.if_else(access.contains_tile(one_row) & emitter.scalar(mask), unmasked, masked)
+
+
+def gather(emitter: TileEmitter, op: Op) -> None:
+    access = _TensorAccess(emitter, op)
+    _, rows, fill = op.args
+    rank = len(rows.shape)
+    for point in emitter.points(op.result):
+        row = emitter.value_at(rows, point.with_indices(*point.indices[:rank]))
+        within_row = point.indices[rank:]
+        if not any(isinstance(index, Ramp) for index in within_row):
+            row = row.broadcast(emitter.width)
+        source = point.with_indices(row, *within_row)
+        elements = access.tensor.read(source, access.contains(source), emitter.scalar(fill))
+        emitter.storage[op.result].write(point, elements)

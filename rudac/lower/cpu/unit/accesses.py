@@ -1,0 +1,161 @@
+"""A plane's accesses to elements: one scalar if its units agree, a vector if they are contiguous, and else a gather."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rudac.ir.accessors import Access
+from rudac.ir.core import Op, Value
+from rudac.ir.dtypes import BOOL, I64, accumulator
+from rudac.lower.cpu.code import every_lane, first_lane
+from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance
+from rudac.lower.cpu.unit.emitter import PlaneEmitter
+from rudac.lower.mlir.atomics import atomic, through_pointer
+from rudac.lower.mlir.code import Register, likely, select
+
+
+class PlaneAccess:
+    """A `read`, a `write` or an `atomic`, as all the lanes of a plane make it.
+
+    A local array is interleaved: the lanes' copies of each element lie side by side.
+    """
+
+    def __init__(self, plane: PlaneEmitter, op: Op) -> None:
+        self._plane = plane
+        self._code = plane.code
+        self._op = op
+        self._access = Access(op)
+        self._view = self._access.view
+        self._dtype = self._view.buffer.dtype
+        self._memory = StridedPointer(plane.scalars[self._view.buffer], self._dtype, (1,))
+        self._is_local = self._view.buffer.defined_by("local") is not None
+        offsets = self._lane_offsets()
+        #: Whether all lanes name the same element, and agree on whether it exists.
+        self._is_uniform = offsets == [0] * plane.width and not self._lanes_in_bounds().lanes
+        self._is_contiguous = self._is_uniform if self._is_local else offsets == list(range(plane.width))
+        self._position = self._linear_index()
+        self._point = Point((self._position,), plane.width, plane.width)
+
+    def _lane_offsets(self) -> list[int] | None:
+        """How many elements each lane's is beyond that of lane 0, if that is known."""
+        offsets_of = self._plane.uniformity.lane_offsets
+        total = offsets_of(self._view.offset)
+        for index, stride in zip(self._access.indices, self._view.strides, strict=True):
+            index_offsets, stride_offsets = offsets_of(index), offsets_of(stride)
+            if total is None or index_offsets is None or stride_offsets is None or any(stride_offsets):
+                return None
+            if any(index_offsets):
+                if stride.const is None:
+                    return None
+                total = [sum_ + offset * stride.const for sum_, offset in zip(total, index_offsets, strict=True)]
+        return total
+
+    def _linear_index(self) -> Index:
+        """Where the lanes' elements are in the buffer."""
+        plane = self._plane
+        follows_lane_0 = self._is_uniform or self._is_contiguous
+        register_of = plane.scalar if follows_lane_0 else plane.lanes
+        position = register_of(self._view.offset)
+        for index, stride in zip(self._access.indices, self._view.strides, strict=True):
+            position += register_of(index) * register_of(stride)
+        if self._is_local:
+            position *= plane.width
+        if follows_lane_0:
+            return Ramp(position) if self._is_contiguous else position
+        own_copies = list(range(plane.width)) if self._is_local else [0] * plane.width
+        return position + self._code.constant(own_copies, I64)
+
+    # Bounds
+
+    def _on_every_axis(self, is_in_range: Callable[[Value, Value], Register]) -> Register:
+        """Whether the view is valid, and the test of an index and a size holds on each axis."""
+        result = self._plane.lanes(self._view.valid)
+        if self._op.attrs.get("in_bounds"):
+            return self._code.constant(True, BOOL)
+        for index, size in zip(self._access.indices, self._view.sizes, strict=True):
+            result &= is_in_range(index, size)
+        return result
+
+    def _lanes_in_bounds(self) -> Register:
+        """Whether each lane's element exists."""
+        lanes = self._plane.lanes
+        return self._on_every_axis(lambda index, size: lanes(index).in_range(lanes(size)))
+
+    def _all_in_bounds(self) -> Register:
+        """For a contiguous access. It takes one comparison for each axis, since lane 0 decides for all."""
+
+        def is_in_range(index: Value, size: Value) -> Register:
+            offsets = self._plane.uniformity.lane_offsets(index)
+            assert offsets
+            room = self._plane.lanes(size) - (max(offsets) - min(offsets))
+            return (self._plane.scalar(index) + min(offsets)).in_range(select(room > 0, room, 0))
+
+        return likely(every_lane(self._on_every_axis(is_in_range)))
+
+    def _enabled_lanes(self) -> Register:
+        """The lanes that take part. One that is active but out of range is a fault."""
+        in_bounds = self._lanes_in_bounds()
+        self._plane.check_lanes(self._op, in_bounds)
+        return self._plane.active(in_bounds)
+
+    # The three ops
+
+    def read(self) -> Register:
+        zero = self._code.constant(0, accumulator(self._dtype), self._plane.width if self._is_contiguous else 0)
+
+        def unmasked() -> list[Register]:
+            return [self._memory.read(self._point)]
+
+        def masked() -> list[Register]:
+            return [self._memory.read(self._point, self._enabled_lanes())]
+
+        def out_of_bounds() -> list[Register]:
+            self._plane.note_fault(self._op)
+            return [zero]
+
+        if self._is_uniform:
+            (result,) = self._code.if_else(likely(self._lanes_in_bounds()), unmasked, out_of_bounds)
+        elif self._is_contiguous and self._plane.mask is None:
+            (result,) = self._code.if_else(self._all_in_bounds(), unmasked, masked)
+        else:
+            (result,) = masked()
+        return result
+
+    def write(self) -> None:
+        value = self._plane.lanes(self._access.value)
+        mask = self._plane.mask
+        store = partial(self._memory.write, self._point)
+
+        def uniform() -> None:
+            if not self._is_local:
+                store(value.lane(first_lane(mask)) if value.lanes else value)
+            elif mask is None:
+                store(value)
+            else:
+                store(select(mask, value, self._memory.read(self._point)))
+
+        def masked() -> None:
+            store(value, self._enabled_lanes())
+
+        if self._is_uniform:
+            self._code.if_else(likely(self._lanes_in_bounds()), uniform, lambda: self._plane.note_fault(self._op))
+        elif self._is_contiguous and mask is None:
+            self._code.if_else(self._all_in_bounds(), lambda: store(value), masked)
+        else:
+            masked()
+
+    def atomic(self) -> Register:
+        """The lanes take turns."""
+        code, width = self._code, self._plane.width
+        enabled = self._enabled_lanes()
+        positions = self._point.register(code, self._position).broadcast(width)
+        operands = [self._plane.lanes(value).broadcast(width) for value in self._access.operands]
+        old_values = [code.constant(0, self._dtype, width)]
+        with code.for_loop(0, width, state=old_values) as lane:
+
+            def update() -> list[Register]:
+                primitive = partial(through_pointer, advance(self._memory.pointer, positions.lane(lane), self._dtype))
+                old = atomic(primitive, self._op.attrs["kind"], *(operand.lane(lane) for operand in operands))
+                return [old_values[0].with_lane(lane, old)]
+
+            old_values[:] = code.if_else(enabled.lane(lane), update, lambda: old_values)
+        return old_values[0]
