@@ -71,8 +71,8 @@ def flatten(value: object, hint: Hint, name: str, key: list[object], operands: l
     elif kind == "tensor":
         tensor = operand(value, name)
         operands.append(tensor)
-        layout = compiled_layout(tensor.layout, hint) if hint.flat else tensor.layout
-        key.append(layout.key)
+        layout = tensor.layout.flat if hint.flat else tensor.layout
+        key.append((layout or compiled_layout(tensor.layout, hint)).key)
     elif kind == "scalar":
         operands.append(value)
         # A generic scalar's type depends on that of the value.

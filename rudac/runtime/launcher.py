@@ -63,10 +63,10 @@ class Launcher:
         self.signature = signature
         self._execute = execute
         self._device = device
-        #: Each parameter, with the `Layout.key` of the arrays on the host that the code takes as they are.
+        #: Each parameter and its position, with the `Layout.key` of the host's arrays that the code takes as they are.
         self._expected = [
-            (parameter, (parameter.dtype, len(parameter.shape or ()), parameter.unit_axis, None))
-            for parameter in signature.parameters
+            (at, parameter, (parameter.dtype, len(parameter.shape or ()), parameter.unit_axis, None))
+            for at, parameter in enumerate(signature.parameters)
         ]
         self._tensors = [parameter for parameter in signature.parameters if parameter.shape is not None]
         #: Positions in `_tensors`: those that are `Mut`, and the pairs that must not overlap.
@@ -85,7 +85,8 @@ class Launcher:
         tensors: list[Operand] = []
         staged: list[_Staged] = []
         size = 0
-        for given, (parameter, key) in zip(operands, self._expected):  # noqa: B905 - `strict` costs 0.3 microseconds
+        for at, parameter, key in self._expected:
+            given = operands[at]
             if parameter.shape is None:
                 arguments.append(scalar(given, parameter.dtype, parameter.name))
                 continue
@@ -180,9 +181,12 @@ class Launcher:
 
     def _covering(self, cubes: object, elements: object) -> Sequence[int]:
         """The cube counts of the smallest grid with at least so many units."""
-        if isinstance(elements, tuple | list):
+        if type(elements) is int and 0 <= elements <= I64.max:
+            count = elements
+        elif isinstance(elements, tuple | list):
             raise ArgumentError("'elements' is one count, along X", "for more axes, give tuples as cubes= and units=")
-        count = int(scalar(elements, I64, "elements"))
+        else:
+            count = int(scalar(elements, I64, "elements"))
         units = self.signature.units
         if not units:
             raise ArgumentError(f"'{self.signature.name}' takes only cubes=")

@@ -42,18 +42,18 @@ class FakeCuda:
 
 def test_a_card_is_described_by_its_attributes(monkeypatch):
     monkeypatch.setattr(cuda, "_library", lambda: FakeCuda(12, 0))
-    (machine,) = cuda.Cuda().read_machines([{}])
+    (machine,) = cuda.CudaDriver().read_machines([{}])
     assert (str(machine), machine.max_units, machine.shared_bytes) == ("cuda:sm_90", 1024, 100_000)
     monkeypatch.setattr(cuda, "_library", lambda: FakeCuda(6, 1))
     with pytest.raises(OSError, match="is sm_61, and the oldest supported is sm_70"):
-        cuda.Cuda().read_machines([{}])
+        cuda.CudaDriver().read_machines([{}])
 
 
 def test_the_callers_context_comes_back(monkeypatch):
     library = FakeCuda(9, 0)
     monkeypatch.setattr(cuda, "_library", lambda: library)
     monkeypatch.setattr(cuda, "_primary_context", cuda._primary_context.__wrapped__)
-    with cuda.Cuda().entered(DeviceInfo(0, NAMED["cuda:sm_90"])):
+    with cuda.CudaDriver().entered(DeviceInfo(0, NAMED["cuda:sm_90"])):
         assert library.current == 99
     assert library.current == 7
 

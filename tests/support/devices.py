@@ -8,7 +8,7 @@ import pytest
 
 import rudac as rd
 from rudac.runtime.drivers import registry
-from rudac.runtime.drivers.vulkan import Vulkan
+from rudac.runtime.drivers.vulkan import VulkanDriver
 
 #: Compiling for a GPU takes long, so most tests do it only if they are asked to.
 GPUS = [name for name in os.environ.get("RUDAC_TEST_GPUS", "").split(",") if name]
@@ -44,7 +44,7 @@ def _threads():
     return {int(thread) for thread in os.listdir("/proc/self/task")}
 
 
-class _RestingVulkan(Vulkan):
+class _RestingVulkan(VulkanDriver):
     """On lavapipe, two of IREE's threads spin for as long as the device is open, and slow every later test.
 
     So between calls they get only idle time.

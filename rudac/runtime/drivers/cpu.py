@@ -48,7 +48,7 @@ def host_target() -> str:
     return chosen or targets[0]
 
 
-class Cpu(Driver):
+class CpuDriver(Driver):
     name = "cpu"
     is_gpu = False
 
@@ -79,22 +79,19 @@ class _CpuExecutor:
     def __init__(self, module: Module) -> None:
         iree = process.iree()
         self._module = module
-        self._new_list = iree.VmVariantList
         self._memory_type = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
         self._usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
         self._contexts: dict[Scheduler, vm.Context] = {}
         #: One for each power of two of a call's size.
         self._placements: dict[int, Placement] = {}
 
-    def _context(self, scheduler: Scheduler) -> vm.Context:
-        context = self._contexts.get(scheduler)
-        if context is None or context.process is not process.current:
-            with sections.running.entered():
-                context = self._contexts[scheduler] = vm.Context(self._module, scheduler.hal_device())
+    def _load(self, scheduler: Scheduler) -> vm.Context:
+        with sections.running.entered():
+            context = self._contexts[scheduler] = vm.Context(self._module, scheduler.hal_device())
         return context
 
     def _marshal(self, arguments: list[Argument], context: vm.Context) -> IreeObject:
-        marshalled = self._new_list(32)
+        marshalled = context.new_list(32)
         push_int = marshalled.push_int
         for argument in arguments:
             if isinstance(argument, Operand):
@@ -127,7 +124,9 @@ class _CpuExecutor:
             scheduler = CALLING_THREAD
         else:
             scheduler = workers.scheduler_beside(team.threads) if team else ALL_WORKERS
-        context = self._context(scheduler)
+        context = self._contexts.get(scheduler)
+        if context is None or context.process is not process.current:
+            context = self._load(scheduler)
         marshalled = self._marshal(arguments, context)
 
         with sections.running.entered(), context.lock:

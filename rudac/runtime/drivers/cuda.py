@@ -115,7 +115,7 @@ def import_memory(hal_device: IreeObject, address: int, size: int) -> IreeObject
         return hal_device.from_dlpack_capsule(capsule).get_buffer()
 
 
-class Cuda(GpuDriver):
+class CudaDriver(GpuDriver):
     name = "cuda"
     remedy = "install NVIDIA's driver, 525 or later, so that libcuda can be loaded"
     # Otherwise CUDA gives write-combined memory, which is very slow to read.

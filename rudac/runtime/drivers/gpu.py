@@ -10,6 +10,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from rudac.errors import DeviceError, KernelFault
+from rudac.ir.dtypes import DType
 from rudac.runtime import process, sections
 from rudac.runtime.drivers import vm
 from rudac.runtime.drivers.interface import Argument, DeviceInfo, Driver, Executor, Module
@@ -182,8 +183,8 @@ class _GpuExecutor:
         results = []
         with context.lock:
             try:
-                for result_type in context.result_types(marshalled):
-                    result, buffer = self._allocate(result_type, lenders[0] if lenders else None)
+                for dtype, shape, size in context.result_types(marshalled):
+                    result, buffer = self._allocate(dtype, shape, size, lenders[0] if lenders else None)
                     marshalled.push_ref(buffer)
                     results.append(result)
                 # IREE has a stream of its own, and the call returns once that is idle.
@@ -228,9 +229,10 @@ class _GpuExecutor:
             return Borrowed(self._driver.allocate(self._device, 0), 0)
         return self._driver.borrow(self._device, address, size)
 
-    def _allocate(self, result_type: vm.ResultType, library: ArrayLibrary | None) -> tuple[object, IreeObject]:
+    def _allocate(
+        self, dtype: DType, shape: tuple[int, ...], size: int, library: ArrayLibrary | None
+    ) -> tuple[object, IreeObject]:
         """A result, and its buffer."""
-        dtype, shape, size = result_type
         if library:
             array, address = library.allocate_on_gpu(dtype, shape, self._device.number)
             return array, self._borrow(address, size).buffer

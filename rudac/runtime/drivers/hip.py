@@ -3,5 +3,5 @@
 from rudac.runtime.drivers.interface import CompileOnlyDriver
 
 
-class Hip(CompileOnlyDriver):
+class HipDriver(CompileOnlyDriver):
     name = "hip"

@@ -3,5 +3,5 @@
 from rudac.runtime.drivers.interface import CompileOnlyDriver
 
 
-class Metal(CompileOnlyDriver):
+class MetalDriver(CompileOnlyDriver):
     name = "metal"

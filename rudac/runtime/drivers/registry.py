@@ -1,13 +1,15 @@
 """The drivers, by name."""
 
-from rudac.runtime.drivers.cpu import Cpu
-from rudac.runtime.drivers.cuda import Cuda
-from rudac.runtime.drivers.hip import Hip
+from rudac.runtime.drivers.cpu import CpuDriver
+from rudac.runtime.drivers.cuda import CudaDriver
+from rudac.runtime.drivers.hip import HipDriver
 from rudac.runtime.drivers.interface import Driver
-from rudac.runtime.drivers.metal import Metal
-from rudac.runtime.drivers.vulkan import Vulkan
+from rudac.runtime.drivers.metal import MetalDriver
+from rudac.runtime.drivers.vulkan import VulkanDriver
 
-_drivers: dict[str, Driver] = {driver.name: driver for driver in (Cpu(), Vulkan(), Cuda(), Hip(), Metal())}
+_drivers: dict[str, Driver] = {
+    driver.name: driver for driver in (CpuDriver(), VulkanDriver(), CudaDriver(), HipDriver(), MetalDriver())
+}
 
 
 def register(driver: Driver) -> None:

@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from rudac.errors import ArgumentError, DeviceError, RudacError
 from rudac.ir import faults
@@ -23,13 +22,6 @@ def first_line(error: Exception) -> str:
     return (str(error) or type(error).__name__).splitlines()[0]
 
 
-class ResultType(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
-    #: In bytes.
-    size: int
-
-
 class Context:
     """A module that is loaded on one of IREE's devices. It runs one call at a time, under `lock`."""
 
@@ -38,6 +30,7 @@ class Context:
         #: A forked child cannot use its parent's context.
         self.process = process.current
         self.lock = threading.Lock()
+        self.new_list = iree.VmVariantList
         self.import_memory = hal_device.allocator.import_host_allocation
         self.trim_pool = hal_device.allocator.trim
         self._signature = module.signature
@@ -49,19 +42,19 @@ class Context:
             raise DeviceError(f"the device did not accept '{name}': {first_line(error)}") from None
         self._sizes_entry = loaded.lookup_function(name + SIZES_SUFFIX)
         self._strided_entry = loaded.lookup_function(name + STRIDED_SUFFIX)
-        self._no_results = iree.VmVariantList(0)
+        self._no_results = self.new_list(0)
         self.process.holders.add(self)
 
-    def result_types(self, arguments: IreeObject) -> Iterator[ResultType]:
-        """What a call with these arguments will return. The caller appends a buffer for each to the arguments."""
+    def result_types(self, arguments: IreeObject) -> Iterator[tuple[DType, tuple[int, ...], int]]:
+        """The dtype, shape and bytes of each result. The caller appends a buffer for each to the arguments."""
         if not self._signature.results:
             return
-        returned = process.iree().VmVariantList(8)
+        returned = self.new_list(8)
         self._invoke(self._sizes_entry, arguments, returned)
         sizes = map(returned.get_variant, range(len(returned)))
         for dtype, rank in self._signature.results:
             shape = tuple(islice(sizes, rank))
-            yield ResultType(dtype, shape, math.prod(shape) * dtype.itemsize)
+            yield dtype, shape, math.prod(shape) * dtype.itemsize
 
     def run(self, arguments: IreeObject) -> None:
         self._invoke(self._strided_entry, arguments, self._no_results)

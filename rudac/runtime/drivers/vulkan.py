@@ -85,7 +85,7 @@ def _machine(report: str, properties_by_name: dict[str, _Properties]) -> Machine
     )
 
 
-class Vulkan(GpuDriver):
+class VulkanDriver(GpuDriver):
     name = "vulkan"
     remedy = "install a Vulkan 1.3 driver and its loader; without a GPU, conda-forge's mesa-lavapipe 26 is one"
 
