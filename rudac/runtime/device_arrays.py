@@ -30,6 +30,10 @@ class DeviceArray:
         data = registry.get(self.device.driver).download(self.device.info, self._storage.buffer)
         return np.ndarray(self.shape, self.dtype, data).copy()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy has to find the address of its own storage.
+        return DeviceArray, (self.device, self._layout.dtype, self._storage)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
