@@ -133,7 +133,11 @@ def encode(path: str, arrays: Mapping[str, np.ndarray]) -> bytes:
         return _safetensors().numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     file = io.BytesIO()
     if is_archive(path):
-        np.savez(file, **arrays)
+        # `np.savez` would take arrays named "file" and "allow_pickle" for its own parameters.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
     else:
         (array,) = arrays.values()
         np.save(file, array, allow_pickle=False)

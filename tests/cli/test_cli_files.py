@@ -277,6 +277,12 @@ def test_every_type_and_layout_survives_a_file(name, tmp_path):
         assert_array_equal(found, array)
 
 
+def test_an_archive_takes_any_name(tmp_path):
+    (tmp_path / "a.npz").write_bytes(arrays.encode("a.npz", {"file": X, "allow_pickle": X}))
+    with np.load(tmp_path / "a.npz") as archive:
+        assert list(archive) == ["file", "allow_pickle"]
+
+
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors"])
 def test_a_damaged_file_is_named(rudac, name):
     whole = arrays.encode(name, {"x": X})
