@@ -8,12 +8,9 @@ from rudac.errors import DeviceError
 from rudac.runtime.drivers import registry
 from rudac.runtime.drivers.cpu import host_target as host_target  # TEMPORARY
 from rudac.runtime.drivers.interface import DeviceInfo
-from rudac.runtime.drivers.workers import thread_count as thread_count  # TEMPORARY
-from rudac.targets.cpus import CPUS
 from rudac.targets.machine import Machine
 from rudac.targets.named import ALIASES, NAMED, PLANE_DIMS, interpreter_machine
 
-CPU_FEATURES = CPUS  # TEMPORARY
 #: The names of the CPU, with those of IREE's drivers for it.
 _CPU_NAMES = ("cpu", "local-task", "local-sync")
 

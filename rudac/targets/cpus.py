@@ -28,15 +28,6 @@ class Cpu:
     #: What a machine must have to run the code, by NumPy's names.
     required_features: tuple[str, ...]
 
-    @property
-    def attribute(self) -> str:  # TEMPORARY: belongs beside the GPUs' attribute, in lower
-        name = {"aarch64": "arm_64"}.get(self.architecture, self.architecture)
-        return (
-            f'#hal.executable.target<"llvm-cpu", "embedded-elf-{name}", {{cpu = "{self.cpu}", '
-            f'cpu_features = "{self.features}", native_vector_size = {4 * self.lanes} : i64, '
-            f'target_triple = "{self.architecture}-unknown-unknown-eabi-elf", data_layout = "{self.data_layout}"}}>'
-        )
-
 
 #: Of those that one machine can run, the fastest comes first.
 CPUS = {
