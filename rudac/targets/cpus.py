@@ -65,5 +65,4 @@ CPUS = {
     ),
 }
 
-Target = Cpu  # TEMPORARY
 TARGETS = CPUS  # TEMPORARY
