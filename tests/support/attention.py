@@ -3,6 +3,12 @@
 import numpy as np
 
 LOW = {"causal": True, "align": "bottom_right", "return_lse": True}
+#: The number of features in small cases.
+SIZE = 16
+#: The last position.
+FAR = 2**63 - 1
+#: Choices for `random_attention.check_seed` that keep the number of variants down.
+SMALL = {"dtype": np.float32, "sizes": (SIZE, SIZE), "layout": "bshd", "align": "bottom_right", "sides": (True, True)}
 
 
 def plain(q, k, v, causal=False, align=None, scale=None, dtype=np.float64, **_):
@@ -27,3 +33,16 @@ def plain(q, k, v, causal=False, align=None, scale=None, dtype=np.float64, **_):
 def inputs(queries, keys, size=16, value_size=None, heads=(4, 2), batch=2, dtype=np.float32):
     shapes = (queries, heads[0], size), (keys, heads[1], size), (keys, heads[1], value_size or size)
     return [np.random.default_rng(at).normal(size=(batch, *shape)).astype(dtype) for at, shape in enumerate(shapes)]
+
+
+def tokens(*values):
+    """One head, whose first feature holds the token's value."""
+    return np.pad(np.float32(values).reshape(1, -1, 1, 1), [(0, 0)] * 3 + [(0, SIZE - 1)])
+
+
+def firsts(x):
+    return x[0, :, 0, 0].tolist()
+
+
+def normal(*shapes, dtype=np.float32):
+    return [np.random.default_rng(at).normal(size=shape).astype(dtype) for at, shape in enumerate(shapes)]

@@ -1,201 +1,130 @@
-"""A block of queries by keys: what is visible in it, its scores and its dropout."""
+"""A block of queries by keys: the shape of its tiles, and which of its pairs are visible."""
 
-import math
-from typing import Any
-
-import numpy as np
+from typing import Protocol, TypeVar
 
 import rudac as rd
-from rudac import Comptime, Tensor, Tile, f32, f64, i64, u32, u64
+from rudac import Comptime, Float, Tensor, Tile
 from rudac.ops._attention.problem import Problem
-from rudac.ops._attention.reach import Run, earliest, latest, positions
+from rudac.ops._attention.tokens import PackedQueries, Queries, TokenRange
 
-_LARGEST_F32 = float(np.finfo(np.float32).max)
-
-
-@rd.func
-def exp(x: Any) -> Any:
-    """Cheaper than `rd.exp`, and as good for weights: it loses digits only where the result is tiny."""
-    return rd.exp2(x * math.log2(math.e))
-
-
-@rd.func
-def _as_score(x: Tile[Any], wide: Any) -> Tile[Any]:
-    """What is finite stays so: a row of the lowest f64 has a softmax, and a row of minus infinity has none."""
-    if x.dtype == f64 and wide == f32:
-        x = rd.where(rd.isfinite(x), rd.clip(x, -_LARGEST_F32, _LARGEST_F32), x)
-    return x.astype(wide)
-
-
-@rd.func
-def _where_seen(score: Any, score_mod: Comptime[Any], is_seen: bool, b: int, h: int, i: int, j: int) -> Any:
-    """A `score_mod` may well divide by zero for a pair that is hidden."""
-    return score_mod(score, b, h, i, j) if is_seen else 0
-
-
-@rd.func
-def _on_each(function: Any, operands: Any, slopes: Comptime[bool]) -> tuple[Tile[Any], Any]:
-    return rd.differentiate(function, *operands) if slopes else (rd.elementwise(function, *operands), None)
-
-
-@rd.struct
-class Folded:
-    """Like a `Run`, but through all `length` queries of `head`, then those of the next head, and so on."""
-
-    batch: int
-    head: int
-    length: int
-    first: int
-    count: Comptime[int]
-
-    def indices(self) -> Tile[int]:
-        return ((rd.cast(self.first, u32) + rd.arange(self.count, dtype=u32)) % u32(self.length)).astype(i64)
-
-    def heads(self) -> Tile[int]:
-        return self.head + (rd.cast(self.first, u32) + rd.arange(self.count, dtype=u32)) // u32(self.length)
-
-    def labels(self, x: Tensor[Any]) -> Tile[int]:
-        return x[self.batch].gather(self.indices()).astype(i64)
-
-    def rows(self, x: Tensor[Any], width: Comptime[int]) -> Tile[Any]:
-        return x[self.batch].gather((self.heads(), self.indices()))
+T = TypeVar("T")
 
 
 @rd.struct
 class Block:
-    """Its tiles are [query, key], or [key, query] if it is `flipped`. `queries` is a `Run` or a `Folded`."""
+    """Its tiles are [query, key], or [key, query] if it `is_transposed`."""
 
     problem: Problem
-    queries: Any
-    keys: Run
-    flipped: Comptime[bool] = False
+    queries: Queries
+    keys: TokenRange
+    is_transposed: Comptime[bool] = False
+    #: Whether any pair may be visible. If not, the block can be skipped.
+    has_visible: bool = True
+    #: Whether every pair is known to be visible, so that nothing needs masking.
+    is_full: bool = False
 
-    def by_query(self, x: Any) -> Any:
-        return x if not x.shape else x[None, :] if self.flipped else x[:, None]
+    def classified(self, has_visible: bool, is_full: bool) -> "Block":
+        """This block with its two flags set. The arguments are what the flags would be if there were no `mask`."""
+        if self.problem.mask is not None and has_visible:
+            mask = self.read_pairs(self.problem.mask)
+            has_visible = mask.any()
+            is_full = has_visible and is_full and mask.all()
+        return Block(self.problem, self.queries, self.keys, self.is_transposed, has_visible, is_full)
 
-    def by_key(self, x: Any) -> Any:
-        return x[:, None] if self.flipped else x[None, :]
+    def by_query(self, x: Tile[T]) -> Tile[T]:
+        """A value for each query, shaped to broadcast against the block's tiles."""
+        return x[None, :] if self.is_transposed else x[:, None]
 
-    def full(self, value: Any, dtype: Any) -> Tile[Any]:
-        return rd.full((self.queries.count, self.keys.count)[:: -1 if self.flipped else 1], value, dtype)
+    def by_key(self, x: Tile[T]) -> Tile[T]:
+        """A value for each key, likewise."""
+        return x[:, None] if self.is_transposed else x[None, :]
 
-    def products(self, of_queries: Tile[Any], of_keys: Tile[Any]) -> Tile[Any]:
-        return of_keys @ of_queries.T if self.flipped else of_queries @ of_keys.T
+    def _broadcast(self, x: Tile[T]) -> Tile[T]:
+        queries, keys = self.queries.count, self.keys.count
+        return rd.full((keys, queries) if self.is_transposed else (queries, keys), x, x.dtype)
 
-    def pairs(self, x: Tensor[Any]) -> Tile[Any]:
+    def read_keys(self, k: Tensor[Float]) -> Tile[Float]:
+        return self.keys.read(k, self.problem.config.key_size).astype(self.problem.config.operand)
+
+    def read_values(self, v: Tensor[Float]) -> Tile[Float]:
+        return self.keys.read(v, self.problem.config.value_size).astype(self.problem.config.operand)
+
+    def read_pairs(self, x: Tensor[T]) -> Tile[T]:
         """From x[batch, head, query, key], whose axes of size 1 broadcast."""
-        queries, keys, x = self.queries, self.keys, x[min(self.queries.batch, len(x) - 1)]
-        if isinstance(queries, Folded):
+        queries, keys = self.queries, self.keys
+        x = x[min(queries.batch, len(x) - 1)]
+        if isinstance(queries, PackedQueries):
             indices = self.by_query(queries.heads()), self.by_query(queries.indices()), self.by_key(keys.indices())
-            return x.gather(tuple([rd.minimum(at, size - 1) for at, size in zip(indices, x.shape, strict=True)]))
+            clamped = [rd.minimum(index, size - 1) for index, size in zip(indices, x.shape, strict=True)]
+            return x.gather(tuple(clamped))
         x = x[min(queries.head, len(x) - 1)]
         if x.shape[1] == 1:
-            return self.full(self.by_query(x[:, 0].gather(rd.minimum(queries.indices(), len(x) - 1))), x.dtype)
+            return self._broadcast(self.by_query(x[:, 0].gather(rd.minimum(queries.indices(), len(x) - 1))))
         if len(x) == 1:
-            return self.full(self.by_key(x[0].load(keys.first, keys.count)), x.dtype)
-        if self.flipped:
+            return self._broadcast(self.by_key(x[0].load(keys.first, keys.count)))
+        if self.is_transposed:
             return x.T.load((keys.first, queries.first), (keys.count, queries.count))
         return x.load((queries.first, keys.first), (queries.count, keys.count))
 
-    def survey(self, is_touched: bool, is_whole: bool) -> tuple[bool, bool]:
-        """Whether any pair may be visible and whether all are, given the answers without the mask."""
-        if self.problem.mask is not None and is_touched:
-            mask = self.pairs(self.problem.mask)
-            is_touched = mask.any()
-            is_whole = is_touched and is_whole and mask.all()
-        return is_touched, is_whole
-
     def visible(self) -> Tile[bool]:
+        """Whether each query sees each key."""
         queries, keys = self.problem.queries, self.problem.keys
-        seen = self.by_query(self.queries.indices() < queries.share.count)
-        seen &= self.by_key(self.keys.indices() < keys.share.count)
+        visible = self.by_query(self.queries.indices() < queries.shard.count)
+        visible &= self.by_key(self.keys.indices() < keys.shard.count)
         if queries.documents is not None and keys.documents is not None:
             document = self.queries.labels(queries.documents)
-            seen &= self.by_query(document >= 0)
-            seen &= self.by_query(document) == self.by_key(self.keys.labels(keys.documents))
-        own, other = positions(queries, self.queries), self.by_key(positions(keys, self.keys))
+            visible &= self.by_query(document >= 0)
+            visible &= self.by_query(document) == self.by_key(self.keys.labels(keys.documents))
+        query_position = queries.positions_of(self.queries)
+        key_position = self.by_key(keys.positions_of(self.keys))
         if queries.before is not None:
-            seen &= self.by_query(earliest(queries, own)) <= other
+            visible &= self.by_query(queries.earliest(query_position)) <= key_position
         if queries.after is not None:
-            seen &= other <= self.by_query(latest(queries, own))
-        return seen if self.problem.mask is None else seen & self.pairs(self.problem.mask)
+            visible &= key_position <= self.by_query(queries.latest(query_position))
+        if self.problem.mask is not None:
+            visible &= self.read_pairs(self.problem.mask)
+        return visible
 
-    def _ordinals(self) -> tuple[int, Any, Tile[int]]:
-        """The batch, heads and queries, counted in the whole problem."""
-        problem, queries = self.problem, self.queries
-        return queries.batch, problem.heads.start + queries.heads(), problem.queries.share.start + queries.indices()
+    def global_indices(self) -> tuple[int | Tile[int], Tile[int]]:
+        """Each row's head and query, counted through the whole problem and not only this call's shard."""
+        heads = self.problem.heads.start + self.queries.heads()
+        return heads, self.problem.queries.shard.start + self.queries.indices()
 
-    def distances(self) -> Tile[Any]:
-        """How many positions lie between each query and key. Unsigned, the difference cannot wrap."""
-        own = self.by_query(positions(self.problem.queries, self.queries))
-        other = self.by_key(positions(self.problem.keys, self.keys))
-        later, earlier = rd.maximum(own, other).astype(u64), rd.minimum(own, other).astype(u64)
-        return (later - earlier).astype(self.problem.config.wide)
-
-    def _alibi(self, slopes: Tensor[Any]) -> Tile[Any]:
-        queries = self.queries
-        slopes, heads = slopes[min(queries.batch, len(slopes) - 1)], queries.heads() + rd.zeros(queries.count, i64)
-        own = slopes.gather((heads, rd.minimum(queries.indices(), slopes.shape[1] - 1)))
-        return self.by_query(own.astype(self.problem.config.wide)) * self.distances()
-
-    def _modified(self, scores: Tile[Any], is_whole: bool, slopes: Comptime[bool]) -> tuple[Tile[Any], Any]:
-        """Even a whole block may have rows past the last query or head, so the indices are clamped."""
-        problem, (batch, heads, queries) = self.problem, self._ordinals()
-        heads = rd.minimum(heads, problem.heads.start + problem.heads.count - 1)
-        queries = rd.minimum(queries, problem.queries.share.start + problem.queries.share.count - 1)
-        keys = problem.keys.share.start + rd.minimum(self.keys.indices(), problem.keys.share.count - 1)
-        indices = batch, self.by_query(heads), self.by_query(queries), self.by_key(keys)
-        if is_whole:
-            return _on_each(problem.score_mod, (scores, *indices), slopes)
-        return _on_each(_where_seen, (scores, problem.score_mod, self.visible(), *indices), slopes)
-
-    def scores(
-        self, q: Tile[Any], k: Tile[Any], is_whole: bool, slopes: Comptime[bool] = False
-    ) -> tuple[Tile[Any], Any, Any]:
-        """The scores. With `slopes`, also the derivatives of the softcap and of `score_mod`, where there are those."""
-        problem, wide = self.problem, self.problem.config.wide
-        scores, cap_slope, mod_slope = problem.scaled(self.products(q, k)), None, None
-        if problem.softcap is not None:
-            squashed = rd.tanh(scores * (1 / problem.softcap))
-            scores, cap_slope = squashed * problem.softcap, 1 - squashed * squashed
-        if problem.bias is not None:
-            scores += _as_score(self.pairs(problem.bias), wide)
-        if problem.alibi_slopes is not None:
-            scores -= self._alibi(problem.alibi_slopes)
-        if problem.score_mod is not None:
-            scores, mod_slope = self._modified(scores, is_whole, slopes)
-        return _as_score(scores, wide), cap_slope, mod_slope
-
-    def dropout(self) -> Any:
-        """What each weight is multiplied by. Weight n of the whole problem takes word n % 4 of counter n // 4."""
-        problem, dropout, count = self.problem, self.problem.dropout, self.keys.count
-        if dropout is None:
-            return None
-        batch, heads, queries = self._ordinals()
-        row = (batch * problem.heads.total + heads) * problem.queries.share.total + queries
-        first = (row * problem.keys.share.total + problem.keys.share.start + self.keys.first).astype(u64)
-        # A row may start at any word of a counter. So it packs its decisions into bits, and shifts those into place.
-        counters = (dropout.offset + (first >> 2))[:, None] + rd.arange(rd.cdiv(count + 3, 4), dtype=u64)
-        words, least = rd.philox(dropout.seed, counters), math.ceil(dropout.rate * 2**24)
-        nibbles: Any = sum([u32(word >> 8 >= least) << at for at, word in enumerate(words)])
-        pieces: Any = ()
-        for start in rd.unroll(0, count, 32):
-            some = nibbles[:, start // 4 : start // 4 + 9].astype(u64)
-            bits = (some << rd.arange(0, 4 * some.shape[1], 4, dtype=u64)).sum(axis=1) >> (first & 3)
-            pieces += (self.by_query(u32(bits)) >> self.by_key(rd.arange(min(32, count - start), dtype=u32)),)
-        kept = rd.concatenate(pieces, 0 if self.flipped else 1) & 1 != 0
-        return rd.where(kept, rd.cast(1 / (1 - dropout.rate) if dropout.rate < 1 else 0, problem.config.wide), 0)
+    def products(self, of_queries: Tile[Float], of_keys: Tile[Float]) -> Tile[Float]:
+        """The dot product of each query's row with each key's."""
+        return of_keys @ of_queries.T if self.is_transposed else of_queries @ of_keys.T
 
     def add_product(
-        self, total: Tile[Any], weights: Tile[Any], rows: Tile[Any], is_whole: bool, turned: Comptime[bool] = False
-    ) -> Tile[Any]:
-        """total + weights @ rows, for a tile of this block that is zero where hidden. It may be `turned` first."""
-        weights, wide = weights.T if turned else weights, self.problem.config.wide
-        if is_whole or rd.isfinite(rows.astype(wide).sum()):
+        self, total: Tile[Float], weights: Tile[Float], rows: Tile[Float], transpose: Comptime[bool] = False
+    ) -> Tile[Float]:
+        """total + weights @ rows, or total + weights.T @ rows. `weights` is a tile of this block, zero where hidden."""
+        accumulator = self.problem.config.accumulator
+        if transpose:
+            weights = weights.T
+        if self.is_full or rd.isfinite(rows.astype(accumulator).sum()):
             total += weights.astype(rows.dtype) @ rows
         else:
-            # A weight of zero does not hide a NaN, so each row goes only where it is seen.
-            visible = self.visible().T if turned else self.visible()
-            for at in range(len(rows)):
-                total += rd.where(visible[:, at, None], weights[:, at, None] * rows[at].astype(wide), 0.0)
+            # A weight of zero does not hide a NaN, so each row is added only where it is visible.
+            visible = self.visible().T if transpose else self.visible()
+            for row in range(len(rows)):
+                total += rd.where(visible[:, row, None], weights[:, row, None] * rows[row].astype(accumulator), 0.0)
         return total
+
+
+class KeyBlocks(Protocol):
+    """The blocks that one range of queries visits."""
+
+    def first_keys(self) -> range:
+        """The arguments for `at`, in order."""
+
+    def at(self, first: int) -> Block: ...
+
+
+class QueryBlocks(Protocol):
+    """The transposed blocks that one range of keys visits: `count` of them in each head that shares those keys."""
+
+    count: int
+
+    def queries(self, head_in_group: int, number: int) -> TokenRange: ...
+
+    def at(self, queries: TokenRange) -> Block: ...

@@ -1,12 +1,14 @@
 """Attention over whole sequences, in one call."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import rudac as rd
 from rudac import Comptime, Tensor, f64, u64
-from rudac.ops._attention.backward import alibi_gradient, backward, bias_gradient
-from rudac.ops._attention.forward import forward
-from rudac.ops._attention.problem import Window, describe, heads_first, laid_out, whole
+from rudac.ops._attention.checks import check_forward_results, describe_whole, heads_first, new_result, qkv_heads_first
+from rudac.ops._attention.options import Options, ScoreMod, Window
+from rudac.ops._attention.schedule.backward import backward
+from rudac.ops._attention.schedule.bias import alibi_gradient, bias_gradient
+from rudac.ops._attention.schedule.forward import forward
 
 F = TypeVar("F", bound=rd.Float)
 
@@ -33,9 +35,9 @@ def attention(
     dropout: f64 = 0.0,
     seed: u64 = 0,
     offset: u64 = 0,
-    score_mod: Comptime[Any] = None,
+    score_mod: Comptime[ScoreMod | None] = None,
     return_lse: Comptime[bool] = False,
-) -> Any:
+) -> Tensor[rd.Float] | tuple[Tensor[rd.Float], Tensor[rd.Float]]:
     """softmax(scale * q k^T) v for each head, without ever holding the matrix of scores.
 
     `layout` is "bshd" or "bhsd": batch, sequence, head and feature. `k` and `v` may have fewer heads than `q`, and `v`
@@ -50,16 +52,18 @@ def attention(
     `dropout` is the share of weights to drop, as Philox decides from `seed` and the counters from `offset` on.
     With `return_lse`, the result is `(out, lse)`, where `lse[batch, head, query]` is the log of the softmax's sum.
     """
-    q, k, v = heads_first(q, "q", layout), heads_first(k, "k", layout), heads_first(v, "v", layout)
-    shares = whole(q.shape[1]), whole(q.shape[2]), whole(k.shape[2])
-    tables = (mask, bias, alibi_slopes), (q_documents, k_documents), (q_positions, k_positions)
-    problem = describe(
-        (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
-    )
-    out, view = laid_out((*q.shape[:3], problem.config.value_size), q.dtype, layout)
-    lse = rd.empty(q.shape[:3], problem.config.wide, clear=False) if return_lse else None
-    forward(problem, q, k, v, view, lse)
-    return (out, lse) if return_lse else out
+    options = Options(
+        layout=layout, scale=scale, causal=causal, align=align, window=window, softcap=softcap,
+        mask=mask, bias=bias, alibi_slopes=alibi_slopes,
+        q_documents=q_documents, k_documents=k_documents, q_positions=q_positions, k_positions=k_positions,
+        dropout=dropout, seed=seed, offset=offset, score_mod=score_mod,
+    )  # fmt: skip
+    q, k, v = qkv_heads_first(q, k, v, layout)
+    problem = describe_whole(q, k, v, options)
+    out, out_view = new_result((*q.shape[:3], problem.config.value_size), q.dtype, layout)
+    lse = rd.empty(q.shape[:3], problem.config.accumulator, clear=False) if return_lse else None
+    forward(problem, q, k, v, out_view, lse)
+    return out if lse is None else (out, lse)
 
 
 @rd.program
@@ -89,9 +93,9 @@ def attention_backward(
     dropout: f64 = 0.0,
     seed: u64 = 0,
     offset: u64 = 0,
-    score_mod: Comptime[Any] = None,
+    score_mod: Comptime[ScoreMod | None] = None,
     return_lse: Comptime[bool] = False,
-) -> Any:
+) -> tuple[Tensor[rd.Float], ...]:
     """`(dq, dk, dv)` from the gradient of the result of `attention`, and that call's arguments and results.
 
     With `bias_grad`, the gradient of `bias` follows, and with `alibi_grad` then that of `alibi_slopes`. `return_lse`
@@ -100,19 +104,28 @@ def attention_backward(
     """
     rd.require(bias is not None or not bias_grad, "'bias_grad' needs a 'bias'")
     rd.require(alibi_slopes is not None or not alibi_grad, "'alibi_grad' needs 'alibi_slopes'")
-    q, k, v = heads_first(q, "q", layout), heads_first(k, "k", layout), heads_first(v, "v", layout)
-    shares = whole(q.shape[1]), whole(q.shape[2]), whole(k.shape[2])
-    tables = (mask, bias, alibi_slopes), (q_documents, k_documents), (q_positions, k_positions)
-    problem = describe(
-        (q, k, v), shares, scale, causal, align, window, softcap, *tables, (dropout, seed, offset), score_mod
-    )
-    tensors = heads_first(grad, "grad", layout), q, k, v, heads_first(out, "out", layout), lse
-    summed_as = problem.config.wide if problem.config.is_fused else q.dtype
-    sums, views = zip(*[laid_out(x.shape, summed_as, layout) for x in (q, k, v)], strict=True)
-    saved = backward(problem, tensors, views, adds=False)
-    gradients = sums if summed_as == q.dtype else tuple([x.astype(q.dtype) for x in sums])
-    if bias_grad:
+    options = Options(
+        layout=layout, scale=scale, causal=causal, align=align, window=window, softcap=softcap,
+        mask=mask, bias=bias, alibi_slopes=alibi_slopes,
+        q_documents=q_documents, k_documents=k_documents, q_positions=q_positions, k_positions=k_positions,
+        dropout=dropout, seed=seed, offset=offset, score_mod=score_mod,
+    )  # fmt: skip
+    q, k, v = qkv_heads_first(q, k, v, layout)
+    problem = describe_whole(q, k, v, options)
+    grad = heads_first(grad, "grad", layout)
+    out = heads_first(out, "out", layout)
+
+    # A kernel that finds all three gradients adds to them in several turns, so they are rounded only at the end.
+    dtype = problem.config.accumulator if problem.config.fuses_dq else q.dtype
+    (dq, dq_view), (dk, dk_view), (dv, dv_view) = [new_result(x.shape, dtype, layout) for x in (q, k, v)]
+    check_forward_results(problem, q, grad, out, lse)
+    saved = backward(problem, grad, q, k, v, out, lse, (dq_view, dk_view, dv_view), adds=False)
+    if dtype != q.dtype:
+        dq, dk, dv = [gradient.astype(q.dtype) for gradient in (dq, dk, dv)]
+
+    gradients: tuple[Tensor[rd.Float], ...] = dq, dk, dv
+    if bias_grad and bias is not None:
         gradients += (bias_gradient(problem, saved, bias),)
-    if alibi_grad:
+    if alibi_grad and alibi_slopes is not None:
         gradients += (alibi_gradient(problem, saved, alibi_slopes),)
     return gradients

@@ -1,0 +1,117 @@
+"""The queries and the keys of a call, and the ranges of them that make up a block."""
+
+from typing import TypeVar
+
+import rudac as rd
+from rudac import Comptime, Float, Integer, Mut, Tensor, Tile, i32, i64, u32
+
+#: One position, or a tile of them.
+Position = TypeVar("Position", bound=int | Tile[int])
+
+#: No sequence is longer, so that sums of a few indices cannot overflow.
+MAX_TOKENS = 1 << 60
+LOWEST = -(1 << 63)
+HIGHEST = (1 << 63) - 1
+
+
+@rd.struct
+class TokenRange:
+    """`count` consecutive tokens of one head, of which the last ones may lie past the end."""
+
+    batch: int
+    head: int
+    first: int
+    count: Comptime[int]
+
+    def indices(self) -> Tile[int]:
+        return self.first + rd.arange(self.count)
+
+    def heads(self) -> int:
+        return self.head
+
+    def labels(self, x: Tensor[Integer]) -> Tile[int]:
+        """Documents or positions, from x[batch, token]."""
+        return x[self.batch].load(self.first, self.count).astype(i64)
+
+    def read(self, x: Tensor[Float], width: Comptime[int]) -> Tile[Float]:
+        """From x[batch, head, token, feature]."""
+        return x[self.batch, self.head].load((self.first, 0), (self.count, width))
+
+    def write(self, x: Mut[Tensor[Float]], rows: Tile[Float]) -> None:
+        x[self.batch, self.head].store((self.first, 0), rows)
+
+
+@rd.struct
+class PackedQueries:
+    """Like a `TokenRange`, but through all `length` queries of `head`, then those of the next head, and so on.
+
+    Decoding has few queries, so it fills a block with those of all the heads that share their keys.
+    """
+
+    batch: int
+    head: int
+    length: int
+    first: int
+    count: Comptime[int]
+
+    def _rows(self) -> Tile[u32]:
+        return rd.cast(self.first, u32) + rd.arange(self.count, dtype=u32)
+
+    def indices(self) -> Tile[int]:
+        return (self._rows() % u32(self.length)).astype(i64)
+
+    def heads(self) -> Tile[int]:
+        return self.head + self._rows() // u32(self.length)
+
+    def labels(self, x: Tensor[Integer]) -> Tile[int]:
+        return x[self.batch].gather(self.indices()).astype(i64)
+
+    def read(self, x: Tensor[Float], width: Comptime[int]) -> Tile[Float]:
+        return x[self.batch].gather((self.heads(), self.indices()))
+
+
+Queries = TokenRange | PackedQueries
+
+
+@rd.struct
+class Shard:
+    """The part of an axis that a call holds: `count` items, from `start`, of `total`."""
+
+    start: int
+    count: int
+    total: int
+
+
+@rd.struct
+class Tokens:
+    """One side of the problem: all its queries, or all its keys.
+
+    A query and a key *meet* if their documents and their positions let the query see the key.
+    """
+
+    shard: Shard
+    #: [batch, token]. A negative document is padding.
+    documents: Tensor[i32] | None
+    #: A token's document lies, on the other side, from `spans[batch, 0, token]` to before `spans[batch, 1, token]`.
+    spans: Tensor[i32] | None
+    #: [batch, token]. Without them, token i is at `origin + i`.
+    positions: Tensor[Integer] | None
+    origin: int
+    #: A token meets the other side's tokens from `before` positions earlier to `after` positions later.
+    before: int | None
+    after: int | None
+
+    def has_window(self) -> bool:
+        """A causal mask counts as a window."""
+        return self.before is not None or self.after is not None
+
+    def positions_of(self, tokens: Queries) -> Tile[int]:
+        return self.origin + tokens.indices() if self.positions is None else tokens.labels(self.positions)
+
+    def earliest(self, position: Position) -> Position:
+        """The first position that a token meets. A subtraction alone could wrap."""
+        return rd.cast(LOWEST, i64) if self.before is None else rd.maximum(position, LOWEST + self.before) - self.before
+
+    def latest(self, position: Position) -> Position:
+        """The last position that a token meets."""
+        return rd.cast(HIGHEST, i64) if self.after is None else rd.minimum(position, HIGHEST - self.after) + self.after
