@@ -6,10 +6,10 @@ except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("rudac.torch needs torch: pip install 'rudac[torch]'", name="torch") from _error
 
 from rudac.torch import ops
-from rudac.torch._fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from rudac.torch._flash import flash_attn_func, flash_attn_varlen_func
-from rudac.torch._ring import ring_attention
-from rudac.torch._sdpa import scaled_dot_product_attention
+from rudac.torch._drop_ins.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from rudac.torch._drop_ins.flash import flash_attn_func, flash_attn_varlen_func
+from rudac.torch._drop_ins.sdpa import scaled_dot_product_attention
+from rudac.torch._ring.attention import ring_attention
 from rudac.torch._transformers import accelerate, register_transformers
 
 __all__ = [

@@ -1,24 +1,31 @@
 """Checks on arguments, and the forms in which the dispatcher can carry them."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rudac.errors import ArgumentError
+from rudac import ArgumentError
 
-_WORD = 1 << 64
+#: Keyword arguments on their way to a function. Each name has a type of its own.
+Arguments = dict[str, Any]
+Number = TypeVar("Number", bound=float | None)
+
+#: The number of 64-bit integers.
+_RANGE = 1 << 64
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: object, message: str) -> None:
     if not condition:
         raise ArgumentError(message)
 
 
-def require_tensors(axes: int | None = None, /, **tensors: Any) -> None:
+def require_tensors(axes: int | None = None, /, **tensors: Tensor) -> None:
+    """Each must be a dense tensor, with this number of axes if one is given."""
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise ArgumentError(f"'{name}' must be a torch tensor, not {type(x).__name__}")
@@ -31,13 +38,13 @@ def require_tensors(axes: int | None = None, /, **tensors: Any) -> None:
             raise ArgumentError(f"'{name}' must have {axes} axes, but it has {x.ndim}")
 
 
-def optional_tensors(**tensors: Any) -> None:
+def optional_tensors(**tensors: Tensor | None) -> None:
     for name, x in tensors.items():
         if x is not None:
             require_tensors(**{name: x})
 
 
-def refuse(**arguments: Any) -> None:
+def refuse(**arguments: object) -> None:
     """These are not supported, so each must have been left out."""
     for name, value in arguments.items():
         if value is not None and value is not False:
@@ -45,6 +52,7 @@ def refuse(**arguments: Any) -> None:
 
 
 def wide_type(x: Tensor) -> torch.dtype:
+    """The type in which the ops sum such a tensor's elements."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
@@ -57,7 +65,7 @@ def autocast(*tensors: Tensor) -> list[Tensor]:
     return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
 
 
-def integer(value: Any, name: str) -> int:
+def integer(value: SupportsIndex, name: str) -> int:
     if isinstance(value, int | torch.SymInt):
         return value
     try:
@@ -66,7 +74,7 @@ def integer(value: Any, name: str) -> int:
         raise ArgumentError(f"'{name}' must be an integer, not {value!r}") from None
 
 
-def number(value: Any, name: str) -> Any:
+def number(value: Number | Tensor, name: str) -> Number:
     """A tensor of one element stands for its number, unless that would lose a gradient."""
     if not isinstance(value, Tensor):
         return value
@@ -78,26 +86,27 @@ def number(value: Any, name: str) -> Any:
     return value.item()
 
 
-def sides(window: Any, name: str) -> list[int | None]:
+def window_sides(window: Sequence[int | None] | Tensor, name: str) -> tuple[int | None, int | None]:
     if isinstance(window, Tensor | np.ndarray):
         window = window.tolist()
     require(isinstance(window, tuple | list) and len(window) == 2, f"'{name}' must be a pair, (left, right)")
-    return [None if side is None else integer(side, name) for side in window]
+    left, right = [None if side is None else integer(side, name) for side in window]
+    return left, right
 
 
-def signed(word: Any, name: str) -> int:
+def signed(word: int, name: str) -> int:
     """The dispatcher's integers are signed, so the upper half of the 64-bit range wraps."""
     word = integer(word, name)
-    require(0 <= word < _WORD, f"'{name}' must be between 0 and 2**64 - 1")
-    return word - _WORD if word >= _WORD // 2 else word
+    require(0 <= word < _RANGE, f"'{name}' must be between 0 and 2**64 - 1")
+    return word - _RANGE if word >= _RANGE // 2 else word
 
 
 def unsigned(word: int) -> int:
-    return word % _WORD
+    return word % _RANGE
 
 
 def dropout_seed(dropout: float, seed: int | None, device: torch.device) -> Tensor | None:
     """It is a tensor, so that a compiled graph draws a new one in each call, and its backward pass finds the same."""
     if seed is not None:
         return torch.tensor(signed(seed, "seed"), dtype=torch.int64, device=device)
-    return torch.randint(_WORD // 2 - 1, (), dtype=torch.int64, device=device) if dropout else None
+    return torch.randint(_RANGE // 2 - 1, (), dtype=torch.int64, device=device) if dropout else None

@@ -3,13 +3,23 @@
 Each runs where its tensors are, and is a custom op of the same name in `torch.ops.rudac`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rudac.torch import _arguments, _library, _score_mods
-from rudac.torch._arguments import number
+from rudac import ArgumentError
+from rudac.torch._arguments import (
+    autocast,
+    dropout_seed,
+    number,
+    optional_tensors,
+    require_tensors,
+    signed,
+    window_sides,
+)
+from rudac.torch._custom_ops import invoke, score_mods
 
 __all__ = [
     "attention",
@@ -46,38 +56,70 @@ def attention(
     dropout: float = 0.0,
     seed: int | None = None,
     offset: int = 0,
-    score_mod: Any = None,
+    score_mod: Callable[..., float] | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`rudac.ops.attention`. Gradients flow from `out` and `lse` to `q`, `k`, `v`, `bias` and `alibi_slopes`.
 
     Without a `seed`, dropout draws one from torch's generator for the device. It follows `torch.autocast`.
     """
-    _arguments.require_tensors(4, q=q, k=k, v=v)
-    _arguments.optional_tensors(mask=mask, bias=bias, q_documents=q_documents, k_documents=k_documents)
-    _arguments.optional_tensors(q_positions=q_positions, k_positions=k_positions, alibi_slopes=alibi_slopes)
+    require_tensors(4, q=q, k=k, v=v)
+    tensors = {
+        "mask": mask,
+        "bias": bias,
+        "q_documents": q_documents,
+        "k_documents": k_documents,
+        "q_positions": q_positions,
+        "k_positions": k_positions,
+        "alibi_slopes": alibi_slopes,
+    }
+    optional_tensors(**tensors)
     scale, softcap, dropout = number(scale, "scale"), number(softcap, "softcap"), number(dropout, "dropout")
-    key, digest = _score_mods.key_of(score_mod), None
-    if key is not None and torch.is_grad_enabled():
-        if any(x is not None and x.requires_grad for x in (q, k, v, bias, alibi_slopes)):
-            digest = _library.invoke("_score_mod_digest", q.detach(), key)
-    out, lse = _library.invoke(
+    key = score_mods.key_of(score_mod)
+    digest = None
+    if key is not None and _needs_gradient(q, k, v, bias, alibi_slopes):
+        digest = invoke("_score_mod_digest", q=q.detach(), score_mod=key)
+    q, k, v = autocast(q, k, v)
+    left, right = (None, None) if window is None else window_sides(window, "window")
+    out, lse = invoke(
         "attention",
-        *_arguments.autocast(q, k, v),
-        *(mask, bias, q_documents, k_documents, q_positions, k_positions),
-        *(layout, scale, bool(causal), align),
-        *_arguments.sides((None, None) if window is None else window, "window"),
-        *(softcap, dropout, _arguments.dropout_seed(dropout, seed, q.device), _arguments.signed(offset, "offset")),
-        *(key, alibi_slopes, digest),
+        q=q,
+        k=k,
+        v=v,
+        **tensors,
+        layout=layout,
+        scale=scale,
+        causal=bool(causal),
+        align=align,
+        window_left=left,
+        window_right=right,
+        softcap=softcap,
+        dropout=dropout,
+        seed=dropout_seed(dropout, seed, q.device),
+        offset=signed(offset, "offset"),
+        score_mod=key,
+        score_mod_digest=digest,
     )
     return (out, lse) if return_lse else out
 
 
-def _delta_tensors(q: Any, k: Any, v: Any, g: Any, beta: Any, **optional: Any) -> tuple[Any, ...]:
-    _arguments.require_tensors(4, q=q, k=k, v=v)
-    _arguments.require_tensors(g=g, beta=beta)
-    _arguments.optional_tensors(**optional)
-    return q, k, v, g, beta, *optional.values()
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _refuse_gradients(name: str, *tensors: Tensor | None) -> None:
+    if _needs_gradient(*tensors):
+        raise ArgumentError(f"'{name}_update' has no gradient: call it under torch.no_grad(), or use '{name}'")
+
+
+def _delta_tensors(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **optional: Tensor | None
+) -> dict[str, Tensor | None]:
+    """Check the tensors of a delta rule, and name them."""
+    require_tensors(4, q=q, k=k, v=v)
+    require_tensors(g=g, beta=beta)
+    optional_tensors(**optional)
+    return {"q": q, "k": k, "v": v, "g": g, "beta": beta, **optional}
 
 
 def gated_delta_rule(
@@ -99,9 +141,9 @@ def gated_delta_rule(
 
     With `gk`, `gv` or a `beta` for each feature, the backward pass raises.
     """
-    _arguments.optional_tensors(gk=gk, gv=gv)
-    tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return _library.invoke("gated_delta_rule", *tensors, layout, number(scale, "scale"), bool(normalize_qk), gk, gv)
+    tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens, gk=gk, gv=gv)
+    scale = number(scale, "scale")
+    return invoke("gated_delta_rule", **tensors, layout=layout, scale=scale, normalize_qk=bool(normalize_qk))
 
 
 def chunk_gated_delta_rule(
@@ -120,14 +162,14 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """The results of `gated_delta_rule`, from matrix products over chunks of tokens."""
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return _library.invoke(
-        "chunk_gated_delta_rule", *tensors, layout, number(scale, "scale"), bool(normalize_qk), chunk_size
+    return invoke(
+        "chunk_gated_delta_rule",
+        **tensors,
+        layout=layout,
+        scale=number(scale, "scale"),
+        normalize_qk=bool(normalize_qk),
+        chunk_size=chunk_size,
     )
-
-
-def _refuse_gradients(name: str, *tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        _arguments.require(False, f"'{name}_update' has no gradient: call it under torch.no_grad(), or use '{name}'")
 
 
 def gated_delta_rule_update(
@@ -144,10 +186,11 @@ def gated_delta_rule_update(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """`gated_delta_rule` for decoding: it advances `state` in place, and has no gradient."""
-    _arguments.require_tensors(state=state)
+    require_tensors(state=state)
     tensors = _delta_tensors(q, k, v, g, beta, state=state, cu_seqlens=cu_seqlens)
-    _refuse_gradients("gated_delta_rule", *tensors)
-    return _library.invoke("gated_delta_rule_update", *tensors, layout, number(scale, "scale"), bool(normalize_qk))
+    _refuse_gradients("gated_delta_rule", *tensors.values())
+    scale = number(scale, "scale")
+    return invoke("gated_delta_rule_update", **tensors, layout=layout, scale=scale, normalize_qk=bool(normalize_qk))
 
 
 def causal_conv1d(
@@ -160,9 +203,10 @@ def causal_conv1d(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`(out, final_state)` of a causal depthwise convolution of `x`, which is [batch, token, channel]."""
-    _arguments.require_tensors(x=x, weight=weight)
-    _arguments.optional_tensors(bias=bias, initial_state=initial_state, cu_seqlens=cu_seqlens)
-    return _library.invoke("causal_conv1d", x, weight, bias, initial_state, cu_seqlens, activation)
+    require_tensors(x=x, weight=weight)
+    optional = {"bias": bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
+    optional_tensors(**optional)
+    return invoke("causal_conv1d", x=x, weight=weight, **optional, activation=activation)
 
 
 def causal_conv1d_update(
@@ -175,31 +219,33 @@ def causal_conv1d_update(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """`causal_conv1d` for decoding: it advances `state` in place, and has no gradient."""
-    _arguments.require_tensors(x=x, state=state, weight=weight)
-    _arguments.optional_tensors(bias=bias, cu_seqlens=cu_seqlens)
+    require_tensors(x=x, state=state, weight=weight)
+    optional_tensors(bias=bias, cu_seqlens=cu_seqlens)
     _refuse_gradients("causal_conv1d", x, state, weight, bias)
-    return _library.invoke("causal_conv1d_update", x, state, weight, bias, cu_seqlens, activation)
+    return invoke(
+        "causal_conv1d_update", x=x, state=state, weight=weight, bias=bias, cu_seqlens=cu_seqlens, activation=activation
+    )
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight * silu(gate), with the mean along the last axis."""
-    _arguments.require_tensors(x=x, gate=gate, weight=weight)
-    return _library.invoke("gated_rms_norm", x, gate, weight, number(eps, "eps"))
+    require_tensors(x=x, gate=gate, weight=weight)
+    return invoke("gated_rms_norm", x=x, gate=gate, weight=weight, eps=number(eps, "eps"))
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor, *, round_bf16: bool = False) -> Tensor:
     """x * sigmoid(gate). The gradient passes straight through the rounding of `round_bf16`."""
-    _arguments.require_tensors(x=x, gate=gate)
-    return _library.invoke("sigmoid_gate", x, gate, bool(round_bf16))
+    require_tensors(x=x, gate=gate)
+    return invoke("sigmoid_gate", x=x, gate=gate, round_bf16=bool(round_bf16))
 
 
 def softplus_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x * softplus(gate), with one gate for each head: `x` is [..., head, feature] and `gate` is [..., head]."""
-    _arguments.require_tensors(x=x, gate=gate)
-    return _library.invoke("softplus_gate", x, gate)
+    require_tensors(x=x, gate=gate)
+    return invoke("softplus_gate", x=x, gate=gate)
 
 
 def split_q_gate(packed: Tensor, q_dim: int, group_dim: int | None = None) -> tuple[Tensor, Tensor]:
     """`(q, gate)` from rows that hold, for each group, `group_dim` queries and then that group's gates."""
-    _arguments.require_tensors(packed=packed)
-    return _library.invoke("split_q_gate", packed, q_dim, group_dim)
+    require_tensors(packed=packed)
+    return invoke("split_q_gate", packed=packed, q_dim=q_dim, group_dim=group_dim)

@@ -1,20 +1,23 @@
 """The two main functions of flash-attention 2."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rudac.torch import ops
-from rudac.torch._arguments import integer, number, require, require_tensors, sides
+from rudac.torch._arguments import Arguments, number, require, require_tensors, window_sides
+from rudac.torch._custom_ops import packed_labels
 
 
-def _options(dropout_p: float, scale: float | None, causal: bool, window_size: Any, softcap: float) -> dict[str, Any]:
+def _options(
+    dropout_p: float, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float | None
+) -> Arguments:
     """A negative side of the window leaves it open, and a cap that is not positive is no cap."""
-    dropout_p, scale = number(dropout_p, "dropout_p"), number(scale, "softmax_scale")
+    dropout_p = number(dropout_p, "dropout_p")
+    scale = number(scale, "softmax_scale")
     softcap = number(softcap, "softcap")
-    window = tuple([None if side is None or side < 0 else side for side in sides(window_size, "window_size")])
+    window = tuple([None if side is None or side < 0 else side for side in window_sides(window_size, "window_size")])
     cap = None if softcap is None or softcap <= 0 else softcap
     return {"dropout": dropout_p, "scale": scale, "causal": causal, "window": window, "softcap": cap}
 
@@ -41,7 +44,8 @@ def _unpaged(k: Tensor, v: Tensor, block_table: Tensor, cu_seqlens: Tensor) -> t
     require(k.ndim == v.ndim == 4 and k.shape[:2] == v.shape[:2], "with 'block_table', 'k' and 'v' must hold pages")
     fits = block_table.dtype in (torch.int32, torch.int64) and len(block_table) == len(cu_seqlens) - 1
     require(fits, "'block_table' must hold integers, in a row for each sequence")
-    (pages, page_size), tokens = k.shape[:2], int(cu_seqlens[-1])
+    pages, page_size = k.shape[:2]
+    tokens = int(cu_seqlens[-1])
     room = block_table.shape[1] * page_size
     require(0 <= tokens <= len(block_table) * room, "'block_table' has too few pages for 'cu_seqlens_k'")
     sequences, _ = packed_labels(cu_seqlens, tokens, None, "cu_seqlens_k", k.device)
@@ -50,14 +54,6 @@ def _unpaged(k: Tensor, v: Tensor, block_table: Tensor, cu_seqlens: Tensor) -> t
     page = block_table.to(k.device)[sequences, places // page_size]
     require(((page >= 0) & (page < pages)).all(), f"'block_table' names a page that is not among the {pages} of 'k'")
     return k[page, places % page_size], v[page, places % page_size]
-
-
-def packed_labels(
-    cu_seqlens: Any, tokens: int, longest: Any, name: str, device: torch.device, covers: bool = True
-) -> Any:
-    require_tensors(**{name: cu_seqlens})
-    longest = None if longest is None else integer(longest, "max_seqlen")
-    return torch.ops.rudac._packed_labels(cu_seqlens.to(device), tokens, longest, name, covers)
 
 
 def flash_attn_func(
@@ -72,7 +68,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """`flash_attn.flash_attn_func`, on tensors of [batch, token, head, feature].
 
     `causal` and `window_size` pair the last query with the last key. The backward pass is deterministic whatever
@@ -104,7 +100,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """`flash_attn.flash_attn_varlen_func`, on sequences that lie end to end in tensors of [token, head, feature].
 
     The options are those of `flash_attn_func`, within each sequence. With `block_table`, `k` and `v` are caches of
@@ -116,7 +112,9 @@ def flash_attn_varlen_func(
         k, v = _unpaged(k, v, block_table, cu_seqlens_k)
     require_tensors(3, q=q, k=k, v=v)
     q_documents, q_positions = packed_labels(cu_seqlens_q, q.shape[0], max_seqlen_q, "cu_seqlens_q", q.device)
-    k_documents, k_positions = packed_labels(cu_seqlens_k, k.shape[0], max_seqlen_k, "cu_seqlens_k", q.device, False)
+    k_documents, k_positions = packed_labels(
+        cu_seqlens_k, k.shape[0], max_seqlen_k, "cu_seqlens_k", q.device, covers=False
+    )
     require(cu_seqlens_q.shape == cu_seqlens_k.shape, "'cu_seqlens_q' and 'cu_seqlens_k' must have the same length")
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap)
     if alibi_slopes is not None:

@@ -8,32 +8,40 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
+from typing import NamedTuple
 
 import torch
 
+from rudac.torch._bytecode import names_used
+
 _SETTING = "_attn_implementation"
-_NAMES = "eager", "sdpa"
+_IMPLEMENTATIONS = "eager", "sdpa"
+#: Base classes from these modules are the same in every model, and are not read.
 _FRAMEWORK = "torch.", "transformers.modeling_utils", "transformers.generation.", "transformers.integrations."
+
+
+class SpecialCase(NamedTuple):
+    """A function that tests for one implementation by name."""
+
+    implementation: str
+    #: Its qualified name.
+    function: str
 
 
 @dataclass
 class Reading:
+    """What one module's code does."""
+
     #: Under "eager" and "sdpa", what the module may call for its attention. Empty if it looks no function up.
     functions: dict[str, set[object]] = field(default_factory=dict)
     #: Whether `forward` leads to such a call.
     attends: bool = False
-    #: Pairs of an implementation, and a function that treats it specially.
-    special_cases: set[tuple[str, str]] = field(default_factory=set)
-
-
-def _names(code: CodeType) -> set[str]:
-    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*nested)
+    special_cases: set[SpecialCase] = field(default_factory=set)
 
 
 def _globals(function: FunctionType) -> list[object]:
-    return [function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__]
+    return [function.__globals__[name] for name in names_used(function.__code__) if name in function.__globals__]
 
 
 def _own_classes(module: torch.nn.Module) -> list[type]:
@@ -50,11 +58,14 @@ def _callees(function: FunctionType, module: torch.nn.Module) -> Iterator[object
         except ValueError:  # The variable has no value yet.
             continue
     classes = _own_classes(module)
-    for name in _names(function.__code__):
+    for name in names_used(function.__code__):
         yield vars(module).get(name)
         methods = [vars(kind)[name] for kind in classes if name in vars(kind)]
         # A method that names itself calls the one that it overrides.
-        yield from methods if name == function.__name__ else methods[:1]
+        if name == function.__name__:
+            yield from methods
+        elif methods:
+            yield methods[0]
 
 
 def _reached(roots: list[object], module: torch.nn.Module) -> set[FunctionType]:
@@ -79,14 +90,18 @@ def _special_cases(function: FunctionType) -> set[str]:
     for load, use in pairwise(dis.get_instructions(function)):
         if load.opname == "LOAD_CONST" and not use.opname.startswith("BINARY"):
             values.append(load.argval)
-    tables = [value if isinstance(value, tuple | list | set | frozenset | dict) else [value] for value in values]
-    return {item for table in tables for item in table if isinstance(item, str) and item in _NAMES}
+    items: list[object] = []
+    for value in values:
+        items += value if isinstance(value, tuple | list | set | frozenset | dict) else [value]
+    return {item for item in items if isinstance(item, str) and item in _IMPLEMENTATIONS}
 
 
 def _attention_functions(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """Each implementation, with what the function would find for it in transformers' registry. None if unknown."""
     from transformers import AttentionInterface
 
-    names, values = _names(function.__code__), _globals(function)
+    names = names_used(function.__code__)
+    values = _globals(function)
     # `getattr` finds nothing in a registry, so a model that uses it always runs its own function.
     if "config" not in names or ("getattr" in names and "get_interface" not in names):
         return
@@ -103,10 +118,11 @@ def read(module: torch.nn.Module) -> Reading:
     # Class methods, and overrides of the base class's methods, set a model up and have already run.
     members = [member for kind in _own_classes(module) for member in vars(kind).items()]
     methods = [value for name, value in members if name == "forward" or not hasattr(PreTrainedModel, name)]
-    forward, reading = _reached([module.forward], module), Reading()
+    forward = _reached([module.forward], module)
+    reading = Reading()
     for function in forward | _reached(methods, module):
-        if _SETTING in _names(function.__code__):
-            reading.special_cases |= {(name, function.__qualname__) for name in _special_cases(function)}
+        if _SETTING in names_used(function.__code__):
+            reading.special_cases |= {SpecialCase(name, function.__qualname__) for name in _special_cases(function)}
             for name, attention in _attention_functions(function):
                 reading.functions.setdefault(name, set()).add(attention)
                 reading.attends |= function in forward

@@ -1,13 +1,13 @@
 """The gated delta rule of flash-linear-attention."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from rudac.errors import ArgumentError
+from rudac import ArgumentError
 from rudac.torch import ops
-from rudac.torch._arguments import optional_tensors, refuse, require, require_tensors, wide_type
+from rudac.torch._arguments import Arguments, optional_tensors, refuse, require, require_tensors, wide_type
 
 #: The originals ignore every keyword that they do not know, which hides a misspelt one. These are the ones that callers
 #: rely on that for: what transformers passes down to each layer, and the chunked rule's hints.
@@ -18,9 +18,8 @@ _IGNORED = frozenset(
 )
 
 
-def _decay(g: Any, in_kernel: bool, a_log: Any, dt_bias: Any) -> Any:
-    if not in_kernel:
-        return g
+def _gate_in_kernel(g: Tensor, a_log: Tensor, dt_bias: Tensor | None) -> Tensor:
+    """The log of the decay, as `use_gate_in_kernel` defines it: -exp(A_log) * softplus(g + dt_bias)."""
     require_tensors(3, g=g)
     require_tensors(A_log=a_log)
     optional_tensors(dt_bias=dt_bias)
@@ -31,7 +30,8 @@ def _decay(g: Any, in_kernel: bool, a_log: Any, dt_bias: Any) -> Any:
     return -a_log.flatten().to(g.dtype).exp() * steps
 
 
-def _rate(beta: Any, in_kernel: bool, allow_neg_eigval: bool) -> Any:
+def _rate(beta: Tensor, in_kernel: bool, allow_neg_eigval: bool) -> Tensor:
+    """`beta`, through the sigmoid that `use_beta_sigmoid_in_kernel` asks for."""
     if not in_kernel:
         require(not allow_neg_eigval, "'allow_neg_eigval' needs use_beta_sigmoid_in_kernel=True")
         return beta
@@ -48,25 +48,42 @@ def _of_one_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _run(
-    op: Any, tensors: Any, state: Any, keeps_state: bool, v_first: bool, kwargs: dict[str, Any], **options: Any
-) -> tuple[Tensor, Tensor | None]:
-    """`kwargs` holds what is left of the caller's."""
-    refuse(head_first=kwargs.pop("head_first", None))
-    if "transpose_state_layout" in kwargs:
-        require(not v_first, "give 'state_v_first' or its old name 'transpose_state_layout', not both")
-        v_first = kwargs.pop("transpose_state_layout")
-    for name, value in kwargs.items():
+def _check_keywords(keywords: Arguments, state_v_first: bool) -> bool:
+    """Refuse the caller's remaining keywords, unless they are harmless. Returns `state_v_first`, by either name."""
+    refuse(head_first=keywords.pop("head_first", None))
+    if "transpose_state_layout" in keywords:
+        require(not state_v_first, "give 'state_v_first' or its old name 'transpose_state_layout', not both")
+        state_v_first = keywords.pop("transpose_state_layout")
+    for name, value in keywords.items():
         if name not in _IGNORED and value is not None:
             raise ArgumentError(f"rudac does not support '{name}'")
-    optional_tensors(chunk_indices=kwargs.get("chunk_indices"))
-    tensors = *_of_one_type(*tensors[:3]), *tensors[3:]
-    if state is not None:
-        require_tensors(4, initial_state=state)
-        state = state.to(wide_type(tensors[2])) if state.is_floating_point() else state
-        state = state.mT if v_first else state
-    out, final = op(*tensors, initial_state=state, **options)
-    return out, (final.mT.contiguous() if v_first else final) if keeps_state else None
+    optional_tensors(chunk_indices=keywords.get("chunk_indices"))
+    return state_v_first
+
+
+def _run(
+    op: Callable[..., tuple[Tensor, Tensor]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    state_v_first: bool,
+    **options: object,
+) -> tuple[Tensor, Tensor | None]:
+    """Call an op with the types that it needs, and with the state in its layout, which has the keys first."""
+    q, k, v = _of_one_type(q, k, v)
+    if initial_state is not None:
+        require_tensors(4, initial_state=initial_state)
+        if initial_state.is_floating_point():
+            initial_state = initial_state.to(wide_type(v))
+        if state_v_first:
+            initial_state = initial_state.mT
+    out, final_state = op(q, k, v, initial_state=initial_state, **options)
+    if not output_final_state:
+        return out, None
+    return out, final_state.mT.contiguous() if state_v_first else final_state
 
 
 def chunk_gated_delta_rule(
@@ -85,8 +102,8 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
-    cp_context: Any = None,
-    **kwargs: Any,
+    cp_context: object = None,
+    **kwargs: object,
 ) -> tuple[Tensor, Tensor | None]:
     """`fla.ops.gated_delta_rule.chunk_gated_delta_rule`: `(out, final_state)`, on [batch, token, head, feature].
 
@@ -99,14 +116,25 @@ def chunk_gated_delta_rule(
         require_tensors(cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
         agree = torch.compiler.is_compiling() or cu_seqlens_cpu.tolist() == cu_seqlens.tolist()
         require(agree, "'cu_seqlens_cpu' must be a copy of 'cu_seqlens'")
-    g = _decay(g, kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None))
-    tensors = q, k, v, g, _rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
-    options["chunk_size"] = kwargs.pop("chunk_size", None)
-    out, final = _run(
-        ops.chunk_gated_delta_rule, tensors, initial_state, output_final_state, state_v_first, kwargs, **options
+    a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    if kwargs.pop("use_gate_in_kernel", False):
+        g = _gate_in_kernel(g, a_log, dt_bias)
+    out, final_state = _run(
+        ops.chunk_gated_delta_rule,
+        q,
+        k,
+        v,
+        g=g,
+        beta=_rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        scale=scale,
+        normalize_qk=use_qk_l2norm_in_kernel,
+        cu_seqlens=cu_seqlens,
+        chunk_size=kwargs.get("chunk_size"),
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        state_v_first=_check_keywords(kwargs, state_v_first),
     )
-    return out.to(q.dtype), final
+    return out.to(q.dtype), final_state
 
 
 def fused_recurrent_gated_delta_rule(
@@ -128,7 +156,7 @@ def fused_recurrent_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> tuple[Tensor, Tensor | None]:
     """`fla.ops.gated_delta_rule.fused_recurrent_gated_delta_rule`, which here has a gradient too.
 
@@ -136,11 +164,26 @@ def fused_recurrent_gated_delta_rule(
     is no gradient.
     """
     require_tensors(4, v=v)
-    g = _decay(g, use_gate_in_kernel, A_log, dt_bias)
-    g = v.new_zeros(v.shape[:3], dtype=wide_type(v)) if g is None else g
-    beta = _rate(v.new_ones(v.shape[:3]) if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens, "gk": gk, "gv": gv}
-    out, final = _run(
-        ops.gated_delta_rule, (q, k, v, g, beta), initial_state, output_final_state, state_v_first, kwargs, **options
+    if use_gate_in_kernel:
+        g = _gate_in_kernel(g, A_log, dt_bias)
+    if g is None:
+        g = v.new_zeros(v.shape[:3], dtype=wide_type(v))
+    if beta is None:
+        beta = v.new_ones(v.shape[:3])
+    out, final_state = _run(
+        ops.gated_delta_rule,
+        q,
+        k,
+        v,
+        g=g,
+        beta=_rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        gk=gk,
+        gv=gv,
+        scale=scale,
+        normalize_qk=use_qk_l2norm_in_kernel,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        state_v_first=_check_keywords(kwargs, state_v_first),
     )
-    return out.to(v.dtype), final
+    return out.to(v.dtype), final_state

@@ -2,36 +2,36 @@
 
 import math
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rudac.torch import ops
-from rudac.torch._arguments import autocast, number, require, require_tensors
+from rudac.torch._arguments import Arguments, autocast, number, require, require_tensors
 
 
 def _with_axes(x: Tensor, count: int) -> Tensor:
+    """With leading axes of size 1 added, up to `count` in all."""
     return x if x.ndim == count else x[(None,) * (count - x.ndim)]
 
 
 def _broadcast(*sizes: int) -> int:
-    whole = next((size for size in sizes if size != 1), 1)
-    fits = all(size == 1 or size == whole for size in sizes)
+    common = next((size for size in sizes if size != 1), 1)
+    fits = all(size == 1 or size == common for size in sizes)
     require(fits, "the leading axes of 'query', 'key' and 'value' must broadcast, or for heads set enable_gqa=True")
-    return whole
+    return common
 
 
 def _share_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> list[Tensor]:
     """Give `k` and `v` one number of heads, which divides that of `q`."""
-    heads, counts = q.shape[-3], (k.shape[-3], v.shape[-3])
+    heads, key_heads, value_heads = q.shape[-3], k.shape[-3], v.shape[-3]
     if grouped:
-        fits = all(count == heads or (count > 0 and heads % count == 0) for count in counts)
+        fits = all(count == heads or (count > 0 and heads % count == 0) for count in (key_heads, value_heads))
         require(fits, "the heads of 'key' and of 'value' must divide the heads of 'query'")
     else:
-        heads = _broadcast(heads, *counts)
-    shared = counts[0] if counts[0] == counts[1] else math.lcm(*counts)
+        heads = _broadcast(heads, key_heads, value_heads)
+    shared = key_heads if key_heads == value_heads else math.lcm(key_heads, value_heads)
 
     def repeated(x: Tensor, count: int) -> Tensor:
         if x.shape[-3] == count:
@@ -42,25 +42,28 @@ def _share_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> list[Tensor]
 
 
 def _one_batch_axis(x: Tensor, batch: list[int]) -> Tensor:
-    """It is a view unless there are several leading axes that no one stride walks."""
-    x = x if list(x.shape[:-3]) == batch else x.expand(*batch, -1, -1, -1)
+    """Broadcast the leading axes to `batch`, and merge them. That copies `x` only if no single stride walks them."""
+    if list(x.shape[:-3]) != batch:
+        x = x.expand(*batch, -1, -1, -1)
     return x.flatten(0, -4)
 
 
 def broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list[Tensor], list[int]]:
     """The three as [batch, head, token, feature], and the leading axes that the batch stands for."""
     if q.ndim == k.ndim == v.ndim == 4:
-        (batch_size, heads, _, _), (key_batch, key_heads, _, _) = q.shape, k.shape
+        batch_size, heads, _, _ = q.shape
+        key_batch, key_heads, _, _ = k.shape
         if batch_size == key_batch == v.shape[0] and key_heads == v.shape[1] and (grouped or heads == key_heads):
             return [q, k, v], [batch_size]
     axes = max(q.ndim, k.ndim, v.ndim, 4)
-    qkv = _share_heads(*[_with_axes(x, axes) for x in (q, k, v)], grouped)  # type: ignore[call-arg]
+    qkv = _share_heads(_with_axes(q, axes), _with_axes(k, axes), _with_axes(v, axes), grouped)
     batch = [_broadcast(*[x.shape[axis] for x in qkv]) for axis in range(axes - 3)]
     return [_one_batch_axis(x, batch) for x in qkv], batch
 
 
-def _mask_options(mask: Any, q: Tensor, k: Tensor, batch: list[int], axes: int) -> dict[str, Any]:
-    # These are tensors in name only, and hold no elements.
+def _mask_options(mask: Tensor, q: Tensor, k: Tensor, batch: list[int], axes: int) -> Arguments:
+    """The options of `ops.attention` that stand for `attn_mask`. The caller's tensors had up to `axes` axes."""
+    # A `CausalBias` is a tensor in name only, and holds no elements.
     biases = sys.modules.get("torch.nn.attention.bias")
     if biases is not None and isinstance(mask, biases.CausalBias):
         fits = (mask.seq_len_q, mask.seq_len_kv) == (q.shape[2], k.shape[2])
@@ -70,14 +73,14 @@ def _mask_options(mask: Any, q: Tensor, k: Tensor, batch: list[int], axes: int) 
     require_tensors(attn_mask=mask)
     require(mask.dtype == torch.bool or mask.is_floating_point(), "'attn_mask' must hold booleans or floats")
     shape = (*batch, q.shape[1], q.shape[2], k.shape[2])
-    fits = all(size == 1 or size == whole for size, whole in zip(mask.shape[::-1], shape[::-1], strict=False))
+    fits = all(size == 1 or size == wanted for size, wanted in zip(mask.shape[::-1], shape[::-1], strict=False))
     require(fits and mask.ndim <= axes, "'attn_mask' must broadcast to the shape of the attention weights")
     mask = _with_axes(mask, len(shape))
     mask = mask.flatten(0, -4) if all(size == 1 for size in mask.shape[:-3]) else _one_batch_axis(mask, batch)
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
 
 
-def _nested(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def _nested(query: Tensor, key: Tensor, value: Tensor, options: Arguments) -> Tensor:
     """Each entry of the batch is [head, token, feature], with its own number of tokens."""
     require(query.ndim == key.ndim == value.ndim == 4, "nested 'query', 'key' and 'value' must have 4 axes")
     require(query.size(0) == key.size(0) == value.size(0), "nested 'query', 'key' and 'value' need one batch size")
@@ -111,17 +114,21 @@ def scaled_dot_product_attention(
     dropout_p = number(dropout_p, "dropout_p")
     if all(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
         require(attn_mask is None, "'attn_mask' cannot go with nested tensors")
-        return _nested(query, key, value, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+        for_each = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        return _nested(query, key, value, for_each)
     require_tensors(query=query, key=key, value=value)
     least = 3 if enable_gqa else 2
     require(min(query.ndim, key.ndim, value.ndim) >= least, f"'query', 'key' and 'value' need {least} axes or more")
     axes = max(query.ndim, key.ndim, value.ndim)
-    (q, k, v), batch = broadcast(*autocast(query, key, value), enable_gqa)  # type: ignore[call-arg]
+    q, k, v = autocast(query, key, value)
+    (q, k, v), batch = broadcast(q, k, v, enable_gqa)
+    # torch takes tensors without features, and the op does not.
     if q.shape[3] == k.shape[3] == 0:
         q, k = pad(q, (0, 1)), pad(k, (0, 1))
-    if has_no_values := v.shape[3] == 0:
+    has_no_values = v.shape[3] == 0
+    if has_no_values:
         v = pad(v, (0, 1))
-    options: dict[str, Any] = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout": dropout_p}
+    options: Arguments = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout": dropout_p}
     if attn_mask is not None:
         masking = _mask_options(attn_mask, q, k, batch, axes)
         require(not (is_causal and "causal" in masking), "a causal bias and 'is_causal' cannot go together")
@@ -131,5 +138,10 @@ def scaled_dot_product_attention(
         out = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
     else:
         out = ops.attention(q, k, v, layout="bhsd", **options)
-    out = out[..., :0] if has_no_values else out
-    return out if axes == 4 else out.view((*batch, *out.shape[1:])[-axes:])
+    if has_no_values:
+        out = out[..., :0]
+    if axes == 4:
+        return out
+    # Give the batch its axes back, and drop those that the caller's tensors did not have.
+    shape = (*batch, *out.shape[1:])
+    return out.view(shape[-axes:])

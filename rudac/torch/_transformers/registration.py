@@ -1,31 +1,36 @@
-"""`attn_implementation="rudac"`, and switching a model that is already loaded. transformers is imported on demand."""
+"""`attn_implementation="rudac"`, and switching a model that is already loaded."""
 
+import copyreg
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from rudac.errors import ArgumentError
-from rudac.torch import _qwen, _switching
+from rudac import ArgumentError
 from rudac.torch._arguments import require
-from rudac.torch._model_attention import NAME, Convention, Implementation, attention_forward, attention_mask
+from rudac.torch._transformers import qwen, switching
+from rudac.torch._transformers.attention import attention_forward
+from rudac.torch._transformers.convention import NAME, Convention, Implementation
+from rudac.torch._transformers.masks import attention_mask
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def _switch_by_name(model: "PreTrainedModel", kept: frozenset[int]) -> None:
-    planned = _switching.plan(model, kept, by_name=True)
-    if not planned.attention and all(config._attn_implementation != NAME for config in _switching.all_configs(model)):
+    """Switch a model that asked for "rudac", but for the configs whose `id` is in `kept`."""
+    planned = switching.plan(model, kept, by_name=True)
+    if not planned.attention and all(config._attn_implementation != NAME for config in switching.all_configs(model)):
         raise ArgumentError(
             f"rudac cannot replace the attention of this '{model.config.model_type}' model",
             "load it with another attn_implementation",
         )
-    _switching.apply(model, planned, copy_configs=False)
+    switching.apply(model, planned, copy_configs=False)
 
 
 def _switch_if_pending(model: "PreTrainedModel", *_: object) -> None:
+    """Switch a model that asked for "rudac" while it was being built. It also serves as a forward hook."""
     if "_rudac_pending" in vars(model):
         kept, hook = model._rudac_pending
         _switch_by_name(model, kept)
@@ -37,10 +42,12 @@ def _deferring(init: Callable[..., None]) -> Callable[..., None]:
     """A model that asks for rudac is built with its default attention, as only then can its modules be examined."""
 
     @wraps(init)
-    def wrapper(model: "PreTrainedModel", config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> None:
-        asks = getattr(config, "_attn_implementation", None) == NAME
+    def wrapper(model: "PreTrainedModel", config: "PreTrainedConfig", *args: object, **kwargs: object) -> None:
+        if getattr(config, "_attn_implementation", None) != NAME:
+            init(model, config, *args, **kwargs)
+            return
         kept = set()
-        for inner in _switching.with_sub_configs(config) if asks else ():
+        for inner in switching.with_sub_configs(config):
             name = inner._attn_implementation
             if name == NAME:
                 was_eager = isinstance(name, Implementation) and name.convention.eager is not None
@@ -48,9 +55,8 @@ def _deferring(init: Callable[..., None]) -> Callable[..., None]:
             else:
                 kept.add(id(inner))
         init(model, config, *args, **kwargs)
-        if asks:
-            # The hook is for a model that never calls `post_init`.
-            model._rudac_pending = frozenset(kept), model.register_forward_pre_hook(_switch_if_pending)
+        # The hook is for a model that never calls `post_init`.
+        model._rudac_pending = frozenset(kept), model.register_forward_pre_hook(_switch_if_pending)
 
     return wrapper
 
@@ -64,10 +70,12 @@ def _switching_once_built(post_init: Callable[..., None]) -> Callable[..., None]
     return wrapper
 
 
-def _checking(set_implementation: Callable[..., None]) -> Callable[..., None]:
+def _switching_when_set(set_implementation: Callable[..., None]) -> Callable[..., None]:
+    """Where a config is set to "rudac", put back what it had, and switch from there if that is safe."""
+
     @wraps(set_implementation)
-    def wrapper(model: "PreTrainedModel", *args: Any, **kwargs: Any) -> None:
-        configs = _switching.all_configs(model)
+    def wrapper(model: "PreTrainedModel", *args: object, **kwargs: object) -> None:
+        configs = switching.all_configs(model)
         before = [config._attn_implementation for config in configs]
         set_implementation(model, *args, **kwargs)
         asking = set()
@@ -96,13 +104,16 @@ def register_transformers() -> None:
     # transformers lets any model take any registered name, and has no hook through which to decline one.
     PreTrainedModel.__init__ = _deferring(PreTrainedModel.__init__)
     PreTrainedModel.post_init = _switching_once_built(PreTrainedModel.post_init)
-    PreTrainedModel.set_attn_implementation = _checking(PreTrainedModel.set_attn_implementation)
+    PreTrainedModel.set_attn_implementation = _switching_when_set(PreTrainedModel.set_attn_implementation)
 
 
 def registered(convention: Convention) -> Implementation:
     """What unpickles an implementation, in a process that may not know the name yet."""
     register_transformers()
     return Implementation(convention)
+
+
+copyreg.pickle(Implementation, lambda name: (registered, (name.convention,)))
 
 
 def accelerate(model: torch.nn.Module) -> dict[str, list[str]]:
@@ -114,7 +125,8 @@ def accelerate(model: torch.nn.Module) -> dict[str, list[str]]:
     """
     require(isinstance(model, torch.nn.Module), f"'model' must be a torch module, not {type(model).__name__}")
     register_transformers()
-    planned, layers = _switching.plan(model), _qwen.plan(model)
-    _switching.apply(model, planned, copy_configs=True)
-    changes = {"attention": planned.attention, **_qwen.apply(layers)}
+    planned = switching.plan(model)
+    layers = qwen.plan(model)
+    switching.apply(model, planned, copy_configs=True)
+    changes = {"attention": planned.attention, **qwen.apply(layers)}
     return {kind: names for kind, names in changes.items() if names}

@@ -1,16 +1,24 @@
-"""Whether a model's own "eager" function is the attention that rudac computes. Each model brings its own."""
+"""Whether a model's own "eager" function is the attention that rudac computes. Each model brings its own.
+
+The function is run on small trial inputs, and compared with a reference.
+"""
 
 import dis
 import inspect
 from itertools import product
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-#: The keywords that change the scores, where a function heeds them. `s_aux` holds the sinks.
-SCORE_OPTIONS = frozenset({"scaling", "position_bias", "softcap", "s_aux"})
+from rudac.torch._arguments import Arguments
+from rudac.torch._transformers.convention import SCORE_OPTIONS
+
+#: Every such function starts with the module, the queries, the keys, the values and the mask.
+_FIXED_PARAMETERS = 5
+#: Keywords that a function may take, but that must change nothing in the trials.
+_OTHER_OPTIONS = frozenset({"dropout", "is_causal", "sliding_window"})
+#: The sizes of the trial inputs.
 _HEADS, _QUERIES, _KEYS, _FEATURES = 4, 6, 7, 8
 
 
@@ -18,26 +26,30 @@ class _Layer:
     """It stands in for the attention module, and has only the attributes whose meaning is known."""
 
     def __init__(self, groups: int, training: bool, sinks: Tensor) -> None:
-        self.num_key_value_groups, self.head_dim, self.training, self.sinks = groups, _FEATURES, training, sinks
+        self.num_key_value_groups = groups
+        self.head_dim = _FEATURES
+        self.training = training
+        self.sinks = sinks
 
     def __getattr__(self, name: str) -> None:
         # `getattr` with a default would swallow an AttributeError.
         raise LookupError(name)
 
 
-def _expected(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+def _expected(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Arguments) -> Tensor:
     k, v = (x.repeat_interleave(_HEADS // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * options.get("scaling", _FEATURES**-0.5)
     if "softcap" in options:
         scores = (scores / options["softcap"]).tanh() * options["softcap"]
     scores = scores + options.get("position_bias", 0) + mask
-    total = scores.logsumexp(3, keepdim=True)
-    if (sinks := options.get("s_aux")) is not None:
-        total = total.logaddexp(sinks[:, None, None])
-    return ((scores - total).exp() @ v).transpose(1, 2)
+    lse = scores.logsumexp(3, keepdim=True)
+    if "s_aux" in options:
+        lse = lse.logaddexp(options["s_aux"][:, None, None])
+    return ((scores - lse).exp() @ v).transpose(1, 2)
 
 
 def _agrees(eager: FunctionType, heeded: frozenset[str], groups: int) -> bool:
+    """Whether the function heeds these options and no others, with `groups` heads of queries to each head of keys."""
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
@@ -46,7 +58,9 @@ def _agrees(eager: FunctionType, heeded: frozenset[str], groups: int) -> bool:
     # The large queries show any limit on the scores.
     q = normal(2, _HEADS, _QUERIES, _FEATURES) * torch.logspace(-0.5, 2, _QUERIES, dtype=torch.float64)[:, None]
     k, v = normal(2, 2, _HEADS // groups, _KEYS, _FEATURES)
-    mask, bias, sinks = normal(2, 1, _QUERIES, _KEYS), normal(1, _HEADS, _QUERIES, _KEYS), normal(_HEADS)
+    mask = normal(2, 1, _QUERIES, _KEYS)
+    bias = normal(1, _HEADS, _QUERIES, _KEYS)
+    sinks = normal(_HEADS)
     values = {"scaling": 0.3, "position_bias": bias, "softcap": 3.0, "s_aux": sinks}
     options = {name: values[name] for name in heeded}
     for training in False, True:
@@ -61,8 +75,14 @@ def _agrees(eager: FunctionType, heeded: frozenset[str], groups: int) -> bool:
 
 
 def _reads(function: FunctionType, variable: str | None) -> bool:
-    operands = (x.argval for x in dis.get_instructions(function) if x.opcode in dis.haslocal + dis.hasfree)
-    return any(variable in (names if isinstance(names, tuple) else [names]) for names in operands)
+    """Whether the function's code uses a local variable."""
+    for instruction in dis.get_instructions(function):
+        if instruction.opcode in dis.haslocal + dis.hasfree:
+            # Some instructions load two variables at once.
+            names = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+            if variable in names:
+                return True
+    return False
 
 
 def score_options(eager: object) -> frozenset[str] | None:
@@ -70,11 +90,13 @@ def score_options(eager: object) -> frozenset[str] | None:
     if not isinstance(eager, FunctionType):
         return None
     arguments = inspect.getargs(eager.__code__)
-    named = frozenset(arguments.args[5:])
-    if not named <= SCORE_OPTIONS | {"dropout", "is_causal", "sliding_window"} or _reads(eager, arguments.varkw):
+    named = frozenset(arguments.args[_FIXED_PARAMETERS:])
+    if not named <= SCORE_OPTIONS | _OTHER_OPTIONS or _reads(eager, arguments.varkw):
         return None
+    options = named & SCORE_OPTIONS
     # Most functions read the sinks from their module.
-    options = (named & SCORE_OPTIONS) | ({"s_aux"} if "sinks" in eager.__code__.co_names else set())
+    if "sinks" in eager.__code__.co_names:
+        options |= {"s_aux"}
     # A model may be under construction on the meta device.
     with torch.device("cpu"), torch.no_grad():
         # Some functions cannot group heads, and some take a scale that they do not use.

@@ -6,41 +6,66 @@ transformers' own.
 """
 
 import inspect
+from collections.abc import Callable
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rudac.torch import _fla, ops
+from rudac.torch import ops
 from rudac.torch._arguments import require
-from rudac.torch._switching import runs_here
+from rudac.torch._drop_ins import fla
+from rudac.torch._transformers.switching import runs_here
+
+if TYPE_CHECKING:
+    from transformers import Cache
 
 _LAYERS = "Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"
 _NORMS = "Qwen3NextRMSNormGated", "Qwen3_5RMSNormGated", "Qwen3_5MoeRMSNormGated"
 _SILU = "silu", "swish"
 
 
+class Switch(NamedTuple):
+    module: Module
+    new_class: type[Module]
+
+
+def _can_update_in_place(x: Tensor, state: Tensor, cache: "Cache", layer: int) -> bool:
+    is_one_step = x.shape[2] == 1 and state.dtype == x.dtype
+    return is_one_step and not cache.is_recording_past(layer) and not torch.is_grad_enabled()
+
+
 def _convolve(
-    conv1d: Any, x: Tensor, cache: Any, layer: int, activation: str | None = None, state_idx: int = 0, **kwargs: Any
+    conv1d: torch.nn.Conv1d,
+    x: Tensor,
+    cache: "Cache | None",
+    layer: int,
+    activation: str | None = None,
+    state_idx: int = 0,
+    **kwargs: object,
 ) -> Tensor:
     """`x`, the cache's state and the result are [batch, channel, token]."""
-    tokens, weight, offsets = x.shape[2], conv1d.weight.squeeze(1), kwargs.get("cu_seq_lens_q")
+    tokens = x.shape[2]
+    weight = conv1d.weight.squeeze(1)
+    offsets = kwargs.get("cu_seq_lens_q")
     state = None if cache is None else cache.get_conv_state(layer, state_idx=state_idx)
     require(offsets is None or state is None, "packed sequences cannot continue from a cache")
     fused = "silu" if activation in _SILU else None
-    steps = state is not None and tokens == 1 and state.dtype == x.dtype and not cache.is_recording_past(layer)
-    if steps and not torch.is_grad_enabled():
+    if cache is not None and state is not None and _can_update_in_place(x, state, cache, layer):
         cache.increase_count(layer, state_idx)
-        out = ops.causal_conv1d_update(x.mT, state.mT, weight, conv1d.bias, activation=fused)  # type: ignore[union-attr]
+        out = ops.causal_conv1d_update(x.mT, state.mT, weight, conv1d.bias, activation=fused)
     else:
         if cache is not None:
+            # With a state, the convolution runs over its tokens too, and their results are dropped.
             joined = cache.update_conv_state(x, layer, state_idx=state_idx, conv_kernel_size=weight.shape[1])
-            x = x if state is None else joined
-        out = ops.causal_conv1d(x.mT, weight, conv1d.bias, activation=fused, cu_seqlens=offsets)[0]
-        out = out if state is None else out[:, -tokens:]
+            if state is not None:
+                x = joined
+        out, _ = ops.causal_conv1d(x.mT, weight, conv1d.bias, activation=fused, cu_seqlens=offsets)
+        if state is not None:
+            out = out[:, -tokens:]
     if activation is not None and fused is None:
         from transformers.activations import ACT2FN
 
@@ -48,7 +73,15 @@ def _convolve(
     return out.mT
 
 
-def _delta_rule(rule: Any, q: Tensor, k: Tensor, v: Tensor, *, initial_state: Any = None, **kwargs: Any) -> Any:
+def _delta_rule(
+    rule: Callable[..., tuple[Tensor, Tensor | None]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    initial_state: Tensor | None = None,
+    **kwargs: object,
+) -> tuple[Tensor, Tensor | None]:
     """`kwargs` also holds the keywords of the whole model's call, which are for other layers."""
     if initial_state is not None and torch.is_grad_enabled():
         # The cache is about to overwrite it, and the backward pass needs it.
@@ -59,16 +92,19 @@ def _delta_rule(rule: Any, q: Tensor, k: Tensor, v: Tensor, *, initial_state: An
 
 _REPLACEMENTS = {
     "causal_conv1d_forward": _convolve,
-    "torch_chunk_gated_delta_rule": partial(_delta_rule, _fla.chunk_gated_delta_rule),
-    "torch_recurrent_gated_delta_rule": partial(_delta_rule, _fla.fused_recurrent_gated_delta_rule),
+    "torch_chunk_gated_delta_rule": partial(_delta_rule, fla.chunk_gated_delta_rule),
+    "torch_recurrent_gated_delta_rule": partial(_delta_rule, fla.fused_recurrent_gated_delta_rule),
 }
 
 
 def _rebound(function: FunctionType) -> FunctionType | None:
     """A copy of a function, inside copies of its decorators, that sees the replacements. None if it would not."""
-    scope, cells = function.__globals__, function.__closure__ or ()
+    scope = function.__globals__
+    cells = function.__closure__ or ()
     if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells) or (rebound := _rebound(inner)) is None:
+        # A decorator's wrapper finds the function that it wraps in its closure.
+        rebound = _rebound(inner) if any(cell.cell_contents is inner for cell in cells) else None
+        if rebound is None:
             return None
         cells = tuple(CellType(rebound) if cell.cell_contents is inner else cell for cell in cells)
     elif _REPLACEMENTS.keys() <= set(function.__code__.co_names):
@@ -85,8 +121,14 @@ def _norm_forward(norm: Module, hidden_states: Tensor, gate: Tensor) -> Tensor:
     return ops.gated_rms_norm(hidden_states, gate, norm.weight, eps=norm.variance_epsilon)
 
 
+def _switched_class(kind: type[Module]) -> type[Module] | None:
+    """A subclass of a layer's or a norm's class, made anew only if that has been given another `forward`."""
+    base: type = kind
+    return _subclass(base, kind.forward)
+
+
 @cache
-def _subclass(kind: Any, forward: object) -> type[Module] | None:
+def _subclass(kind: type, forward: object) -> type[Module] | None:
     """It has its base's name, by which device maps and sharding policies know a layer."""
     if not isinstance(forward, FunctionType):
         return None
@@ -104,33 +146,34 @@ def _subclass(kind: Any, forward: object) -> type[Module] | None:
     return type(kind.__name__, (kind,), {"forward": ours, "__reduce_ex__": reduce, "__module__": __name__})
 
 
-def _blank(kind: Any) -> Module:
-    """What unpickles a switched module, whose class cannot be imported."""
-    return object.__new__(_subclass(kind, kind.forward) or kind)
+def _blank(kind: type[Module]) -> Module:
+    """What unpickles a switched module, whose class cannot be imported. Pickles hold this function's name."""
+    return object.__new__(_switched_class(kind) or kind)
 
 
 def _new_class(module: Module) -> type[Module] | None:
-    kind: Any = type(module)
+    kind: type[Module] = type(module)
     if not kind.__module__.startswith("transformers.") or not runs_here(module):
         return None
     # The hooks of a `device_map` have taken `forward`, and call `_old_forward`. Any other wrapper holds on to the
     # function that it found, and would never call ours.
     called = module._old_forward if hasattr(module, "_hf_hook") else module.forward
-    return _subclass(kind, kind.forward) if called == MethodType(kind.forward, module) else None
+    return _switched_class(kind) if called == MethodType(kind.forward, module) else None
 
 
-def plan(model: Module) -> dict[str, tuple[Module, type[Module]]]:
-    """The modules that can be switched, by name, each with its new class. It changes nothing."""
+def plan(model: Module) -> dict[str, Switch]:
+    """The modules that can be switched, by name. It changes nothing."""
     found = {}
     for name, layer in model.named_modules():
         if type(layer).__name__ in _LAYERS:
             found[name] = layer
             if type(layer.norm).__name__ in _NORMS and layer.norm.activation in _SILU:
                 found[f"{name}.norm".lstrip(".")] = layer.norm
-    return {name: (module, kind) for name, module in found.items() if (kind := _new_class(module))}
+    return {name: Switch(module, kind) for name, module in found.items() if (kind := _new_class(module))}
 
 
-def apply(planned: dict[str, tuple[Module, type[Module]]]) -> dict[str, list[str]]:
+def apply(planned: dict[str, Switch]) -> dict[str, list[str]]:
+    """Switch the modules, and return their names for each kind of op."""
     changes: dict[str, list[str]] = {"delta_rule": [], "convolution": [], "gated_norm": []}
     for name, (module, kind) in planned.items():
         module.__class__ = kind

@@ -1,0 +1,10 @@
+"""The custom ops in `torch.ops.rudac`: for each a schema, the shapes of its results, and its gradient.
+
+Importing a module of ops registers them.
+"""
+
+from rudac.torch._custom_ops import attention, convolution, delta_rule, gates  # noqa: F401
+from rudac.torch._custom_ops.packing import packed_labels
+from rudac.torch._custom_ops.registry import invoke
+
+__all__ = ["invoke", "packed_labels"]

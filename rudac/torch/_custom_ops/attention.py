@@ -1,0 +1,130 @@
+"""`torch.ops.rudac.attention` and `attention_backward`."""
+
+import torch
+from torch import Tensor
+
+import rudac as rd
+from rudac.torch._arguments import Arguments, require, unsigned, wide_type
+from rudac.torch._custom_ops import score_mods
+from rudac.torch._custom_ops.registry import Backward, Gradients, define
+from rudac.torch._custom_ops.results import each_empty_like
+from rudac.torch._custom_ops.schemas import Parameter
+
+#: The options that the dispatcher cannot carry as they are. `_program_arguments` turns them back.
+_CARRIED_AS = {
+    "window": [Parameter("window_left", "SymInt?", None), Parameter("window_right", "SymInt?", None)],
+    # The seed and the digest are tensors, so that a compiled graph takes new ones in each call, and its backward pass
+    # finds the same.
+    "seed": [Parameter("seed", "Tensor?", None)],
+    "score_mod": [Parameter("score_mod", "int?", None), Parameter("score_mod_digest", "Tensor?", None)],
+    # The number of results is fixed, so `lse` is always among them.
+    "return_lse": [],
+}
+#: The results of `attention_backward` are the gradients of these.
+_DIFFERENTIABLE = "q", "k", "v", "bias", "alibi_slopes"
+
+
+def _program_arguments(
+    window_left: int | None,
+    window_right: int | None,
+    seed: Tensor | None,
+    offset: int,
+    score_mod: int | None,
+    score_mod_digest: Tensor | None,
+    **others: Tensor | float | str | None,
+) -> Arguments:
+    require(seed is not None or not others["dropout"], "'dropout' needs a 'seed'")
+    require(seed is None or (seed.numel() == 1 and seed.dtype == torch.int64), "'seed' must hold one int64")
+    function = score_mods.find(score_mod)
+    if function is not None and score_mod_digest is not None:
+        score_mods.require_unchanged(function, others["q"], score_mod_digest.item())
+    return {
+        **others,
+        "window": (window_left, window_right),
+        "seed": 0 if seed is None else unsigned(seed.item()),
+        "offset": unsigned(offset),
+        "score_mod": function,
+    }
+
+
+def _forward(**arguments: Tensor) -> tuple[Tensor, Tensor]:
+    return rd.ops.attention(**_program_arguments(**arguments), return_lse=True)
+
+
+def _forward_fake(q: Tensor, v: Tensor, layout: str, **_: object) -> tuple[Tensor, Tensor]:
+    heads_first = q if layout == "bhsd" else q.transpose(1, 2)
+    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(heads_first.shape[:3], dtype=wide_type(q))
+
+
+def _backward(**arguments: Tensor) -> tuple[Tensor, ...]:
+    """The number of results is fixed, so a gradient that is not asked for is empty."""
+    dq, dk, dv, *asked_for = rd.ops.attention_backward(**_program_arguments(**arguments))
+    dbias = asked_for.pop(0) if arguments["bias_grad"] else dq.new_empty(0)
+    dslopes = asked_for.pop(0) if arguments["alibi_grad"] else dq.new_empty(0)
+    return dq, dk, dv, dbias, dslopes
+
+
+def _backward_fake(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    bias_grad: bool,
+    alibi_grad: bool,
+    **_: object,
+) -> tuple[Tensor, ...]:
+    nothing = q.new_empty(0)
+    return each_empty_like(q, k, v, bias if bias_grad else nothing, alibi_slopes if alibi_grad else nothing)
+
+
+def _gradients(backward: Backward, grad: Tensor | None, grad_lse: Tensor | None) -> Gradients:
+    # These two gradients cost a pass each.
+    requests = {"bias_grad": "bias" in backward.needed, "alibi_grad": "alibi_slopes" in backward.needed}
+    arguments = backward.arguments | requests
+    found = {}
+    if grad is not None:
+        found = dict(zip(_DIFFERENTIABLE, torch.ops.rudac.attention_backward(grad, **arguments), strict=True))
+    if grad_lse is not None:
+        for name, term in _gradients_through_lse(grad_lse, arguments).items():
+            found[name] = found[name] + term if name in found else term
+    return found
+
+
+def _gradients_through_lse(grad_lse: Tensor, arguments: Arguments) -> Gradients:
+    """A score's gradient should be its weight times `grad_lse`.
+
+    The backward pass makes it the weight times grad . (v - out). So it is run with grad = 1, v = 0 and out = -grad_lse.
+    """
+    in_layout = grad_lse if arguments["layout"] == "bhsd" else grad_lse.transpose(1, 2)
+    out = -in_layout[..., None]
+    v = arguments["v"].new_zeros((*arguments["v"].shape[:3], 1))
+    arguments = arguments | {"v": v, "out": out, "dropout": 0.0}
+    found = torch.ops.rudac.attention_backward(v.new_ones(out.shape), **arguments)
+    return {name: term for name, term in zip(_DIFFERENTIABLE, found, strict=True) if name != "v"}
+
+
+def _score_mod_digest(q: Tensor, score_mod: rd.Comptime[int]) -> Tensor:
+    """It is an op, so that a compiled graph finds the digest anew in each call."""
+    return q.new_tensor(score_mods.digest(score_mods.named_by(score_mod), q), dtype=torch.int64)
+
+
+define(
+    rd.ops.attention,
+    results=2,
+    run=_forward,
+    fake=_forward_fake,
+    carried_as=_CARRIED_AS,
+    last=("alibi_slopes", "score_mod_digest"),
+    gradients=_gradients,
+    saves=("out", "lse"),
+)
+define(
+    rd.ops.attention_backward,
+    results=len(_DIFFERENTIABLE),
+    run=_backward,
+    fake=_backward_fake,
+    carried_as=_CARRIED_AS,
+    last=("bias_grad", "alibi_slopes", "alibi_grad", "score_mod_digest"),
+)
+define(_score_mod_digest, results=1, fake=lambda q, score_mod: q.new_empty((), dtype=torch.int64))
