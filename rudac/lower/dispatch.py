@@ -4,7 +4,6 @@ A launch passes a binding for each buffer that its kernel uses, and each scalar 
 binding, the control block, has what threads use to coordinate, and the words that are too many for IREE's constants.
 """
 
-import math
 from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from rudac.ir.dtypes import BOOL, U32, U64, accumulator
 from rudac.ir.effects import can_fault
 from rudac.lower.mlir.code import Code, Register
 from rudac.lower.mlir.syntax import commas
+from rudac.lower.rounding import ceil_div
 from rudac.targets.machine import Machine
 
 WORD_BYTES = 4
@@ -71,7 +71,7 @@ class Interface:
     @property
     def control_bytes(self) -> int:
         """The size of the control block, which is a multiple of its header's."""
-        spilled_lines = math.ceil(self._words / CONTROL_WORDS) if self.spills else 0
+        spilled_lines = ceil_div(self._words, CONTROL_WORDS) if self.spills else 0
         return (1 + spilled_lines) * CONTROL_WORDS * WORD_BYTES
 
     @property

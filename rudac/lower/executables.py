@@ -11,7 +11,6 @@ from rudac.ir.accessors import Launch
 from rudac.lower import budget
 from rudac.lower.backends import emit_kernel, kernel_attribute
 from rudac.lower.dispatch import Interface, KernelSymbol
-from rudac.lower.gpu import vulkan  # TEMPORARY
 from rudac.lower.mlir.code import Code
 from rudac.lower.mlir.syntax import braces
 from rudac.targets.machine import Machine
@@ -87,8 +86,6 @@ class Executables:
 
 def _variant(name: str, kernel: _Kernel, machine: Machine) -> str:
     function = braces(f"func.func @{name}() attributes {{{kernel.attribute}}}", kernel.body, "return")
-    if machine.driver == "vulkan" and hasattr(vulkan, "float_modes"):  # TEMPORARY
-        function = "\n".join([function, *vulkan.float_modes(name, kernel.body)])
     return braces(
         f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
         f"hal.executable.export public @{name} ordinal(0) layout({kernel.layout}) {_GRID}",

@@ -169,8 +169,6 @@ class Register:
         half = self.lanes // 2
         return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).reduce(combine)
 
-    spread, indexes, fold = broadcast, in_range, reduce  # TEMPORARY
-
 
 def align(*operands: Operand) -> list[Register]:
     """The operands as registers of one width. Python numbers take the type of the last register among them."""
@@ -441,10 +439,3 @@ class Code:
 
     def _yield(self, values: Sequence[Register]) -> None:
         self.emit(f"scf.yield {commas(values)} : {types_of(values)}" if values else "scf.yield")
-
-    loop, repeat, branch, shortcut, grow = for_loop, while_loop, if_else, fast_path, charge  # TEMPORARY
-
-    def __init_subclass__(cls) -> None:  # TEMPORARY
-        for old, new in {"branch": "if_else", "shortcut": "fast_path"}.items():
-            if old in vars(cls):
-                setattr(cls, new, vars(cls)[old])

@@ -88,11 +88,3 @@ class Emitter:
         first = [self.scalar(loop.start), *self.pass_values(loop.inits, loop.params)]
         _, *results = self.iterate_until(op, self.scalar(loop.stop), first)
         self.bind(op.results, results)
-
-    block, op, hand_over, receive = visit_block, visit, pass_values, bind  # TEMPORARY
-    arm, trip, count = visit_arm, visit_iteration, iterate_until  # TEMPORARY
-
-    def __init_subclass__(cls) -> None:  # TEMPORARY
-        for old, new in {"op": "visit", "hand_over": "pass_values"}.items():
-            if old in vars(cls):
-                setattr(cls, new, vars(cls)[old])
