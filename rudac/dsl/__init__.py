@@ -1,1 +1,4 @@
-"""The front end: decorators, types, builtins, and the translation of Python source to IR."""
+"""The front end: it walks a function's syntax tree with abstract values, and emits IR.
+
+Each layer imports only those before it: `state`, `values`, `declare`, `tracer`, `builtins`, `entry`.
+"""

@@ -1,30 +1,32 @@
 """Tracing a kernel or a program from the top, into IR and a signature."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-from rudac.dsl.builtins import python_builtins  # noqa: F401
+from rudac.dsl.builtins.table import LANGUAGE
 from rudac.dsl.declare import binding
 from rudac.dsl.declare.definitions import Definition
-from rudac.dsl.declare.hints import Bindings
-from rudac.dsl.state.context import Trace, active
 from rudac.dsl.state.guards import Guards
-from rudac.dsl.tracer import calls, launching, objects
-from rudac.dsl.tracer.expressions import too_deep
-from rudac.dsl.values import tensors
-from rudac.dsl.values import typing_rules as rules
-from rudac.dsl.values.comptime import admit
-from rudac.dsl.values.merging import Struct, Unusable
+from rudac.dsl.state.trace import Trace, active_trace
+from rudac.dsl.tracer import calls, launching
+from rudac.dsl.tracer.expressions import Thunk, too_deep
+from rudac.dsl.tracer.language import active_language
+from rudac.dsl.values import accesses, tensors
+from rudac.dsl.values.comptime import from_python
+from rudac.dsl.values.conversion import convert
+from rudac.dsl.values.kinds import TRUE, Bindings, StructValue, TensorView, Unusable, as_tuple, describe
 from rudac.dsl.values.operators import apply, product
-from rudac.dsl.values.tensors import Memory
-from rudac.dsl.widths import settle_widths
 from rudac.errors import ArgumentError, CompileError
+from rudac.ir.accessors import view_of
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
-from rudac.ir.ops import view_of
 from rudac.ir.signature import Parameter, Signature
+from rudac.ir.transforms.widths import settle_widths
 from rudac.ir.verify import verify
+from rudac.targets.capabilities import Capability
 from rudac.targets.machine import Machine
 
 
@@ -33,7 +35,7 @@ class Input:
     """A run-time argument. `example` is its shape or its number in the call being compiled, if there is one."""
 
     parameter: Parameter
-    example: Any = None
+    example: tuple[int, ...] | float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,151 +43,202 @@ class Record:
     """A struct that is passed from Python."""
 
     cls: type
-    fields: dict[str, Any]
+    fields: Mapping[str, object]
     #: The members of the class that attributes of the instance hide.
     hidden: tuple[str, ...] = ()
 
 
+class Pin(NamedTuple):
+    """A part of the arguments that code can be specialised on: a scalar parameter, or one size of a tensor."""
+
+    position: int
+    axis: int | None
+
+
 @dataclass(frozen=True)
 class Traced:
-    """The code holds while `guards` do, and while each pin has its value.
-
-    A pin is a parameter's position, and the axis of a size or None for a scalar.
-    """
+    """The result of a trace. It serves any call in which the guards hold, and each pin has its value."""
 
     program: Program
     signature: Signature
     machine: Machine
     guards: Guards
-    pins: dict[tuple[int, int | None], Any]
+    pins: dict[Pin, float]
 
 
-class _Entry:
-    def __init__(self, machine: Machine) -> None:
+class _NamedSize(NamedTuple):
+    """The first size that had a name, and where it is."""
+
+    value: Value
+    place: str
+
+
+class _ProgramTracer:
+    def __init__(self, definition: Definition, machine: Machine) -> None:
+        self.definition = definition
         self.block = Block()
         self.trace = Trace(Builder(self.block), machine)
         self.parameters: list[Parameter] = []
-        self.origins: dict[Value, tuple[int, int | None]] = {}
-        self.named: dict[str, tuple[Value, str]] = {}
+        self.pins: dict[Value, Pin] = {}
+        self.named_sizes: dict[str, _NamedSize] = {}
 
-    def argument(self, given: Any) -> Any:
+    # Arguments
+
+    def _argument(self, given: object) -> object:
+        if isinstance(given, Input):
+            return self._input(given)
         if isinstance(given, Record):
-            return self.struct(given)
+            return self._struct(given)
         if type(given) is tuple:
-            return tuple(map(self.argument, given))
-        if not isinstance(given, Input):
-            return admit(given)
-        parameter = given.parameter
-        params = [Value(type) for type in parameter.types]
-        self.block.params += params
-        self.parameters.append(parameter)
-        if parameter.shape is None:
-            self.pinnable(params[0], None, given.example)
-            return rules.convert(params[0], parameter.dtype)
-        buffer, offset, *layout = params
-        rank = len(parameter.shape)
-        sizes = tuple(self.size(given, axis, layout[axis]) for axis in range(rank))
-        strides = tuple(constant(1) if axis == parameter.unit_axis else layout[rank + axis] for axis in range(rank))
-        origin = tensors.new_origin()
-        memory = Memory(parameter.name, buffer, parameter.mutable, tensors.TRUE, offset, sizes, strides, origin)
-        return memory if parameter.mutable else replace(tensors.as_result(memory), is_input=True)
+            return tuple(map(self._argument, given))
+        return from_python(given)
 
-    def struct(self, given: Record) -> Struct:
-        struct = calls.make_struct(given.cls, {name: self.argument(held) for name, held in given.fields.items()}, {})
+    def _struct(self, given: Record) -> StructValue:
+        fields = {name: self._argument(value) for name, value in given.fields.items()}
+        struct = calls.make_struct(given.cls, fields, {})
         for name in given.hidden:
             problem = "is set on the instance, but is not declared in its class"
             self.trace.cells[struct, name] = Unusable(problem, "only annotated fields reach a kernel, so declare it")
         return struct
 
-    def pinnable(self, param: Value, axis: int | None, example: Any) -> None:
-        if example is not None:
-            self.trace.examples[param] = example
-            self.origins[param] = len(self.parameters) - 1, axis
+    def _input(self, given: Input) -> Value | TensorView:
+        parameter = given.parameter
+        params = [Value(type) for type in parameter.types]
+        self.block.params += params
+        self.parameters.append(parameter)
+        if parameter.shape is None:
+            (param,) = params
+            self._allow_pinning(param, given, axis=None)
+            return convert(param, parameter.dtype)
+        buffer, offset, *layout = params
+        rank = len(parameter.shape)
+        sizes = [self._size(layout[axis], given, axis, wanted) for axis, wanted in enumerate(parameter.shape)]
+        strides = layout[rank:]
+        if parameter.unit_axis is not None:
+            strides[parameter.unit_axis] = constant(1)
+        origin = tensors.new_origin()
+        tensor = TensorView(
+            parameter.name, buffer, parameter.mutable, TRUE, offset, tuple(sizes), tuple(strides), origin
+        )
+        return tensor if parameter.mutable else replace(tensors.as_result(tensor), is_input=True)
 
-    def size(self, given: Input, axis: int, param: Value) -> Value:
-        assert given.parameter.shape
-        wanted, where = given.parameter.shape[axis], f"axis {axis} of '{given.parameter.name}'"
-        if isinstance(wanted, int):
-            tensors.require(apply("eq", param, wanted), f"{where} must have size {wanted}")
-            return constant(wanted)
+    def _size(self, param: Value, given: Input, axis: int, wanted: int | str | None) -> Value:
         if wanted is None:
-            self.pinnable(param, axis, given.example and given.example[axis])
+            self._allow_pinning(param, given, axis)
             return param
-        first, source = self.named.setdefault(wanted, (param, where))
-        if first is not param:
-            tensors.require(apply("eq", param, first), f"{where} must have size '{wanted}', like {source}")
-        return first
+        place = f"axis {axis} of '{given.parameter.name}'"
+        if isinstance(wanted, int):
+            tensors.require(apply("eq", param, wanted), f"{place} must have size {wanted}")
+            return constant(wanted)
+        first = self.named_sizes.setdefault(wanted, _NamedSize(param, place))
+        if first.value is not param:
+            tensors.require(apply("eq", param, first.value), f"{place} must have size '{wanted}', like {first.place}")
+        return first.value
 
-    def results(self, name: str, returned: Any) -> list[Value]:
+    def _allow_pinning(self, param: Value, given: Input, axis: int | None) -> None:
+        example = given.example
+        if isinstance(example, tuple):
+            assert axis is not None
+            example = example[axis]
+        if example is not None:
+            self.trace.specialisation.examples[param] = example
+            self.pins[param] = Pin(len(self.parameters) - 1, axis)
+
+    # Results
+
+    def _results(self, returned: object) -> list[Value]:
         views: list[Value] = []
-        for memory in () if returned is None else rules.as_tuple(returned):
-            if not isinstance(memory, Memory):
-                raise CompileError(f"'{name}' returns {rules.describe(memory)}, but a program returns only tensors")
-            source, dense = memory.buffer.op, tensors.dense_strides(memory.sizes)
-            is_dense = [stride.key for stride in memory.strides] == [stride.key for stride in dense]
-            is_new = source and source.name == "alloc" and all(view_of(view).buffer.op is not source for view in views)
-            is_whole = is_new and source and source.args[0].key == product(memory.sizes).key and memory.valid.const
+        for tensor in () if returned is None else as_tuple(returned):
+            if not isinstance(tensor, TensorView):
+                name = self.definition.name
+                raise CompileError(f"'{name}' returns {describe(tensor)}, but a program returns only tensors")
             # The caller allocates each result, so one that is only part of a buffer, or shares it, is copied.
-            if not (is_whole and is_dense and memory.offset.const == 0):
-                memory = objects.whole_methods().whole.copy(memory)
-            views.append(memory.view())
+            if not _is_own_allocation(tensor, others=views):
+                tensor = LANGUAGE.tensor_ops.copy(tensor)
+            views.append(accesses.readable(tensor))
         return views
 
-    def run(self, definition: Definition, given: dict[str, Any], units: Any) -> Traced:
+    # The program
+
+    def _launch_kernel(self, arguments: Mapping[str, object], units: tuple[int, ...] | None, body: Thunk) -> None:
+        """A kernel that is called from Python becomes a program of one launch, whose last parameters are the grid."""
+        cubes = [Value(INDEX) for _ in range(3)]
+        self.block.params += cubes
+        launching.launch_kernel(self.definition, launching.Grid(cubes, units), arguments, body)
+        # No call in the source makes this launch, so what the back end refuses of it is reported at its def.
+        self.block.ops[-1].location = self.definition.location
+
+    def _substitute_pins(self) -> dict[Pin, float]:
+        """Make a constant of each parameter that the code is specialised on."""
+        state = self.trace.specialisation
+        pinned = {param: example for param, example in state.examples.items() if param in state.pinned}
+        self.block.replace({param: constant(example, param.dtype) for param, example in pinned.items()})
+        return {self.pins[param]: example for param, example in pinned.items()}
+
+    def run(self, given: Mapping[str, object], units: object) -> Traced:
+        definition = self.definition
+        machine = self.trace.machine
         bindings: Bindings = {}
         try:
-            values = {name: self.argument(value) for name, value in given.items()}
+            values = {name: self._argument(value) for name, value in given.items()}
             arguments = binding.conform_all(values, definition.hints, bindings)
-            cube = launching.cube_of(admit(units), definition.name)
+            cube = launching.cube_shape(from_python(units), definition.name)
         except CompileError as error:
+            # An error with no place in the source is the fault of the call.
             raise error if error.location else ArgumentError(error.message, error.remedy) from None
 
-        def body() -> Any:
-            return calls.inline(definition, arguments, bindings)
-
-        is_kernel, returned = definition.role == "launch", None
+        body = partial(calls.inline, definition, arguments, bindings)
+        is_kernel = definition.role == "launch"
+        returned = None
         try:
             if is_kernel:
-                cubes = [Value(INDEX) for _ in range(3)]
-                self.block.params += cubes
-                launching.launch_kernel(definition, launching.Grid(cubes, cube), arguments, body)
-                # No call makes this launch, so what the back end refuses of it is laid at its def.
-                self.block.ops[-1].location = definition.location
+                self._launch_kernel(arguments, cube, body)
             else:
                 returned = body()
-            results = self.results(definition.name, returned)
+            results = self._results(returned)
         except CompileError as error:
             error.location = error.location or definition.location
             raise
         self.trace.builder.emit("yield", results)
 
-        examples = {param: example for param, example in self.trace.examples.items() if param in self.trace.pinned}
-        self.block.replace({param: constant(example, param.dtype) for param, example in examples.items()})
+        pins = self._substitute_pins()
         program = Program(definition.name, self.block)
-        settle_widths(program, has_f64="shaderFloat64" not in self.trace.machine.lacks)
-        kinds = tuple((result.dtype, len(result.shape)) for result in results)
-        count = math.prod(cube) if cube else None
-        return Traced(
-            program,
-            Signature(definition.name, tuple(self.parameters), kinds, isinstance(returned, tuple), is_kernel, count),
-            self.trace.machine,
-            self.trace.guards,
-            {self.origins[param]: example for param, example in examples.items()},
+        settle_widths(program, has_f64=machine.has(Capability.FLOAT64))
+        verify(program)
+        signature = Signature(
+            definition.name,
+            tuple(self.parameters),
+            results=tuple((result.dtype, len(result.shape)) for result in results),
+            returns_tuple=isinstance(returned, tuple),
+            is_kernel=is_kernel,
+            units=math.prod(cube) if cube else None,
         )
+        return Traced(program, signature, machine, self.trace.guards, pins)
 
 
-def trace(definition: Definition, arguments: dict[str, Any], machine: Machine, units: Any = None) -> Traced:
+def _is_own_allocation(tensor: TensorView, others: list[Value]) -> bool:
+    """Whether the tensor is all of a new buffer, in C order, which none of the other views is in."""
+    is_dense = tensors.has_dense_strides(tensor)
+    alloc = tensor.buffer.defined_by("alloc")
+    if alloc is None or any(view_of(other).buffer is tensor.buffer for other in others):
+        return False
+    (count,) = alloc.args
+    covers_buffer = count.key == product(tensor.sizes).key and tensor.offset.const == 0
+    return covers_buffer and is_dense and bool(tensor.valid.const)
+
+
+def trace(definition: Definition, arguments: Mapping[str, object], machine: Machine, units: object = None) -> Traced:
     """Trace a call. Each argument is an `Input`, a `Record`, a tuple of arguments or a comptime value."""
-    entry = _Entry(machine)
-    token = active.set(entry.trace)
+    tracer = _ProgramTracer(definition, machine)
+    trace_token = active_trace.set(tracer.trace)
+    language_token = active_language.set(LANGUAGE)
     try:
-        traced = entry.run(definition, arguments, units)
-        verify(traced.program)
+        return tracer.run(arguments, units)
     except RecursionError:
         raise too_deep(None) from None
     except CompileError as error:
         # The error shows the user's own calls. The tracer's frames would bury them.
         raise error.with_traceback(None) from error.__cause__
     finally:
-        active.reset(token)
-    return traced
+        active_language.reset(language_token)
+        active_trace.reset(trace_token)

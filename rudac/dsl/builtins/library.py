@@ -1,38 +1,25 @@
 """The builtins of the `rd` namespace that are written in the language."""
 
 import math
-from typing import Any
 
-from rudac.dsl.builtins.intrinsics import (
-    cast,
-    ceil,
-    comptime,
-    concatenate,
-    empty,
-    exp,
-    floor,
-    maximum,
-    minimum,
-    mul_hi,
-    sqrt,
-    static_assert,
-    unroll,
-    where,
-    zeros,
-)
+from rudac.dsl.builtins.arrays import concatenate, empty, zeros
+from rudac.dsl.builtins.maths import cast, ceil, exp, floor, maximum, minimum, mul_hi, sqrt, where
+from rudac.dsl.builtins.staging import comptime, static_assert, unroll
+from rudac.dsl.declare.annotations import Dynamic
 from rudac.dsl.declare.definitions import func
 from rudac.ir.dtypes import BF16, F16, F32, U32, U64
 
 
 @func
-def rsqrt(x: Any) -> Any:
+def rsqrt(x: Dynamic) -> Dynamic:
     """1 / sqrt(x)."""
     return 1 / sqrt(x)
 
 
 @func
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: Dynamic) -> Dynamic:
     """1 / (1 + exp(-x)), without overflow."""
+    # This makes a typed float of any number, so that it has a `dtype`.
     typed = where(True, x * 1.0, 0.0)
     wide = cast(typed, F32) if typed.dtype in (F16, BF16) else typed
     # Either formula is right close to zero, so the sign of an f32 will do, and a weak float needs no f64 for it.
@@ -43,54 +30,56 @@ def sigmoid(x: Any) -> Any:
 
 
 @func
-def isnan(x: Any) -> Any:
+def isnan(x: Dynamic) -> Dynamic:
     """Whether x is NaN."""
     return x != x
 
 
 @func
-def isfinite(x: Any) -> Any:
+def isfinite(x: Dynamic) -> Dynamic:
     """Whether x is neither NaN nor infinite."""
     return abs(x) < math.inf
 
 
 @func
-def clip(x: Any, low: Any, high: Any) -> Any:
+def clip(x: Dynamic, low: Dynamic, high: Dynamic) -> Dynamic:
     """x, but at least `low` and at most `high`."""
     return minimum(maximum(x, low), high)
 
 
 @func
-def rint(x: Any) -> Any:
+def rint(x: Dynamic) -> Dynamic:
     """Round to the nearest whole number, and a half to the even one, keeping the type."""
     below = floor(x)
-    half, rest = below * 0.5, x - below
+    half = below * 0.5
+    rest = x - below
     is_odd = floor(half) != half
     return where((rest > 0.5) | ((rest == 0.5) & is_odd), ceil(x), below)
 
 
 @func
-def stack(parts: Any, axis: Any = 0) -> Any:
+def stack(parts: Dynamic, axis: Dynamic = 0) -> Dynamic:
     """Join tiles or tensors of one shape along a new axis."""
     rank = len(parts[0].shape) + 1
     static_assert(-rank <= comptime(axis) < rank, f"axis {axis} is out of range for {rank} axes")
-    return concatenate([part[(*[slice(None)] * (axis % rank), None)] for part in parts], axis)
+    leading = [slice(None)] * (axis % rank)
+    return concatenate([part[*leading, None] for part in parts], axis)
 
 
 @func
-def zeros_like(x: Any, dtype: Any = None) -> Any:
+def zeros_like(x: Dynamic, dtype: Dynamic = None) -> Dynamic:
     """Zeros in the shape of a tile, or in a program of a tensor."""
     return zeros(x.shape, x.dtype if dtype is None else dtype)
 
 
 @func
-def empty_like(x: Any, dtype: Any = None, *, clear: Any = True) -> Any:
+def empty_like(x: Dynamic, dtype: Dynamic = None, *, clear: Dynamic = True) -> Dynamic:
     """In a program: `empty`, in the shape of a tensor."""
     return empty(x.shape, x.dtype if dtype is None else dtype, clear=clear)
 
 
 @func
-def philox(seed: Any, counter: Any) -> tuple[Any, Any, Any, Any]:
+def philox(seed: Dynamic, counter: Dynamic) -> tuple[Dynamic, Dynamic, Dynamic, Dynamic]:
     """Four random `u32` from Philox 4x32-10. The 64-bit seed is the key, and the counter fills the low two words."""
     key, count = cast(seed, U64), cast(counter, U64)
     key_low, key_high = cast(key, U32), cast(key >> 32, U32)

@@ -1,142 +1,153 @@
-"""Checking values against hints, and converting them, when they are passed or assigned."""
+"""Checking values against hints, and converting them, when they are passed, returned or assigned to a field."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rudac.dsl.declare import hints
-from rudac.dsl.declare.hints import Bindings, Hint
+from rudac.dsl.declare.hints import Hint
 from rudac.dsl.values import tensors
-from rudac.dsl.values import typing_rules as rules
 from rudac.dsl.values.comptime import to_python
-from rudac.dsl.values.merging import Struct
-from rudac.dsl.values.tensors import Memory
+from rudac.dsl.values.conversion import coerce, convert, retype
+from rudac.dsl.values.kinds import Bindings, StructValue, TensorView, describe, is_literal, is_number, is_tile
+from rudac.dsl.values.promotion import common_dtype
 from rudac.errors import CompileError
 from rudac.ir.core import Value
 from rudac.ir.dtypes import F32, F64, WEAK, WEAK32, DType
 
 
-def _refuse(name: str, wanted: str, value: Any) -> CompileError:
-    return CompileError(f"'{name}' must be {wanted}, not {rules.describe(value)}")
+def _refusal(name: str, wanted: str, value: object) -> CompileError:
+    return CompileError(f"'{name}' must be {wanted}, not {describe(value)}")
 
 
-def _match(hint: Hint, dtype: DType, bindings: Bindings, name: str) -> None:
-    wanted = bindings.get(hint.of, hint.of)
-    if isinstance(wanted, DType) and wanted.alone is dtype.alone:
+def _require_match(hint: Hint, dtype: DType, bindings: Bindings, name: str) -> None:
+    wanted = hints.resolve(hint.of, bindings)
+    if wanted and wanted.alone is dtype.alone:
         return
-    if wanted := hints.mismatch(hint.of, dtype, bindings):
-        raise CompileError(f"'{name}' holds {dtype}, but must hold {wanted}")
+    if expected := hints.mismatch(hint.of, dtype, bindings):
+        raise CompileError(f"'{name}' holds {dtype}, but must hold {expected}")
 
 
-def _fitted(hint: Hint, dtype: DType, bindings: Bindings, name: str) -> DType:
+def _element_dtype(hint: Hint, dtype: DType, bindings: Bindings, name: str) -> DType:
     """The type that the hint gives to elements. A weak float takes the one that is asked for, if that is not narrow."""
     if dtype.is_weak:
-        wanted = bindings.get(hint.of, hint.of)
-        if isinstance(wanted, DType) and (wanted in (F32, F64) or wanted.is_weak):
+        wanted = hints.resolve(hint.of, bindings)
+        if wanted and (wanted in (F32, F64) or wanted.is_weak):
             return wanted
-        options = WEAK32 if dtype is WEAK else dtype, dtype.alone, F32
-        dtype = next((option for option in options if not hints.mismatch(hint.of, option, dict(bindings))), dtype)
-    _match(hint, dtype, bindings, name)
+        candidates = [WEAK32 if dtype is WEAK else dtype, dtype.alone, F32]
+        dtype = next((candidate for candidate in candidates if hints.allows(hint.of, candidate, bindings)), dtype)
+    _require_match(hint, dtype, bindings, name)
     return dtype
 
 
-def _comptime(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
-    value = to_python(value, f"'{name}'")
-    if hint.of and not isinstance(value, int | float if hint.of is float else hint.of):
-        raise _refuse(name, f"of type {hint.of.__name__}", value)
-    return float(value) if hint.of is float else value
-
-
-def _tensor(value: Any, hint: Hint, bindings: Bindings, name: str) -> Memory:
-    if not isinstance(value, Memory):
-        raise _refuse(name, "a tensor", value)
-    value = replace(value, buffer=rules.retyped(value.buffer, _fitted(hint, value.buffer.dtype, bindings, name)))
-    if hint.mutable and not value.mutable:
-        raise CompileError(f"'{name}' is Mut, but '{value.name}' is read-only", f"declare '{value.name}' as Mut[...]")
-    return replace(tensors.flatten(value) if hint.flat else value, mutable=hint.mutable)
-
-
-def _tile(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
-    if not rules.is_tile(value):
-        raise _refuse(name, "a tile", value)
-    return rules.convert(value, _fitted(hint, value.dtype, bindings, name))
-
-
-def scalar_dtype(hint: Hint, values: list[Any], bindings: Bindings, name: str) -> DType:
+def scalar_dtype(hint: Hint, values: Sequence[object], bindings: Bindings, name: str) -> DType:
     """The type that a scalar hint gives to all of `values`."""
-    if isinstance(hint.of, DType) or hint.of in bindings:
-        return bindings.get(hint.of, hint.of)
-    dtype = rules.common_dtype(*values)
-    if all(map(rules.is_literal, values)) and hints.mismatch(hint.of, dtype, dict(bindings)):
+    if wanted := hints.resolve(hint.of, bindings):
+        return wanted
+    dtype = common_dtype(*values)
+    if all(map(is_literal, values)) and not hints.allows(hint.of, dtype, bindings):
+        # An integer literal will do for a float.
         dtype = WEAK
-    return _fitted(hint, dtype, bindings, name)
+    return _element_dtype(hint, dtype, bindings, name)
 
 
-def _scalar(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
-    """A tile passes for a scalar, so that a function of numbers applies to each element."""
-    if not rules.is_number(value):
-        raise value.not_a_number() if isinstance(value, Memory) else _refuse(name, "a number", value)
-    return rules.assign(value, scalar_dtype(hint, [value], bindings, name), f"'{name}'")
-
-
-def _tuple(value: Any, hint: Hint, bindings: Bindings, name: str) -> tuple[Any, ...]:
-    if not isinstance(value, tuple) or len(value) != len(hint.parts):
-        raise _refuse(name, f"a tuple of {len(hint.parts)}", value)
-    return tuple(conform(item, hint.parts[at], bindings, f"{name}[{at}]") for at, item in enumerate(value))
-
-
-def _instance(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
-    cls = value.cls if isinstance(value, Struct) else type(value)
-    if getattr(hint.of, "_is_protocol", False):
-        for member, held in vars(hint.of).items():
-            if callable(held) and not member.startswith("_") and not hasattr(cls, member):
-                raise _refuse(name, f"a {hint.of.__name__}, with a method '{member}'", value)
-    elif not issubclass(cls, hint.of):
-        raise _refuse(name, f"a {hint.of.__name__}", value)
-    elif isinstance(value, Struct):
-        for variable, argument in zip(getattr(hint.of, "__parameters__", ()), hint.parts, strict=False):
-            if variable in value.bindings and (part := hints.parse(argument, {})).kind == "scalar":
-                _match(part, value.bindings[variable], bindings, name)
+def _conform_comptime(value: object, hint: Hint, bindings: Bindings, name: str) -> object:
+    value = to_python(value, f"'{name}'")
+    if hint.of is float and is_literal(value):
+        return float(value)
+    if isinstance(hint.of, type) and not isinstance(value, hint.of):
+        raise _refusal(name, f"of type {hint.of.__name__}", value)
     return value
 
 
-_RULES = {
-    "comptime": _comptime,
-    "tensor": _tensor,
-    "tile": _tile,
-    "scalar": _scalar,
-    "tuple": _tuple,
-    "class": _instance,
+def _conform_tensor(value: object, hint: Hint, bindings: Bindings, name: str) -> TensorView:
+    if not isinstance(value, TensorView):
+        raise _refusal(name, "a tensor", value)
+    tensor = replace(value, buffer=retype(value.buffer, _element_dtype(hint, value.dtype, bindings, name)))
+    if hint.mutable and not tensor.mutable:
+        raise CompileError(f"'{name}' is Mut, but '{tensor.name}' is read-only", f"declare '{tensor.name}' as Mut[...]")
+    return replace(tensors.flatten(tensor) if hint.flat else tensor, mutable=hint.mutable)
+
+
+def _conform_tile(value: object, hint: Hint, bindings: Bindings, name: str) -> Value:
+    if not is_tile(value):
+        raise _refusal(name, "a tile", value)
+    return convert(value, _element_dtype(hint, value.dtype, bindings, name))
+
+
+def _conform_scalar(value: object, hint: Hint, bindings: Bindings, name: str) -> Value:
+    """A tile passes for a scalar, so that a function of numbers applies to each element."""
+    # A tensor gets a better error from the conversion.
+    if not is_number(value) and not isinstance(value, TensorView):
+        raise _refusal(name, "a number", value)
+    return coerce(value, scalar_dtype(hint, [value], bindings, name), f"'{name}'")
+
+
+def _conform_tuple(value: object, hint: Hint, bindings: Bindings, name: str) -> tuple[object, ...]:
+    if not isinstance(value, tuple) or len(value) != len(hint.parts):
+        raise _refusal(name, f"a tuple of {len(hint.parts)}", value)
+    return tuple(conform(item, hint.parts[index], bindings, f"{name}[{index}]") for index, item in enumerate(value))
+
+
+def _conform_instance(value: object, hint: Hint, bindings: Bindings, name: str) -> object:
+    wanted = hint.of
+    assert isinstance(wanted, type)
+    cls = value.cls if isinstance(value, StructValue) else type(value)
+    if hints.is_protocol(wanted):
+        for method, member in vars(wanted).items():
+            if callable(member) and not method.startswith("_") and not hasattr(cls, method):
+                raise _refusal(name, f"a {wanted.__name__}, with a method '{method}'", value)
+    elif not issubclass(cls, wanted):
+        raise _refusal(name, f"a {wanted.__name__}", value)
+    elif isinstance(value, StructValue):
+        for variable, argument in zip(getattr(wanted, "__parameters__", ()), hint.type_arguments, strict=False):
+            if variable in value.bindings and (part := hints.parse(argument, {})).kind == "scalar":
+                _require_match(part, value.bindings[variable], bindings, name)
+    return value
+
+
+_CONFORMERS: dict[str, Callable[[object, Hint, Bindings, str], object]] = {
+    "comptime": _conform_comptime,
+    "tensor": _conform_tensor,
+    "tile": _conform_tile,
+    "scalar": _conform_scalar,
+    "tuple": _conform_tuple,
+    "class": _conform_instance,
 }
 
 
-def conform(value: Any, hint: Hint, bindings: Bindings, name: str) -> Any:
-    """The value as a parameter or field of this hint holds it."""
+def conform(value: object, hint: Hint, bindings: Bindings, name: str) -> object:
+    """The value as a parameter or a field with this hint holds it. Type variables are bound on the way."""
     if hint.kind == "any" or (value is None and hint.optional):
         return value
-    return _RULES[hint.kind](value, hint, bindings, name)
+    return _CONFORMERS[hint.kind](value, hint, bindings, name)
 
 
-def result(value: Any, hint: Hint, bindings: Bindings) -> Any:
+def conform_result(value: object, hint: Hint, bindings: Bindings) -> object:
     """A returned value, with its numbers in the annotated types, so that all of a function's returns agree."""
     if hint.kind == "tuple" and type(value) is tuple and len(value) == len(hint.parts):
-        return tuple(result(item, part, bindings) for item, part in zip(value, hint.parts, strict=True))
-    return conform(value, hint, bindings, "the result") if hint.kind == "scalar" and rules.is_number(value) else value
+        return tuple(conform_result(item, part, bindings) for item, part in zip(value, hint.parts, strict=True))
+    if hint.kind == "scalar" and is_number(value):
+        return conform(value, hint, bindings, "the result")
+    return value
 
 
-def _is_weak(value: Any) -> bool:
-    held = value.buffer if isinstance(value, Memory) else value
-    return isinstance(held, Value) and held.dtype.is_weak
+def _is_weak(value: object) -> bool:
+    return isinstance(value, Value | TensorView) and value.dtype.is_weak
 
 
-def conform_all(values: dict[str, Any], wanted: dict[str, Hint], bindings: Bindings) -> dict[str, Any]:
-    """Tensors and tiles bind type variables first, weak ones last; the scalars that share one promote together."""
+def conform_all(values: Mapping[str, object], wanted: Mapping[str, Hint], bindings: Bindings) -> dict[str, object]:
+    """Conform a call's arguments, or a struct's fields.
+
+    Tensors and tiles bind type variables first, the weak ones last. Then the scalars that share one promote together.
+    """
     scalars = {name: value for name, value in values.items() if wanted[name].kind == "scalar"}
-    arrays = sorted((name for name in values if name not in scalars), key=lambda name: _is_weak(values[name]))
-    result = {name: conform(values[name], wanted[name], bindings, name) for name in arrays}
+    others = sorted((name for name in values if name not in scalars), key=lambda name: _is_weak(values[name]))
+    result = {name: conform(values[name], wanted[name], bindings, name) for name in others}
     for name, value in scalars.items():
         variable = wanted[name].of
-        if isinstance(variable, TypeVar) and rules.is_number(value):
-            peers = [peer for key, peer in scalars.items() if wanted[key].of is variable and rules.is_number(peer)]
-            scalar_dtype(wanted[name], peers, bindings, name)
+        if isinstance(variable, TypeVar) and is_number(value):
+            peers = [peer for other, peer in scalars.items() if wanted[other].of is variable and is_number(peer)]
+            scalar_dtype(wanted[name], peers, bindings, name)  # This binds the variable.
         result[name] = conform(value, wanted[name], bindings, name)
     return result

@@ -1,4 +1,4 @@
-"""Whether a function's code was compiled from a given text."""
+"""Deciding from its bytecode whether a function was compiled from a given text."""
 
 import ast
 import dis
@@ -8,12 +8,16 @@ from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
 from types import CodeType
-from typing import Any
 
-ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-
-_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
+#: The opcodes whose argument is a name, a constant or a comparison.
+_WITH_OPERAND = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
+#: How the names of operators' instructions begin, and the names of those that stand for statements.
 _OPERATORS = "BINARY_OP", "IS_OP", "CONTAINS_OP", "UNARY_", "CALL_INTRINSIC"
+_STATEMENTS = "JUMP_BACKWARD", "JUMP_FORWARD", "POP_TOP", "RETURN_", "NOP"
+
+
+def is_async(code: CodeType) -> bool:
+    return bool(code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -38,7 +42,8 @@ def compiled(text: str, filename: str, hook: SourceFileLoader | None = None) -> 
             return ()
 
 
-def _constant(value: Any) -> Hashable:
+def _constant(value: object) -> Hashable:
+    """A key for a constant. An integer is in hexadecimal, because Python refuses to print a long one in decimal."""
     if isinstance(value, CodeType):
         return _instructions(value)
     if isinstance(value, tuple | frozenset):
@@ -50,38 +55,43 @@ def _instructions(code: CodeType) -> Hashable:
     return code.co_code, code.co_names, code.co_varnames, code.co_freevars, _constant(code.co_consts)
 
 
-def _marks(code: CodeType, skipped: set[int]) -> set[Hashable]:
+def _outline(code: CodeType, skipped: set[int]) -> set[Hashable]:
     """Each span of text that has code, and the name, constant or operator there, outside the `skipped` lines."""
-    marks: set[Hashable] = set()
+    entries: set[Hashable] = set()
     for part in _nested(code):
         for instruction in dis.get_instructions(part):
             span, operand = instruction.positions, instruction.argval
             if span is None or span.lineno is None or span.lineno in skipped:
                 continue
             if instruction.opname == "KW_NAMES":
-                marks.add(part.co_consts[instruction.arg or 0])
+                entries.add(part.co_consts[instruction.arg or 0])
             elif instruction.opname.startswith(_OPERATORS):
-                marks.add((span, instruction.opname, operand))
-            elif instruction.opcode in _NAMING and operand is not None and not isinstance(operand, CodeType):
-                marks.add((span, _constant(operand)))
-            elif instruction.opname.startswith(("JUMP_BACKWARD", "JUMP_FORWARD", "POP_TOP", "RETURN_", "NOP")):
-                marks.add((span, None))
-    return marks
+                entries.add((span, instruction.opname, operand))
+            elif instruction.opcode in _WITH_OPERAND and operand is not None and not isinstance(operand, CodeType):
+                entries.add((span, _constant(operand)))
+            elif instruction.opname.startswith(_STATEMENTS):
+                entries.add((span, None))
+    return entries
 
 
-def is_compiled_from(code: CodeType, text: str, node: ast.FunctionDef, loader: Any) -> bool:
-    """`node` is the def in `text` that has the code's name and first line."""
+def _rewritten_lines(code: CodeType, node: ast.FunctionDef) -> set[int]:
+    """The lines of the asserts, if a test runner has rewritten them. It leaves names that are not identifiers."""
+    if all(name.isidentifier() for part in _nested(code) for name in part.co_names):
+        return set()
+    asserts = [part for part in ast.walk(node) if isinstance(part, ast.Assert)]
+    return {line for part in asserts for line in range(part.lineno, (part.end_lineno or part.lineno) + 1)}
 
-    def counterparts(hook: SourceFileLoader | None) -> list[CodeType]:
-        others = compiled(text, code.co_filename, hook)
-        return [x for x in others if (x.co_name, x.co_firstlineno) == (code.co_name, code.co_firstlineno)]
 
-    is_hooked = isinstance(loader, SourceFileLoader) and type(loader) is not SourceFileLoader
-    candidates = counterparts(None) + (counterparts(loader) if is_hooked else [])
+def is_compiled_from(code: CodeType, text: str, node: ast.FunctionDef, loader: object) -> bool:
+    """`node` is the def in `text` that has the code's name and first line. `loader` is that of its module."""
+    recompiled = compiled(text, code.co_filename, None)
+    if isinstance(loader, SourceFileLoader) and type(loader) is not SourceFileLoader:
+        recompiled += compiled(text, code.co_filename, loader)
+    candidates = [
+        other for other in recompiled if other.co_name == code.co_name and other.co_firstlineno == code.co_firstlineno
+    ]
     if any(_instructions(other) == _instructions(code) for other in candidates):
         return True
     # The instructions differ if a notebook compiled the def on its own, or a test runner rewrote its asserts.
-    is_rewritten = not all(name.isidentifier() for part in _nested(code) for name in part.co_names)
-    asserts = [part for part in ast.walk(node) if isinstance(part, ast.Assert) and is_rewritten]
-    skipped = {line for part in asserts for line in range(part.lineno, (part.end_lineno or part.lineno) + 1)}
-    return any(_marks(other, skipped) == _marks(code, skipped) for other in candidates)
+    skipped = _rewritten_lines(code, node)
+    return any(_outline(other, skipped) == _outline(code, skipped) for other in candidates)

@@ -1,7 +1,6 @@
 """What the decorators make: functions and structs whose source the tracer reads."""
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,30 +8,31 @@ import sys
 from collections.abc import Callable
 from functools import cached_property
 from types import FunctionType, MethodType
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import NamedTuple, Self, TypeVar, cast, dataclass_transform
 
 from rudac.dsl.declare import hints, pickling
-from rudac.dsl.declare.hints import Hint
+from rudac.dsl.declare.hints import Hint, Namespace
 from rudac.dsl.declare.source import Source
 from rudac.errors import CompileError, Location
 
 C = TypeVar("C", bound=type)
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 LAUNCH_KEYWORDS = ("cubes", "units", "elements", "device")
 
 
-def _own_signature(function: FunctionType, annotations: dict[str, Any]) -> inspect.Signature:
+def _own_signature(function: FunctionType, annotations: dict[str, object]) -> inspect.Signature:
     """The parameters of the def itself, whatever `__wrapped__` and `__signature__` say."""
     bare = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
-    bare.__kwdefaults__, bare.__annotations__ = function.__kwdefaults__, annotations
+    bare.__kwdefaults__ = function.__kwdefaults__
+    bare.__annotations__ = annotations
     return inspect.signature(bare)
 
 
 class Definition:
     """A function in the language. `role` is the decorator that made it: "func", "launch" or "program"."""
 
-    def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
+    def __init__(self, function: object, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         if not isinstance(function, FunctionType):
             raise CompileError(f"@rd.{role} decorates a function defined with def, not {function!r}")
         self.function = function
@@ -43,16 +43,19 @@ class Definition:
         self.source = Source(function)
         annotations = self._written_annotations() if hasattr(function, "__wrapped__") else function.__annotations__
         self.signature = _own_signature(function, annotations)
+        #: The local names that its annotations use.
         self.scope = hints.defining_scope(annotations)
 
-    def _written_annotations(self) -> dict[str, Any]:
+    def _written_annotations(self) -> dict[str, object]:
         """`functools.wraps` replaces a wrapper's annotations with those of what it wraps, so they are read as text."""
-        # A function without source can still be called from Python.
-        with contextlib.suppress(CompileError):
+        try:
             tree = self.source.tree
-            nodes = {node.arg: node.annotation for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
-            return {name: ast.unparse(node) for name, node in (nodes | {"return": tree.returns}).items() if node}
-        return {}
+        except CompileError:
+            # A function without source can still be called from Python.
+            return {}
+        nodes = {node.arg: node.annotation for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
+        nodes["return"] = tree.returns
+        return {name: ast.unparse(node) for name, node in nodes.items() if node}
 
     @property
     def location(self) -> Location:
@@ -76,21 +79,24 @@ class Definition:
 
     @cached_property
     def result_hint(self) -> Hint:
-        return hints.parse(self.signature.return_annotation, self.function.__globals__ | self.scope)
+        return self._parse(self.signature.return_annotation)
+
+    def _parse(self, annotation: object) -> Hint:
+        return hints.parse(annotation, self.function.__globals__ | self.scope)
 
     def _declared(self, parameter: inspect.Parameter) -> Hint:
         """A kernel's parameter needs a type. If a wrapper gives it none, it has the one in the wrapped function."""
         wrapped = getattr(self.function, "__wrapped__", None)
-        if parameter.annotation is parameter.empty and self.role != "func":
-            if isinstance(wrapped, Decorated | FunctionType):
-                inner = wrapped._definition if isinstance(wrapped, Decorated) else Definition(wrapped, self.role)
-                if namesake := inner.signature.parameters.get(parameter.name):
-                    return inner._declared(namesake)
-        return hints.parse(parameter.annotation, self.function.__globals__ | self.scope)
+        lacks_type = parameter.annotation is parameter.empty and self.role != "func"
+        if lacks_type and isinstance(wrapped, Decorated | FunctionType):
+            inner = wrapped._definition if isinstance(wrapped, Decorated) else Definition(wrapped, self.role)
+            if namesake := inner.signature.parameters.get(parameter.name):
+                return inner._declared(namesake)
+        return self._parse(parameter.annotation)
 
     def _hint(self, parameter: inspect.Parameter) -> Hint:
-        plain = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        hint = self._declared(parameter) if plain else hints.ANY
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        hint = hints.ANY if is_variadic else self._declared(parameter)
         if self.role != "func":
             if parameter.name in LAUNCH_KEYWORDS:
                 raise CompileError(f"'{parameter.name}' is a launch keyword, and cannot name a parameter")
@@ -102,6 +108,14 @@ class Definition:
         return dataclasses.replace(hint, optional=True) if parameter.default is None else hint
 
 
+class _Pickled(NamedTuple):
+    """The state of a decorated function that no name leads to."""
+
+    arguments: list[object]
+    scope: Namespace
+    attributes: dict[str, object]
+
+
 class Decorated:
     """The object that a decorator puts in a function's place."""
 
@@ -109,37 +123,38 @@ class Decorated:
     __slots__ = ("__dict__", "__weakref__", "_definition")
     __qualname__: str
 
-    def __init__(self, function: Any, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
+    def __init__(self, function: object, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         self._definition = Definition(function, role, checked, flush_denormals)
-        functools.update_wrapper(self, function)  # type: ignore[arg-type]
+        functools.update_wrapper(self, self._definition.function)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"<@rd.{self._definition.role} {self._definition.name}>"
 
-    def _options(self) -> tuple[Any, ...]:
+    def _options(self) -> tuple[object, ...]:
         """The arguments of `__init__` that follow the function."""
         return self._definition.role, self._definition.checked, self._definition.flush_denormals
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         if pickling.is_named(self):
             return self.__qualname__
         definition = self._definition
-        arguments = [*map(pickling.portable, (definition.function, *self._options()))]
+        arguments = [pickling.portable(value) for value in (definition.function, *self._options())]
         scope = {name: pickling.portable(value) for name, value in definition.scope.items()}
         attributes = {name: pickling.portable(value) for name, value in vars(self).items() if name != "__wrapped__"}
         # These go as state, so that the function's closure may hold this object.
-        return _blank, (type(self),), (arguments, scope, attributes)
+        return _blank, (type(self),), _Pickled(arguments, scope, attributes)
 
-    def __setstate__(self, state: tuple[list[Any], dict[str, Any], dict[str, Any]]) -> None:
-        arguments, scope, attributes = state
-        type(self).__init__(self, *arguments)
-        self._definition.scope = scope
-        vars(self).update(attributes)
+    def __setstate__(self, state: _Pickled) -> None:
+        # A subclass's `__init__` has parameters of its own.
+        initialise: Callable[..., None] = type(self).__init__
+        initialise(self, *state.arguments)
+        self._definition.scope = state.scope
+        vars(self).update(state.attributes)
 
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
 
@@ -148,23 +163,31 @@ def _blank(cls: type[Decorated]) -> Decorated:
 
 
 class Func(Decorated):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    """An `@rd.func`."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._definition.function(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
         return self if instance is None else MethodType(self, instance)
+
+
+def as_func(function: object) -> Func:
+    return function if isinstance(function, Func) else Func(function, "func")
 
 
 def func(function: F) -> F:
     """Make a function callable from kernels and programs, where it is inlined. From Python it runs as Python."""
-    decorated: Any = function if isinstance(function, Func) else Func(function, "func")
-    return decorated
+    return cast(F, as_func(function))
 
 
 class StructInfo:
-    def __init__(self, cls: Any) -> None:
+    """What `@rd.struct` records of a class, as its `__rudac_struct__`."""
+
+    def __init__(self, cls: type) -> None:
         self.fields = dataclasses.fields(cls)
-        self.initialiser = cls.__init__
+        #: The `__init__` that `dataclasses` wrote.
+        self.initialiser = vars(cls)["__init__"]
         self._cls = cls
         self._members: dict[str, list[tuple[str, Hint, str]]] = {}
         self._scope = hints.defining_scope({field.name: field.type for field in self.fields})
@@ -175,10 +198,14 @@ class StructInfo:
         return {field.name: hints.parse(field.type, namespace) for field in self.fields}
 
     def members(self, argument: str) -> list[tuple[str, Hint, str]]:
-        """For each field its name, its hint, and its name as a part of that argument. Every call asks for them."""
+        """For each field: its name, its hint, and its name as a part of that argument. Every launch asks for them."""
         if argument not in self._members:
             self._members[argument] = [(name, hint, f"{argument}.{name}") for name, hint in self.hints.items()]
         return self._members[argument]
+
+
+def struct_info(cls: type) -> StructInfo:
+    return cls.__rudac_struct__  # type: ignore[attr-defined]
 
 
 @dataclass_transform(eq_default=False)
@@ -188,11 +215,11 @@ def struct(cls: C) -> C:
         raise CompileError("@rd.struct decorates a class with annotated fields and no __init__")
     for name, member in list(vars(cls).items()):
         if isinstance(member, FunctionType) and not name.startswith("__annotate"):
-            setattr(cls, name, func(member))
+            setattr(cls, name, as_func(member))
         elif isinstance(member, staticmethod | classmethod):
-            setattr(cls, name, type(member)(func(member.__func__)))
+            setattr(cls, name, type(member)(as_func(member.__func__)))
         elif isinstance(member, property) and member.fget:
-            setattr(cls, name, member.getter(func(member.fget)))
-    made: Any = dataclasses.dataclass(cls, eq=False)
-    made.__rudac_struct__ = StructInfo(made)
-    return made
+            setattr(cls, name, member.getter(as_func(member.fget)))
+    dataclasses.dataclass(cls, eq=False)
+    cls.__rudac_struct__ = StructInfo(cls)  # type: ignore[attr-defined]
+    return cls

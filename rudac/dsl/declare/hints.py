@@ -1,73 +1,74 @@
-"""Annotations: the markers that users write, and their parsed form."""
+"""Hints: the parsed form of annotations, and matching element types against them."""
 
 import re
 import sys
-import types
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from types import FrameType, NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar
 
-from rudac.dsl.values.tensors import Array, Tensor
-from rudac.dsl.values.tiles import Tile
+from rudac.dsl.declare.annotations import COMPTIME_MARKER, MUT_MARKER, Array, Float, Integer, Tensor, Tile
+from rudac.dsl.values.kinds import Bindings as Bindings
 from rudac.errors import CompileError
 from rudac.ir import dtypes
 from rudac.ir.dtypes import DType
 
-T = TypeVar("T")
-
-Mut = Annotated[T, "rudac.Mut"]
-Comptime = Annotated[T, "rudac.Comptime"]
-
-if TYPE_CHECKING:
-    Float = float
-    Integer = int
-else:
-
-    class Float:
-        """The bound of a `TypeVar` that stands for any float type."""
-
-    class Integer:
-        """The bound of a `TypeVar` that stands for any integer type."""
+#: The element types that a hint allows: one type, a type variable, `Float` or `Integer`, or None for all.
+Pattern = DType | TypeVar | type | None
+#: The names that an annotation may use, if it is a string.
+Namespace = dict[str, object]
 
 
 @dataclass(frozen=True)
 class Hint:
-    """What a parameter or a field takes.
+    """What a parameter or a field takes."""
 
-    `kind` is "scalar", "tile", "tensor", "comptime", "tuple", "class" or "any". For the first three, `of` is a dtype, a
-    `TypeVar`, a bound or None; for "comptime" and "class" it is a class or None. `parts` are a tuple's hints, or a
-    generic class's type arguments.
-    """
-
-    kind: str
-    of: Any = None
-    parts: tuple[Any, ...] = ()
+    kind: Literal["scalar", "tile", "tensor", "comptime", "tuple", "class", "any"]
+    #: For a scalar, a tile or a tensor, its element types. For "comptime" and "class", the class if there is one.
+    of: Pattern = None
+    #: The hints of a tuple's items.
+    parts: tuple["Hint", ...] = ()
+    #: The arguments of a generic class, as they were written.
+    type_arguments: tuple[object, ...] = ()
     mutable: bool = False
+    #: Whether a tensor is an `Array`.
     flat: bool = False
     optional: bool = False
 
 
 ANY = Hint("any")
-Bindings = dict[TypeVar, DType]
 
 
-def _is_among(annotation: Any, *options: Any) -> bool:
+def is_struct_class(cls: type) -> bool:
+    return hasattr(cls, "__rudac_struct__")
+
+
+def is_protocol(cls: type) -> bool:
+    return getattr(cls, "_is_protocol", False)
+
+
+# Parsing
+
+
+def _is_among(annotation: object, *options: object) -> bool:
     """An annotation may be any object, and `in` would run its `==`."""
     return any(annotation is option for option in options)
 
 
-def _options(variable: TypeVar) -> list[Any]:
-    return [_element(option) for option in variable.__constraints__ or [variable.__bound__ or Any]]
+def _alternatives(variable: TypeVar) -> list[Pattern]:
+    """The patterns of which a type variable has to match one."""
+    return [_pattern(option) for option in variable.__constraints__ or [variable.__bound__ or Any]]
 
 
-def _element(annotation: Any) -> Any:
+def _pattern(annotation: object) -> Pattern:
     if annotation is Any:
         return None
     if isinstance(annotation, TypeVar):
         # A wrong bound is found now, while the error can point at the annotation.
-        _options(annotation)
+        _alternatives(annotation)
         return annotation
-    if _is_among(annotation, Float, Integer):
+    if isinstance(annotation, type) and _is_among(annotation, Float, Integer):
         return annotation
     dtype = dtypes.lookup(annotation)
     if dtype is None:
@@ -75,59 +76,74 @@ def _element(annotation: Any) -> Any:
     return dtype
 
 
-def _union(members: tuple[Any, ...], namespace: dict[str, Any]) -> Hint:
-    options = [member for member in members if member is not type(None)]
+def _is_element_type(annotation: object) -> bool:
+    return _is_among(annotation, Float, Integer) or dtypes.lookup(annotation) is not None
+
+
+def _parse_union(members: tuple[object, ...], namespace: Namespace) -> Hint:
+    options = [member for member in members if member is not NoneType]
     hint = parse(options[0], namespace) if len(options) == 1 else ANY
     return replace(hint, optional=len(options) < len(members))
 
 
-def _marked(hint: Hint, markers: tuple[Any, ...], annotation: Any) -> Hint:
-    if "rudac.Comptime" in markers:
-        base = next(iter(typing.get_args(annotation)), None) if hint.optional and hint.kind != "any" else annotation
-        return Hint("comptime", base if _is_among(base, bool, int, float, str) else None, optional=hint.optional)
-    if "rudac.Mut" in markers and hint.kind not in ("tensor", "class"):
-        raise CompileError("only a Tensor, an Array or a struct can be Mut", "return a new scalar or tile instead")
-    return replace(hint, mutable=True) if "rudac.Mut" in markers else hint
+def _parse_annotated(annotation: object, markers: list[object], namespace: Namespace) -> Hint:
+    hint = parse(annotation, namespace)
+    if COMPTIME_MARKER in markers:
+        if hint.optional and hint.kind != "any":
+            # This is `Comptime[int | None]`, or the like.
+            annotation = next(iter(typing.get_args(annotation)), None)
+        checked_class = next((cls for cls in (bool, int, float, str) if annotation is cls), None)
+        return Hint("comptime", checked_class, optional=hint.optional)
+    if MUT_MARKER in markers:
+        if hint.kind not in ("tensor", "class"):
+            raise CompileError("only a Tensor, an Array or a struct can be Mut", "return a new scalar or tile instead")
+        return replace(hint, mutable=True)
+    return hint
 
 
-def parse(annotation: Any, namespace: dict[str, Any]) -> Hint:
+def _evaluate(text: str, namespace: Namespace) -> object:
+    try:
+        return eval(text, namespace)
+    except Exception as error:
+        # The text is the user's Python, and may raise anything.
+        raise CompileError(f"cannot evaluate the annotation {text!r}: {error}") from None
+
+
+def parse(annotation: object, namespace: Namespace) -> Hint:
     annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, str):
-        try:
-            meaning = eval(annotation, namespace)
-        except Exception as error:
-            # The text is the user's Python, and may raise anything.
-            raise CompileError(f"cannot evaluate the annotation {annotation!r}: {error}") from None
-        return parse(meaning, namespace)
-    origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+        return parse(_evaluate(annotation, namespace), namespace)
+    origin: object = typing.get_origin(annotation) or annotation
+    args = typing.get_args(annotation)
     if origin is Annotated:
-        return _marked(parse(args[0], namespace), args[1:], args[0])
-    if _is_among(origin, typing.Union, types.UnionType):
-        return _union(args, namespace)
+        inner, *markers = args
+        return _parse_annotated(inner, markers, namespace)
+    if _is_among(origin, typing.Union, UnionType):
+        return _parse_union(args, namespace)
     if _is_among(origin, Tensor, Array, Tile):
-        return Hint("tile" if origin is Tile else "tensor", _element(args[0] if args else Any), flat=origin is Array)
+        elements = _pattern(args[0]) if args else None
+        return Hint("tile" if origin is Tile else "tensor", elements, flat=origin is Array)
     if origin is tuple and args and not _is_among(Ellipsis, *args):
         return Hint("tuple", parts=tuple(parse(arg, namespace) for arg in args))
     if isinstance(origin, TypeVar):
         bound = origin.__bound__
-        is_dtype = _is_among(bound, None, Float, Integer) or dtypes.lookup(bound) is not None
-        return Hint("scalar", origin) if is_dtype else parse(bound, namespace)
-    if _is_among(origin, Float, Integer) or dtypes.lookup(origin):
-        return Hint("scalar", _element(origin))
-    if isinstance(origin, type) and (hasattr(origin, "__rudac_struct__") or getattr(origin, "_is_protocol", False)):
-        return Hint("class", origin, args)
+        return Hint("scalar", origin) if bound is None or _is_element_type(bound) else parse(bound, namespace)
+    if _is_element_type(origin):
+        return Hint("scalar", _pattern(origin))
+    if isinstance(origin, type) and (is_struct_class(origin) or is_protocol(origin)):
+        return Hint("class", origin, type_arguments=args)
     return ANY
 
 
-def defining_scope(annotations: dict[str, Any]) -> dict[str, Any]:
+def defining_scope(annotations: Mapping[str, object]) -> Namespace:
     """The local names that string annotations need, from the frame that applied a decorator."""
     text = " ".join(annotation for annotation in annotations.values() if isinstance(annotation, str))
     names = set(re.findall(r"\w+", text))
-    scope: dict[str, Any] = {}
-    frame: Any = sys._getframe(1)
+    scope: Namespace = {}
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith(("rudac.dsl.", "rudac.jit.")):
         frame = frame.f_back
-    # A method's annotations may name what the function around its class defines.
+    # A method's annotations may name what the function around its class defines, so two frames are read.
     for _ in range(2):
         if names and frame and frame.f_locals is not frame.f_globals:
             scope = {name: value for name, value in frame.f_locals.items() if name in names} | scope
@@ -135,20 +151,34 @@ def defining_scope(annotations: dict[str, Any]) -> dict[str, Any]:
     return scope
 
 
-def mismatch(pattern: Any, dtype: DType, bindings: Bindings) -> str | None:
-    """Match a dtype against a hint's `of`, binding a `TypeVar`. On failure, say what was expected."""
+# Matching
+
+
+def resolve(pattern: Pattern, bindings: Bindings) -> DType | None:
+    """The one type that the pattern allows, if that is decided."""
+    if isinstance(pattern, TypeVar):
+        return bindings.get(pattern)
+    return pattern if isinstance(pattern, DType) else None
+
+
+def mismatch(pattern: Pattern, dtype: DType, bindings: Bindings) -> str | None:
+    """Match a type against a pattern, binding it if it is a type variable. On failure, say what was expected."""
     if isinstance(pattern, TypeVar):
         if pattern in bindings:
             bound = bindings[pattern]
             return None if bound is dtype else f"{bound}, like the earlier arguments of type {pattern.__name__}"
-        failures = [mismatch(option, dtype, bindings) for option in _options(pattern)]
+        failures = [mismatch(option, dtype, bindings) for option in _alternatives(pattern)]
         if all(failures):
             return " or ".join(map(str, failures))
         bindings[pattern] = dtype
-    elif pattern is Float:
+        return None
+    if pattern is Float:
         return None if dtype.is_float else "a float type"
-    elif pattern is Integer:
+    if pattern is Integer:
         return None if dtype.is_integer else "an integer type"
-    elif pattern is not None and pattern is not dtype:
-        return str(pattern)
-    return None
+    return None if pattern is None or pattern is dtype else str(pattern)
+
+
+def allows(pattern: Pattern, dtype: DType, bindings: Bindings) -> bool:
+    """Whether the type would match. Nothing is bound."""
+    return mismatch(pattern, dtype, dict(bindings)) is None

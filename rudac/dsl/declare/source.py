@@ -5,12 +5,26 @@ import linecache
 import sys
 from functools import cached_property, lru_cache
 from types import CodeType, FrameType, FunctionType
+from typing import NamedTuple
 
 from rudac.dsl.declare import bytecode
 from rudac.errors import CompileError, Location
 
-#: For each file, the code of its top level, and its lines when that code first decorated a function.
-_loaded: dict[str, tuple[CodeType, list[str]]] = {}
+
+class _Import(NamedTuple):
+    """The code of a file's top level, and the file's lines when that code first decorated a function."""
+
+    code: CodeType
+    lines: list[str]
+
+
+class _Found(NamedTuple):
+    tree: ast.FunctionDef
+    lines: list[str]
+
+
+#: The latest import of each file.
+_imports: dict[str, _Import] = {}
 
 
 @lru_cache(maxsize=16)
@@ -24,7 +38,8 @@ def _functions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[node.name, (node.decorator_list[0] if node.decorator_list else node).lineno] = node
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            found[node.name, first_line] = node
         for field in ("body", "orelse", "finalbody", "handlers", "cases"):
             pending += getattr(node, field, ())
     return found
@@ -41,10 +56,12 @@ def _running_module(filename: str) -> CodeType | None:
 def versions(filename: str, namespace: dict[str, object]) -> list[list[str]]:
     """The lines that a file had when it was last seen to be imported, and those that it has now."""
     linecache.checkcache(filename)
-    lines, module = linecache.getlines(filename, namespace), _running_module(filename)
-    if module and (filename not in _loaded or _loaded[filename][0] is not module):
-        _loaded[filename] = module, lines
-    return [_loaded[filename][1], lines] if filename in _loaded and _loaded[filename][1] is not lines else [lines]
+    lines = linecache.getlines(filename, namespace)
+    imported = _imports.get(filename)
+    running = _running_module(filename)
+    if running and (imported is None or imported.code is not running):
+        imported = _imports[filename] = _Import(running, lines)
+    return [imported.lines, lines] if imported and imported.lines is not lines else [lines]
 
 
 class Source:
@@ -54,17 +71,18 @@ class Source:
         self._code = function.__code__
         self._versions = versions(self._code.co_filename, function.__globals__)
         self._loader = function.__globals__.get("__loader__")
-        # These are read as they are imported, and checking them would slow every process's first call.
+        # rudac's own files are read as they are imported, and checking them would slow every process's first call.
         self._is_trusted = str(function.__globals__.get("__name__")).startswith("rudac.")
 
     @cached_property
-    def _found(self) -> tuple[ast.FunctionDef, list[str]]:
+    def _found(self) -> _Found:
         code = self._code
         for lines in self._versions:
-            node = _functions(text := "".join(lines)).get((code.co_name, code.co_firstlineno))
+            text = "".join(lines)
+            node = _functions(text).get((code.co_name, code.co_firstlineno))
             if node and (self._is_trusted or bytecode.is_compiled_from(code, text, node, self._loader)):
-                return node, lines
-        if any(self._versions) and code.co_name != "<lambda>" and not code.co_flags & bytecode.ASYNC:
+                return _Found(node, lines)
+        if any(self._versions) and code.co_name != "<lambda>" and not bytecode.is_async(code):
             raise CompileError(
                 f"the source of '{code.co_name}' in {code.co_filename} is not the code that Python loaded",
                 "if the file has been edited, reload its module or restart Python",
@@ -76,13 +94,14 @@ class Source:
 
     @property
     def tree(self) -> ast.FunctionDef:
-        return self._found[0]
+        return self._found.tree
 
     def locate(self, node: ast.expr | ast.stmt | ast.arg, caller: Location | None) -> Location:
-        text = self._found[1][node.lineno - 1].rstrip()
-        # The parser counts columns in UTF-8 bytes.
+        text = self._found.lines[node.lineno - 1].rstrip()
         end = node.end_col_offset if node.end_lineno == node.lineno else None
-        start, stop = node.col_offset, min(end or len(text), len(text))
-        if not text.isascii():
+        if text.isascii():
+            start, stop = node.col_offset, min(end or len(text), len(text))
+        else:
+            # The parser counts columns in UTF-8 bytes.
             start, stop = (len(text.encode()[:column].decode()) for column in (node.col_offset, end))
         return Location(self._code.co_filename, node.lineno, self._code.co_name, text, start, stop, caller)

@@ -1,58 +1,73 @@
-"""Keys for Python objects, which are equal only if the objects compile alike."""
+"""Fingerprints: hashable keys for Python objects, which are equal only if the objects compile alike.
+
+Numbers, containers, arrays and frozen dataclasses are compared by value. All else is compared by identity.
+"""
 
 import enum
 import numbers
-from collections.abc import Hashable, ItemsView, Iterable, KeysView, ValuesView
+from collections.abc import Hashable, ItemsView, Iterable, Iterator, KeysView, ValuesView
+from dataclasses import dataclass, field
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 
 from rudac.ir.dtypes import DType
 
+#: The commonest types that are compared by identity, which are recognised first for speed.
 _BY_IDENTITY = frozenset({DType, FunctionType, ModuleType, type, object})
 _MUTABLE = list, dict, set, np.ndarray, MappingProxyType, KeysView, ValuesView, ItemsView
 _COLLECTIONS = tuple, list, set, frozenset, KeysView, ValuesView, ItemsView
 _ARRAYS = np.ndarray, np.generic
-#: Set for a class that was defined in Python, whose instances may have attributes of their own.
+#: CPython's `Py_TPFLAGS_HEAPTYPE`.
 _HEAP_TYPE = 1 << 9
 #: About what one item of a collection takes in a fingerprint.
 _ITEM_BYTES = 64
 #: The special methods that no operator calls.
-_NOT_OPERATORS = {"__init__", "__new__", "__post_init__", "__repr__", "__hash__", "__getnewargs__", "__annotate_func__"}
-_NOT_OPERATORS |= {"__setattr__", "__delattr__", "__getstate__", "__setstate__", "__replace__"}
+_NOT_OPERATORS = {
+    *("__init__", "__new__", "__post_init__", "__repr__", "__hash__", "__annotate_func__"),
+    *("__setattr__", "__delattr__", "__getnewargs__", "__getstate__", "__setstate__", "__replace__"),
+}
+#: The packages whose classes' operators depend on their operands alone.
+_PURE_PACKAGES = "enum", "fractions", "numbers", "rudac", "typing"
 
 
+@dataclass(slots=True)
 class Survey:
-    """What taking fingerprints has come across."""
+    """What taking a fingerprint has come across."""
 
-    __slots__ = ("identified", "size", "visited")
-
-    def __init__(self) -> None:
-        #: The objects that stand for themselves, by address. A fingerprint means nothing once one of them is freed.
-        self.identified: list[Any] = []
-        #: About how many bytes the fingerprints take.
-        self.size = 0
-        #: A number for each object that may contain itself, by `id`.
-        self.visited: dict[int, int] = {}
+    #: The objects that are keyed by their addresses. The fingerprint means nothing once one of them is freed.
+    by_identity: list[object] = field(default_factory=list)
+    #: About how many bytes the fingerprint takes.
+    size: int = 0
+    #: The depth of each container that is being walked, by `id`, in case it contains itself.
+    enclosing: dict[int, int] = field(default_factory=dict)
 
 
-def is_frozen(value: Any) -> bool:
+def is_frozen_dataclass(value: object) -> bool:
     """Whether this is an instance of a frozen dataclass."""
-    return getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False) is True
+    options = getattr(type(value), "__dataclass_params__", None)
+    return getattr(options, "frozen", False) is True
 
 
-def own_attributes(value: Any) -> dict[str, Any]:
+def own_attributes(value: object) -> dict[str, object]:
     """What the instance holds, in its dict and its slots. A dataclass may have more than its fields."""
-    state: Any = object.__getstate__(value)
-    return (state[0] or {}) | state[1] if type(state) is tuple else state or {}
+    state = object.__getstate__(value)
+    if isinstance(state, tuple):
+        in_dict, in_slots = state
+        return (in_dict or {}) | in_slots
+    return state if isinstance(state, dict) else {}
 
 
-def _contents(value: Any) -> Iterable[Any] | None:
+def _is_defined_in_python(cls: type) -> bool:
+    """Only the instances of such a class can have attributes of their own."""
+    return bool(cls.__flags__ & _HEAP_TYPE)
+
+
+def _contents(value: object) -> Iterable[object] | None:
     """What an object holds besides attributes, or None if it is compared by identity."""
     if type(value) in _BY_IDENTITY or isinstance(value, enum.Enum):
         return None
-    if is_frozen(value):
+    if is_frozen_dataclass(value):
         return ()
     if isinstance(value, dict | MappingProxyType):
         return value.items()
@@ -66,26 +81,21 @@ def _contents(value: Any) -> Iterable[Any] | None:
         return value.start, value.stop, value.step
     if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
         return value.__name__, value.__self__
-    return () if value is None or isinstance(value, str | bytes | np.dtype | numbers.Number) else None
+    if value is None or isinstance(value, str | bytes | np.dtype | numbers.Number):
+        return ()
+    return None
 
 
-def _parts(value: Any) -> list[Any]:
-    """The objects inside one that is compared by value."""
-    if (contents := _contents(value)) is None:
-        return []
-    return [*contents, *own_attributes(value).values()] if type(value).__flags__ & _HEAP_TYPE else [*contents]
-
-
-def is_identified(value: Any) -> bool:
-    """Whether the object is compared by identity."""
+def is_compared_by_identity(value: object) -> bool:
     return _contents(value) is None
 
 
-def _plain_data(value: Any, survey: Survey) -> Hashable:
-    """The bits of an array or a number, or of a subclass of a string."""
+def _bits(value: object, survey: Survey) -> Hashable:
+    """The data of an array, a number or a string, or of an instance of a subclass of one."""
     if isinstance(value, _ARRAYS):
         survey.size += value.nbytes
-        return value.dtype, value.shape, None if value.dtype.hasobject else np.asarray(value).tobytes()
+        data = None if value.dtype.hasobject else np.asarray(value).tobytes()
+        return value.dtype, value.shape, data
     if isinstance(value, float):
         return float.hex(value)
     if isinstance(value, str | bytes | int | np.dtype):
@@ -93,72 +103,90 @@ def _plain_data(value: Any, survey: Survey) -> Hashable:
     return repr(value) if isinstance(value, numbers.Number) else None
 
 
-def fingerprint(value: Any, survey: Survey | None = None) -> Hashable:
-    """The key. In it 1, 1.0 and True differ, as do 0.0 and -0.0. It keeps no function or other such object alive."""
-    kind: Any = type(value)
+def fingerprint(value: object, survey: Survey | None = None) -> Hashable:
+    """The object's key. In it 1, 1.0 and True differ, as do 0.0 and -0.0. It keeps no function or the like alive."""
+    # Every launch takes fingerprints, so the commonest types have short cuts.
+    kind = type(value)
     if kind is int or kind is str or value is None:
         return value
     if kind is bool:
-        return kind, value
-    if kind is float:
-        return kind, value.hex()
-    if kind is tuple:
+        return bool, value
+    if type(value) is float:
+        return float, value.hex()
+    if type(value) is tuple:
         if survey:
             survey.size += _ITEM_BYTES * len(value)
-        return kind, *[fingerprint(item, survey) for item in value]
-    if kind is np.ndarray and not survey and not value.dtype.hasobject:
-        return kind, (value.dtype, value.shape, value.tobytes()), (), ()
-    if (contents := value if kind is list else _contents(value)) is None:
+        return tuple, *[fingerprint(item, survey) for item in value]
+    if type(value) is np.ndarray and not survey and not value.dtype.hasobject:
+        return np.ndarray, (value.dtype, value.shape, value.tobytes()), (), ()
+    contents = value if type(value) is list else _contents(value)
+    if contents is None:
         if survey:
-            survey.identified.append(value)
+            survey.by_identity.append(value)
         return id, id(value)
-    survey = survey or Survey()
-    if id(value) in survey.visited:
-        return Survey, survey.visited[id(value)]
-    attributes = own_attributes(value) if kind.__flags__ & _HEAP_TYPE else {}
-    # It is marked only while its parts are taken, so that sharing a part does not change the key.
-    survey.visited[id(value)] = len(survey.visited)
-    parts = tuple([fingerprint(part, survey) for part in contents])
-    named = (*attributes, *[fingerprint(part, survey) for part in attributes.values()]) if attributes else ()
-    del survey.visited[id(value)]
-    survey.size += _ITEM_BYTES * (len(parts) + len(named))
-    return kind, None if kind is list or is_frozen(value) else _plain_data(value, survey), parts, named
+    return _fingerprint_by_value(value, contents, survey or Survey())
 
 
-def _reachable(value: Any) -> Iterable[Any]:
+def _fingerprint_by_value(value: object, contents: Iterable[object], survey: Survey) -> Hashable:
+    if id(value) in survey.enclosing:
+        return Survey, survey.enclosing[id(value)]
+    kind: type = type(value)
+    # It is marked only while its parts are walked, so that sharing a part does not change the key.
+    survey.enclosing[id(value)] = len(survey.enclosing)
+    items = tuple([fingerprint(item, survey) for item in contents])
+    attributes: tuple[Hashable, ...] = ()
+    if _is_defined_in_python(kind):
+        held = own_attributes(value)
+        attributes = (*held, *[fingerprint(attribute, survey) for attribute in held.values()])
+    del survey.enclosing[id(value)]
+    survey.size += _ITEM_BYTES * (len(items) + len(attributes))
+    bits = None if kind is list or is_frozen_dataclass(value) else _bits(value, survey)
+    return kind, bits, items, attributes
+
+
+def _reachable(value: object) -> Iterator[object]:
     """The object, and all that its fingerprint covers."""
-    pending, visited = [value], dict[int, Any]()
+    # This holds the objects too, so that no `id` is used again.
+    visited: dict[int, object] = {}
+    pending = [value]
     while pending:
-        if id(item := pending.pop()) not in visited:
-            visited[id(item)] = item
-            yield item
-            pending += _parts(item)
+        item = pending.pop()
+        if id(item) in visited:
+            continue
+        visited[id(item)] = item
+        yield item
+        if (contents := _contents(item)) is not None:
+            pending += contents
+            if _is_defined_in_python(type(item)):
+                pending += own_attributes(item).values()
 
 
-def _has_own_operators(cls: type) -> bool:
-    """Whether an operator may run the user's Python, which can read anything. Generated methods have no file."""
-    bases = [base for base in cls.__mro__ if base.__flags__ & _HEAP_TYPE]
-    return any(
-        name.startswith("__") and name not in _NOT_OPERATORS and not _is_generated(member)
-        for base in bases
-        if base.__module__.partition(".")[0] not in ("enum", "fractions", "numbers", "rudac", "typing")
-        for name, member in vars(base).items()
-        if callable(member)
-    )
-
-
-def _is_generated(method: Any) -> bool:
+def is_generated(method: object) -> bool:
+    """Whether `dataclasses` wrote this method. Such a one has no file."""
     return isinstance(method, FunctionType) and method.__code__.co_filename == "<string>"
 
 
-def is_opaque(value: Any) -> bool:
+def _has_own_operators(cls: type) -> bool:
+    """Whether an operator may run the user's Python, which can read anything."""
+    for base in cls.__mro__:
+        if not _is_defined_in_python(base) or base.__module__.partition(".")[0] in _PURE_PACKAGES:
+            continue
+        for name, member in vars(base).items():
+            if name.startswith("__") and name not in _NOT_OPERATORS and callable(member) and not is_generated(member):
+                return True
+    return False
+
+
+def has_hidden_state(value: object) -> bool:
     """Whether an operator on the object may depend on more than its fingerprint shows."""
-    return any(
-        _has_own_operators(type(item)) or (is_identified(item) and not isinstance(item, type | DType | enum.Enum))
-        for item in _reachable(value)
-    )
+    for item in _reachable(value):
+        if _has_own_operators(type(item)):
+            return True
+        if is_compared_by_identity(item) and not isinstance(item, type | DType | enum.Enum):
+            return True
+    return False
 
 
-def can_change(value: Any) -> bool:
+def can_change(value: object) -> bool:
     """Whether the same object could have another fingerprint later."""
     return any(isinstance(item, _MUTABLE) for item in _reachable(value))

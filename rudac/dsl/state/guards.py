@@ -1,116 +1,166 @@
-"""What a trace read from the Python world, and the check at each launch that none of it has changed."""
+"""Guards: what a trace read from the Python world, and the check at each launch that none of it has changed."""
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from rudac.dsl.state.fingerprints import Survey, can_change, fingerprint, is_frozen, is_identified, own_attributes
+from rudac.dsl.state.fingerprints import (
+    Survey,
+    can_change,
+    fingerprint,
+    is_compared_by_identity,
+    is_frozen_dataclass,
+    own_attributes,
+)
 
+#: What is read from a name that is not defined.
 MISSING = object()
 
 #: A fingerprint of more bytes is shared between the traces that took it.
-_LARGE = 4096
+_SNAPSHOT_BYTES = 4096
+
+Namespace = Mapping[str, object]
+#: A weak reference, or a function that stands in for one.
+Reference = Callable[[], object]
 
 
+@dataclass(eq=False)
 class Snapshot:
     """A large fingerprint, such as the copy of an array."""
 
-    def __init__(self, key: Hashable, size: int) -> None:
-        self.key, self.size = key, size
+    key: Hashable
+    size: int
 
 
 _snapshots: weakref.WeakValueDictionary[Hashable, Snapshot] = weakref.WeakValueDictionary()
 
 
+class _IdentityGuard(NamedTuple):
+    """A name still refers to the same object."""
+
+    namespace: Namespace
+    name: str
+    reference: Reference
+
+
+class _ValueGuard(NamedTuple):
+    """A name still refers to the same immutable value, or to an equal one."""
+
+    namespace: Namespace
+    name: str
+    value: object
+    key: Hashable
+
+
+class _ResultGuard(NamedTuple):
+    """A computation still gives an equal result."""
+
+    compute: Callable[[], object]
+    key: Hashable
+
+
+def _is_held_weakly(value: object) -> bool:
+    return is_compared_by_identity(value) and type(value).__weakrefoffset__ != 0
+
+
 class Guards:
-    """They keep no function or other object with an identity alive. Once one is freed, they never hold again."""
+    """The guards of one trace.
+
+    They keep alive no function, or other object that is compared by identity. Once one is freed, they never hold again.
+    """
 
     def __init__(self) -> None:
         self.snapshots: set[Snapshot] = set()
-        #: Gets an item when an object that the guards depend on is freed.
-        self.lost: list[Any] = []
-        self._read: set[tuple[int, str]] = set()
-        self._values: list[tuple[Mapping[str, Any], str, Any, Hashable]] = []
-        self._objects: list[tuple[Mapping[str, Any], str, Callable[[], Any]]] = []
-        self._calls: list[tuple[Callable[[], Any], Hashable]] = []
-        self._references: dict[int, Callable[[], Any]] = {}
+        #: Gets an item when an object that they depend on is freed. A flag would need a callback that holds `self`.
+        self.lost: list[object] = []
+        self._identities: list[_IdentityGuard] = []
+        self._values: list[_ValueGuard] = []
+        self._results: list[_ResultGuard] = []
+        #: Each name that has a guard, with the `id` of its owner.
+        self._guarded_names: set[tuple[int, str]] = set()
+        self._references: dict[int, Reference] = {}
         #: The `id` of each frozen dataclass that is checked by identity alone.
         self._frozen: set[int] = set()
 
-    def _refer(self, value: Any) -> Callable[[], Any]:
-        """A weak reference, if the object is compared by identity and allows one."""
-        if not (is_identified(value) and type(value).__weakrefoffset__):
-            return self._references.setdefault(id(value), lambda: value)
-        return self._references.setdefault(id(value), weakref.ref(value, self.lost.append))
+    def _refer(self, value: object) -> Reference:
+        reference = weakref.ref(value, self.lost.append) if _is_held_weakly(value) else lambda: value
+        return self._references.setdefault(id(value), reference)
 
-    def record(self, value: Any) -> Hashable:
+    def record(self, value: object) -> Hashable:
         """The fingerprint of something that the trace depends on."""
-        key = fingerprint(value, survey := Survey())
-        for identified in survey.identified:
-            self._refer(identified)
-        if survey.size < _LARGE:
+        survey = Survey()
+        key = fingerprint(value, survey)
+        for part in survey.by_identity:
+            self._refer(part)
+        if survey.size < _SNAPSHOT_BYTES:
             return key
-        self.snapshots.add(snapshot := _snapshots.setdefault(key, Snapshot(key, survey.size)))
+        snapshot = _snapshots.setdefault(key, Snapshot(key, survey.size))
+        self.snapshots.add(snapshot)
         return snapshot.key
 
-    def read_name(self, namespace: Mapping[str, Any], name: str, owner: Any = None) -> Any:
-        """A global or a member of a class, or `MISSING`. A class gives a new `namespace` each time, and is `owner`."""
+    def read_name(self, namespace: Namespace, name: str, owner: type | None = None) -> object:
+        """A global or a member of a class, or `MISSING`. A class gives a new `namespace` each time, so pass `owner`."""
         value = namespace.get(name, MISSING)
-        if (place := (id(namespace if owner is None else owner), name)) in self._read:
+        place = id(namespace if owner is None else owner), name
+        if place in self._guarded_names:
             return value
-        self._read.add(place)
+        self._guarded_names.add(place)
         if can_change(value):
-            self._calls.append((partial(namespace.get, name, MISSING), self.record(value)))
-        elif is_identified(value) and type(value).__weakrefoffset__:
-            self._objects.append((namespace, name, self._refer(value)))
+            self._results.append(_ResultGuard(partial(namespace.get, name, MISSING), self.record(value)))
+        elif _is_held_weakly(value):
+            self._identities.append(_IdentityGuard(namespace, name, self._refer(value)))
         else:
-            self._values.append((namespace, name, value, self.record(value)))
-            if is_frozen(value):
+            self._values.append(_ValueGuard(namespace, name, value, self.record(value)))
+            if is_frozen_dataclass(value):
                 self._frozen.add(id(value))
         return value
 
-    def read_field(self, owner: Any, name: str) -> Any:
+    def read_field(self, owner: object, name: str) -> object:
         """An attribute that a frozen dataclass holds. `object.__setattr__` can still change that of a global one."""
-        if id(owner) in self._frozen and name in getattr(owner, "__dict__", ()):
+        if id(owner) not in self._frozen:
+            return own_attributes(owner)[name]
+        if name in getattr(owner, "__dict__", ()):
             return self.read_name(vars(owner), name)
-        return self.observe(getattr, owner, name) if id(owner) in self._frozen else own_attributes(owner)[name]
+        return self.observe(getattr, owner, name)
 
-    def observe(self, compute: Callable[..., Any], *operands: Any) -> Any:
+    def observe(self, compute: Callable[..., object], *operands: object) -> object:
         """Run `compute(*operands)` now, and again before each launch to see that its result stands."""
         value = compute(*operands)
-        references = [*map(self._refer, operands)]
-        is_weak = [isinstance(reference, weakref.ref) for reference in references]
-        again: Callable[[], Any]
-        if any(is_weak[1:]):
-            again = partial(_call_on_all, compute, references)
-        elif any(is_weak):
+        references = [self._refer(operand) for operand in operands]
+        weak = [position for position, reference in enumerate(references) if isinstance(reference, weakref.ref)]
+        # The first two cases are the last one made quicker.
+        if not weak:
+            again = partial(compute, *operands)
+        elif weak == [0]:
             again = partial(_call_on_first, compute, references[0], *operands[1:])
         else:
-            again = partial(compute, *operands)
-        self._calls.append((again, self.record(value)))
+            again = partial(_call_on_all, compute, references)
+        self._results.append(_ResultGuard(again, self.record(value)))
         return value
 
-    def watch(self, value: Any) -> None:
+    def watch(self, value: object) -> None:
         """The trace may read inside this object, which it did not reach by a name."""
         if can_change(value):
-            self._calls.append((lambda: value, self.record(value)))
+            self._results.append(_ResultGuard(lambda: value, self.record(value)))
 
     def expire(self) -> None:
         """The trace depends on something that cannot be checked, so it serves only the call that made it."""
         self.lost.append(None)
 
     def hold(self) -> bool:
-        for namespace, name, reference in self._objects:
+        """Whether tracing again would read the same."""
+        for namespace, name, reference in self._identities:
             if namespace.get(name) is not reference():
                 return False
-        for namespace, name, value, seen in self._values:
-            current = namespace.get(name, MISSING)
-            if current is not value and fingerprint(current) != seen:
+        for namespace, name, value, key in self._values:
+            present = namespace.get(name, MISSING)
+            if present is not value and fingerprint(present) != key:
                 return False
         try:
-            for compute, seen in self._calls:
-                if self.lost or fingerprint(compute()) != seen:
+            for compute, key in self._results:
+                if self.lost or fingerprint(compute()) != key:
                     return False
         except Exception:
             # Tracing again runs the same code, and reports the failure with its location.
@@ -119,9 +169,9 @@ class Guards:
         return not self.lost
 
 
-def _call_on_first(compute: Callable[..., Any], reference: Callable[[], Any], *others: Any) -> Any:
+def _call_on_first(compute: Callable[..., object], reference: Reference, *others: object) -> object:
     return compute(reference(), *others)
 
 
-def _call_on_all(compute: Callable[..., Any], references: list[Callable[[], Any]]) -> Any:
+def _call_on_all(compute: Callable[..., object], references: list[Reference]) -> object:
     return compute(*[reference() for reference in references])

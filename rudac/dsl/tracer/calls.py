@@ -1,71 +1,60 @@
-"""Calls: to builtins, functions, structs and plain Python. Functions are inlined."""
+"""Calls: to functions, which are inlined, and to kernels, structs, builtins, types and plain Python."""
 
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, TypeVar
+from types import FunctionType, MethodType
 
 from rudac.dsl.declare import binding
-from rudac.dsl.declare.definitions import Decorated, Definition, Func, func
-from rudac.dsl.declare.hints import Bindings
-from rudac.dsl.state.context import builder, current, program_builder
-from rudac.dsl.state.fingerprints import is_opaque
+from rudac.dsl.declare.annotations import Tensor, Tile
+from rudac.dsl.declare.definitions import Decorated, Definition, Func, as_func, struct_info
+from rudac.dsl.declare.hints import is_struct_class
 from rudac.dsl.state.guards import MISSING
-from rudac.dsl.tracer import launching
-from rudac.dsl.tracer.frames import Frame, read_member
-from rudac.dsl.values import typing_rules as rules
-from rudac.dsl.values.comptime import admit, collect, is_run_time, run, to_python
-from rudac.dsl.values.merging import Struct
-from rudac.dsl.values.tensors import Tensor
-from rudac.dsl.values.tiles import Tile
+from rudac.dsl.state.namespaces import read_member
+from rudac.dsl.state.trace import builder, current, require_program
+from rudac.dsl.tracer import launching, tensor_dispatch
+from rudac.dsl.tracer.frames import Frame
+from rudac.dsl.tracer.language import Rule, language
+from rudac.dsl.tracer.python_calls import call_python
+from rudac.dsl.values.comptime import evaluate, from_python, is_run_time
+from rudac.dsl.values.kinds import Bindings, Receiver, StructValue
 from rudac.errors import CompileError
 from rudac.ir import dtypes
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 MAX_CALL_DEPTH = 32
 
-#: For the `id` of each callable that takes traced values, the function that traces it.
-BUILTINS: dict[int, Callable[..., Any]] = {}
+Keywords = Mapping[str, object]
+
+_signature_of_rule = cache(inspect.signature)
 
 
-def builtin(function: F) -> F:
-    BUILTINS[id(function)] = function
-    return function
-
-
-_signature = cache(inspect.signature)
-
-
-def _is_plain(parameter: inspect.Parameter) -> bool:
-    return parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-
-
-def _bind(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    if not kwargs and len(args) == len(parameters := signature.parameters) and all(map(_is_plain, parameters.values())):
+def _bind(name: str, signature: inspect.Signature, args: Sequence[object], kwargs: Keywords) -> dict[str, object]:
+    """The value of each parameter."""
+    parameters = signature.parameters
+    is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
+    if is_plain and len(args) == len(parameters) and not kwargs:
         # This is nearly every call, and `bind` would take a twentieth of a trace's time.
-        return {
-            key: value if isinstance(value, tuple) else admit(value)
-            for key, value in zip(parameters, args, strict=True)
-        }
-    try:
-        bound = signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise CompileError(f"in the call to '{name}': {error}") from None
-    for parameter in signature.parameters.values():
-        if parameter.name not in bound.arguments and parameter.default is not parameter.empty:
-            current().guards.watch(parameter.default)
-    bound.apply_defaults()
-    return {key: value if isinstance(value, tuple) else admit(value) for key, value in bound.arguments.items()}
+        arguments = dict(zip(parameters, args, strict=True))
+    else:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise CompileError(f"in the call to '{name}': {error}") from None
+        for parameter in parameters.values():
+            if parameter.name not in bound.arguments and parameter.default is not parameter.empty:
+                current().guards.watch(parameter.default)
+        bound.apply_defaults()
+        arguments = bound.arguments
+    return {key: value if isinstance(value, tuple) else from_python(value) for key, value in arguments.items()}
 
 
-def inline(definition: Definition, arguments: dict[str, Any], bindings: Bindings) -> Any:
+# Functions and kernels
+
+
+def inline(definition: Definition, arguments: Mapping[str, object], bindings: Bindings) -> object:
     """Trace a function's body here, on arguments that already conform to its hints."""
-    from rudac.dsl.tracer.statements import Statements  # Statements contain calls, which contain statements.
-
     trace = current()
     if trace.call_depth >= MAX_CALL_DEPTH:
         raise CompileError(
@@ -74,126 +63,124 @@ def inline(definition: Definition, arguments: dict[str, Any], bindings: Bindings
     frame = Frame(definition, bindings, builder().location)
     trace.call_depth += 1
     try:
-        return Statements(frame).function(arguments)
+        return language().trace_body(frame, arguments)
     finally:
         trace.call_depth -= 1
         frame.close()
 
 
-def _function(definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _initial_bindings(definition: Definition, args: Sequence[object]) -> Bindings:
+    """A method starts with the type variables of its struct."""
+    scope, _, _ = definition.function.__qualname__.rpartition(".")
+    is_in_class = scope and not scope.endswith("<locals>")
+    if is_in_class and args and isinstance(args[0], StructValue):
+        return dict(args[0].bindings)
+    return {}
+
+
+def _call_definition(definition: Definition, args: Sequence[object], kwargs: Keywords) -> object:
     if definition.role != "func":
-        program_builder(f"calling the @rd.{definition.role} '{definition.name}'")
-    grid = launching.take_grid(definition.name, kwargs) if definition.role == "launch" else None
-    scope = definition.function.__qualname__.rpartition(".")[0]
-    is_method = args and isinstance(args[0], Struct) and scope and not scope.endswith("<locals>")
-    bindings = dict(args[0].bindings) if is_method else {}
+        require_program(f"calling the @rd.{definition.role} '{definition.name}'")
+    kwargs = dict(kwargs)
+    grid = launching.pop_grid(definition.name, kwargs) if definition.role == "launch" else None
+    bindings = _initial_bindings(definition, args)
     given = _bind(definition.name, definition.signature, args, kwargs)
     arguments = binding.conform_all(given, definition.hints, bindings)
     if grid is None:
         return inline(definition, arguments, bindings)
-    return launching.launch_kernel(definition, grid, arguments, lambda: inline(definition, arguments, bindings))
+    launching.launch_kernel(definition, grid, arguments, partial(inline, definition, arguments, bindings))
+    return None
 
 
-def make_struct(cls: Any, fields: dict[str, Any], bindings: Bindings) -> Struct:
-    struct = Struct(cls, bindings)
-    conformed = binding.conform_all(fields, cls.__rudac_struct__.hints, bindings)
-    current().cells.update({(struct, name): value for name, value in conformed.items()})
+# Structs and named tuples
+
+
+def find_method(owner: object, name: str) -> MethodType | None:
+    """A struct's bound method. One that comes from a plain base class or a protocol is traced like the rest."""
+    if not isinstance(owner, StructValue):
+        return None
+    member = read_member(owner.cls, name)
+    return MethodType(as_func(member), owner) if isinstance(member, Func | FunctionType) else None
+
+
+def make_struct(cls: type, fields: Mapping[str, object], bindings: Bindings) -> StructValue:
+    struct = StructValue(cls, bindings)
+    for name, value in binding.conform_all(fields, struct_info(cls).hints, bindings).items():
+        current().cells[struct, name] = value
     return struct
 
 
-def _construct(cls: Any, type_arguments: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Struct:
-    if read_member(cls, "__init__") is not cls.__rudac_struct__.initialiser:
+def _construct(cls: type, type_arguments: tuple[object, ...], args: Sequence[object], kwargs: Keywords) -> StructValue:
+    info = struct_info(cls)
+    if read_member(cls, "__init__") is not info.initialiser:
         raise CompileError(f"the struct {cls.__name__} cannot have an __init__ of its own", "write __post_init__")
     fields = _bind(cls.__name__, inspect.signature(cls), args, kwargs)
-    for field in cls.__rudac_struct__.fields:
+    for field in info.fields:
         if not field.init:
             raise CompileError(f"the field '{field.name}' of {cls.__name__} cannot have init=False")
+        # In the signature, the default of a field that has a factory is a private marker of `dataclasses`.
         if field.default_factory is not dataclasses.MISSING and type(fields[field.name]).__module__ == "dataclasses":
             fields[field.name] = call(field.default_factory, [])
-    variables = zip(getattr(cls, "__parameters__", ()), map(dtypes.lookup, type_arguments), strict=False)
-    struct = make_struct(cls, fields, {variable: dtype for variable, dtype in variables if dtype})
-    if (finish := read_member(cls, "__post_init__")) is not MISSING:
-        call(func(finish), [struct])
+    bindings = {}
+    for variable, argument in zip(getattr(cls, "__parameters__", ()), type_arguments, strict=False):
+        if dtype := dtypes.lookup(argument):
+            bindings[variable] = dtype
+    struct = make_struct(cls, fields, bindings)
+    if (post_init := read_member(cls, "__post_init__")) is not MISSING:
+        call(as_func(post_init), [struct])
     return struct
 
 
-def _is_pure(callee: Any) -> bool:
-    """Whether a Python callable's result depends on its arguments alone."""
-    if isinstance(callee, BuiltinFunctionType):
-        return callee.__module__ == "math" or isinstance(callee.__self__, str | int | float)
-    return isinstance(callee, type) and _only_stores(callee)
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def _only_stores(cls: Any) -> bool:
-    """Whether this is a frozen dataclass whose constructor runs none of the user's code."""
-    options = vars(cls).get("__dataclass_params__")
-    if not (options and options.frozen and options.init) or cls.__new__ is not object.__new__:
-        return False
-    is_generated = getattr(cls.__init__, "__code__", None) and cls.__init__.__code__.co_filename == "<string>"
-    has_factories = any(field.default_factory is not dataclasses.MISSING for field in dataclasses.fields(cls))
-    return bool(is_generated) and not has_factories and read_member(cls, "__post_init__") is MISSING
+def _overrides_new(named_tuple: type) -> bool:
+    """Whether a subclass has a `__new__` of its own, which is plain Python."""
+    constructing = next(base for base in named_tuple.__mro__ if "__new__" in vars(base))
+    return "_fields" not in vars(constructing)
 
 
-def _call_python(names: tuple[str, ...], callee: Any, *values: Any) -> Any:
-    """The last values go by keyword."""
-    if names:
-        result = callee(*values[: -len(names)], **dict(zip(names, values[-len(names) :], strict=True)))
+# All calls
+
+
+def _call_rule(name: str, rule: Rule, args: Sequence[object], kwargs: Keywords) -> object:
+    """The arguments are bound first, so that a wrong one is a `CompileError`."""
+    if isinstance(rule, MethodType):
+        _bind(name, _signature_of_rule(rule.__func__), [rule.__self__, *args], kwargs)
     else:
-        result = callee(*values)
-    # Each call gives a new iterator, so only its elements can show that nothing has changed.
-    return collect(result) if isinstance(result, Iterator) else result
+        _bind(name, _signature_of_rule(rule), args, kwargs)
+    return rule(*args, **kwargs)
 
 
-def _python(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Plain Python runs while tracing, so it can take only comptime values."""
-    if not callable(callee):
-        raise CompileError(f"{rules.describe(callee)} cannot be called")
-    name = getattr(callee, "__name__", repr(callee))
-    remedy = f"mark '{name}' with @rd.{'struct' if isinstance(callee, type) else 'func'}"
-    if not isinstance(callee, type | FunctionType | MethodType):
-        remedy = "use one of rudac's builtins, such as rd.exp or rd.where"
-    values = [to_python(value, f"an argument of the Python callable '{name}'", remedy) for value in args]
-    keywords = {
-        key: to_python(value, f"'{key}' of the Python callable '{name}'", remedy) for key, value in kwargs.items()
-    }
-    # A guard that held a bound method would keep its object alive.
-    head = [callee.__func__, callee.__self__] if isinstance(callee, MethodType) else [callee]
-    compute, operands = partial(_call_python, tuple(keywords)), [*head, *values, *keywords.values()]
-    if _is_pure(callee) and not is_opaque(tuple(operands[1:])):
-        return run(lambda: compute(*operands))
-    return run(lambda: current().guards.observe(compute, *operands))
-
-
-def call(callee: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+def call(callee: object, args: Sequence[object], kwargs: Keywords | None = None) -> object:
     kwargs = kwargs or {}
-    if isinstance(callee, MethodType) and isinstance(callee.__func__, Func):
-        callee, args = callee.__func__, [callee.__self__, *args]
-    if isinstance(callee, Struct) and isinstance(method := read_member(callee.cls, "__call__"), Func | FunctionType):
-        callee, args = func(method), [callee, *args]
+    callee = find_method(callee, "__call__") or callee
+    if isinstance(callee, MethodType):
+        if isinstance(callee.__func__, Func):
+            return _call_definition(callee.__func__._definition, [callee.__self__, *args], kwargs)
+        if isinstance(callee.__self__, Receiver):
+            return _call_rule(callee.__name__, callee, args, kwargs)
     if isinstance(callee, Decorated):
-        return _function(callee._definition, args, kwargs)
+        return _call_definition(callee._definition, args, kwargs)
+    if rule := language().builtins.get(id(callee)):
+        return _call_rule(getattr(callee, "__name__", rule.__name__), rule, args, kwargs)
+
     if typing.get_origin(callee) is typing.Annotated:
-        callee = typing.get_args(callee)[0]
+        # `Mut[T](x)` and `Comptime[T](x)` are `T(x)`.
+        return call(typing.get_args(callee)[0], args, kwargs)
     cls = typing.get_origin(callee) or callee
-    if isinstance(cls, type) and hasattr(cls, "__rudac_struct__"):
+    if isinstance(cls, type) and is_struct_class(cls):
         return _construct(cls, typing.get_args(callee), args, kwargs)
     if isinstance(cls, type) and issubclass(cls, Tensor | Tile):
         raise CompileError(
             f"rd.{cls.__name__} is an annotation, and cannot be called", "use rd.zeros, rd.full, rd.local or rd.empty"
         )
-    if isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
-        constructing = next(base for base in callee.__mro__ if "__new__" in vars(base))
-        # A subclass's own `__new__` is plain Python.
-        if "_fields" in vars(constructing) or is_run_time((*args, *kwargs.values())):
-            return run(lambda: callee(*args, **kwargs))
-    is_method = isinstance(callee, MethodType) and isinstance(callee.__self__, Tensor | Tile)
-    if rule := callee if is_method else BUILTINS.get(id(callee)):
-        _bind(callee.__name__, _signature(getattr(rule, "__func__", rule)), [callee, *args][not is_method :], kwargs)
-        return rule(*args, **kwargs)
+    if isinstance(callee, type) and _is_named_tuple(callee):
+        if not _overrides_new(callee) or is_run_time((*args, *kwargs.values())):
+            return evaluate(partial(callee, *args, **kwargs))
     if dtype := dtypes.lookup(callee):
         if len(args) != 1 or kwargs:
             raise CompileError(f"{dtype}(...) takes one value")
-        from rudac.dsl.tracer.objects import cast  # It makes calls too.
-
-        return cast(args[0], dtype)
-    return _python(callee, args, kwargs)
+        return tensor_dispatch.cast(args[0], dtype)
+    return call_python(callee, args, kwargs)

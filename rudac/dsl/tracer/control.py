@@ -1,134 +1,197 @@
-"""Run-time branches and loops: tracing their bodies as regions, and threading changed cells through them."""
+"""Run-time branches and loops: tracing their bodies as regions, and carrying the cells that change through them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
-from rudac.dsl.state.context import Cell, current
-from rudac.dsl.values import merging, specialise
-from rudac.dsl.values.merging import DEAD, Cells, Join, Unusable
-from rudac.dsl.values.typing_rules import cast, convert, is_literal, is_number, is_tile, known, overflows
+from rudac.dsl.state.trace import Cell, Cells, builder, current
+from rudac.dsl.tracer import merging
+from rudac.dsl.tracer.frames import RESULT
+from rudac.dsl.tracer.merging import DEAD, Join, Slot, Template
+from rudac.dsl.values.conversion import cast, convert
+from rudac.dsl.values.kinds import UNSET, Condition, Unusable, is_literal, is_number, is_tile, unwrap_constant
+from rudac.dsl.values.specialise import confirm_invariants
 from rudac.errors import CompileError
+from rudac.ir.accessors import Loop
 from rudac.ir.core import INDEX, Block, Type, Value
 from rudac.ir.dtypes import BOOL, F16, WEAK32
+from rudac.ir.transforms.constants import overflows
 
-UNSET = Unusable("is not assigned on every path that leads here", "give it a value before the branch or loop")
+Templates = dict[Cell, Template]
+#: Traces a loop's body for an index, and returns whether the loop goes on.
+LoopBody = Callable[[Value], Condition]
 
 
 @contextmanager
-def region(block: Block, cells: Cells) -> Iterator[Cells]:
-    """Trace into `block`, on a copy of `cells` that the caller gets to inspect."""
+def region(block: Block) -> Iterator[Cells]:
+    """Trace into `block`, on a copy of the cells, which the caller gets to inspect."""
     trace = current()
-    outer, trace.cells = trace.cells, dict(cells)
-    trace.regions += 1
+    outer = trace.cells
+    trace.cells = dict(outer)
+    trace.region_depth += 1
     try:
         with trace.builder.inside(block):
             yield trace.cells
     finally:
         trace.cells = outer
-        trace.regions -= 1
+        trace.region_depth -= 1
 
 
-def _changed(join: Join, before: Cells, *ends: Cells) -> list[Cell]:
-    touched = (cell for end in ends for cell, value in end.items() if before.get(cell, UNSET) is not value)
-    return [cell for cell in dict.fromkeys(touched) if join.is_outer(cell[0])]
+def _changed_cells(join: Join, *ends: Cells) -> list[Cell]:
+    """The cells, of owners that outlive the region, that any path has left different from what they are now."""
+    before = current().cells
+    changed = [cell for end in ends for cell, value in end.items() if before.get(cell, UNSET) is not value]
+    return [(owner, name) for owner, name in dict.fromkeys(changed) if join.is_outer(owner)]
 
 
-def _operands(templates: Cells, cells: Cells) -> list[Value]:
-    return [value for cell in templates for value in merging.operands(templates[cell], cells.get(cell, DEAD), cells)]
+def _operands(templates: Templates, cells: Cells) -> list[Value]:
+    operands = []
+    for cell, template in templates.items():
+        operands += merging.slot_operands(template, cells.get(cell, DEAD), cells)
+    return operands
 
 
-def _assign(templates: Cells, values: Iterable[Value]) -> None:
+def _assign(templates: Templates, values: Iterable[Value]) -> None:
+    """Set the cells from the results of a branch or a loop, or from a loop's parameters."""
     remaining = iter(values)
     for cell, template in templates.items():
-        current().cells[cell] = merging.fill(template, remaining, cell if cell[1] == "$return" else None)
+        _, name = cell
+        current().cells[cell] = merging.instantiate(template, remaining, holder=cell if name == RESULT else None)
+
+
+# Branches
 
 
 def branch(
-    condition: Value, yes: Callable[[], None], no: Callable[[], None], dead: Callable[[Cells, Cell], bool]
+    condition: Value,
+    then: Callable[[], None],
+    otherwise: Callable[[], None],
+    is_dead: Callable[[Cells, Cell], bool] = lambda cells, cell: False,
 ) -> None:
-    """Trace both arms. `dead` says whether a cell, as an arm left it, can no longer be read."""
-    trace, join = current(), Join()
-    blocks, ends = [Block(), Block()], []
-    for block, arm in zip(blocks, (yes, no), strict=True):
-        with region(block, trace.cells) as cells:
+    """Trace both arms. `is_dead` says whether a cell, as an arm left it, can no longer be read."""
+    join = Join()
+    blocks = [Block(), Block()]
+    ends = []
+    for block, arm in zip(blocks, (then, otherwise), strict=True):
+        with region(block) as cells:
             arm()
         ends.append(cells)
-    templates = dict.fromkeys(_changed(join, trace.cells, *ends), DEAD)
+
+    templates: Templates = dict.fromkeys(_changed_cells(join, *ends), DEAD)
     for end in ends:
-        end.update({cell: DEAD for cell in templates if dead(end, cell)})
+        end.update({cell: DEAD for cell in templates if is_dead(end, cell)})
         templates = {cell: join.widen(template, end.get(cell, UNSET), end) for cell, template in templates.items()}
     for block, end in zip(blocks, ends, strict=True):
-        with trace.builder.inside(block):
-            trace.builder.emit("yield", _operands(templates, end))
-    pairs = list(zip(*(block.yields for block in blocks), strict=True))
-    if all(len(block.ops) == 1 for block in blocks) and not any(pair[0].type.memory for pair in pairs):
-        _assign(templates, [trace.builder.apply("select", condition, *pair) for pair in pairs])
-    else:
-        _assign(templates, trace.builder.emit("if", [condition], [pair[0].type for pair in pairs], blocks).results)
+        with builder().inside(block):
+            builder().emit("yield", _operands(templates, end))
+    _assign(templates, _emit_branch(condition, *blocks))
 
 
-def _on_entry(join: Join, value: Any, cells: Cells) -> Any:
+def _emit_branch(condition: Value, then: Block, otherwise: Block) -> list[Value]:
+    """A branch that only chooses between numbers becomes a `select` for each."""
+    types = [value.type for value in then.yields]
+    if then.statements or otherwise.statements or any(type.memory for type in types):
+        return builder().emit("if", [condition], types, [then, otherwise]).results
+    return [
+        builder().apply("select", condition, yes, no) for yes, no in zip(then.yields, otherwise.yields, strict=True)
+    ]
+
+
+# Loops
+
+
+class _Attempt(NamedTuple):
+    """One trace of a loop's body."""
+
+    block: Block
+    end: Cells
+    #: Whether the loop goes on, or the error that ended the trace.
+    outcome: Value | CompileError
+
+
+def _initial_values(templates: Templates, params: list[Value]) -> dict[Value, Value]:
+    """What the scalars that a loop carries start as, where that takes no op to say."""
+    cells = current().cells
+    contents = []
+    for cell, template in templates.items():
+        value = cells.get(cell, UNSET)
+        contents += merging.slot_contents(template, DEAD if isinstance(value, Unusable) else value, cells)
+    initial = {}
+    for param, content in zip(params, contents, strict=True):
+        if param.type.is_scalar and is_number(content):
+            value = content if isinstance(content, Value) else cast(content, param.dtype)
+            if value.type == param.type:
+                initial[param] = value
+    return initial
+
+
+def _attempt(body: LoopBody, templates: Templates) -> _Attempt:
+    trace = current()
+    before = trace.cells
+    index = Value(INDEX)
+    params = [Value(type) for template in templates.values() for type in merging.slot_types(template)]
+    block = Block([index, *params])
+    initial = _initial_values(templates, params)
+    trace.specialisation.initial_values.update(initial)
+    outcome: Value | CompileError
+    with region(block) as cells:
+        _assign(templates, params)
+        cells.update({cell: UNSET for cell in templates if cell not in before})
+        try:
+            outcome = convert(body(index), BOOL)
+        except CompileError as error:
+            outcome = error
+    for param in initial:
+        del trace.specialisation.initial_values[param]
+    return _Attempt(block, cells, outcome)
+
+
+def _entry_template(join: Join, value: object) -> Template:
     """The template of what a loop starts from. A maximum that starts at -1e30 is kept in 32 bits, where that fits."""
     if isinstance(value, float) and overflows(value, F16):
-        return merging.Slot(Type(WEAK32), loose=True)
-    return join.widen(DEAD, value, cells)
+        return Slot(Type(WEAK32), from_literals=True)
+    return join.widen(DEAD, value, current().cells)
 
 
-def _firsts(templates: Cells, cells: Cells, params: list[Value]) -> dict[Value, Value]:
-    """What the scalars that a loop carries start as."""
-    held = {cell: DEAD if isinstance(cells.get(cell, UNSET), Unusable) else cells[cell] for cell in templates}
-    leaves = [leaf for cell, template in templates.items() for leaf in merging.leaves(template, held[cell], cells)]
-    pairs = [(param, leaf) for param, leaf in zip(params, leaves, strict=True) if param.type.is_scalar]
-    starts = {param: cast(leaf, param.dtype) if is_literal(leaf) else leaf for param, leaf in pairs if is_number(leaf)}
-    return {param: start for param, start in starts.items() if start.type == param.type}
+def loop(bounds: list[Value], body: LoopBody, assigned: list[Cell], outputs: Callable[[], set[Cell]]) -> None:
+    """Trace `body` again and again, until the set of carried values reaches a fixed point.
 
-
-def loop(
-    bounds: list[Value], body: Callable[[Value], Any], assigned: list[Cell], outputs: Callable[[], Iterable[Cell]]
-) -> None:
-    """Trace `body`, which takes the index and returns whether to go on, until the set of carried values settles.
-
-    `assigned` names the variables that the body's text assigns to. `outputs` names the cells first set in the body
-    that are certain to be set when the loop ends.
+    `assigned` has the variables that the body's text assigns to. `outputs` gives the cells that are first set in the
+    body, and are certain to be set when the loop ends.
     """
-    trace, join = current(), Join()
-    # Each round traces the body again, with the loops in it. So tiles that are assigned to are carried from the start.
-    before = trace.cells
-    templates: Cells = {cell: merging.slot(before[cell]) for cell in assigned if is_tile(before.get(cell))}
+    join = Join()
+    before = current().cells
+    # Each round traces the inner loops again too. To save one, tiles that are assigned to are carried from the start.
+    templates: Templates = {cell: merging.slot_for(before[cell]) for cell in assigned if is_tile(before.get(cell))}
     while True:
-        types = [type for template in templates.values() for type in merging.slots(template)]
-        block = Block([Value(type) for type in (INDEX, *types)])
-        failure, firsts = None, _firsts(templates, before, block.params[1:])
-        trace.firsts.update(firsts)
-        with region(block, before) as end:
-            _assign(templates, block.params[1:])
-            end.update({cell: UNSET for cell in templates if cell not in before})
-            try:
-                more = convert(body(block.params[0]), BOOL)
-            except CompileError as error:
-                failure = error
-        for param in firsts:
-            del trace.firsts[param]
-        changed, late = _changed(join, before, end), set(outputs())
+        block, end, outcome = _attempt(body, templates)
+        changed = _changed_cells(join, end)
+        set_inside = outputs()
         widened = dict(templates)
         for cell in changed:
-            if cell in late or not isinstance(before.get(cell, UNSET), Unusable):
-                first = DEAD if cell in late else _on_entry(join, before[cell], before)
-                widened[cell] = join.widen(templates.get(cell, first), end[cell], end)
-        # A first trip sees counters as constants, and may trip over one. It counts only if nothing more is carried.
-        if failure and all(cell in templates or not is_number(before.get(cell)) for cell in widened):
-            unreached = [cell for cell in assigned if cell not in templates and is_literal(known(before.get(cell)))]
-            if not unreached:
-                raise failure
-            widened.update({cell: merging.slot(before[cell]) for cell in unreached})
-        settled, templates = widened == templates, widened
-        if settled:
+            if cell in set_inside:
+                widened[cell] = join.widen(templates.get(cell, DEAD), end[cell], end)
+            elif not isinstance(before.get(cell, UNSET), Unusable):
+                on_entry = _entry_template(join, before[cell])
+                widened[cell] = join.widen(templates.get(cell, on_entry), end[cell], end)
+        if isinstance(outcome, Value) and widened == templates:
             break
-    with trace.builder.inside(block):
-        trace.builder.emit("yield", [more, *_operands(templates, end)])
-    inits = _operands(templates, {cell: value for cell, value in before.items() if cell not in late})
+        # A first round sees counters as constants, and may fail on one. An error counts once no more are carried.
+        carries_more = any(cell not in templates and is_number(before.get(cell)) for cell in widened)
+        if isinstance(outcome, CompileError) and not carries_more:
+            literals = [cell for cell in assigned if is_literal(unwrap_constant(before.get(cell)))]
+            unreached = [cell for cell in literals if cell not in templates]
+            if not unreached:
+                raise outcome
+            widened.update({cell: merging.slot_for(before[cell]) for cell in unreached})
+        templates = widened
+
+    # These equal the last round's templates, and also have its values among their sources.
+    templates = widened
+    with builder().inside(block):
+        builder().emit("yield", [outcome, *_operands(templates, end)])
+    inits = _operands(templates, {cell: value for cell, value in before.items() if cell not in set_inside})
     before.update(dict.fromkeys(changed, UNSET))
-    op = trace.builder.emit("for", [*bounds, *inits], types, [block])
-    specialise.confirm_steady(op)
+    op = builder().emit("for", [*bounds, *inits], [init.type for init in inits], [block])
+    confirm_invariants(Loop(op))
     _assign(templates, op.results)

@@ -1,33 +1,55 @@
-"""Expressions. `visit` sets the source location, and refuses every node that has no method here."""
+"""Expressions. `visit` sets the source location, and refuses every node that has no method here or in `statements`."""
 
 import ast
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from rudac.dsl.state.context import current
-from rudac.dsl.tracer import calls, control, objects
+from rudac.dsl.state.trace import current
+from rudac.dsl.tracer import calls, containers, control, operations
+from rudac.dsl.tracer.analyses.recurrences import dotted_name, recurrent_names
+from rudac.dsl.tracer.attributes import get_attribute
 from rudac.dsl.tracer.frames import Frame
-from rudac.dsl.values import tensors, totals
-from rudac.dsl.values.comptime import Text, consult, is_run_time, limit_items, run, to_python
-from rudac.dsl.values.merging import Struct, usable
-from rudac.dsl.values.typing_rules import List
+from rudac.dsl.tracer.operations import negate, operate, truth
+from rudac.dsl.values import totals
+from rudac.dsl.values.comptime import all_to_python, evaluate, evaluate_operator, limit_items, to_python
+from rudac.dsl.values.kinds import Condition, List, RunTimeText, Shape, StructValue, rank_error, usable
 from rudac.errors import CompileError, Location
 from rudac.ir.core import Value
 from rudac.ir.dtypes import BOOL
 
-OPERATORS: dict[type, str] = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
-    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "shl", ast.RShift: "shr"},
-    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert: "not", ast.USub: "neg", ast.UAdd: "pos"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.Invert: "not",
+    ast.USub: "neg",
+    ast.UAdd: "pos",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
 }
 
-_UNSUPPORTED: dict[type, tuple[str, str | None]] = {
+#: What errors call some of the nodes that are refused, and the remedy.
+_UNSUPPORTED: dict[type[ast.AST], tuple[str, str | None]] = {
     ast.Lambda: ("lambda", "define an @rd.func outside this function"),
     ast.FunctionDef: ("a nested def", "define an @rd.func outside this function"),
     ast.Raise: ("raise", "use rd.static_assert, or rd.require in a program"),
@@ -40,6 +62,14 @@ _UNSUPPORTED: dict[type, tuple[str, str | None]] = {
     ast.Starred: ("* in this place", None),
 }
 
+#: Traces some code, and returns its value.
+Thunk = Callable[[], object]
+
+
+class Assignment(NamedTuple):
+    statement: ast.stmt
+    outermost_loop: ast.stmt | None
+
 
 def too_deep(location: Location | None) -> CompileError:
     return CompileError(
@@ -49,44 +79,50 @@ def too_deep(location: Location | None) -> CompileError:
     )
 
 
-def _compare(operator: ast.cmpop, left: Any, right: Any) -> Any:
-    if isinstance(operator, ast.Is | ast.IsNot):
-        return objects.identical(left, right) == isinstance(operator, ast.Is)
-    if isinstance(operator, ast.In | ast.NotIn):
-        found = objects.contains(right, left)
-        return found if isinstance(operator, ast.In) else objects.negate(found)
-    return objects.operate(OPERATORS[type(operator)], left, right)
+def _compare(operator: ast.cmpop, left: object, right: object) -> object:
+    if isinstance(operator, ast.Is):
+        return operations.identical(left, right)
+    if isinstance(operator, ast.IsNot):
+        return not operations.identical(left, right)
+    if isinstance(operator, ast.In):
+        return operations.contains(right, left)
+    if isinstance(operator, ast.NotIn):
+        return negate(operations.contains(right, left))
+    return operate(OPERATORS[type(operator)], left, right)
 
 
-def unpack(target: ast.expr, value: Any, store: Callable[[Any, Any], None]) -> None:
+def unpack(target: ast.expr, value: object, store: Callable[[ast.expr, object], None]) -> None:
     """Spread a value over a target that may be a tuple. `store` takes each innermost target and its value."""
     if not isinstance(target, ast.Tuple | ast.List):
-        return store(target, value)
-    parts, count = objects.items(value), len(target.elts)
-    star = next((at for at, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
-    if star is not None and len(parts) >= count - 1:
-        rest = len(parts) - (count - star - 1)
-        parts = (*parts[:star], parts[star:rest], *parts[rest:])
-    if len(parts) != count:
-        if isinstance(value, tensors.Shape):
-            raise tensors.rank_error(value.memory, f"unpacking {count} sizes")
-        raise CompileError(f"cannot unpack {len(parts)} values into {count} names")
-    for part, item in zip(target.elts, parts, strict=True):
+        store(target, value)
+        return
+    items = list(containers.items(value))
+    count = len(target.elts)
+    for position, part in enumerate(target.elts):
+        if isinstance(part, ast.Starred) and len(items) >= count - 1:
+            starred = slice(position, position + len(items) - (count - 1))
+            items[starred] = [tuple(items[starred])]
+    if len(items) != count:
+        if isinstance(value, Shape):
+            raise rank_error(value.tensor, f"unpacking {count} sizes")
+        raise CompileError(f"cannot unpack {len(items)} values into {count} names")
+    for part, item in zip(target.elts, items, strict=True):
         unpack(part.value if isinstance(part, ast.Starred) else part, item, store)
 
 
-class Expressions:
+class ExpressionTracer:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
-        self._comprehension: ChainMap[str, Any] = ChainMap()
-        #: The assignment whose right side is being traced, and the outermost loop around it.
-        self._assignment: tuple[ast.stmt, ast.stmt | None] | None = None
+        #: The assignment whose right side is being traced.
+        self.assignment: Assignment | None = None
+        self._comprehension_variables: ChainMap[str, object] = ChainMap()
 
-    def visit(self, node: ast.expr | ast.stmt) -> Any:
+    def visit(self, node: ast.expr | ast.stmt) -> object:
         if type(node) is ast.Constant:
             return node.value
         builder = current().builder
-        outer, builder.location = builder.location, self.frame.definition.source.locate(node, self.frame.caller)
+        outer_location = builder.location
+        builder.location = self.frame.definition.source.locate(node, self.frame.caller)
         try:
             method = getattr(self, f"visit_{type(node).__name__}", None)
             if method is None:
@@ -99,179 +135,215 @@ class Expressions:
         except RecursionError:
             raise too_deep(builder.location) from None
         finally:
-            builder.location = outer
+            builder.location = outer_location
 
-    def choose(self, flag: bool | Value, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
-        """The value of one arm. Only the chosen arm runs."""
-        if isinstance(flag, bool):
-            return yes() if flag else no()
-        frame, name = self.frame, f"${flag.serial}"
-        control.branch(
-            flag, lambda: frame.__setitem__(name, yes()), lambda: frame.__setitem__(name, no()), lambda *_: False
-        )
-        return usable(current().cells.pop((frame, name)), "this expression")
-
-    def condition(self, node: ast.expr) -> bool | Value:
-        """An expression of which only the truth matters, so the operands of `and` and `or` may differ in type."""
-        if isinstance(node, ast.BoolOp):
-            return objects.truth(self._short_circuit(node.op, node.values, self.condition))
-        return objects.truth(self.visit(node))
-
-    def _short_circuit(self, operator: ast.boolop, nodes: list[ast.expr], evaluate: Callable[[ast.expr], Any]) -> Any:
-        first = evaluate(nodes[0])
-        if len(nodes) == 1:
-            return first
-        flag, is_or = objects.truth(first), isinstance(operator, ast.Or)
-        decided = is_or if isinstance(first, Value) and first.dtype is BOOL else first
-        arms = [lambda: self._short_circuit(operator, nodes[1:], evaluate), lambda: decided]
-        return self.choose(flag, *(arms[::-1] if is_or else arms))
-
-    def consume(self, node: ast.expr) -> Any:
+    def consume(self, node: ast.expr) -> object:
         """An expression that is used up at once. Only here does a generator mean the same as its elements."""
         return self.visit_ListComp(node) if isinstance(node, ast.GeneratorExp) else self.visit(node)
 
-    def _sequence(self, nodes: Sequence[ast.expr], of_call: bool = False) -> tuple[Any, ...]:
-        values: list[Any] = []
+    # Names, attributes and subscripts
+
+    def _mark_if_total(self, node: ast.expr, value: object) -> object:
+        if self.assignment and totals.can_mark(value) and dotted_name(node) in recurrent_names(*self.assignment):
+            return totals.mark(value)
+        return value
+
+    def visit_Name(self, node: ast.Name) -> object:
+        variables = self._comprehension_variables
+        # Looking in a `ChainMap` is slow, and it is mostly empty.
+        if any(variables.maps) and node.id in variables:
+            return variables[node.id]
+        value = self.frame.read(node.id)
+        return self._mark_if_total(node, value) if node.id in self.frame.locals else value
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> object:
+        value = self.visit(node.value)
+        self.frame[node.target.id] = value
+        return value
+
+    def visit_Attribute(self, node: ast.Attribute) -> object:
+        owner = self.visit(node.value)
+        value = get_attribute(owner, node.attr)
+        return self._mark_if_total(node, value) if isinstance(owner, StructValue) else value
+
+    def visit_Subscript(self, node: ast.Subscript) -> object:
+        return containers.get_item(self.visit(node.value), self.visit(node.slice))
+
+    def visit_Slice(self, node: ast.Slice) -> slice:
+        return slice(*(self.visit(part) if part else None for part in (node.lower, node.upper, node.step)))
+
+    # Containers and strings
+
+    def _sequence(self, nodes: Sequence[ast.expr], visit: Callable[[ast.expr], object]) -> tuple[object, ...]:
+        values: list[object] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                values += objects.items(self.consume(node.value))
+                values += containers.items(self.consume(node.value))
                 limit_items(len(values))
             else:
-                values.append(self.consume(node) if of_call else self.visit(node))
+                values.append(visit(node))
         return tuple(values)
 
-    def _marked_if_total(self, node: ast.expr, value: Any) -> Any:
-        if self._assignment and totals.can_start(value) and totals.place(node) in totals.fed_back(*self._assignment):
-            return totals.marked(value)
-        return value
+    def visit_Tuple(self, node: ast.Tuple) -> tuple[object, ...]:
+        return self._sequence(node.elts, self.visit)
 
-    def visit_Name(self, node: ast.Name) -> Any:
-        if any(self._comprehension.maps) and node.id in self._comprehension:
-            return self._comprehension[node.id]
-        value = self.frame.read(node.id)
-        return self._marked_if_total(node, value) if node.id in self.frame.locals else value
+    def visit_List(self, node: ast.List) -> List:
+        return List(self._sequence(node.elts, self.visit))
 
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
-        self.frame[node.target.id] = value = self.visit(node.value)
-        return value
+    def visit_Set(self, node: ast.Set) -> object:
+        return evaluate(frozenset, all_to_python(self._sequence(node.elts, self.visit), "a set's element"))
 
-    def visit_Tuple(self, node: ast.Tuple) -> Any:
-        return self._sequence(node.elts)
-
-    def visit_List(self, node: ast.List) -> Any:
-        return List(self._sequence(node.elts))
-
-    def visit_Set(self, node: ast.Set) -> Any:
-        return run(lambda: frozenset(to_python(self._sequence(node.elts), "a set's element")))
-
-    def visit_Dict(self, node: ast.Dict) -> Any:
+    def visit_Dict(self, node: ast.Dict) -> object:
         if None in node.keys:
             raise CompileError("** in a dict is not supported in a kernel or program")
-        pairs = [self._sequence([key, value]) for key, value in zip(node.keys, node.values, strict=True) if key]
-        return run(lambda: dict(to_python(pair, "a dict's entry", "use a tuple or a struct") for pair in pairs))
+        entries = [
+            (self.visit(key), self.visit(value)) for key, value in zip(node.keys, node.values, strict=True) if key
+        ]
+        return evaluate(dict, [to_python(entry, "a dict's entry", "use a tuple or a struct") for entry in entries])
 
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
-        parts = self._sequence(node.values)
-        limit_items(sum(len(part if isinstance(part, str) else part.template) for part in parts))
-        return Text.join(parts) if is_run_time(parts) else "".join(parts)
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> str | RunTimeText:
+        parts = [part if isinstance(part, RunTimeText) else str(part) for part in map(self.visit, node.values)]
+        strings = [part.template if isinstance(part, RunTimeText) else part for part in parts]
+        limit_items(sum(map(len, strings)))
+        return RunTimeText.join(parts) if any(isinstance(part, RunTimeText) for part in parts) else "".join(strings)
 
-    def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> object:
         value = self.visit(node.value)
         conversion = f"!{chr(node.conversion)}" if node.conversion > 0 else ""
         specification = to_python(self.visit(node.format_spec), "a format") if node.format_spec else ""
         field = f"{{{conversion}:{specification}}}"
         if isinstance(value, Value) and value.const is None:
-            run(lambda: field.format(np.zeros(value.shape, value.dtype.numpy)[()]))
-            return Text(field, (value,))
-        return consult(field.format, to_python(value, "a formatted value"))
+            # A format that does not suit the type is refused now, on a sample.
+            evaluate(field.format, np.zeros(value.shape, value.dtype.numpy)[()])
+            return RunTimeText(field, (value,))
+        return evaluate_operator(field.format, to_python(value, "a formatted value"))
 
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
-        owner = self.visit(node.value)
-        value = objects.get_attribute(owner, node.attr)
-        return self._marked_if_total(node, value) if isinstance(owner, Struct) else value
+    # Operators
 
-    def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return objects.get_item(self.visit(node.value), self.visit(node.slice))
-
-    def visit_Slice(self, node: ast.Slice) -> Any:
-        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> object:
         if isinstance(node.op, ast.Not):
-            return objects.negate(self.condition(node.operand))
-        return objects.operate(OPERATORS[type(node.op)], self.visit(node.operand))
+            return negate(self.condition(node.operand))
+        return operate(OPERATORS[type(node.op)], self.visit(node.operand))
 
-    def visit_BinOp(self, node: ast.BinOp) -> Any:
-        return objects.operate(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+    def visit_BinOp(self, node: ast.BinOp) -> object:
+        return operate(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
-        return self._short_circuit(node.op, node.values, self.visit)
-
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
-        return self.choose(self.condition(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse))
-
-    def visit_Compare(self, node: ast.Compare) -> Any:
-        def chain(left: Any, at: int) -> Any:
-            right = self.visit(node.comparators[at])
-            result = _compare(node.ops[at], left, right)
-            if at + 1 == len(node.ops):
+    def visit_Compare(self, node: ast.Compare) -> object:
+        def chain(left: object, position: int) -> object:
+            right = self.visit(node.comparators[position])
+            result = _compare(node.ops[position], left, right)
+            if position + 1 == len(node.ops):
                 return result
-            return self.choose(objects.truth(result), lambda: chain(right, at + 1), lambda: False)
+            return self.choose(truth(result), lambda: chain(right, position + 1), lambda: False)
 
         return chain(self.visit(node.left), 0)
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    # Conditional expressions
+
+    def choose(self, flag: Condition, then: Thunk, otherwise: Thunk) -> object:
+        """The value of one arm. Only the chosen arm runs."""
+        if isinstance(flag, bool):
+            return then() if flag else otherwise()
+        temporary = f"${flag.serial}"
+
+        def assign(arm: Thunk) -> None:
+            self.frame[temporary] = arm()
+
+        control.branch(flag, partial(assign, then), partial(assign, otherwise))
+        return usable(current().cells.pop((self.frame, temporary)), "this expression")
+
+    def condition(self, node: ast.expr) -> Condition:
+        """An expression of which only the truth matters, so the operands of `and` and `or` may differ in type."""
+        if isinstance(node, ast.BoolOp):
+            return truth(self._short_circuit(node.op, node.values, self.condition))
+        return truth(self.visit(node))
+
+    def _short_circuit(
+        self, operator: ast.boolop, nodes: list[ast.expr], visit: Callable[[ast.expr], object]
+    ) -> object:
+        first = visit(nodes[0])
+        if len(nodes) == 1:
+            return first
+        flag = truth(first)
+        # Where a boolean decides the result, it is known to be true, or false.
+        is_boolean = isinstance(first, Value) and first.dtype is BOOL
+        rest = partial(self._short_circuit, operator, nodes[1:], visit)
+        if isinstance(operator, ast.Or):
+            return self.choose(flag, lambda: True if is_boolean else first, rest)
+        return self.choose(flag, rest, lambda: False if is_boolean else first)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> object:
+        return self._short_circuit(node.op, node.values, self.visit)
+
+    def visit_IfExp(self, node: ast.IfExp) -> object:
+        return self.choose(self.condition(node.test), partial(self.visit, node.body), partial(self.visit, node.orelse))
+
+    # Calls
+
+    def _keywords(self, nodes: list[ast.keyword]) -> dict[str, object]:
+        keywords: dict[str, object] = {}
+        for node in nodes:
+            value = self.visit(node.value)
+            if node.arg:
+                given = {node.arg: value}
+            elif isinstance(value, MappingProxyType):
+                given = dict(value)
+            else:
+                raise CompileError("** needs a dict")
+            if keywords.keys() & given.keys():
+                raise CompileError("a keyword is given twice")
+            keywords.update(given)
+        return keywords
+
+    def visit_Call(self, node: ast.Call) -> object:
         callee = self.visit(node.func)
         if (callee is any or callee is all) and len(node.args) == 1 and not node.keywords:
             if isinstance(node.args[0], ast.GeneratorExp):
-                return self._search(node.args[0], decisive=callee is any)
-        args, kwargs = self._sequence(node.args, of_call=True), dict[str, Any]()
-        for keyword in node.keywords:
-            value = self.visit(keyword.value)
-            if not keyword.arg and not isinstance(value, MappingProxyType):
-                raise CompileError("** needs a dict")
-            given = {keyword.arg: value} if keyword.arg else value
-            if kwargs.keys() & given.keys():
-                raise CompileError("a keyword is given twice")
-            kwargs.update(given)
-        return calls.call(callee, args, kwargs)
+                return self._any_or_all(node.args[0], is_any=callee is any)
+        return calls.call(callee, self._sequence(node.args, self.consume), self._keywords(node.keywords))
+
+    # Comprehensions, which are unrolled
 
     @contextmanager
-    def _trips(self, generators: list[ast.comprehension]) -> Iterator[Iterator[None]]:
-        """A comprehension's scope, and an iterator that binds its variables for each element in turn."""
-
-        def store(target: ast.expr, value: Any) -> None:
-            if not isinstance(target, ast.Name):
-                raise CompileError("a comprehension's target must be a name")
-            self._comprehension[target.id] = value
-
-        def trips(clauses: list[ast.comprehension]) -> Iterator[None]:
-            if not clauses:
-                yield
-                return
-            items = objects.items(self.consume(clauses[0].iter))
-            current().items += len(items)
-            limit_items(current().items, "the comprehensions of one kernel or program")
-            for item in items:
-                unpack(clauses[0].target, item, store)
-                if all(to_python(self.condition(test), "a comprehension's condition") for test in clauses[0].ifs):
-                    yield from trips(clauses[1:])
-
-        outer, self._comprehension = self._comprehension, self._comprehension.new_child()
+    def _comprehension_scope(self) -> Iterator[None]:
+        outer = self._comprehension_variables
+        self._comprehension_variables = outer.new_child()
         try:
-            yield trips(generators)
+            yield
         finally:
-            self._comprehension = outer
+            self._comprehension_variables = outer
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        with self._trips(node.generators) as trips:
-            return List(self.visit(node.elt) for _ in trips)
+    def _bind_comprehension_variable(self, target: ast.expr, value: object) -> None:
+        if not isinstance(target, ast.Name):
+            raise CompileError("a comprehension's target must be a name")
+        self._comprehension_variables[target.id] = value
 
-    def _search(self, node: ast.GeneratorExp, decisive: bool) -> bool | Value:
-        """`any` or `all` of a generator: no element is evaluated after one whose truth is `decisive`."""
-        result: bool | Value = not decisive
-        arms = [lambda: decisive, lambda: self.condition(node.elt)]
-        with self._trips(node.generators) as trips:
-            for _ in trips:
-                result = objects.truth(self.choose(result, *(arms if decisive else arms[::-1])))
+    def _trips(self, clauses: list[ast.comprehension]) -> Iterator[None]:
+        """Binds the variables of the clauses for each element in turn."""
+        if not clauses:
+            yield
+            return
+        clause, *inner = clauses
+        items = containers.items(self.consume(clause.iter))
+        current().item_count += len(items)
+        limit_items(current().item_count, "the comprehensions of one kernel or program")
+        for item in items:
+            unpack(clause.target, item, self._bind_comprehension_variable)
+            if all(to_python(self.condition(test), "a comprehension's condition") for test in clause.ifs):
+                yield from self._trips(inner)
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> List:
+        with self._comprehension_scope():
+            return List(self.visit(node.elt) for _ in self._trips(node.generators))
+
+    def _any_or_all(self, node: ast.GeneratorExp, is_any: bool) -> Condition:
+        """As in Python, no element is evaluated after one that decides the result."""
+        result: Condition = not is_any
+        element = partial(self.condition, node.elt)
+        with self._comprehension_scope():
+            for _ in self._trips(node.generators):
+                if is_any:
+                    result = truth(self.choose(result, lambda: True, element))
+                else:
+                    result = truth(self.choose(result, element, lambda: False))
         return result

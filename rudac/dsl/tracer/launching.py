@@ -2,122 +2,79 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rudac.dsl.declare.definitions import Definition
-from rudac.dsl.state.context import current
+from rudac.dsl.state.trace import Cells, builder, current
 from rudac.dsl.tracer.control import region
-from rudac.dsl.values import typing_rules as rules
-from rudac.dsl.values.merging import Cells, Struct
+from rudac.dsl.values.comptime import comptime_int
+from rudac.dsl.values.conversion import as_index
+from rudac.dsl.values.kinds import TRUE, StructValue, TensorView, as_tuple, describe
 from rudac.dsl.values.operators import apply, ceil_div, product
-from rudac.dsl.values.tensors import Memory, may_share, require
+from rudac.dsl.values.tensors import may_share_buffer, require
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Value, constant
 from rudac.ir.ops import MAX_CUBES
 
+# Grids
+
 
 class Grid(NamedTuple):
-    """`units` is the shape of a cube, or None for a tile kernel."""
+    """How many cubes there are along each of three axes, and how many units in each. A tile kernel has no units."""
 
     cubes: list[Value]
     units: tuple[int, ...] | None
 
 
-def _three(counts: Any, keyword: str, name: str) -> tuple[Any, ...]:
-    counts = rules.as_tuple(counts)
-    if not 1 <= len(counts) <= 3:
+def _three_axes(counts: object, keyword: str, name: str) -> tuple[object, ...]:
+    given = as_tuple(counts)
+    if not 1 <= len(given) <= 3:
         raise CompileError(f"the launch of '{name}' needs {keyword}=, with one to three integers")
-    return (*counts, 1, 1)[:3]
+    return tuple(given) + (1,) * (3 - len(given))
 
 
-def cube_of(units: Any, name: str) -> tuple[int, ...] | None:
+def cube_shape(units: object, name: str) -> tuple[int, ...] | None:
     """The shape that a launch's `units=` asks for."""
     if units is None:
         return None
-    machine = current().machine
-    shape = tuple(rules.comptime_int(count, "units") for count in _three(units, "units", name))
-    if min(shape) < 1 or math.prod(shape) > machine.max_units:
+    most = current().machine.max_units
+    shape = tuple(comptime_int(count, "units") for count in _three_axes(units, "units", name))
+    if min(shape) < 1 or math.prod(shape) > most:
         raise CompileError(
-            f"'units' must be positive, and come to at most {machine.max_units} here, not {rules.describe(units)}",
+            f"'units' must be positive, and come to at most {most} here, not {describe(units)}",
             "launch more cubes, each with fewer units" if min(shape) > 0 else "give each axis at least one unit",
         )
     return shape
 
 
-def take_grid(name: str, keywords: dict[str, Any]) -> Grid:
+def make_grid(name: str, cubes: object, units: object, elements: object = None) -> Grid:
+    """The grid that these keywords of a launch ask for."""
+    shape = cube_shape(units, name)
+    if elements is not None:
+        if as_tuple(cubes):
+            raise CompileError(f"the launch of '{name}' takes cubes= or elements=, not both")
+        count = as_index(elements, "elements")
+        require(apply("le", 0, count), f"elements of '{name}' must not be negative")
+        shape = shape or (current().machine.default_units, 1, 1)
+        cubes = ceil_div(count, math.prod(shape))
+    return Grid([as_index(count, "cubes") for count in _three_axes(cubes, "cubes", name)], shape)
+
+
+def pop_grid(name: str, keywords: dict[str, object]) -> Grid:
     """Remove the grid from a launch's keywords."""
     if "device" in keywords:
         raise CompileError("a launch in a program runs on the program's device", "pass device= to the program")
-    cubes, units = keywords.pop("cubes", ()), cube_of(keywords.pop("units", None), name)
-    if (elements := keywords.pop("elements", None)) is not None:
-        if rules.as_tuple(cubes):
-            raise CompileError(f"the launch of '{name}' takes cubes= or elements=, not both")
-        count, units = rules.index(elements, "elements"), units or (current().machine.default_units, 1, 1)
-        require(apply("le", 0, count), f"elements of '{name}' must not be negative")
-        cubes = ceil_div(count, math.prod(units))
-    return Grid([rules.index(count, "cubes") for count in _three(cubes, "cubes", name)], units)
+    return make_grid(name, keywords.pop("cubes", ()), keywords.pop("units", None), keywords.pop("elements", None))
 
 
-def _tensors(value: Any) -> Iterator[Memory]:
-    if isinstance(value, Struct):
-        value = tuple(held for (owner, _), held in current().cells.items() if owner is value)
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif isinstance(value, Memory):
-        yield value
+# Checks
 
 
-def _extent(memory: Memory) -> tuple[Any, Any]:
-    """The lowest and the highest offset that a view reaches."""
-    low = high = memory.offset
-    for size, stride in zip(memory.sizes, memory.strides, strict=True):
-        reach = apply("mul", apply("sub", size, 1), stride)
-        low, high = apply("add", low, apply("min", reach, 0)), apply("add", high, apply("max", reach, 0))
-    return low, high
-
-
-def _require_apart(name: str, arguments: dict[str, Any]) -> None:
-    """Cubes run in no order, so memory that one parameter writes must not be reachable through another."""
-    named = [(key, memory) for key, value in arguments.items() for memory in _tensors(value)]
-    for (first, a), (second, b) in itertools.combinations(named, 2):
-        if may_share(a, b) and (a.mutable or b.mutable):
-            (a_low, a_high), (b_low, b_high) = _extent(a), _extent(b)
-            apart = apply("or", apply("lt", a_high, b_low), apply("lt", b_high, a_low))
-            apart = apart if a.buffer is b.buffer else apply("or", apart, apply("ne", a.origin, b.origin))
-            empty = apply("eq", apply("min", product(a.sizes), product(b.sizes)), 0)
-            require(apply("or", apart, empty), f"'{first}' and '{second}' of '{name}' overlap, and one of them is Mut")
-
-
-def _refuse_lost_changes(definition: Definition, arguments: dict[str, Any], before: Cells, after: Cells) -> None:
-    """Each cube works on its own copy of a struct's fields, which is not what `Mut` promises."""
-    for name, struct in arguments.items():
-        if isinstance(struct, Struct) and definition.hints[name].mutable:
-            if any(cell[0] is struct and after[cell] is not held for cell, held in before.items()):
-                raise CompileError(
-                    f"a change to a field of '{name}' cannot reach the caller of '{definition.name}'",
-                    "keep the value in a Mut tensor, or drop Mut to let each cube change its own copy",
-                    definition.locate(name, current().builder.location),
-                )
-
-
-@contextmanager
-def kernel_region(block: Block, units: tuple[int, ...] | None) -> Iterator[Block]:
-    """Trace into `block` as a kernel's code."""
-    trace = current()
-    trace.in_kernel, trace.units = True, units
-    try:
-        with region(block, trace.cells):
-            yield block
-    finally:
-        trace.in_kernel, trace.units = False, None
-
-
-def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool, flush_denormals: bool = False) -> None:
-    trace = current()
-    total, fits = constant(1), True
+def _require_valid_grid(name: str, grid: Grid) -> None:
+    total = constant(1)
+    fits = TRUE
     for count in grid.cubes:
         total = apply("mul", total, count)
         in_range = apply("and", apply("le", 0, count), apply("le", apply("max", count, total), MAX_CUBES))
@@ -125,26 +82,108 @@ def launch(name: str, grid: Grid, body: Callable[[], Any], checked: bool, flush_
     # A check that is made at run time has only its message, so that holds the remedy.
     limit = f"must come to at most {MAX_CUBES}: for more work, loop in each cube"
     require(fits, f"cubes of '{name}' must not be negative, and {limit}")
-    with kernel_region(Block(), grid.units) as block:
-        if body() is not None:
-            raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
-        trace.builder.emit("yield", [])
-    shape = {"units": math.prod(grid.units), "plane_dim": trace.machine.plane_dim} if grid.units else {}
-    for op in block.walk() if grid.units else ():
+
+
+def _tensors_in(value: object) -> Iterator[TensorView]:
+    if isinstance(value, TensorView):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, StructValue):
+        yield from _tensors_in(tuple(held for (owner, _), held in current().cells.items() if owner is value))
+
+
+def _extent(tensor: TensorView) -> tuple[Value, Value]:
+    """The lowest and the highest offset that a view reaches."""
+    low = high = tensor.offset
+    for size, stride in zip(tensor.sizes, tensor.strides, strict=True):
+        reach = apply("mul", apply("sub", size, 1), stride)
+        low = apply("add", low, apply("min", reach, 0))
+        high = apply("add", high, apply("max", reach, 0))
+    return low, high
+
+
+def _are_disjoint(a: TensorView, b: TensorView) -> Value:
+    a_low, a_high = _extent(a)
+    b_low, b_high = _extent(b)
+    are_apart = apply("or", apply("lt", a_high, b_low), apply("lt", b_high, a_low))
+    if a.buffer is not b.buffer:
+        are_apart = apply("or", are_apart, apply("ne", a.origin, b.origin))
+    either_is_empty = apply("eq", apply("min", product(a.sizes), product(b.sizes)), 0)
+    return apply("or", are_apart, either_is_empty)
+
+
+def _require_no_aliasing(name: str, arguments: Mapping[str, object]) -> None:
+    """Cubes run in no order, so memory that one parameter writes must not be reachable through another."""
+    tensors = [(parameter, tensor) for parameter, value in arguments.items() for tensor in _tensors_in(value)]
+    for (first, a), (second, b) in itertools.combinations(tensors, 2):
+        if may_share_buffer(a, b) and (a.mutable or b.mutable):
+            require(_are_disjoint(a, b), f"'{first}' and '{second}' of '{name}' overlap, and one of them is Mut")
+
+
+def _refuse_changed_structs(definition: Definition, arguments: Mapping[str, object], before: Cells) -> None:
+    """Each cube works on its own copy of a struct's fields, which is not what `Mut` promises."""
+    after = current().cells
+    for name, struct in arguments.items():
+        if not (isinstance(struct, StructValue) and definition.hints[name].mutable):
+            continue
+        if any(owner is struct and after[owner, field] is not held for (owner, field), held in before.items()):
+            raise CompileError(
+                f"a change to a field of '{name}' cannot reach the caller of '{definition.name}'",
+                "keep the value in a Mut tensor, or drop Mut to let each cube change its own copy",
+                definition.locate(name, builder().location),
+            )
+
+
+def _refuse_tiles(block: Block) -> None:
+    for op in block.walk():
         if any(result.type.is_tile for result in op.results):
             raise CompileError("a tile is not available in a unit kernel", "launch with cubes= alone", op.location)
-    flushing = {"flush_denormals": True} if flush_denormals else {}
-    trace.builder.emit("launch", grid.cubes, [], [block], name=name, checked=checked, **shape, **flushing)
 
 
-def launch_kernel(definition: Definition, grid: Grid, arguments: dict[str, Any], body: Callable[[], Any]) -> None:
-    """Launch a user's kernel."""
+# Launches
+
+
+@contextmanager
+def kernel_region(units: tuple[int, ...] | None) -> Iterator[Block]:
+    """Trace into a new block as a kernel's code."""
+    trace = current()
+    trace.in_kernel, trace.units = True, units
+    block = Block()
+    try:
+        with region(block):
+            yield block
+    finally:
+        trace.in_kernel, trace.units = False, None
+
+
+def launch(name: str, grid: Grid, body: Callable[[], object], checked: bool, flush_denormals: bool = False) -> None:
+    """Emit a launch of the code that `body` traces."""
+    _require_valid_grid(name, grid)
+    with kernel_region(grid.units) as block:
+        if body() is not None:
+            raise CompileError(f"the kernel '{name}' returns a value", "write results to a Mut parameter")
+        builder().emit("yield", [])
+    attrs: dict[str, object] = {"name": name, "checked": bool(checked)}
+    if grid.units:
+        _refuse_tiles(block)
+        attrs.update(units=math.prod(grid.units), plane_dim=current().machine.plane_dim)
+    if flush_denormals:
+        attrs["flush_denormals"] = True
+    builder().emit("launch", grid.cubes, [], [block], **attrs)
+
+
+def launch_kernel(
+    definition: Definition, grid: Grid, arguments: Mapping[str, object], body: Callable[[], object]
+) -> None:
+    """Launch a user's kernel, with the checks on its arguments."""
     before = current().cells
 
-    def checked_body() -> Any:
+    def checked_body() -> object:
         result = body()
-        _refuse_lost_changes(definition, arguments, before, current().cells)
+        _refuse_changed_structs(definition, arguments, before)
         return result
 
-    _require_apart(definition.name, arguments)
+    _require_no_aliasing(definition.name, arguments)
     launch(definition.name, grid, checked_body, definition.checked, definition.flush_denormals)

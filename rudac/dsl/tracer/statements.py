@@ -1,44 +1,74 @@
-"""Statements. The IR has no jumps, so `break`, `continue` and `return` set flags that guard what follows.
+"""Statements.
 
-`$skip` passes over the rest of the trip or function, `$stop` also ends the loop, and `$returned` ends every loop.
+The IR has no jumps, so `break`, `continue` and `return` set flags, and the code that follows them is guarded by those.
+The flags are variables of the frame, so that they merge across branches and loops as any others do.
 """
 
 import ast
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from rudac.dsl.declare import binding
-from rudac.dsl.state.context import Cell, current, program_builder
-from rudac.dsl.tracer import control, lost_changes, objects
-from rudac.dsl.tracer.control import UNSET
-from rudac.dsl.tracer.expressions import OPERATORS, Expressions, unpack
-from rudac.dsl.tracer.frames import Frame
+from rudac.dsl.state.trace import Cell, Cells, current, require_program
+from rudac.dsl.tracer import containers, control
+from rudac.dsl.tracer.analyses import lost_changes
+from rudac.dsl.tracer.analyses.loops import assigned_names, certain_trips
+from rudac.dsl.tracer.attributes import get_attribute, set_attribute
+from rudac.dsl.tracer.expressions import OPERATORS, Assignment, ExpressionTracer, Thunk, unpack
+from rudac.dsl.tracer.frames import RESULT, Frame
+from rudac.dsl.tracer.merging import DEAD
+from rudac.dsl.tracer.operations import negate, operate, operate_in_place
+from rudac.dsl.tracer.tensor_dispatch import is_program_tensor
 from rudac.dsl.values import tensors, tiles, totals
-from rudac.dsl.values import typing_rules as rules
-from rudac.dsl.values.comptime import Range, to_python
-from rudac.dsl.values.merging import DEAD, Cells, Unusable, usable
+from rudac.dsl.values.comptime import to_python
+from rudac.dsl.values.conversion import as_index, coerce, convert
+from rudac.dsl.values.kinds import (
+    FALSE,
+    UNSET,
+    Condition,
+    RunTimeRange,
+    Unusable,
+    as_condition,
+    as_number,
+    is_number,
+    is_tile,
+    unwrap_constant,
+    usable,
+)
 from rudac.dsl.values.operators import apply, ceil_div, select
-from rudac.dsl.values.typing_rules import known
 from rudac.errors import CompileError
 from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
+from rudac.ir.dtypes import I64, accumulator
 
 MAX_STATEMENTS = 100_000
 
-#: Reads and writes the target of an assignment, whose subexpressions have been evaluated once.
-Place = tuple[Callable[[], Any], Callable[[Any], None]]
+#: The flag that passes over the rest of the trip, or of the function. Every jump sets it.
+_SKIP = "$skip"
+#: The flag that also ends the innermost loop. `break` and `return` set it.
+_STOP = "$stop"
+#: The flag that ends every loop. `return` sets it.
+_RETURNED = "$returned"
+
+
+class _Target(NamedTuple):
+    """The target of an assignment, whose subexpressions have been evaluated once."""
+
+    read: Thunk
+    write: Callable[[object], None]
 
 
 @dataclass
 class _Loop:
-    """`trips` counts those that are unrolled. For each kind of jump, it has the variables that were unset at one."""
-
     node: ast.For | ast.While
+    #: How many trips it has, if it is unrolled.
     trips: int = 0
-    breaks: bool = False
+    has_break: bool = False
+    #: The variables that were unusable at a `break`, and at a `continue`.
     unset_at_break: set[str] = field(default_factory=set)
     unset_at_continue: set[str] = field(default_factory=set)
 
@@ -50,161 +80,170 @@ def _limit_statements(count: int) -> None:
         )
 
 
-def _assigned(node: ast.stmt) -> list[str]:
-    return [part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
+def _refuse_temporary(value: object) -> None:
+    raise CompileError("cannot assign into a tile that has no name", "put the tile in a variable first")
 
 
-def _certain_trips(loops: list[_Loop]) -> int:
-    """How often the innermost body is sure to be traced. A loop counts if each trip reaches the same inner loops."""
-    trips, inner, bounds = 1, None, list[ast.AST]()
-    for loop in reversed(loops):
-        node, names = loop.node, {part.id for part in bounds if isinstance(part, ast.Name)}
-        jumps = any(isinstance(part, ast.Break | ast.Continue | ast.Return) for part in ast.walk(node))
-        is_plain = not any(isinstance(part, ast.Attribute | ast.Call | ast.Subscript) for part in bounds)
-        is_steady = is_plain and names.isdisjoint(_assigned(node)) and (inner is None or inner in node.body)
-        if jumps or not (is_steady and isinstance(node, ast.For) and loop.trips):
-            break
-        trips, inner, sources = trips * loop.trips, node, [node.iter]
-        if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).rpartition(".")[2] == "unroll":
-            sources = node.iter.args
-        bounds += [part for source in sources for part in ast.walk(source)]
-    return trips
+def trace_body(frame: Frame, arguments: Mapping[str, object]) -> object:
+    """Trace the frame's function on these arguments, and return its result."""
+    for name, value in arguments.items():
+        frame[name] = value
+    frame[RESULT] = DEAD
+    tracer = StatementTracer(frame)
+    tracer.set_flags()
+    tracer.block(frame.definition.source.tree.body)
+    tracer.unless_skipped(partial(tracer.return_value, None))
+    return usable(frame[RESULT], f"the result of '{frame.definition.name}'")
 
 
-class Statements(Expressions):
+class StatementTracer(ExpressionTracer):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
+        #: The loops around the statement being traced, outermost first.
         self.loops: list[_Loop] = []
-
-    def function(self, arguments: dict[str, Any]) -> Any:
-        definition = self.frame.definition
-        for name, value in {**arguments, "$return": DEAD}.items():
-            self.frame[name] = value
-        self._flags(False, False, False)
-        self.block(definition.source.tree.body)
-        self._unless_skipped(lambda: self._return(None))
-        return usable(self.frame["$return"], f"the result of '{definition.name}'")
 
     def block(self, nodes: list[ast.stmt]) -> None:
         trace = current()
-        for at, node in enumerate(nodes):
-            if known(self.frame["$skip"]) is not False:
-                return self._unless_skipped(partial(self.block, nodes[at:]))
-            trace.statements += 1
-            _limit_statements(trace.statements)
+        for position, node in enumerate(nodes):
+            if self._flag(_SKIP) is not False:
+                self.unless_skipped(partial(self.block, nodes[position:]))
+                return
+            trace.statement_count += 1
+            _limit_statements(trace.statement_count)
             self.visit(node)
 
-    def _flags(self, skip: Any, stop: Any, returned: Any) -> None:
-        self.frame["$skip"], self.frame["$stop"], self.frame["$returned"] = skip, stop, returned
+    # Flags and branches
+
+    def _flag(self, name: str) -> Condition:
+        return as_condition(as_number(self.frame[name]))
+
+    def set_flags(self, skip: object = False, stop: object = False, returned: object = False) -> None:
+        self.frame[_SKIP] = skip
+        self.frame[_STOP] = stop
+        self.frame[_RETURNED] = returned
 
     def _is_dead(self, cells: Cells, cell: Cell) -> bool:
+        """Whether nothing can read this cell after the branch, on the path that left `cells`."""
         owner, name = cell
         if owner is not self.frame:
             return False
-        returned = known(cells[owner, "$returned"])
+        returned = unwrap_constant(cells[owner, _RETURNED])
         if name.startswith("$"):
-            return name == "$return" and returned is False
-        return returned is True or (
-            known(cells[owner, "$skip"]) is True and isinstance(cells.get(cell, UNSET), Unusable)
-        )
+            return name == RESULT and returned is False
+        has_jumped = unwrap_constant(cells[owner, _SKIP]) is True
+        return returned is True or (has_jumped and isinstance(cells.get(cell, UNSET), Unusable))
 
-    def _branch(self, flag: bool | Value, yes: Callable[[], None], no: Callable[[], None]) -> None:
-        if isinstance(flag, bool):
-            return yes() if flag else no()
-        control.branch(flag, yes, no, self._is_dead)
+    def _branch(self, flag: Condition, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        if isinstance(flag, Value):
+            control.branch(flag, then, otherwise, self._is_dead)
+        elif flag:
+            then()
+        else:
+            otherwise()
 
-    def _unless_skipped(self, body: Callable[[], None]) -> None:
+    def unless_skipped(self, body: Callable[[], None]) -> None:
+        """Trace code that runs only if no jump has been taken. Each arm states what it knows of the flags."""
+
         def skipped() -> None:
-            self._flags(True, *((self.frame["$stop"], self.frame["$returned"]) if self.loops else (True, True)))
+            if self.loops:
+                self.frame[_SKIP] = True
+            else:
+                # Outside a loop, the only jump is a return.
+                self.set_flags(skip=True, stop=True, returned=True)
 
         def reached() -> None:
-            self._flags(False, False, False)
+            self.set_flags()
             body()
 
-        self._branch(known(self.frame["$skip"]), skipped, reached)
+        self._branch(self._flag(_SKIP), skipped, reached)
+
+    def visit_If(self, node: ast.If) -> None:
+        self._branch(self.condition(node.test), partial(self.block, node.body), partial(self.block, node.orelse))
 
     # Assignment
 
-    def _place(self, target: ast.expr) -> Place:
-        if isinstance(target, ast.Name):
-            return partial(self.visit, target), partial(self.frame.__setitem__, target.id)
-        if isinstance(target, ast.Attribute):
-            owner = self.visit(target.value)
-            return partial(objects.get_attribute, owner, target.attr), partial(
-                objects.set_attribute, owner, target.attr
-            )
-        if not isinstance(target, ast.Subscript):
-            return partial(self.visit, target), self._refuse_temporary
-        read, write = self._place(target.value)
-        owner, key = read(), self.visit(target.slice)
+    def _target(self, node: ast.expr) -> _Target:
+        if isinstance(node, ast.Name):
+            return _Target(partial(self.visit, node), partial(self.frame.__setitem__, node.id))
+        if isinstance(node, ast.Attribute):
+            owner = self.visit(node.value)
+            return _Target(partial(get_attribute, owner, node.attr), partial(set_attribute, owner, node.attr))
+        if isinstance(node, ast.Subscript):
+            return self._item_target(node)
+        return _Target(partial(self.visit, node), _refuse_temporary)
 
-        def store(value: Any) -> None:
+    def _item_target(self, node: ast.Subscript) -> _Target:
+        container = self._target(node.value)
+        owner = container.read()
+        key = self.visit(node.slice)
+
+        def write(value: object) -> None:
+            if not is_tile(owner):
+                containers.set_item(owner, key, value)
+                return
+            # A method called on the right of `+=` may have changed a field since it was read.
+            tile = tiles.as_tile(container.read(), "assignment") if isinstance(node.value, ast.Attribute) else owner
             # A tile is a value: changing an item gives its variable a new tile.
-            if rules.is_tile(owner):
-                # A method called on the right of `+=` may have changed the field since it was read.
-                write(tiles.with_item(read() if isinstance(target.value, ast.Attribute) else owner, key, value))
-            else:
-                objects.set_item(owner, key, value)
+            container.write(tiles.with_item(tile, key, value))
 
-        return partial(objects.get_item, owner, key), store
+        return _Target(partial(containers.get_item, owner, key), write)
 
-    @staticmethod
-    def _refuse_temporary(value: Any) -> None:
-        raise CompileError("cannot assign into a tile that has no name", "put the tile in a variable first")
+    def _assign(self, target: ast.expr, value: object) -> None:
+        unpack(target, value, lambda part, item: self._target(part).write(item))
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
-        unpack(target, value, lambda part, item: self._place(part)[1](item))
-
-    def _right_side(self, node: ast.stmt, evaluate: Callable[[], Any]) -> Any:
-        self._assignment = node, self.loops[0].node if self.loops else None
+    def _right_side(self, statement: ast.stmt, evaluate: Thunk) -> object:
+        self.assignment = Assignment(statement, self.loops[0].node if self.loops else None)
         try:
-            return totals.unmarked(evaluate())
+            return totals.unmark(evaluate())
         finally:
-            self._assignment = None
+            self.assignment = None
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        unpacked = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
-        value = self._right_side(node, partial(self.consume if unpacked else self.visit, node.value))
+        is_unpacked = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
+        value = self._right_side(node, partial(self.consume if is_unpacked else self.visit, node.value))
         for target in node.targets:
             self._assign(target, value)
         self._warn_if_lost(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
-        if node.value:
-            value = self._right_side(node, partial(self.visit, node.value))
-            if rules.is_number(value) and isinstance(node.annotation, ast.Name | ast.Attribute):
-                dtype = dtypes.lookup(self.visit(node.annotation))
-                value = rules.assign(value, dtype, "this variable") if dtype else value
-            self._assign(node.target, value)
+        if node.value is None:
+            return
+        value = self._right_side(node, partial(self.visit, node.value))
+        if is_number(value) and isinstance(node.annotation, ast.Name | ast.Attribute):
+            if dtype := dtypes.lookup(self.visit(node.annotation)):
+                value = coerce(value, dtype, "this variable")
+        self._assign(node.target, value)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        read, write = self._place(node.target)
-        left, right = read(), self._right_side(node, partial(self.visit, node.value))
-        if isinstance(left, Value) and left.dtype is dtypes.I64 and isinstance(right, Value) and right.dtype.is_float:
-            # A count that goes on as a total of floats.
-            right = rules.convert(right, dtypes.accumulator(right.dtype))
-        if rules.is_number(left) and not isinstance(node.target, ast.Subscript):
-            left = totals.marked(left)
-        write(totals.unmarked(self._update(OPERATORS[type(node.op)], left, right)))
+        target = self._target(node.target)
+        left = target.read()
+        right = self._right_side(node, partial(self.visit, node.value))
+        if isinstance(left, Value) and left.dtype is I64 and isinstance(right, Value) and right.dtype.is_float:
+            # This is a count that goes on as a running total of floats.
+            right = convert(right, accumulator(right.dtype))
+        if is_number(left) and not isinstance(node.target, ast.Subscript):
+            left = totals.mark(left)
+        target.write(totals.unmark(self._updated(OPERATORS[type(node.op)], left, right)))
         self._warn_if_lost(node)
 
-    def _update(self, name: str, left: Any, right: Any) -> Any:
-        """As in NumPy, a scalar is replaced, and a tensor without axes changes in place."""
-        if not objects.has_tensors(left) or left.sizes:
-            return objects.update(name, left, right)
+    def _updated(self, name: str, left: object, right: object) -> object:
+        if not is_program_tensor(left) or left.sizes:
+            return operate_in_place(name, left, right)
+        # As in NumPy, a scalar is replaced, and a tensor without axes changes in place.
+        # Which of the two this is may depend on the path taken.
+        array = replace(left, is_scalar=FALSE)
 
-        def in_place() -> Any:
-            tensor = replace(left, is_scalar=tensors.FALSE)
-            tensor.require_mutable()
-            return objects.update(name, tensor, right)
+        def in_place() -> object:
+            tensors.require_mutable(array)
+            return operate_in_place(name, array, right)
 
-        return self.choose(known(left.is_scalar), lambda: objects.operate(name, left, right), in_place)
+        return self.choose(as_condition(left.is_scalar), partial(operate, name, left, right), in_place)
 
     def _warn_if_lost(self, node: ast.stmt) -> None:
         source = self.frame.definition.source
-        if (name := lost_changes.changed(node)) and rules.is_tile(self.frame[name.id]):
-            if node in lost_changes.find(source.tree):
-                lost_changes.warn(name.id, source.locate(node, None))
+        name = lost_changes.changed_in_place(node)
+        if name and is_tile(self.frame[name.id]) and node in lost_changes.find(source.tree):
+            lost_changes.warn(name.id, source.locate(node, None))
 
     # Simple statements
 
@@ -221,112 +260,124 @@ class Statements(Expressions):
         message = to_python(self.visit(node.msg), "a message") if node.msg else f"'{ast.unparse(node.test)}' is false"
         if flag is False:
             raise CompileError(str(message))
-        program_builder("assert on a run-time value")
+        require_program("assert on a run-time value")
         tensors.require(flag, str(message))
 
-    def _return(self, value: Any) -> None:
-        self.frame["$return"] = value
-        self._flags(True, True, True)
+    # Jumps
+
+    def return_value(self, value: object) -> None:
+        self.frame[RESULT] = value
+        self.set_flags(skip=True, stop=True, returned=True)
 
     def visit_Return(self, node: ast.Return) -> None:
-        value, hint = node.value and self.visit(node.value), self.frame.definition.result_hint
-        self._return(binding.result(value, hint, self.frame.bindings))
+        value = self.visit(node.value) if node.value else None
+        self.return_value(binding.conform_result(value, self.frame.definition.result_hint, self.frame.bindings))
 
-    def visit_If(self, node: ast.If) -> None:
-        self._branch(self.condition(node.test), partial(self.block, node.body), partial(self.block, node.orelse))
+    def _break(self) -> None:
+        loop = self.loops[-1]
+        loop.has_break = True
+        loop.unset_at_break |= self.frame.unusable_names()
+        self.set_flags(skip=True, stop=True)
 
-    # Loops
-
-    def visit_Break(self, node: ast.AST | None = None) -> None:
-        self.loops[-1].breaks = True
-        self.loops[-1].unset_at_break |= self.frame.unset()
-        self._flags(True, True, False)
+    def visit_Break(self, node: ast.Break) -> None:
+        self._break()
 
     def visit_Continue(self, node: ast.Continue) -> None:
-        self.loops[-1].unset_at_continue |= self.frame.unset()
-        self._flags(True, False, False)
+        self.loops[-1].unset_at_continue |= self.frame.unusable_names()
+        self.set_flags(skip=True)
 
-    def _forget(self, names: set[str]) -> None:
+    def _unset(self, names: set[str]) -> None:
         """A join passes over what was unset on a path that jumped, so it is unset again where that path lands."""
         for name in names:
             self.frame[name] = UNSET
         names.clear()
 
-    def _loop(self, node: ast.For | ast.While, run: Callable[[_Loop], None]) -> None:
+    # Loops
+
+    @contextmanager
+    def _inside_loop(self, node: ast.For | ast.While) -> Iterator[_Loop]:
         if node.orelse:
             raise CompileError("a loop cannot have an else clause", "set a flag before the break, and test it after")
-        self.loops.append(loop := _Loop(node))
+        self.loops.append(_Loop(node))
         try:
-            run(loop)
+            yield self.loops[-1]
         finally:
             self.loops.pop()
-        returned = self.frame["$returned"]
-        self._flags(returned, returned, returned)
+        returned = self.frame[_RETURNED]
+        self.set_flags(skip=returned, stop=returned, returned=returned)
 
-    def _repeat(
+    def _run_time_loop(
         self, node: ast.stmt, bounds: list[Value], body: Callable[[Value], None], outputs: Callable[[], set[str]] = set
-    ) -> Any:
-        """A run-time loop. Returns whether its last trace could stop early."""
-        stops = []
+    ) -> bool:
+        """Returns whether the loop can stop early. `outputs` gives the variables that it is certain to set."""
+        stop: Condition = False
 
-        def trip(index: Value) -> Any:
-            self._flags(False, False, False)
+        def trip(index: Value) -> Condition:
+            nonlocal stop
+            self.set_flags()
             body(index)
-            stops.append(known(self.frame["$stop"]))
-            self._flags(False, False, self.frame["$returned"])
-            return objects.negate(stops[-1])
+            stop = self._flag(_STOP)
+            self.set_flags(returned=self.frame[_RETURNED])
+            return negate(stop)
 
-        assigned = [(self.frame, name) for name in _assigned(node)]
-        control.loop(bounds, trip, assigned, lambda: [(self.frame, name) for name in outputs()])
-        return stops[-1] is not False
+        assigned: list[Cell] = [(self.frame, name) for name in assigned_names(node)]
+        control.loop(bounds, trip, assigned, lambda: {(self.frame, name) for name in outputs()})
+        return stop is not False
 
-    def _unroll(self, node: ast.For, items: tuple[Any, ...], loop: _Loop) -> None:
-        def trip(item: Any) -> None:
-            self._assign(node.target, item)
-            self.block(node.body)
-            self.frame["$skip"] = self.frame["$stop"]
-            self._forget(loop.unset_at_continue)
-
-        # Counting up to the limit would take many seconds.
-        loop.trips = len(items)
-        if math.prod(outer.trips or 1 for outer in self.loops) * len(node.body) > MAX_STATEMENTS and items:
-            _limit_statements(_certain_trips(self.loops) * len(node.body))
-        for item in items:
-            self._unless_skipped(partial(trip, item))
-        self._forget(loop.unset_at_break)
-
-    def _count(self, node: ast.For, span: Range | range, loop: _Loop) -> None:
-        start, stop, step = (rules.index(bound, "a range's bound") for bound in (span.start, span.stop, span.step))
-        direct = step.const is not None and step.const > 0
-        if direct:
+    def _range_loop(self, node: ast.For, span: RunTimeRange | range) -> None:
+        start, stop, step = (as_index(bound, "a range's bound") for bound in (span.start, span.stop, span.step))
+        # The IR's loops go up by a constant step. Any other loop counts its trips.
+        is_direct = step.const is not None and step.const > 0
+        if is_direct:
             bounds = [start, stop, step]
         else:
             trips = ceil_div(apply("sub", stop, start), select(apply("eq", step, 0), 1, step))
             bounds = [constant(0), select(apply("eq", step, 0), 0, trips), constant(1)]
 
         def body(index: Value) -> None:
-            self._assign(node.target, index if direct else apply("add", start, apply("mul", index, step)))
+            self._assign(node.target, index if is_direct else apply("add", start, apply("mul", index, step)))
             self.block(node.body)
 
-        self._repeat(node, bounds, body)
+        self._run_time_loop(node, bounds, body)
+
+    def _unrolled_loop(self, node: ast.For, items: tuple[object, ...], loop: _Loop) -> None:
+        def trip(item: object) -> None:
+            self._assign(node.target, item)
+            self.block(node.body)
+            self.frame[_SKIP] = self.frame[_STOP]
+            self._unset(loop.unset_at_continue)
+
+        loop.trips = len(items)
+        # Counting statements up to the limit would take many seconds, so a nest that is sure to pass it is refused now.
+        most_trips = math.prod(outer.trips or 1 for outer in self.loops)
+        if items and most_trips * len(node.body) > MAX_STATEMENTS:
+            _limit_statements(certain_trips([(outer.node, outer.trips) for outer in self.loops]) * len(node.body))
+        for item in items:
+            self.unless_skipped(partial(trip, item))
+        self._unset(loop.unset_at_break)
 
     def visit_For(self, node: ast.For) -> None:
         source = self.visit(node.iter)
-        if isinstance(source, Range | range):
-            self._loop(node, partial(self._count, node, source))
+        if isinstance(source, RunTimeRange | range):
+            with self._inside_loop(node):
+                self._range_loop(node, source)
         else:
-            self._loop(node, partial(self._unroll, node, objects.items(source)))
+            items = containers.items(source)
+            with self._inside_loop(node) as loop:
+                self._unrolled_loop(node, items, loop)
 
     def visit_While(self, node: ast.While) -> None:
         def body(index: Value) -> None:
-            self._branch(self.condition(node.test), partial(self.block, node.body), self.visit_Break)
+            self._branch(self.condition(node.test), partial(self.block, node.body), self._break)
 
-        def run(loop: _Loop) -> None:
-            unset = self.frame.unset()
-            bounds = [constant(0), constant(dtypes.I64.max), constant(1)]
-            if not self._repeat(node, bounds, body, lambda: unset - loop.unset_at_break if loop.breaks else set()):
+        with self._inside_loop(node) as loop:
+            unset_before = self.frame.unusable_names()
+
+            def outputs() -> set[str]:
+                return unset_before - loop.unset_at_break if loop.has_break else set()
+
+            if not self._run_time_loop(node, [constant(0), constant(I64.max), constant(1)], body, outputs):
                 raise CompileError("this loop never ends", "give it a break, or a condition that its body changes")
-            if not loop.breaks:
-                self.frame["$returned"] = True
-
-        self._loop(node, run)
+            if not loop.has_break:
+                # Only a return can have ended it.
+                self.frame[_RETURNED] = True

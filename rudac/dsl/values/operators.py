@@ -1,133 +1,134 @@
-"""Python's operators on scalars and tiles, under the IR's names for them."""
+"""Python's operators and the maths functions on scalars and tiles, under the IR's names for them."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import overload
 
 import numpy as np
 
+from rudac.dsl.state.trace import builder
 from rudac.dsl.values import totals
-from rudac.dsl.values.typing_rules import (
-    broadcast,
-    cast,
-    common_dtype,
-    convert,
+from rudac.dsl.values.conversion import cast, convert
+from rudac.dsl.values.kinds import (
+    Condition,
+    Literal,
+    Number,
+    as_condition,
+    as_number,
     describe,
-    dtype_of,
-    elementwise,
-    float_dtype,
     is_literal,
-    is_lost_in,
     is_tile,
-    known,
-    literals_in,
-    overflows,
-    total_dtype,
+    unwrap_constant,
 )
+from rudac.dsl.values.promotion import (
+    common_dtype,
+    comparison_dtype,
+    dtype_of,
+    float_dtype,
+    total_dtype,
+    working_dtype,
+)
+from rudac.dsl.values.shapes import broadcast, elementwise
 from rudac.errors import CompileError
 from rudac.ir.core import Value, constant
-from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, WEAK, DType, accumulator
-from rudac.ir.ops import ELEMENTWISE, FLOATS
+from rudac.ir.dtypes import BOOL, I64, U64, WEAK, DType
+from rudac.ir.ops import COMPARISONS, ELEMENTWISE, FLOATS
+from rudac.ir.transforms.broadcasting import power_by_squaring
 
-PYTHON: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul floordiv mod pow xor neg abs eq ne lt le gt ge".split()},
+#: What each operator is in Python.
+PYTHON_OPERATORS: dict[str, Callable[..., object]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "matmul", "xor")},
+    **{name: getattr(operator, name) for name in ("pos", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")},
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
+    "not": operator.invert,
     "shl": operator.lshift,
     "shr": operator.rshift,
-    "not": operator.invert,
-    "pos": operator.pos,
-    "matmul": operator.matmul,
 }
 
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 #: Python refuses to print an integer much longer than this.
 MAX_LITERAL_BITS = 14_000
 
 
 def _least_bits(name: str, left: int, right: int) -> int:
     """How long the result of an operator on integers is sure to be, found without computing it."""
-    if not (bits := left.bit_length()):
-        return 0
-    return (bits - 1) * right if name == "pow" else bits + (right if name == "shl" else right.bit_length() - 1)
+    bits = left.bit_length()
+    if bits and name == "mul":
+        return bits + right.bit_length() - 1
+    if bits and name == "pow":
+        return (bits - 1) * right
+    if bits and name == "shl":
+        return bits + right
+    return 0
 
 
-def _fold(name: str, operands: tuple[Any, ...]) -> Any:
-    """Literals: integers are exact, and floats follow IEEE 754 in double precision instead of raising."""
+def _fold(name: str, operands: Sequence[Literal]) -> Number:
+    """An operator on literals. Integers are exact. Floats follow IEEE 754 in double precision, and never raise."""
     left, right = operands[0], operands[-1]
-    exact = isinstance(left, int) and isinstance(right, int)
-    if exact and name in ("mul", "pow", "shl") and _least_bits(name, left, right) > MAX_LITERAL_BITS:
-        raise CompileError(
-            f"this integer has more than {MAX_LITERAL_BITS} bits, and is too large for any type",
-            "comptime integers do not wrap: start from a type that does, as in rd.u64(x)",
-        )
+    if isinstance(left, int) and isinstance(right, int):
+        can_divide_by_zero = name == "div"
+        if _least_bits(name, left, right) > MAX_LITERAL_BITS:
+            raise CompileError(
+                f"this integer has more than {MAX_LITERAL_BITS} bits, and is too large for any type",
+                "comptime integers do not wrap: start from a type that does, as in rd.u64(x)",
+            )
+    else:
+        can_divide_by_zero = name in ("div", "floordiv", "mod", "pow")
     if name == "not" and isinstance(left, bool):
         return not left
     try:
-        if name == "div" or (name in ("floordiv", "mod", "pow") and not exact):
+        if can_divide_by_zero:
             with np.errstate(all="ignore"):
-                return float(PYTHON[name](np.float64(left), np.float64(right)))
-        return PYTHON[name](*operands)
+                result = PYTHON_OPERATORS[name](np.float64(left), np.float64(right))
+        else:
+            result = PYTHON_OPERATORS[name](*operands)
     except (ArithmeticError, TypeError, ValueError) as error:
         raise CompileError(str(error)) from None
+    return float(result) if isinstance(result, np.float64) and can_divide_by_zero else as_number(result)
 
 
-def _comparison_dtype(left: Any, right: Any) -> DType:
-    """Integers compare by value, so the type must hold both operands."""
-    dtype = common_dtype(left, right)
-    if dtype.is_integer:
-        for value in (left, right):
-            low, high = (value, value) if is_literal(value) else (value.dtype.min, value.dtype.max)
-            if low < dtype.min or high > dtype.max:
-                if dtype is U64:
-                    raise CompileError(f"cannot compare u64 with {describe(value)}", "convert one of the operands")
-                return I64
-    return dtype
+def _is_weak_scalar(value: Number) -> bool:
+    return dtype_of(value) is WEAK and not is_tile(value)
 
 
-def _integer_comparison(name: str, left: Any, right: Any) -> Any:
-    """`<` or `<=` between an integer and a weak scalar, made on integers: that is exact, and needs no f64. Or None."""
-    is_first = dtype_of(right) is WEAK
-    integer, bound = (left, right) if is_first else (right, left)
-    if dtype_of(bound) is not WEAK or is_tile(bound) or is_literal(integer):
+def _fits_i64(value: Value) -> bool:
+    return value.dtype.is_integer and value.dtype is not U64
+
+
+def _compare_as_integers(name: str, left: Number, right: Number) -> Value | None:
+    """`<` or `<=` between an integer and a weak scalar, or None for other operands.
+
+    The float is rounded to an integer, which is exact and needs no f64. That cast saturates, and takes a NaN to 0,
+    so the float's range is tested as well.
+    """
+    limit = 2.0**63
+    if isinstance(left, Value) and _fits_i64(left) and _is_weak_scalar(right):
+        integer, bound = left, convert(right, WEAK)
+        rounded = cast(apply("ceil" if name == "lt" else "floor", bound), I64)
+        holds = apply(name, integer, unwrap_constant(rounded))
+        always = apply("le", limit, bound)
+        is_possible = apply("le", -limit, bound)
+    elif isinstance(right, Value) and _fits_i64(right) and _is_weak_scalar(left):
+        integer, bound = right, convert(left, WEAK)
+        rounded = cast(apply("floor" if name == "lt" else "ceil", bound), I64)
+        holds = apply(name, unwrap_constant(rounded), integer)
+        always = apply("lt", bound, -limit)
+        is_possible = apply("lt", bound, limit)
+    else:
         return None
-    if not integer.dtype.is_integer or integer.dtype is U64:
-        return None
-    bound = convert(bound, WEAK)
-    whole = known(cast(apply("ceil" if is_first == (name == "lt") else "floor", bound), I64))
-    result = apply(name, integer, whole) if is_first else apply(name, whole, integer)
-    # The cast saturates, and takes a NaN to 0.
-    beyond = apply("le", 2.0**63, bound) if is_first else apply("lt", bound, -(2.0**63))
-    within = apply("le", -(2.0**63), bound) if is_first else apply("lt", bound, 2.0**63)
-    return broadcast(apply("or", apply("and", result, within), beyond), integer.shape)
+    return broadcast(apply("or", apply("and", holds, is_possible), always), integer.shape)
 
 
-def working_dtype(name: str, operands: Sequence[Any], dtype: DType) -> DType:
-    """The type in which an op on floats is carried out, so that no operand is spoiled before it."""
-    if dtype.bits == 64 or all(isinstance(operand, Value) and operand.dtype is dtype for operand in operands):
-        return dtype
-    literals = [number for operand in operands for number in literals_in(operand)]
-    # An infinity is as good a bound as a huge number, and a tiny term is rounded away in any case.
-    is_spoiled = overflows if name in ("add", "sub") else is_lost_in
-    if name not in ("min", "max") and any(is_spoiled(number, F32) for number in literals):
-        return F64
-    others = [operand for operand in operands if dtype_of(operand) is not dtype]
-    if all(
-        is_literal(other) and not overflows(other, dtype) and constant(other, dtype).const == other for other in others
-    ):
-        return dtype
-    return accumulator(dtype)
-
-
-def _on_floats(name: str, operands: Sequence[Any], dtype: DType) -> Value:
+def _on_floats(name: str, operands: Sequence[Number], dtype: DType) -> Value:
     working = working_dtype(name, operands, dtype)
-    result = elementwise(name, *(cast(operand, working) for operand in operands))
+    result = elementwise(name, *[cast(operand, working) for operand in operands])
     return result if name in COMPARISONS else cast(result, dtype)
 
 
-def _power(base: Any, exponent: Any) -> Value:
-    dtype, times = common_dtype(base, exponent), known(exponent)
+def _power(base: Number, exponent: Number) -> Value:
+    dtype = common_dtype(base, exponent)
+    times = unwrap_constant(exponent)
     if dtype.is_float and not (is_literal(times) and times in (1, 2, 3, 4)):
         return _on_floats("pow", (base, exponent), dtype)
     if not is_literal(times) or times < 0:
@@ -136,68 +137,93 @@ def _power(base: Any, exponent: Any) -> Value:
             "convert the base to a float, or write 1 << n for a power of two",
         )
     factor = convert(base, I64 if dtype is BOOL else dtype)
-    result = factor if times else apply("or", apply("and", factor, 0), 1)
-    for bit in f"{int(times):b}"[1:]:
-        result = elementwise("mul", result, result)
-        result = elementwise("mul", result, factor) if bit == "1" else result
-    return result
+    if times == 0:
+        # Ones, in the base's shape.
+        return apply("or", apply("and", factor, 0), 1)
+    return power_by_squaring(builder(), factor, int(times))
 
 
-def apply(name: str, *operands: Any) -> Any:
-    """An operator or a maths function on numbers, with promotion."""
-    if name in PYTHON and all(map(is_literal, operands)):
-        result = _fold(name, operands)
-        return totals.marked(result) if any(map(totals.is_marked, operands)) else result
-    if name in ("gt", "ge"):
-        return apply("lt" if name == "gt" else "le", *operands[::-1])
-    if name == "pow":
-        return _power(*operands)
-    if name in ("shl", "shr") and is_literal(count := known(operands[1])) and count < 0:
-        raise CompileError("negative shift count")
-    if name in ("lt", "le") and (result := _integer_comparison(name, *operands)) is not None:
-        return result
-    if name == "pos":
-        dtype_of(operands[0])
-        return operands[0]
+def _operand_dtype(name: str, operands: Sequence[Number]) -> DType:
+    """The type that an element-wise op's operands are promoted to."""
     kinds = ELEMENTWISE[name].kinds
     if name in COMPARISONS or name in ("min", "max"):
-        dtype = _comparison_dtype(*operands)
+        dtype = comparison_dtype(*operands)
+    elif kinds == FLOATS:
+        dtype = float_dtype(*operands)
     else:
-        dtype = float_dtype(*operands) if kinds == FLOATS else common_dtype(*operands)
+        dtype = common_dtype(*operands)
     if dtype.kind not in kinds:
         if dtype.is_float:
             raise CompileError(f"this operation needs integers, not {dtype}", "rd.bitcast gives the bits of a float")
-        dtype = I64
+        dtype = I64  # Booleans count as integers.
     if name in totals.OPERATIONS and any(map(totals.is_marked, operands)):
-        dtype = total_dtype(dtype)
+        return total_dtype(dtype)
+    return dtype
+
+
+@overload
+def apply(name: str, first: Value, /, *others: object) -> Value: ...
+@overload
+def apply(name: str, first: object, second: Value, /) -> Value: ...
+@overload
+def apply(name: str, /, *operands: object) -> Number: ...
+def apply(name: str, /, *operands: object) -> Number:
+    """An operator or a maths function on numbers, with promotion. An operator on literals gives a literal."""
+    literals = [operand for operand in operands if is_literal(operand)]
+    if len(literals) == len(operands) and name in PYTHON_OPERATORS:
+        folded = _fold(name, literals)
+        return totals.mark(folded) if any(map(totals.is_marked, literals)) else folded
+    numbers = [as_number(operand) for operand in operands]
+    if name in ("gt", "ge"):
+        name = "lt" if name == "gt" else "le"
+        numbers.reverse()
+    if name == "pos":
+        return numbers[0]
+    if name == "pow":
+        return _power(*numbers)
+    if name in ("shl", "shr") and is_literal(count := unwrap_constant(numbers[1])) and count < 0:
+        raise CompileError("negative shift count")
+    if name in ("lt", "le") and (result := _compare_as_integers(name, *numbers)):
+        return result
+    dtype = _operand_dtype(name, numbers)
     if dtype.is_float:
-        return _on_floats(name, operands, dtype)
-    return elementwise(name, *[convert(operand, dtype) for operand in operands])
+        return _on_floats(name, numbers, dtype)
+    return elementwise(name, *[convert(number, dtype) for number in numbers])
 
 
-def select(condition: Any, yes: Any, no: Any) -> Value:
+def select(condition: object, yes: object, no: object) -> Value:
     dtype = common_dtype(yes, no)
     return elementwise("select", convert(condition, BOOL), convert(yes, dtype), convert(no, dtype))
 
 
-def truth(value: Value) -> bool | Value:
-    """A scalar as a condition: a Python bool if it is known now."""
+def truth(value: Value) -> Condition:
+    """A scalar as a condition."""
     if is_tile(value):
         raise CompileError(
             f"{describe(value)} has no single truth value",
             "use .any() or .all(), or choose by element with rd.where and the operators & | ~",
         )
-    return known(convert(value, BOOL))
+    return as_condition(convert(value, BOOL))
 
 
-def ceil_div(dividend: Any, divisor: Any) -> Any:
+def between(low: Number, value: Value, high: Number) -> Value:
+    """Whether `low <= value <= high`."""
+    return apply("and", apply("le", low, value), apply("le", value, high))
+
+
+@overload
+def ceil_div(dividend: Value, divisor: object) -> Value: ...
+@overload
+def ceil_div(dividend: object, divisor: object) -> Number: ...
+def ceil_div(dividend: object, divisor: object) -> Number:
     if dtype_of(dividend).is_float or dtype_of(divisor).is_float:
         raise CompileError("rd.cdiv needs integers")
-    quotient, inexact = apply("floordiv", dividend, divisor), apply("ne", apply("mod", dividend, divisor), 0)
-    return apply("add", quotient, inexact)
+    quotient = apply("floordiv", dividend, divisor)
+    is_inexact = apply("ne", apply("mod", dividend, divisor), 0)
+    return apply("add", quotient, is_inexact)
 
 
-def product(sizes: Any) -> Value:
+def product(sizes: Iterable[Value]) -> Value:
     result = constant(1)
     for size in sizes:
         result = apply("mul", result, size)

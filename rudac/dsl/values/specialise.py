@@ -1,176 +1,211 @@
-"""`rd.static`: turning a run-time value into a comptime one by specialising on the arguments it came from."""
+"""`rd.static`: turning a run-time value into a comptime one, by specialising on the arguments that it came from.
+
+The value is evaluated for the call being compiled. Each parameter that this reads is *pinned*: the code then serves
+only calls in which that parameter has the same value.
+"""
 
 from collections import Counter
-from typing import Any
 
-from rudac.dsl.state.context import builder, current, in_program
-from rudac.dsl.values.typing_rules import describe
-from rudac.errors import CompileError, Location
+from rudac.dsl.state.trace import StaticUse, builder, current, in_program
+from rudac.dsl.values.kinds import describe
+from rudac.errors import CompileError
+from rudac.ir.accessors import Branch, Loop
 from rudac.ir.builder import fold
-from rudac.ir.core import Op, Value, constant
+from rudac.ir.core import Value, constant
 from rudac.ir.ops import ELEMENTWISE
 
-#: A sum of products of values. Each product is a tuple, in the order in which its factors were made.
+#: A sum of products of values: the coefficient of each product, whose factors are in the order of their creation.
 Polynomial = Counter[tuple[Value, ...]]
 
-#: How many ops deep the bounds of a slice are multiplied out, and the most terms that a product of sums may have.
-_MAX_DEPTH, _MAX_TERMS = 8, 64
+#: How many ops deep the bounds of a slice are multiplied out.
+_MAX_DEPTH = 8
+#: The most terms that a product of sums may have.
+_MAX_TERMS = 64
 
 
 class _Varies(Exception):
     """The call's sizes and scalars do not decide this value."""
 
 
-def _refusal(value: Value, location: Location | None = None) -> CompileError:
+def _refusal(use: StaticUse) -> CompileError:
     return CompileError(
-        f"cannot specialise on {describe(value)}: it is not fixed by the call's sizes and scalars",
+        f"cannot specialise on {describe(use.value)}: it is not fixed by the call's sizes and scalars",
         "rd.static takes sizes, scalar arguments and arithmetic on them; for rd.compile, give those as numbers",
-        location,
+        use.location,
     )
 
 
-def _expanded(value: Value, depth: int = _MAX_DEPTH) -> Polynomial:
+def _polynomial(value: Value, depth: int = _MAX_DEPTH) -> Polynomial:
+    """The value multiplied out, so that `(i + 1) * n - i * n` can be seen to be `n`."""
     if value.const is not None:
         return Counter({(): value.const})
-    if depth and value.op and value.op.name in ("add", "sub", "mul", "neg"):
-        name, operands = value.op.name, [_expanded(arg, depth - 1) for arg in value.op.args]
-        result = operands[0] if name in ("add", "sub") else Polynomial()
-        if name != "mul":
-            (result.update if name == "add" else result.subtract)(operands[-1])
-            return result
-        if len(operands[0]) * len(operands[1]) <= _MAX_TERMS:
-            for left, a in operands[0].items():
-                for right, b in operands[1].items():
-                    result[tuple(sorted(left + right, key=lambda factor: factor.serial))] += a * b
-            return result
-    return Counter({(value,): 1})
+    op = value.defined_by("add", "sub", "mul", "neg")
+    if op is None or depth == 0:
+        return Counter({(value,): 1})
+    operands = [_polynomial(arg, depth - 1) for arg in op.args]
+    if op.name == "neg":
+        return Counter({factors: -coefficient for factors, coefficient in operands[0].items()})
+    left, right = operands
+    # The operators of a `Counter` would drop negative terms.
+    if op.name == "add":
+        left.update(right)
+        return left
+    if op.name == "sub":
+        left.subtract(right)
+        return left
+    if len(left) * len(right) > _MAX_TERMS:
+        return Counter({(value,): 1})
+    result = Polynomial()
+    for left_factors, a in left.items():
+        for right_factors, b in right.items():
+            result[tuple(sorted(left_factors + right_factors, key=lambda factor: factor.serial))] += a * b
+    return result
 
 
-class _Examples:
-    """What values are in the call being compiled. The parameters that decide this are pinned."""
+class _Evaluator:
+    """Finds the constant that a value is in the call being compiled."""
 
-    def __init__(self, whole_slices: bool = False) -> None:
-        #: Whether a slice at a run-time place may be taken to be clear of its tensor's ends, and the lengths that were.
-        self.whole_slices, self.guessed = whole_slices, set[Value]()
-        #: What loops that are still being traced carry, and is taken to be what it was on their first trip.
-        self.assumed: set[Value] = set()
-        self.found: dict[Value, Value | None] = {}
+    def __init__(self, may_guess: bool) -> None:
+        #: Whether a slice at a run-time place may be taken to be clear of its tensor's ends.
+        self.may_guess = may_guess
+        #: The lengths of the slices for which that was done.
+        self.guessed: set[Value] = set()
+        #: The values, carried by loops that are still being traced, that were taken to keep their initial values.
+        self.assumed_invariant: set[Value] = set()
+        #: None is for a value that varies, or that is still being evaluated.
+        self._results: dict[Value, Value | None] = {}
 
-    def of(self, value: Value) -> Value:
+    def evaluate(self, value: Value) -> Value:
         if value.const is not None:
             return value
-        if value not in self.found:
-            self.found[value] = None
-            self.found[value] = self._compute(value)
-        if (example := self.found[value]) is None:
+        if value not in self._results:
+            self._results[value] = None
+            self._results[value] = self._compute(value)
+        if (result := self._results[value]) is None:
             raise _Varies
-        return example
+        return result
 
-    def attempt(self, value: Value) -> Value | None:
+    def try_evaluate(self, value: Value) -> Value | None:
         try:
-            return self.of(value)
+            return self.evaluate(value)
         except _Varies:
             return None
 
+    def record_assumptions(self, use: StaticUse) -> None:
+        """Leave them for `confirm_invariants`, which checks each when its loop is finished."""
+        for param in self.assumed_invariant:
+            current().specialisation.assumed_invariant.setdefault(param, use)
+
     def _compute(self, value: Value) -> Value:
-        trace, op = current(), value.op
-        if value in trace.examples:
-            trace.pinned.add(value)
-            return constant(trace.examples[value], value.dtype)
-        if value in trace.firsts:
-            self.assumed.add(value)
-            return self.of(trace.firsts[value])
+        state = current().specialisation
+        if value in state.examples:
+            state.pinned.add(value)
+            return constant(state.examples[value], value.dtype)
+        if value in state.initial_values:
+            self.assumed_invariant.add(value)
+            return self.evaluate(state.initial_values[value])
+        op = value.op
         if op is None or not value.type.is_scalar:
             raise _Varies
+        position = op.results.index(value)
         if op.name == "for":
-            return self._after_loop(op, op.results.index(value))
-        if op.name in ("if", "select"):
-            arms = [region.yields[op.results.index(value)] for region in op.regions] or op.args[1:]
-            return self._chosen(op.args[0], arms)
+            return self._after_loop(Loop(op), position)
+        if op.name == "if":
+            branch = Branch(op)
+            return self._chosen(branch.condition, branch.then.yields[position], branch.otherwise.yields[position])
+        if op.name == "select":
+            return self._chosen(*op.args)
         if op.name not in ELEMENTWISE:
             raise _Varies
-        if self.whole_slices and value in trace.slices and None in map(self.attempt, op.args):
-            length = constant(self.whole_length(value))
+        if self.may_guess and value in state.slices and not all(map(self.try_evaluate, op.args)):
+            length = self.unclamped_length(value)
             self.guessed.add(value)
-            return length
-        return fold(op.name, [*map(self.of, op.args)], value.dtype) or constant(0, value.dtype)
+            return constant(length)
+        # What does not fold is a fault, such as a division by zero, so any result will do.
+        return fold(op.name, [self.evaluate(arg) for arg in op.args], value.dtype) or constant(0, value.dtype)
 
-    def _chosen(self, condition: Value, arms: list[Value]) -> Value:
-        if flag := self.attempt(condition):
-            return self.of(arms[0] if flag.const else arms[1])
-        yes, no = map(self.of, arms)
-        if yes.key != no.key:
+    def _chosen(self, condition: Value, yes: Value, no: Value) -> Value:
+        if flag := self.try_evaluate(condition):
+            return self.evaluate(yes if flag.const else no)
+        result = self.evaluate(yes)
+        if result.key != self.evaluate(no).key:
             raise _Varies
-        return yes
+        return result
 
-    def _after_loop(self, loop: Op, at: int) -> Value:
-        """It has to be the same after every trip, or after every trip but the first."""
-        first = _Trip(self, loop, None)
-        if first.is_steady(at):
-            return first.carried(at)
-        start, stop = map(self.of, loop.args[:2])
-        if start.const >= stop.const:
-            return first.carried(at)
-        if (second := _Trip(self, loop, first)).is_steady(at):
-            return second.carried(at)
+    def _after_loop(self, loop: Loop, position: int) -> Value:
+        """A loop's result. It has to be the same before every trip, or before every trip but the first."""
+        first = _Trip(self, loop, previous=None)
+        if first.is_fixed_point(position):
+            return first.carried(position)
+        if self.evaluate(loop.start).const >= self.evaluate(loop.stop).const:
+            return first.carried(position)
+        second = _Trip(self, loop, previous=first)
+        if second.is_fixed_point(position):
+            return second.carried(position)
         raise _Varies
 
-    def whole_length(self, size: Value) -> int:
+    def unclamped_length(self, size: Value) -> int:
         """The length that a slice has where its tensor's ends do not cut it short."""
-        start, stop, step = current().slices[size]
-        # A careful stop is min(start + length, size).
-        for end in [stop, *(stop.op.args if stop.op and stop.op.name == "min" else ())]:
-            terms = _expanded(end)
-            terms.subtract(_expanded(start))
+        start, stop, step = current().specialisation.slices[size]
+        # Careful code writes the stop as min(start + length, size).
+        minimum = stop.defined_by("min")
+        for end in [stop, *minimum.args] if minimum else [stop]:
+            difference = _polynomial(end)
+            difference.subtract(_polynomial(start))
             try:
-                distance = sum(self._product(count, factors) for factors, count in terms.items() if count)
+                distance = self._evaluate_polynomial(difference)
             except _Varies:
                 continue
             if distance * step > 0:
                 return len(range(0, distance, step))
         raise _Varies
 
-    def _product(self, count: int, factors: tuple[Value, ...]) -> int:
-        for factor in factors:
-            count *= self.of(factor).const
-        return count
+    def _evaluate_polynomial(self, polynomial: Polynomial) -> int:
+        total = 0
+        for factors, term in polynomial.items():
+            if term:
+                for factor in factors:
+                    term *= self.evaluate(factor).const
+                total += term
+        return total
 
 
-class _Trip(_Examples):
-    """The values of a finished loop on its first trip, or on the one after `previous`."""
+class _Trip(_Evaluator):
+    """Evaluates the body of a finished loop on its first trip, or on the one after `previous`."""
 
-    def __init__(self, outer: _Examples, loop: Op, previous: "_Trip | None") -> None:
-        super().__init__(outer.whole_slices)
+    def __init__(self, outer: _Evaluator, loop: Loop, previous: "_Trip | None") -> None:
+        super().__init__(outer.may_guess)
         self.guessed = outer.guessed
-        self.outer, self.loop, self.previous = outer, loop, previous
-        self.index, *self.params = loop.regions[0].params
-        self.yields = loop.regions[0].yields[1:]
-        self.used: list[int] = []
+        self.outer = outer
+        self.loop = loop
+        self.previous = previous
+        #: The positions of the carried values that have been read.
+        self.read: list[int] = []
 
-    def carried(self, at: int) -> Value:
-        return self.of(self.params[at])
+    def carried(self, position: int) -> Value:
+        """What the trip starts with."""
+        return self.evaluate(self.loop.params[position])
 
     def _compute(self, value: Value) -> Value:
-        if value.serial < self.index.serial:
-            return self.outer.of(value)
-        if value not in self.params:
+        loop = self.loop
+        if value.serial < loop.index.serial:
+            return self.outer.evaluate(value)
+        if value not in loop.params:
             return super()._compute(value)
-        self.used.append(at := self.params.index(value))
-        return self.previous.of(self.yields[at]) if self.previous else self.outer.of(self.loop.args[3 + at])
+        position = loop.params.index(value)
+        self.read.append(position)
+        if self.previous:
+            return self.previous.evaluate(loop.updates[position])
+        return self.outer.evaluate(loop.inits[position])
 
-    def is_steady(self, at: int) -> bool:
-        """Whether the next trip starts with the same, in this place and in all that lead to it."""
+    def is_fixed_point(self, position: int) -> bool:
+        """Whether the next trip starts with the same, in this position and in all that lead to it."""
         try:
-            self.carried(at)
-            # The list grows as the yields ask for more.
-            return all(self.of(self.yields[place]).key == self.carried(place).key for place in self.used)
+            self.carried(position)
+            # The list grows as the updates read more.
+            return all(self.evaluate(self.loop.updates[read]).key == self.carried(read).key for read in self.read)
         except _Varies:
             return False
-
-
-def _note(examples: _Examples, value: Value, location: Location | None) -> None:
-    for param in examples.assumed:
-        current().assumed.setdefault(param, (value, location))
 
 
 def _check_guess(value: Value, guess: Value) -> None:
@@ -182,45 +217,53 @@ def _check_guess(value: Value, guess: Value) -> None:
         builder().emit("check", [holds], problem=problem)
 
 
-def confirm_steady(loop: Op) -> None:
+def confirm_invariants(loop: Loop) -> None:
     """Refuse a finished loop if code in it was specialised on something that it changes."""
-    trace = current()
-    (body,) = loop.regions
-    for at, param in enumerate(body.params[1:]):
-        if param in trace.assumed:
-            examples = _Examples(whole_slices=True)
-            if not _Trip(examples, loop, None).is_steady(at):
-                raise _refusal(*trace.assumed[param])
-            _note(examples, *trace.assumed[param])
-            if examples.guessed:
-                ending = body.ops.pop()
-                with builder().inside(body):
-                    _check_guess(ending.args[1 + at], param)
-                body.ops.append(ending)
+    for position, param in enumerate(loop.params):
+        use = current().specialisation.assumed_invariant.get(param)
+        if use is None:
+            continue
+        evaluator = _Evaluator(may_guess=True)
+        if not _Trip(evaluator, loop, previous=None).is_fixed_point(position):
+            raise _refusal(use)
+        evaluator.record_assumptions(use)
+        if evaluator.guessed:
+            update = loop.updates[position]
+            terminator = loop.body.ops.pop()
+            with builder().inside(loop.body):
+                _check_guess(update, param)
+                builder().insert(terminator)
 
 
-def longest(size: Value) -> int | None:
-    """For the length of a slice such as `x[at : at + 16]`, which is shorter only at its tensor's ends, the 16."""
-    examples = _Examples()
-    if size not in current().slices or examples.attempt(size):
+def unclamped_length(size: Value) -> int | None:
+    """The 16 of a slice such as `x[at : at + 16]`, which is shorter only at its tensor's ends. None for other sizes."""
+    evaluator = _Evaluator(may_guess=False)
+    if size not in current().specialisation.slices or evaluator.try_evaluate(size):
         return None
     try:
-        length = examples.whole_length(size)
+        length = evaluator.unclamped_length(size)
     except _Varies:
         return None
-    _note(examples, size, builder().location)
+    evaluator.record_assumptions(StaticUse(size, builder().location))
     return length
 
 
-def static(value: Any) -> Any:
+def _example(value: Value) -> Value:
+    evaluator = _Evaluator(may_guess=True)
+    example = evaluator.try_evaluate(value)
+    if example is None:
+        raise _refusal(StaticUse(value, location=None))
+    evaluator.record_assumptions(StaticUse(value, builder().location))
+    if evaluator.guessed:
+        _check_guess(value, example)
+    return example
+
+
+def static_size(size: Value) -> int:
+    return int(_example(size).const)
+
+
+def static(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(static, value))
-    if not isinstance(value, Value):
-        return value
-    examples = _Examples(whole_slices=True)
-    if (example := examples.attempt(value)) is None:
-        raise _refusal(value)
-    _note(examples, value, builder().location)
-    if examples.guessed:
-        _check_guess(value, example)
-    return example.const
+    return _example(value).const if isinstance(value, Value) else value

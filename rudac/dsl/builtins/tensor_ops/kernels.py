@@ -1,54 +1,62 @@
-"""The kernels behind a program's operations on whole tensors. Their callers have made every index safe.
+"""The kernels behind the operations. Their callers have made every index safe.
 
 A cube takes one piece of one row: `CUBE_POS_X` numbers the piece, and the next axis of the grid numbers the row.
 """
 
-from typing import Any
-
-from rudac.dsl.builtins.intrinsics import CUBE_POS_X, CUBE_POS_Y, CUBE_POS_Z, cast, unroll, zeros
-from rudac.dsl.builtins.units import CUBE_DIM, UNIT_POS, UNIT_POS_X, UNIT_POS_Y, shared, sync_cube
+from rudac.dsl.builtins.maths import cast
+from rudac.dsl.builtins.staging import unroll
+from rudac.dsl.builtins.units import shared, sync_cube
+from rudac.dsl.builtins.variables import CUBE_DIM, CUBE_POS_X, CUBE_POS_Y, CUBE_POS_Z, UNIT_POS, UNIT_POS_X, UNIT_POS_Y
+from rudac.dsl.declare.annotations import Dynamic
 from rudac.dsl.declare.definitions import func
-from rudac.dsl.tracer.calls import builtin
-from rudac.dsl.values.tensors import Memory
+from rudac.dsl.tracer.language import Rule
+from rudac.dsl.values import tiles
+from rudac.dsl.values.kinds import TensorView
 
 #: The side of the square of results that a cube multiplies out, on a CPU and on a GPU.
 TILE, SQUARE = 128, 16
 
 
-@builtin
-def _call(rule: Any, *values: Any) -> Any:
-    """`rule` is Python that traces."""
+def _call(rule: Rule, *values: object) -> Dynamic:
     return rule(*values)
 
 
-@builtin
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Memory)
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, TensorView)
+
+
+def _zeros(shape: object, dtype: object) -> Dynamic:
+    return tiles.full(shape, 0, dtype)
+
+
+#: The builtins that only these kernels use.
+BUILTINS: list[Rule] = [_call, _is_tensor, _zeros]
 
 
 @func
-def _place(number: int, sizes: Any) -> Any:
-    place: Any = ()
+def _place(number: int, sizes: Dynamic) -> Dynamic:
+    """The indices of the element of that number, in C order."""
+    place: Dynamic = ()
     for size in reversed(sizes[1:]):
         number, place = number // size, (number % size, *place)
     return (number, *place) if sizes else ()
 
 
 @func
-def _piece(size: int, length: Any) -> Any:
+def _piece(size: int, length: Dynamic) -> Dynamic:
     """This unit's positions in its cube's piece of a row."""
     start = CUBE_POS_X * length
     return range(start + UNIT_POS, min(start + length, size), CUBE_DIM)
 
 
 @func
-def _element(row: Any, at: int, size: int) -> Any:
+def _element(row: Dynamic, at: int, size: int) -> Dynamic:
     """A branch, and not a stride of 0, stretches a row of one element, so that the others are still read as vectors."""
     return (row[at] if len(row) == size else row[0]) if _is_tensor(row) else row
 
 
 @func
-def apply_rule(out: Any, rule: Any, operands: Any, length: Any) -> None:
+def apply_rule(out: Dynamic, rule: Dynamic, operands: Dynamic, length: Dynamic) -> None:
     place, size = _place(CUBE_POS_Y, out.shape[:-1]), out.shape[-1]
     rows = [x[place] if _is_tensor(x) else x for x in operands]
     for at in _piece(size, length):
@@ -56,7 +64,9 @@ def apply_rule(out: Any, rule: Any, operands: Any, length: Any) -> None:
 
 
 @func
-def reduce_pieces(out: Any, x: Any, combine: Any, over_plane: Any, neutral: Any, length: Any) -> None:
+def reduce_pieces(
+    out: Dynamic, x: Dynamic, combine: Dynamic, over_plane: Dynamic, neutral: Dynamic, length: Dynamic
+) -> None:
     """Each piece of a row of `x` becomes one element of that row of `out`."""
     place, total = _place(CUBE_POS_Y, x.shape[:-1]), neutral
     for at in _piece(x.shape[-1], length):
@@ -67,7 +77,7 @@ def reduce_pieces(out: Any, x: Any, combine: Any, over_plane: Any, neutral: Any,
 
 
 @func
-def reduce_rows(out: Any, x: Any, combine: Any, neutral: Any, band: Any, length: Any) -> None:
+def reduce_rows(out: Dynamic, x: Dynamic, combine: Dynamic, neutral: Dynamic, band: Dynamic, length: Dynamic) -> None:
     """Reduce the last axis but one, a band of rows at a time."""
     place, height = _place(CUBE_POS_Y, out.shape[:-1]), x.shape[-2]
     for top in range(0, max(height, 1), band):
@@ -79,7 +89,7 @@ def reduce_rows(out: Any, x: Any, combine: Any, neutral: Any, band: Any, length:
 
 
 @func
-def sum_rows_running(out: Any, x: Any, zero: Any, length: Any) -> None:
+def sum_rows_running(out: Dynamic, x: Dynamic, zero: Dynamic, length: Dynamic) -> None:
     """Running sums along the last axis but one."""
     place = _place(CUBE_POS_Y, out.shape[:-2])
     for at in _piece(out.shape[-1], length):
@@ -90,9 +100,9 @@ def sum_rows_running(out: Any, x: Any, zero: Any, length: Any) -> None:
 
 
 @func
-def multiply_tiles(out: Any, a: Any, b: Any, wide: Any, depth: Any) -> None:
+def multiply_tiles(out: Dynamic, a: Dynamic, b: Dynamic, wide: Dynamic, depth: Dynamic) -> None:
     place, top, left = _place(CUBE_POS_Z, out.shape[:-2]), CUBE_POS_Y * TILE, CUBE_POS_X * TILE
-    total = zeros((TILE, TILE), wide)
+    total = _zeros((TILE, TILE), wide)
     for start in range(0, a.shape[-1], depth):
         rows, columns = a[place].load((top, start), (TILE, depth)), b[place].load((start, left), (depth, TILE))
         total += (rows.astype(wide) @ columns.astype(wide)).astype(wide)
@@ -100,9 +110,11 @@ def multiply_tiles(out: Any, a: Any, b: Any, wide: Any, depth: Any) -> None:
 
 
 @func
-def multiply_squares(out: Any, a: Any, b: Any, wide: Any) -> None:
+def multiply_squares(out: Dynamic, a: Dynamic, b: Dynamic, wide: Dynamic) -> None:
     place, x, y = _place(CUBE_POS_Z, out.shape[:-2]), UNIT_POS_X, UNIT_POS_Y
-    row, column, (height, width), depth = CUBE_POS_Y * SQUARE + y, CUBE_POS_X * SQUARE + x, out.shape[-2:], a.shape[-1]
+    row, column = CUBE_POS_Y * SQUARE + y, CUBE_POS_X * SQUARE + x
+    height, width = out.shape[-2:]
+    depth = a.shape[-1]
     rows, columns, total = shared((SQUARE, SQUARE), wide), shared((SQUARE, SQUARE), wide), cast(0, wide)
     for start in range(0, depth, SQUARE):
         rows[y, x] = cast(a[place][row, start + x], wide) if row < height and start + x < depth else 0

@@ -1,0 +1,90 @@
+"""The builtins that take a function of scalars: `rd.elementwise` and `rd.differentiate`.
+
+The function is traced into a block of its own, which a transform of the IR then emits in another form.
+"""
+
+from collections.abc import Sequence
+
+from rudac.dsl.declare.annotations import Dynamic, as_declared
+from rudac.dsl.state.trace import builder, current
+from rudac.dsl.tracer.calls import call
+from rudac.dsl.tracer.control import region
+from rudac.dsl.tracer.language import Rule
+from rudac.dsl.tracer.tensor_dispatch import is_tensor_op, map_elements
+from rudac.dsl.values.conversion import as_value, convert
+from rudac.dsl.values.kinds import as_tuple, describe, is_number, is_tile
+from rudac.dsl.values.promotion import dtype_of
+from rudac.dsl.values.shapes import limit_elements
+from rudac.errors import CompileError
+from rudac.ir.core import Block, Type, Value
+from rudac.ir.transforms import derivatives, lifting
+from rudac.ir.transforms.broadcasting import common_shape
+
+
+def _trace_into(block: Block, rule: Rule) -> object:
+    """Trace a rule on the block's parameters, and yield its results. Returns what the rule returned."""
+    before = current().cells
+    with region(block) as after:
+        returned = rule(*block.params)
+        results = as_tuple(returned)
+        if not all(is_number(result) and not is_tile(result) for result in results):
+            raise CompileError(f"the function must return scalars, not {describe(returned)}")
+        builder().emit("yield", [as_value(result) for result in results])
+    if any(after.get(cell) is not held for cell, held in before.items()):
+        raise CompileError("the function cannot change a struct", "return a value instead")
+    return returned
+
+
+def _map_tiles(rule: Rule, operands: Sequence[object]) -> object:
+    """Apply a rule for scalars to scalars, or to each element of tiles."""
+    tiles = [operand for operand in operands if is_tile(operand)]
+    if not tiles:
+        return rule(*operands)
+
+    def on_elements(*elements: Value) -> object:
+        remaining = iter(elements)
+        return rule(*(next(remaining) if is_tile(operand) else operand for operand in operands))
+
+    block = Block([Value(Type(tile.dtype)) for tile in tiles])
+    returned = _trace_into(block, on_elements)
+    shape = common_shape(*(tile.shape for tile in tiles))
+    limit_elements(shape)
+    results = lifting.lift(builder(), block, tiles, shape)
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def elementwise(function: object, *operands: object) -> Dynamic:
+    """Call a function of scalars on each element of tiles, or of a program's tensors. It may branch and loop."""
+
+    def rule(*elements: object) -> object:
+        return call(function, elements)
+
+    return map_elements(rule, *operands) if is_tensor_op(*operands) else _map_tiles(rule, operands)
+
+
+def differentiate(function: object, x: object, *others: object) -> tuple[Dynamic, Dynamic]:
+    """`function(x, *others)` and its derivative by the float `x`. Tiles and tensors go as in `rd.elementwise`."""
+
+    def value_and_derivative(point: object, *rest: object) -> tuple[Value, Value]:
+        dtype = dtype_of(point)
+        if not dtype.is_float:
+            raise CompileError(f"a derivative is taken by a float, not by {describe(point)}")
+
+        def of_variable(variable: Value) -> Value:
+            result = call(function, [variable, *rest])
+            if not is_number(result):
+                raise CompileError(f"the function must return a number, not {describe(result)}")
+            if isinstance(result, Value) and result.dtype.is_float and not result.dtype.is_weak:
+                return result
+            return convert(result, dtype)
+
+        block = Block([Value(Type(dtype))])
+        _trace_into(block, of_variable)
+        return derivatives.differentiate(builder(), block, convert(point, dtype))
+
+    if not is_tensor_op(x, *others):
+        return as_declared(_map_tiles(value_and_derivative, (x, *others)))
+    # An operation on whole tensors has one result.
+    values = map_elements(lambda *elements: value_and_derivative(*elements)[0], x, *others)
+    slopes = map_elements(lambda *elements: value_and_derivative(*elements)[1], x, *others)
+    return values, slopes

@@ -1,0 +1,1 @@
+"""Questions that the tracer asks of a function's syntax alone."""

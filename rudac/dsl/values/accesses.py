@@ -1,0 +1,113 @@
+"""A kernel's reads and writes of a tensor: one element at a time, or a tile."""
+
+from rudac.dsl.state.trace import builder, kernel_builder
+from rudac.dsl.values.conversion import as_index, coerce, convert
+from rudac.dsl.values.kinds import TRUE, TensorView, as_tuple, is_tile, rank_error
+from rudac.dsl.values.operators import apply
+from rudac.dsl.values.promotion import dtype_of
+from rudac.dsl.values.shapes import broadcast, reshape, tile_type
+from rudac.dsl.values.specialise import static_size, unclamped_length
+from rudac.dsl.values.tensors import element_indices, require_mutable
+from rudac.dsl.values.tiles import as_tile, iota
+from rudac.errors import CompileError
+from rudac.ir.accessors import View
+from rudac.ir.core import Block, Type, Value, constant
+from rudac.ir.dtypes import BOOL, I64
+from rudac.ir.transforms.gathering import emit_gather, emit_view, merge_indices
+
+
+def readable(tensor: TensorView) -> Value:
+    """The tensor as the operand of an op."""
+    return emit_view(builder(), tensor.view)
+
+
+def writable(tensor: TensorView) -> Value:
+    """The tensor as the operand of an op that writes to it."""
+    require_mutable(tensor)
+    return readable(tensor)
+
+
+def as_element(value: object, tensor: TensorView) -> Value:
+    return coerce(value, tensor.dtype, f"'{tensor.name}'")
+
+
+# Elements
+
+
+def read(tensor: TensorView, indices: list[Value]) -> Value:
+    return kernel_builder("reading an element").value("read", [readable(tensor), *indices], Type(tensor.dtype))
+
+
+def write(tensor: TensorView, key: object, value: object) -> None:
+    indices = element_indices(tensor, key)
+    if is_tile(value) or any(isinstance(item, slice) for item in as_tuple(key)):
+        raise CompileError("assignment writes one element of a tensor", "write a tile with x.store(offsets, tile)")
+    if indices is None:
+        raise rank_error(tensor, "this subscript, which must pick out one element,")
+    element = as_element(value, tensor)
+    kernel_builder("writing an element").emit("write", [writable(tensor), *indices, element])
+
+
+# Tiles
+
+
+def _offsets(tensor: TensorView, offsets: object, shape: tuple[int, ...]) -> list[Value]:
+    given = as_tuple(offsets)
+    if not given or len(given) != len(shape):
+        raise CompileError(f"{len(given)} offsets do not match a tile of shape {shape}", "give one for each axis")
+    if len(shape) != tensor.rank:
+        raise rank_error(tensor, f"a tile of shape {shape}")
+    return [as_index(offset, "an offset") for offset in given]
+
+
+def _fill(tensor: TensorView, fill: object) -> Value:
+    if is_tile(fill):
+        raise CompileError("fill must be a scalar")
+    return as_element(fill, tensor)
+
+
+def load(tensor: TensorView, offsets: object, shape: object, fill: object) -> Value:
+    type = tile_type(tensor.dtype, shape)
+    operands = [readable(tensor), *_offsets(tensor, offsets, type.shape), _fill(tensor, fill)]
+    return kernel_builder("load").value("load", operands, type)
+
+
+def store(tensor: TensorView, offsets: object, tile: object, mask: object) -> None:
+    value = as_element(as_tile(tile, "store"), tensor)
+    flags = coerce(True if mask is None else mask, BOOL, "a mask")
+    if flags.shape:
+        flags = broadcast(flags, value.shape)
+    builder().emit("store", [writable(tensor), *_offsets(tensor, offsets, value.shape), value, flags])
+
+
+def gather(tensor: TensorView, rows: object, fill: object) -> Value:
+    indices = as_tuple(rows)
+    if not any(map(is_tile, indices)):
+        as_tile(rows, "gather")  # This raises the error.
+    if len(indices) > tensor.rank or not all(dtype_of(index).is_integer for index in indices):
+        raise CompileError("gather needs a tile of integers, and a tensor with at least one axis for each tile")
+    return _gather(tensor.view, [convert(index, I64) for index in indices], _fill(tensor, fill))
+
+
+def _gather(view: View, indices: list[Value], fill: Value) -> Value:
+    view, rows = merge_indices(builder(), view, indices)
+    row_count, *row_sizes = view.sizes
+    lengths = [unclamped_length(size) for size in row_sizes]
+    row_shape = tuple(length or static_size(size) for length, size in zip(lengths, row_sizes, strict=True))
+    type = tile_type(view.buffer.dtype, rows.shape + row_shape)
+    if not any(lengths):
+        return emit_gather(builder(), view, rows, fill, type)
+
+    # The rows are slices, which the tensor's end may cut short. Only then are they read element by element.
+    is_full = TRUE
+    for size, length in zip(row_sizes, row_shape, strict=True):
+        is_full = apply("and", is_full, apply("eq", size, length))
+    with builder().inside(Block()) as by_rows:
+        full = view._replace(sizes=[row_count, *map(constant, row_shape)])
+        builder().emit("yield", [emit_gather(builder(), full, rows, fill, type)])
+    with builder().inside(Block()) as by_elements:
+        grid = [reshape(rows, rows.shape + (1,) * len(row_shape))]
+        for axis, length in enumerate(row_shape):
+            grid.append(reshape(iota(length), (length,) + (1,) * (len(row_shape) - axis - 1)))
+        builder().emit("yield", [_gather(view, grid, fill)])
+    return builder().emit("if", [is_full], [type], [by_rows, by_elements]).result
