@@ -1,1 +1,0 @@
-from rudac.dsl.declare.binding import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from rudac.dsl.declare.definitions import *  # noqa: F403  # TEMPORARY

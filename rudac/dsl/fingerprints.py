@@ -1,1 +1,0 @@
-from rudac.dsl.state.fingerprints import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from rudac.dsl.state.guards import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from rudac.dsl.declare.hints import *  # noqa: F403  # TEMPORARY

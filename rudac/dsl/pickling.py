@@ -1,1 +1,0 @@
-from rudac.dsl.declare.pickling import *  # noqa: F403  # TEMPORARY
