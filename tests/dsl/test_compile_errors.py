@@ -36,6 +36,10 @@ def subject(x: Tensor[f32], out: Mut[Tensor[i32]], n: int):
 
 #: A body, whose last line is at fault unless another ends in "#", and a part of the message.
 KERNELS = [
+    # Objects that hold a value of a branch that has ended.
+    ("if n: r = range(n + 1)\nelse: return\nfor i in r: pass", "was made in a run-time branch"),
+    ("if n: load = x[n + 1 :].load\nelse: return\nload(0, 4)", "was made in a run-time branch"),
+    ("if n: text = f'{n + 1}'\nelse: return\nprint(text)", "was made in a run-time branch"),
     # Python that has no meaning here.
     ("f = lambda: 1", "lambda is not supported"),
     ("def inner(): pass", "nested def is not supported"),

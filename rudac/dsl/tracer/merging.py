@@ -4,15 +4,26 @@ A *template* is the least description that covers a variable's values on all pat
 and what differs is a `Slot`, which the branch or loop carries as one IR value. So `(n, x)` and `(n, y)` share one slot.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType, MethodType
 
 from rudac.dsl.declare.definitions import struct_info
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.dsl.state.trace import Cell, Cells, builder, current, in_program
 from rudac.dsl.values import totals
 from rudac.dsl.values.conversion import convert, retype
-from rudac.dsl.values.kinds import StructValue, TensorView, Unusable, describe, is_number, rebuild_if_changed
+from rudac.dsl.values.kinds import (
+    Receiver,
+    RunTimeRange,
+    RunTimeText,
+    StructValue,
+    TensorView,
+    Unusable,
+    describe,
+    is_number,
+    rebuild_if_changed,
+)
 from rudac.dsl.values.promotion import dtype_of, float_dtype, total_dtype
 from rudac.dsl.values.shapes import broadcast
 from rudac.ir.core import Type, Value, constant, serials
@@ -82,6 +93,21 @@ def _parts(value: Aggregate, cells: Cells) -> tuple[object, ...]:
     if isinstance(value, StructValue):
         return tuple(cells[cell] for cell in _field_cells(value))
     return value
+
+
+def _enclosed(value: object) -> Iterable[object]:
+    """The traced values inside an object. A join cannot take apart any of these but tuples and tensors."""
+    if isinstance(value, tuple | TensorView):
+        return _parts(value, {})
+    if isinstance(value, RunTimeRange | slice):
+        return value.start, value.stop, value.step
+    if isinstance(value, RunTimeText):
+        return value.values
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, Receiver):
+        return vars(value).values()
+    return value.values() if isinstance(value, MappingProxyType) else ()
 
 
 def _assemble_tensor(sources: list[TensorView], parts: list[Value]) -> TensorView:
@@ -210,6 +236,12 @@ class Join:
             return True
         return not isinstance(value, Value | StructValue) or value.serial < self._first_serial
 
+    def _encloses_inner(self, value: object) -> bool:
+        """Whether this is, or holds, something that is not visible outside the region."""
+        if isinstance(value, Value | StructValue):
+            return not self.is_outer(value)
+        return any(map(self._encloses_inner, _enclosed(value)))
+
     def widen(self, template: Template, value: object, cells: Cells) -> Template:
         """The narrowest template that covers the old one and the value, whose path left `cells`. Start from `DEAD`."""
         try:
@@ -228,6 +260,9 @@ class Join:
         # Tuples and tensors have no identity, and always merge part by part.
         if not isinstance(value, tuple | TensorView) and self.is_outer(value):
             fixed = _fixed(value)
+            if template is DEAD and self._encloses_inner(value):
+                problem = f"is {describe(value)} that was made in a run-time branch or loop"
+                raise _Conflict(Unusable(problem, "make it afterwards, from variables that the branch or loop sets"))
             if template is DEAD or template == fixed:
                 return fixed
         if isinstance(template, _Fixed) and isinstance(template.value, StructValue):
