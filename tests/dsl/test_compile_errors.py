@@ -40,6 +40,9 @@ KERNELS = [
     ("if n: r = range(n + 1)\nelse: return\nfor i in r: pass", "was made in a run-time branch"),
     ("if n: load = x[n + 1 :].load\nelse: return\nload(0, 4)", "was made in a run-time branch"),
     ("if n: text = f'{n + 1}'\nelse: return\nprint(text)", "was made in a run-time branch"),
+    # A literal that may start a running total is still an int to the user.
+    ("y = 1\ny //= u8", "'int' and"),
+    ("y = 1\ny = y.max()", "'int' object has no attribute"),
     # Python that has no meaning here.
     ("f = lambda: 1", "lambda is not supported"),
     ("def inner(): pass", "nested def is not supported"),

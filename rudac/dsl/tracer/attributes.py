@@ -12,6 +12,7 @@ from rudac.dsl.state.namespaces import read_global, read_member
 from rudac.dsl.state.trace import current, in_program
 from rudac.dsl.tracer.calls import call, find_method
 from rudac.dsl.tracer.language import language
+from rudac.dsl.values import totals
 from rudac.dsl.values.comptime import evaluate, evaluate_guarded, from_python, to_python
 from rudac.dsl.values.kinds import Receiver, StructValue, TensorView, describe, is_tile, usable
 from rudac.errors import CompileError
@@ -90,7 +91,7 @@ def get_attribute(owner: object, name: str) -> object:
         return _of_array(owner, name)
     if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
         return from_python(getattr(owner, name))
-    return _of_python_object(to_python(owner, f"the owner of '.{name}'"), name)
+    return _of_python_object(to_python(totals.unmark(owner), f"the owner of '.{name}'"), name)
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:

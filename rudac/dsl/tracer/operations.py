@@ -10,7 +10,7 @@ from rudac.dsl.tracer.calls import call, find_method
 from rudac.dsl.tracer.containers import items
 from rudac.dsl.tracer.language import language
 from rudac.dsl.tracer.tensor_dispatch import is_program_tensor, is_tensor_op, map_elements
-from rudac.dsl.values import operators, tiles
+from rudac.dsl.values import operators, tiles, totals
 from rudac.dsl.values.comptime import (
     all_to_python,
     comptime_int,
@@ -160,7 +160,8 @@ def operate(name: str, *operands: object) -> object:
             return sequence
     if is_run_time(operands):
         common_dtype(*operands)  # This refuses the operand that is not a number.
-    return evaluate_operator(PYTHON_OPERATORS[name], *all_to_python(operands, "an operand"))
+    values = all_to_python(operands, "an operand")
+    return evaluate_operator(PYTHON_OPERATORS[name], *map(totals.unmark, values))
 
 
 def operate_in_place(name: str, left: object, right: object) -> object:
