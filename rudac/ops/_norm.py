@@ -12,8 +12,8 @@ For each row, with dX for the gradient of X:
     dweight = the sum over rows of dOut n silu(gate)
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile, f64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile, f64
 from rudac.ops._common.checks import require_same_shape
 from rudac.ops._common.numerics import compute_type, silu_and_derivative, times_sigmoid
 from rudac.ops._common.shapes import as_rows

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from rudac.errors import DeviceError
 from rudac.runtime.drivers import registry
-from rudac.runtime.drivers.cpu import host_target as host_target  # TEMPORARY
 from rudac.runtime.drivers.interface import DeviceInfo
 from rudac.targets.machine import Machine
 from rudac.targets.named import ALIASES, NAMED, PLANE_DIMS, interpreter_machine

@@ -213,9 +213,3 @@ def numpy_operand(array: np.ndarray, name: str) -> Operand:
         return Operand(layout, _address_of(_first_byte(array)), True, array)
     except (TypeError, ValueError):
         return Operand(layout, array.ctypes.data, array.flags.writeable, array)
-
-
-def __getattr__(name: str) -> "IreeObject":  # TEMPORARY
-    if name != "operand":  # TEMPORARY
-        raise AttributeError(name)  # TEMPORARY
-    return __import__("sys").modules["rudac.runtime.interop.arrays"].operand  # TEMPORARY

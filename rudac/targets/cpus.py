@@ -64,5 +64,3 @@ CPUS = {
         required_features=("ASIMD",),
     ),
 }
-
-TARGETS = CPUS  # TEMPORARY

@@ -83,10 +83,6 @@ class Machine:
     def has(self, capability: Capability) -> bool:
         return capability in self.capabilities
 
-    @property
-    def has_matrix_units(self) -> bool:  # TEMPORARY
-        return self.has(Capability.MMA)
-
     def runs_code_for(self, architecture: str) -> bool:
         """A newer CUDA card runs an older one's code. On Vulkan, the width of a plane must be the same."""
         if self.driver == "cuda":

@@ -8,7 +8,7 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, f32
-from rudac.targets.cpus import TARGETS
+from rudac.targets.cpus import CPUS
 
 
 @rd.launch
@@ -67,7 +67,7 @@ def square(x: Tensor[f32], out: Mut[Tensor[f32]]):
 
 def test_a_product_of_sixteen_lanes_on_each_target(target, tmp_path):
     name, x, out = target.removeprefix("cpu:"), np.ones((32, 32), np.float32), np.zeros((32, 32), np.float32)
-    with mock.patch.dict(TARGETS, {name: replace(TARGETS[name], lanes=16)}):
+    with mock.patch.dict(CPUS, {name: replace(CPUS[name], lanes=16)}):
         artifact = rd.compile(square, x, out, target=target)
     artifact.save(tmp_path / "square.vmfb")
     rd.load(tmp_path / "square.vmfb")(x, out, cubes=1)

@@ -10,7 +10,15 @@ from tests.support import ROOT
 
 def test_a_bundle_runs_without_the_compiler(vulkan, tmp_path):
     def bundle(*arguments, cwd, **settings):
-        command = [sys.executable, "-m", "tools.bundle", *arguments, "--only", "check", "tests/dsl/values/test_tiles.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "tools.bundle",
+            *arguments,
+            "--only",
+            "check",
+            "tests/dsl/values/test_tiles.py",
+        ]
         environment = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST")} | settings
         return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=200).stdout
 

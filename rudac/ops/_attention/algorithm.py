@@ -11,8 +11,8 @@ ones that a mask hides.
 
 import math
 
-import rudac as rd
-from rudac import Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Float, Mut, Tensor, Tile
 from rudac.ops._attention.blocks import Block, KeyBlocks, QueryBlocks
 from rudac.ops._attention.dropout import dropout_multipliers
 from rudac.ops._attention.problem import Problem

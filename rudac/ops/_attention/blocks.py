@@ -2,8 +2,8 @@
 
 from typing import Protocol, TypeVar
 
-import rudac as rd
-from rudac import Comptime, Float, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Tensor, Tile
 from rudac.ops._attention.problem import Problem
 from rudac.ops._attention.tokens import PackedQueries, Queries, TokenRange
 

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Tensor, f32
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Tensor, f32
 from rudac.ops._attention.options import Options
 from rudac.ops._attention.problem import Dropout, Problem
 from rudac.ops._attention.schedule.documents import index_documents

@@ -2,8 +2,8 @@
 
 import math
 
-import rudac as rd
-from rudac import Float, Tile, u32, u64
+import rudac.language as rd
+from rudac.language import Float, Tile, u32, u64
 from rudac.ops._attention.blocks import Block
 
 #: The top bits of a random word, which are compared with the rate.

@@ -7,8 +7,8 @@ the keys is too few.
 from collections.abc import Callable
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._attention.checks import MAX_FEATURES, heads_first
 from rudac.ops._attention.schedule.backward import is_coarse
 from rudac.ops._common.checks import to_numpy

@@ -6,8 +6,8 @@ are derived from those signatures.
 
 from collections.abc import Callable
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Tensor, f64, u64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Tensor, f64, u64
 
 #: How many positions a query sees to its left and to its right. None leaves a side open.
 Window = tuple[int | None, int | None] | None

@@ -1,7 +1,7 @@
 """A call's options, in the one form that the kernels read."""
 
-import rudac as rd
-from rudac import Comptime, Float, Tensor, Tile, u64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Tensor, Tile, u64
 from rudac.ops._attention.options import ScoreMod
 from rudac.ops._attention.tiling import Config
 from rudac.ops._attention.tokens import Queries, Shard, Tokens

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Tensor, f64, u64
+import rudac.language as rd
+from rudac.language import Comptime, Tensor, f64, u64
 from rudac.ops._attention.checks import check_forward_results, describe_whole, heads_first, new_result, qkv_heads_first
 from rudac.ops._attention.options import Options, ScoreMod, Window
 from rudac.ops._attention.schedule.backward import backward

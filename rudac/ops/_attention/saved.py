@@ -1,7 +1,7 @@
 """What the backward pass reads: the forward pass's arguments, the gradient of its result, and L and D."""
 
-import rudac as rd
-from rudac import Float, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Float, Tensor, Tile
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.problem import Problem
 from rudac.ops._attention.tokens import TokenRange

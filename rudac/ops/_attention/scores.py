@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Tensor, Tile, f32, f64, i64, u64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Tensor, Tile, f32, f64, i64, u64
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.options import ScoreMod
 from rudac.ops._attention.tokens import PackedQueries

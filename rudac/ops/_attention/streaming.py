@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Mut, Tensor, bf16, f16, f32, f64, u64
+import rudac.language as rd
+from rudac.language import Comptime, Mut, Tensor, bf16, f16, f32, f64, u64
 from rudac.ops._attention.checks import (
     MAX_FEATURES,
     check_forward_results,

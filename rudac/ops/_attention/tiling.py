@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-import rudac as rd
-from rudac import Comptime, bf16, f16, f32, f64
+import rudac.language as rd
+from rudac.language import Comptime, bf16, f16, f32, f64
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.types import FloatType
 

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Mut, Tensor, Tile, i32, i64, u32
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Mut, Tensor, Tile, i32, i64, u32
 
 #: One position, or a tile of them.
 Position = TypeVar("Position", bound=int | Tile[int])

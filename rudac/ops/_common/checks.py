@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import rudac as rd
-from rudac import Comptime
+import rudac.language as rd
+from rudac.language import Comptime
 from rudac.ops._common.types import AnyTensor
+from rudac.runtime.device_arrays import DeviceArray
 
 
 def to_numpy(array: object) -> NDArray[Any]:
     """The elements of a small array of any kind and on any device, for a program's wrapper to check."""
-    if isinstance(array, rd.DeviceArray):
+    if isinstance(array, DeviceArray):
         return array.numpy()
     if hasattr(array, "tolist"):
         return np.asarray(array.tolist())

@@ -1,7 +1,7 @@
 """The type that ops compute in, and accurate forms of the sigmoid."""
 
-import rudac as rd
-from rudac import f32, f64
+import rudac.language as rd
+from rudac.language import f32, f64
 from rudac.ops._common.types import FloatType, ScalarOrTile
 
 

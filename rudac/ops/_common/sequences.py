@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Mut, Tensor
 from rudac.ops._common.checks import to_numpy
 from rudac.ops._common.types import View
 

@@ -1,6 +1,6 @@
 """Sizes and views that do not depend on a tensor's rank."""
 
-import rudac as rd
+import rudac.language as rd
 from rudac.ops._common.types import View
 
 

@@ -6,7 +6,7 @@ type, and makes a tensor read-only unless it is `Mut`. It passes on whatever is 
 
 from typing import Any, TypeAlias
 
-from rudac import Float, Mut, Tensor
+from rudac.language import Float, Mut, Tensor
 
 #: A tensor of any element type.
 AnyTensor = Tensor[Any]

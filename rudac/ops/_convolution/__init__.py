@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Mut, Tensor
 from rudac.ops._common.checks import require_same_shape
 from rudac.ops._common.sequences import checking_offsets
 from rudac.ops._convolution.backward import convolve_back, state_back

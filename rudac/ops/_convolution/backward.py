@@ -8,8 +8,8 @@
 The last n - 1 inputs also get the gradient of the final state, and that of the initial state is dx at negative t.
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._common.numerics import silu_and_derivative
 from rudac.ops._common.sequences import Sequence
 from rudac.ops._common.types import ScalarOrTile

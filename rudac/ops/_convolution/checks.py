@@ -1,7 +1,7 @@
 """The checks on the convolution's arguments."""
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Tensor
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.sequences import sequences_of
 from rudac.ops._convolution.config import configure

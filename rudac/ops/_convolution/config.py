@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-import rudac as rd
-from rudac import Comptime
+import rudac.language as rd
+from rudac.language import Comptime
 from rudac.ops._common.types import FloatType
 
 #: With its taps unrolled, a convolution is one pass over a block. More than these would take long to compile.

@@ -6,8 +6,8 @@
 A state holds the inputs that came before a sequence, so it is read as x at negative positions.
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._common.numerics import times_sigmoid
 from rudac.ops._common.sequences import Sequence
 from rudac.ops._convolution.inputs import Inputs

@@ -5,8 +5,8 @@ The kernels have a cube for each block of channels (X), and each block of tokens
 
 from collections.abc import Iterable
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._common.sequences import Sequence, Sequences
 from rudac.ops._convolution.config import MAX_UNROLLED_TAPS, Config
 

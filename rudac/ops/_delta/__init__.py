@@ -8,8 +8,8 @@ is in `config.py`, `presolve.py`, `backward_schedule.py` and `partial_sums.py`.
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Mut, Tensor, f64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Mut, Tensor, f64
 from rudac.ops._common.checks import require_same_shape
 from rudac.ops._common.sequences import checking_offsets
 from rudac.ops._delta.backward_schedule import Gradients, fill_gradients

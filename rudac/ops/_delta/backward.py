@@ -15,8 +15,8 @@ As in the forward pass, whatever has an axis of value features is held with that
 and beta are sums over that axis, so a cube writes only partial sums of them, which `partial_sums.py` adds up.
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._delta.chunk import invert, lags, load_rows, load_values, read_chunk
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Inputs, load_state, store_state

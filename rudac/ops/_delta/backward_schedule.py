@@ -1,7 +1,7 @@
 """The launches of the backward pass, and its temporary tensors."""
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._delta.backward import scan_back
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.forward import scan

@@ -2,8 +2,8 @@
 
 import math
 
-import rudac as rd
-from rudac import Comptime, Float, Integer, Tensor, f64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Tensor, f64
 from rudac.ops._common.checks import check_layout
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.sequences import sequences_of

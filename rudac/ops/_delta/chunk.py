@@ -13,8 +13,8 @@ of Q and K, and * for the element-wise product:
 Matrix units need Q and K as they were loaded. So `scale` and the normalisation multiply the products instead.
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Tensor, Tile
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Head, inverse_norms
 

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-import rudac as rd
-from rudac import Comptime, bf16, f16, f64
+import rudac.language as rd
+from rudac.language import Comptime, bf16, f16, f64
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.types import FloatType
 

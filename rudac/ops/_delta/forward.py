@@ -11,8 +11,8 @@ which a GPU keeps in registers.
 
 import math
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._delta.chunk import load_rows, load_values, read_chunk
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Inputs, load_state, store_state

@@ -3,8 +3,8 @@
 The kernels that carry a state have a cube for each block of value features (X), value head (Y) and sequence (Z).
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._common.sequences import Sequence, Sequences
 from rudac.ops._common.types import View
 from rudac.ops._delta.config import Algorithm, Config, configure

@@ -1,7 +1,7 @@
 """Adds up the partial gradients that the cubes of the backward scan wrote. The order is fixed, and so are the bits."""
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Inputs, inverse_norms
 

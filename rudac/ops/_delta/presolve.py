@@ -1,7 +1,7 @@
 """Solving all chunks in parallel before the scan, as a GPU does. On a CPU the scan solves each as it comes to it."""
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._delta.chunk import Solution, load_rows, read_chunk
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Inputs

@@ -7,8 +7,8 @@
 The second form of `out` is the one computed, because it lets one pass over S give both S^T q and S^T k.
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Head, Inputs, inverse_norms, load_state, store_state
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-import rudac as rd
-from rudac import Comptime, Mut
+import rudac.language as rd
+from rudac.language import Comptime, Mut
 from rudac.ops._common.shapes import product
 from rudac.ops._common.types import AnyTensor, View
 

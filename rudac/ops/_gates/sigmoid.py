@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, bf16, f32
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, bf16, f32
 from rudac.ops._common.checks import require_same_shape
 from rudac.ops._common.numerics import compute_type, sigmoid_and_derivative, times_sigmoid
 from rudac.ops._common.types import ScalarOrTile

@@ -7,8 +7,8 @@ With softplus(z) = log(1 + exp(z)), and dX for the gradient of X:
     dgate = (dOut . x) sigmoid(gate)
 """
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._common.checks import require_same_shape
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.shapes import as_rows

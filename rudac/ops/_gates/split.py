@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-import rudac as rd
-from rudac import Tensor
+import rudac.language as rd
+from rudac.language import Tensor
 from rudac.ops._common.types import View
 from rudac.ops._gates.elementwise import map_elements
 

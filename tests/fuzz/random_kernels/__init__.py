@@ -4,11 +4,11 @@ A kernel is the text of a module, whose `run(device)` launches it and returns it
 `python -m tests.fuzz.random_kernels --help` describes the long run.
 """
 
-from .number_rules import NumberWriter
-from .plain import PlainWriter
-from .programs import ProgramWriter
-from .tiles import TileWriter
-from .units import UnitWriter
+from .writers.number_rules import NumberWriter
+from .writers.plain import PlainWriter
+from .writers.programs import ProgramWriter
+from .writers.tiles import TileWriter
+from .writers.units import UnitWriter
 
 WRITERS = {
     "unit": UnitWriter,

@@ -10,12 +10,12 @@ from unittest import mock
 import numpy as np
 
 import rudac as rd
-from rudac.runtime.devices import host_target
-from rudac.targets.cpus import TARGETS
+from rudac.runtime.drivers.cpu import host_target
+from rudac.targets.cpus import CPUS
 
 from . import JUDGED_IN_PYTHON
 
-BLOCKS = {target.lanes: (target.rows, target.columns) for target in TARGETS.values()}
+BLOCKS = {target.lanes: (target.rows, target.columns) for target in CPUS.values()}
 
 
 def _load(source):
@@ -33,8 +33,8 @@ def _in_python(source):
 def _with_lanes(lanes):
     """Tile code is right at any vector width, whatever this machine's own is."""
     rows, columns = BLOCKS[lanes]
-    target = dataclasses.replace(TARGETS[host_target()], lanes=lanes, rows=rows, columns=columns)
-    return mock.patch.dict(TARGETS, {host_target(): target})
+    target = dataclasses.replace(CPUS[host_target()], lanes=lanes, rows=rows, columns=columns)
+    return mock.patch.dict(CPUS, {host_target(): target})
 
 
 class _Watched:

@@ -5,8 +5,8 @@ No two cubes of a launch add to the same element, so the order of every sum is f
 
 import math
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor, Tile, f64
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile, f64
 from rudac.ops._attention.algorithm import key_gradients, query_gradient
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.problem import Problem

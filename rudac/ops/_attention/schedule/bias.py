@@ -1,7 +1,7 @@
 """The gradients of the bias and of ALiBi's slopes. Each is dS, summed over the axes along which it broadcasts."""
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._attention.algorithm import block_gradients
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.problem import Problem

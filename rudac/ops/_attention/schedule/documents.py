@@ -8,8 +8,8 @@ the document of the key at which they begin. Which slot a document gets may vary
 
 from typing import NamedTuple
 
-import rudac as rd
-from rudac import Comptime, Integer, Mut, Tensor, i32, i64, u64
+import rudac.language as rd
+from rudac.language import Comptime, Integer, Mut, Tensor, i32, i64, u64
 
 #: No token has this index.
 NO_TOKEN = (1 << 31) - 1

@@ -6,8 +6,8 @@ and then a column each for the maximum and the total.
 
 import math
 
-import rudac as rd
-from rudac import Comptime, Float, Mut, Tensor
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._attention.algorithm import OnlineSoftmax
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.problem import Problem

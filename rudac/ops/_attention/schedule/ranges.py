@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-import rudac as rd
-from rudac import Comptime, Tile, i32, i64
+import rudac.language as rd
+from rudac.language import Comptime, Tile, i32, i64
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.problem import Problem
 from rudac.ops._attention.schedule.documents import NO_TOKEN

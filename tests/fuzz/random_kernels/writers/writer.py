@@ -67,4 +67,4 @@ class Writer:
             self.functions.append("\n".join(self.lines))
 
     def module(self, *endings):
-        return "\n\n\n".join([f"from {__package__}.library import *", *self.functions, *endings]) + "\n"
+        return "\n\n\n".join(["from tests.fuzz.random_kernels.library import *", *self.functions, *endings]) + "\n"

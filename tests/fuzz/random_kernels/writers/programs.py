@@ -7,7 +7,7 @@ import textwrap
 
 import numpy as np
 
-from .program_library import IN_NUMPY, LAYOUTS, inputs
+from ..program_library import IN_NUMPY, LAYOUTS, inputs
 from .writer import Writer
 
 #: The shape of `x`, and `n`. One compiled program takes the first case and one of the others.
@@ -28,7 +28,7 @@ class ProgramWriter(Writer):
         body = "\n".join([*self.lines, f"    return {', '.join(names)}"])
         return "\n\n\n".join(
             [
-                f"from {__package__}.program_library import *",
+                "from tests.fuzz.random_kernels.program_library import *",
                 f"@rd.program\ndef program(x: Mut[Tensor[int]], y: Tensor[int], n: int):\n{body}",
                 f"def run(device):\n    return outcomes(program, {self.layout!r}, {self.cases}, device=device)",
                 f"def run_in_python():\n    return outcomes(in_numpy(program), {self.layout!r}, {self.cases})\n",

@@ -1,0 +1,137 @@
+"""The names that kernels and programs are written with. `rudac` exports them all, and the ops import them from here."""
+
+from typing import TYPE_CHECKING
+
+from rudac.dsl.builtins.arrays import arange, concatenate, cumsum, dot, empty, full, zeros
+from rudac.dsl.builtins.higher_order import differentiate, elementwise
+from rudac.dsl.builtins.library import (
+    clip,
+    empty_like,
+    isfinite,
+    isnan,
+    philox,
+    rint,
+    rsqrt,
+    sigmoid,
+    stack,
+    zeros_like,
+)
+from rudac.dsl.builtins.maths import (
+    bitcast,
+    cast,
+    cdiv,
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    fma,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    mul_hi,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from rudac.dsl.builtins.planes import (
+    plane_all,
+    plane_any,
+    plane_broadcast,
+    plane_exclusive_sum,
+    plane_inclusive_sum,
+    plane_max,
+    plane_min,
+    plane_prod,
+    plane_shuffle,
+    plane_shuffle_xor,
+    plane_sum,
+)
+from rudac.dsl.builtins.staging import comptime, require, static, static_assert, unroll
+from rudac.dsl.builtins.units import (
+    atomic_add,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    local,
+    shared,
+    sync_cube,
+    sync_plane,
+)
+from rudac.dsl.builtins.variables import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    CUBE_COUNT,
+    CUBE_COUNT_X,
+    CUBE_COUNT_Y,
+    CUBE_COUNT_Z,
+    CUBE_DIM,
+    CUBE_DIM_X,
+    CUBE_DIM_Y,
+    CUBE_DIM_Z,
+    CUBE_POS,
+    CUBE_POS_X,
+    CUBE_POS_Y,
+    CUBE_POS_Z,
+    MATRIX_UNITS,
+    ON_GPU,
+    PLANE_DIM,
+    PLANE_POS,
+    SHARED_BYTES,
+    UNIT_POS,
+    UNIT_POS_PLANE,
+    UNIT_POS_X,
+    UNIT_POS_Y,
+    UNIT_POS_Z,
+)
+from rudac.dsl.declare.annotations import Array, Comptime, Float, Integer, Mut, Tensor, Tile
+from rudac.dsl.declare.definitions import func, struct
+from rudac.errors import ArgumentError, ArtifactError, CompileError, DeviceError, KernelFault, RudacError
+from rudac.ir import dtypes
+from rudac.jit.kernel import launch, program
+
+if TYPE_CHECKING:
+    i8 = int
+    i16 = int
+    i32 = int
+    i64 = int
+    u8 = int
+    u16 = int
+    u32 = int
+    u64 = int
+    f16 = float
+    bf16 = float
+    f32 = float
+    f64 = float
+else:
+    i8, i16, i32, i64 = dtypes.I8, dtypes.I16, dtypes.I32, dtypes.I64
+    u8, u16, u32, u64 = dtypes.U8, dtypes.U16, dtypes.U32, dtypes.U64
+    f16, bf16, f32, f64 = dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64
+
+# fmt: off
+__all__ = [  # noqa: RUF022 - grouped by subject
+    "func", "struct", "launch", "program",
+    "Array", "Tensor", "Tile", "Comptime", "Mut", "Float", "Integer",
+    "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64",
+    "CUBE_POS", "CUBE_POS_X", "CUBE_POS_Y", "CUBE_POS_Z", "CUBE_COUNT", "CUBE_COUNT_X", "CUBE_COUNT_Y", "CUBE_COUNT_Z",
+    "UNIT_POS", "UNIT_POS_X", "UNIT_POS_Y", "UNIT_POS_Z", "CUBE_DIM", "CUBE_DIM_X", "CUBE_DIM_Y", "CUBE_DIM_Z",
+    "ABSOLUTE_POS", "ABSOLUTE_POS_X", "ABSOLUTE_POS_Y", "ABSOLUTE_POS_Z", "PLANE_DIM", "PLANE_POS", "UNIT_POS_PLANE",
+    "local", "shared", "sync_cube", "sync_plane", "plane_sum", "plane_prod", "plane_min", "plane_max", "plane_all",
+    "plane_any", "plane_broadcast", "plane_shuffle", "plane_shuffle_xor", "plane_inclusive_sum", "plane_exclusive_sum",
+    "atomic_add", "atomic_min", "atomic_max", "atomic_exchange", "atomic_cas",
+    "ON_GPU", "MATRIX_UNITS", "SHARED_BYTES",
+    "comptime", "static", "static_assert", "unroll", "require", "empty",
+    "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
+    "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",
+    "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox", "elementwise", "differentiate",
+    "empty_like", "zeros_like", "stack", "clip", "rint",
+    "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
+]
+# fmt: on

@@ -1,0 +1,1 @@
+"""A writer of source text for each kind of random kernel."""
