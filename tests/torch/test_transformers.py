@@ -408,13 +408,6 @@ assert {"rudac::attention", "rudac::causal_conv1d"} <= {event.name for event in 
     subprocess.run([sys.executable, "-c", code, tmp_path / "saved.pt"], check=True, timeout=300)
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [("_transformers", "registered"), ("_model_attention", "Convention"), ("_qwen", "_blank")]
-)
-def test_the_names_in_saved_pickles_are_found(module, name):
-    assert pickle.loads(f"crudac.torch.{module}\n{name}\n.".encode()).__name__ == name
-
-
 @torch.no_grad()
 def test_a_hook_sees_the_mask_of_eager():
     masks = []

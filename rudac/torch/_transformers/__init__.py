@@ -4,14 +4,6 @@
 `eager` find out about them, and they then call `attention` and `masks`. `qwen` switches the linear attention layers.
 """
 
-import sys
-
-from rudac.torch._transformers import convention, qwen
 from rudac.torch._transformers.registration import accelerate, register_transformers, registered
 
 __all__ = ["accelerate", "register_transformers", "registered"]
-
-# A pickle names the functions and classes that rebuild it by their modules. Saved models have these names in them,
-# and also that of `registered` in this package.
-sys.modules["rudac.torch._model_attention"] = convention
-sys.modules["rudac.torch._qwen"] = qwen
