@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rudac.ir.accessors import Access, Branch, Launch, Loop, launches
+from rudac.ir.accessors import Access, Branch, Launch, launches
 from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.dtypes import BOOL, I64
@@ -109,7 +109,8 @@ class _Guard:
         return condition
 
 
-def _version(block: Block, uniformity: Uniformity, units: int) -> None:
+def _versioned(block: Block, uniformity: Uniformity, units: int) -> Block:
+    """A block that picks between a fast copy and the original. It is the original if that would not pay."""
     guard = _Guard(block, uniformity, units)
     copies: dict[Value, Value] = {}
     fast = Block([], [op.clone(copies) for op in block.ops])
@@ -128,15 +129,15 @@ def _version(block: Block, uniformity: Uniformity, units: int) -> None:
             if guard.require_in_range(index, limit):
                 decided[copy.result] = constant(op.name == "lt", BOOL)
     if removed_checks + len(decided) <= 1:
-        return  # The guard would cost as much as it saves.
+        return block
     condition = guard.condition()
     if condition.const is False:
-        return
+        return block
     fast.replace(decided)
     types = [value.type for value in block.yields]
     branch = guard.builder.emit("if", [condition], types, [fast, Block([], block.ops)])
     guard.builder.emit("yield", branch.results)
-    block.ops = guard.builder.block.ops
+    return Block(block.params, guard.builder.block.ops)
 
 
 def _take_large_locals(body: Block) -> list[Op]:
@@ -151,10 +152,11 @@ def _take_large_locals(body: Block) -> list[Op]:
 def _speculate(launch: Launch, units: int) -> None:
     uniformity = Uniformity(launch)
     shared_by_versions = _take_large_locals(launch.body)
-    loop_bodies = [Loop(op).body for op in launch.body.walk() if op.name == "for"]
-    for block in (launch.body, *loop_bodies):
+    loops = [op for op in launch.body.walk() if op.name == "for"]
+    for owner in (launch.op, *loops):
+        (block,) = owner.regions
         if not any(op.name in ("for", "sync_cube", "shared") for op in block.walk()):
-            _version(block, uniformity, units)
+            owner.regions = [_versioned(block, uniformity, units)]
     start = Rewriter(launch.body)
     for array in shared_by_versions:
         start.insert(array)
