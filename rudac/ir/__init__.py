@@ -1,1 +1,1 @@
-"""Typed SSA with structured control flow: ops, verifier, text form and interpreter."""
+"""Typed SSA with structured control flow: `core` has the data structures, and `ops` defines every op."""

@@ -189,7 +189,7 @@ class Launch:
 
     @property
     def is_from_tiles(self) -> bool:
-        return self.op.attrs.get("from_tiles", False) or self.op.attrs.get("tiled", False)  # TEMPORARY: tiled
+        return self.op.attrs.get("from_tiles", False)
 
 
 def launches(program: Program) -> list[Launch]:

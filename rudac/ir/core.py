@@ -215,6 +215,3 @@ class Program:
 
     name: str
     body: Block
-
-    def launches(self) -> list[Op]:  # TEMPORARY
-        return [op for op in self.body.walk() if op.name == "launch"]

@@ -15,8 +15,7 @@ def can_fault(block: Block) -> bool:
     return any("site" in op.attrs for op in block.walk())
 
 
-def written_buffers(launch: Launch | Op) -> set[Value]:
-    launch = Launch(launch) if isinstance(launch, Op) else launch  # TEMPORARY
+def written_buffers(launch: Launch) -> set[Value]:
     return {Access(op).buffer for op in launch.body.walk() if op.name in WRITES}
 
 

@@ -423,7 +423,6 @@ _TILES = [
 #: The CPU's passes record their decisions in these. None changes a value.
 _SCHEDULING = [
     OpDef("materialise", Level.TILE, rules.same_tile, "tile: computes it once, into scratch memory."),
-    OpDef("keep", Level.TILE, rules.same_tile, "TEMPORARY"),  # TEMPORARY
     OpDef("relayout", Level.TILE, rules.same_tile, "tile: a copy with another axis along the vector lanes."),
     OpDef(
         "prefetch",
@@ -543,36 +542,6 @@ TILE_ACCESSES = _with_trait(Trait.TILE_ACCESS)
 BARRIERS = _with_trait(Trait.BARRIER)
 ARRAYS = _with_trait(Trait.ARRAY)
 CONTROL_FLOW = _with_trait(Trait.CONTROL_FLOW)
-READS = _with_effect(Effect.READ)
 WRITES = _with_effect(Effect.WRITE)
 #: Ops that must run even if nothing uses a result of theirs.
 EFFECTS = _with_effect(~Effect.READ)
-
-
-# TEMPORARY: all that follows.
-from rudac.ir import accessors as _accessors  # noqa: E402
-from rudac.ir.accessors import View as View  # noqa: E402
-from rudac.ir.accessors import axis_map as axis_map  # noqa: E402
-from rudac.ir.accessors import interleaves as interleaves  # noqa: E402
-from rudac.ir.accessors import view_of as view_of  # noqa: E402
-from rudac.ir.core import Op, Program, Value  # noqa: E402
-
-RENAMED = {"safe": "in_bounds", "thin": "inner_product", "borrow": "zero_copy", "panel": "pack_panel"}
-RENAMED |= {"phase": "write_group", "pinned": "no_hoist", "rolled": "no_unroll", "deferred": "asynchronous"}
-RENAMED |= {"tiled": "from_tiles"}
-
-
-def carried(op: Op) -> list[list[Value]]:
-    return [x.values for x in _accessors.carried(op)]
-
-
-def written_buffers(launch: Op) -> set[Value]:
-    from rudac.ir import effects
-
-    return effects.written_buffers(launch)
-
-
-def allocates_after_writing(program: Program) -> bool:
-    from rudac.ir import effects
-
-    return effects.allocates_after_writing(program)

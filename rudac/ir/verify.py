@@ -3,7 +3,7 @@
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch
 from rudac.ir.core import Block, Op, Program, Value
-from rudac.ir.ops import OPS, RENAMED, Attribute, Level, OpDef
+from rudac.ir.ops import OPS, Attribute, Level, OpDef
 
 _LEVEL_NAMES = {Level.HOST: "program", Level.TILE: "kernel", Level.UNIT: "unit kernel"}
 _TYPE_NAMES = {bool: "true or false", int: "an integer", str: "a string", tuple: "a list of integers"}
@@ -29,7 +29,6 @@ def _attribute_problem(op: Op, definition: OpDef) -> str | None:
         return None
     declared = {attribute.name: attribute for attribute in definition.attributes}
     for name, value in op.attrs.items():
-        name = RENAMED.get(name, name)  # TEMPORARY
         if name not in declared:
             return f"has no attribute '{name}'"
         if problem := _value_problem(value, declared[name]):

@@ -80,9 +80,8 @@ def _verify_after(step: Step, program: Program) -> None:
 
 def transform(program: Program, machine: Machine) -> None:
     """Run every step on a program, in place."""
-    for step in steps(machine):
+    pipeline = steps(machine)
+    for step in pipeline:
         step.run(program)
-        if VERIFY_EACH_STEP:
+        if VERIFY_EACH_STEP or step is pipeline[-1]:
             _verify_after(step, program)
-    if not VERIFY_EACH_STEP:
-        verify(program)

@@ -11,7 +11,6 @@ import numpy as np
 from rudac.ir import arithmetic
 from rudac.ir.arithmetic import Array
 from rudac.ir.dtypes import DType
-from rudac.ir.ops import COPY_BYTES as COPY_BYTES  # TEMPORARY
 
 
 def pack(low: Array, high: Array, dtype: DType) -> Array:

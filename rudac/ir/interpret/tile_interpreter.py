@@ -44,7 +44,6 @@ PURE: dict[str, Callable[..., Array | None]] = {
     "reduce": _reduce,
     "cumsum": lambda op, tile: np.cumsum(tile, op.attrs["axis"], dtype=tile.dtype),
     "dot": _dot,
-    "keep": lambda op, tile: tile,  # TEMPORARY
     "materialise": lambda op, tile: tile,
     "relayout": lambda op, tile: tile,
     "prefetch": lambda op, *operands: None,

@@ -242,9 +242,7 @@ class UnitLaunch:
 
     def _clips(self, op: Op) -> bool:
         """Whether an access may be out of range without a fault, as the loads and stores of tiles may."""
-        return self.launch.is_from_tiles and not (
-            op.attrs.get("in_bounds") or op.attrs.get("safe") or "site" in op.attrs
-        )
+        return self.launch.is_from_tiles and not op.attrs.get("in_bounds") and "site" not in op.attrs
 
     def _locate(self, op: Op, active: Array, view: _View, indices: Sequence[Array], clips: bool) -> _Reached:
         inside, places = view.valid, view.offset

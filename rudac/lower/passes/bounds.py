@@ -131,12 +131,8 @@ def _is_in_bounds(access: Access, facts: Facts) -> bool:
 
 
 def mark_in_bounds(access: Op) -> None:
-    access.attrs["safe"] = True  # TEMPORARY
     access.attrs["in_bounds"] = True
     access.attrs.pop("site", None)
-
-
-mark_safe = mark_in_bounds  # TEMPORARY
 
 
 def index_and_limit(op: Op, launch: Launch) -> tuple[Value, int]:

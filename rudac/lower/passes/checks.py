@@ -11,7 +11,7 @@ from rudac.ir.accessors import Access, Launch, Loop, launches
 from rudac.ir.builder import Builder
 from rudac.ir.core import FLAG, Block, Op, Program, Type, Value, constant
 from rudac.ir.dtypes import BOOL, U64
-from rudac.ir.effects import can_fault as can_fault  # TEMPORARY: the "as"
+from rudac.ir.effects import can_fault
 from rudac.ir.faults import TRIPS_AFTER_FAULT, Sites, problem_of
 from rudac.ir.ops import BARRIERS, DIVISIONS, ELEMENT_ACCESSES, TILE_ACCESSES
 from rudac.ir.rewriter import Rewriter

@@ -46,14 +46,6 @@ class Form:
         """Whether it is one known number, in all units."""
         return self.scope is Scope.CONSTANT and not np.ndim(self.offsets)
 
-    @property
-    def level(self) -> Scope:  # TEMPORARY
-        return self.scope
-
-    @property
-    def table(self) -> Array:  # TEMPORARY
-        return self.offsets
-
 
 class Control(NamedTuple):
     """The scope in which units agree on reaching some code, and the loop or branch that makes it no wider."""

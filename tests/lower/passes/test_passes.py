@@ -68,7 +68,7 @@ def test_only_what_is_certain_to_be_in_range_loses_its_check():
         """
           for i64(0), %n, i64(1) (%i: i64) {
         -   %diagonal = read %x, %i, %i : f32
-        +   %diagonal = read %x, %i, %i <safe = true, in_bounds = true> : f32
+        +   %diagonal = read %x, %i, %i <in_bounds = true> : f32
             %next = add %i, i64(1) : i64
             %before = sub %i, i64(1) : i64
             %past = read %x, %i, %next : f32
@@ -79,7 +79,7 @@ def test_only_what_is_certain_to_be_in_range_loses_its_check():
               yield
             } {
         -     write %y, %next, %i, %past
-        +     write %y, %next, %i, %past <safe = true, in_bounds = true>
+        +     write %y, %next, %i, %past <in_bounds = true>
               yield
             }
             yield bool(true)
