@@ -4,6 +4,6 @@
 `eager` find out about them, and they then call `attention` and `masks`. `qwen` switches the linear attention layers.
 """
 
-from rudac.torch._transformers.registration import accelerate, register_transformers, registered
+from rudac.torch._transformers.registration import accelerate, register_transformers
 
-__all__ = ["accelerate", "register_transformers", "registered"]
+__all__ = ["accelerate", "register_transformers"]
