@@ -277,7 +277,7 @@ def define(source):
 #: Signs that the tracer let through what a later stage refused, or that it speaks of its own objects.
 _INTERNAL = re.compile(
     r"invalid IR|IREE's compiler failed|<rudac\.|<run-time|_Conflict|<lambda>"
-    r"|'(Value|Memory|Struct|Range|Text|Shape|Whole|Unusable|Position)'"
+    r"|'(Value|TensorView|StructValue|RunTimeRange|RunTimeText|Shape|ProgramTensor|Unusable|BuiltinVariable)'"
 )
 
 
