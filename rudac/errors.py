@@ -22,6 +22,13 @@ class Location(NamedTuple):
         return f"{self.caller.render()}\n{frame}" if self.caller else frame
 
 
+def called_from(location: Location | None, caller: Location | None) -> Location | None:
+    """A location within a shared function, as one call of it reaches it. No location stands for the call itself."""
+    if location is None or caller is None:
+        return location or caller
+    return location._replace(caller=called_from(location.caller, caller))
+
+
 class RudacError(Exception):
     """The base of every error that rudac raises."""
 

@@ -1,12 +1,13 @@
 """Names for the operands, regions and attributes of ops, so that no pass has to count positions.
 
-`Loop`, `Branch`, `Launch`, `Access` and `Dot` each wrap an op. They hold nothing else, so they follow its changes.
+`Loop`, `Launch`, `Access` and their like each wrap an op. They hold nothing else, so they follow its changes.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.core import Block, Function, Op, Program, Value
 from rudac.ir.dtypes import I64
 
 
@@ -193,7 +194,56 @@ class Launch:
 
 
 def launches(program: Program) -> list[Launch]:
-    return [Launch(op) for op in program.body.walk() if op.name == "launch"]
+    """Those in its own body, and not those of the functions that it calls."""
+    return [Launch(op) for op in host_ops(program.body) if op.name == "launch"]
+
+
+@dataclass(slots=True)
+class Call:
+    """`results = call *arguments <callee>`"""
+
+    op: Op
+
+    @property
+    def callee(self) -> Function:
+        return self.op.attrs["callee"]
+
+    @property
+    def bindings(self) -> dict[Value, Value]:
+        """The argument for each of the function's parameters."""
+        return dict(zip(self.callee.body.params, self.op.args, strict=True))
+
+    @property
+    def first_site(self) -> int:
+        """What is added to the number of each fault site in the function."""
+        return self.op.attrs.get("site", 0)
+
+
+def host_ops(block: Block) -> Iterator[Op]:
+    """The ops of host code, in program order. The ops of kernels are left out."""
+    for op in block.ops:
+        yield op
+        if op.name in ("for", "if"):
+            for region in op.regions:
+                yield from host_ops(region)
+
+
+def calls(program: Program) -> list[Call]:
+    return [Call(op) for op in host_ops(program.body) if op.name == "call"]
+
+
+def bodies(program: Program) -> list[Program]:
+    """The program, and then each function that it reaches. Each comes before all that it calls."""
+    finished: dict[Program, None] = {}
+
+    def visit(body: Program) -> None:
+        for call in reversed(calls(body)):
+            if call.callee not in finished:
+                visit(call.callee)
+        finished[body] = None
+
+    visit(program)
+    return list(reversed(finished))
 
 
 class View(NamedTuple):

@@ -1,4 +1,4 @@
-"""The IR's data structures: types, values, ops, blocks and programs."""
+"""The IR's data structures: types, values, ops, blocks, programs and functions."""
 
 import itertools
 import math
@@ -215,3 +215,10 @@ class Program:
 
     name: str
     body: Block
+
+
+class Function(Program):
+    """Host code that `call` ops share. Like a program it takes scalars and buffers, but it yields only scalars.
+
+    Its ops' locations and fault sites are relative: each call adds its own.
+    """

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rudac.ir import dtypes
-from rudac.ir.accessors import Launch, launches
+from rudac.ir.accessors import Launch, bodies, launches
 from rudac.ir.core import Op, Program
 from rudac.targets.capabilities import Capability
 from rudac.targets.machine import Demands
@@ -41,7 +41,7 @@ def _array_bytes(launch: Launch, space: str) -> int:
 
 
 def demands(program: Program) -> Demands:
-    kernels = launches(program)
+    kernels = [launch for body in bodies(program) for launch in launches(body)]
     # Every kernel has 64-bit indices.
     used = {Capability.INT64}
     for launch in kernels:

@@ -1,11 +1,12 @@
 """The ops that can fault on a device, and the numbers by which compiled code reports them."""
 
 import re
+from collections.abc import Hashable, Iterable
 from pathlib import PurePath
 from typing import NamedTuple
 
-from rudac.errors import KernelFault, Location
-from rudac.ir.accessors import Access, Launch
+from rudac.errors import KernelFault, Location, called_from
+from rudac.ir.accessors import Access, Call, Launch, bodies
 from rudac.ir.core import Block, Op, Program
 from rudac.ir.ops import DIVISION_BY_ZERO, DIVISIONS, OPS, TILE_ACCESSES
 from rudac.ir.signature import JsonObject
@@ -76,17 +77,33 @@ def problem_of(op: Op, is_checked: bool = True) -> str | None:
 
 
 class Sites:
-    """A program's sites in order, and the number of each op's. An unrolled loop's copies of an op share one."""
+    """A program's sites in order, and the number of each op's. An unrolled loop's copies of an op share one.
+
+    A function numbers its sites from 0. Each place that calls it has a copy of them all, and a call's number is that of
+    the first.
+    """
 
     def __init__(self, program: Program) -> None:
         self.numbers: dict[Op, int] = {}
-        self._known: dict[Site, int] = {}
-        self._visit(program.body, is_checked=True)
-        self.table = list(self._known)
+        self._tables: dict[Program, list[Site]] = {}
+        for body in reversed(bodies(program)):
+            self.table = self._tables[body] = []
+            self._known: dict[Hashable, int] = {}
+            self._visit(body.body, is_checked=True)
+
+    def _number(self, op: Op, key: Hashable, sites: Iterable[Site]) -> None:
+        if key not in self._known:
+            self._known[key] = len(self.table)
+            self.table += sites
+        self.numbers[op] = self._known[key]
 
     def _visit(self, block: Block, is_checked: bool) -> None:
         for op in block.ops:
             if problem := problem_of(op, is_checked):
-                self.numbers[op] = self._known.setdefault(Site(problem, op.location), len(self._known))
+                site = Site(problem, op.location)
+                self._number(op, site, [site])
+            elif op.name == "call" and (table := self._tables[Call(op).callee]):
+                reached = (site._replace(location=called_from(site.location, op.location)) for site in table)
+                self._number(op, (Call(op).callee, op.location), reached)
             for region in op.regions:
                 self._visit(region, Launch(op).is_checked if op.name == "launch" else is_checked)

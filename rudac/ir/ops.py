@@ -10,7 +10,7 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from rudac.ir import type_rules as rules
-from rudac.ir.core import FLAG, INDEX, Type
+from rudac.ir.core import FLAG, INDEX, Function, Type
 from rudac.ir.dtypes import F32
 from rudac.ir.type_rules import WORD, WORDS, Rule, fixed, variadic
 
@@ -53,6 +53,8 @@ class Effect(Flag):
     REPORT = auto()
     #: It changes no value, and only tells the back end how to treat the ops that follow.
     HINT = auto()
+    #: It does whatever its function does.
+    CALL = auto()
 
 
 class Trait(Flag):
@@ -80,7 +82,7 @@ class Trait(Flag):
 
 
 class Attribute(NamedTuple):
-    """A compile-time property of an op. `type` is bool, int, str, or tuple for a tuple of integers."""
+    """A compile-time property of an op. `type` is bool, int, str, Function, or tuple for a tuple of integers."""
 
     name: str
     type: type
@@ -260,6 +262,17 @@ _HOST = [
         [_flag("clear", "Elements that no kernel writes must read as 0. `clear_tensors` turns this into a `clear`.")],
     ),
     OpDef("clear", Level.HOST, rules.clear, "buffer, count: sets its first elements to 0.", effects=Effect.WRITE),
+    OpDef(
+        "call",
+        Level.HOST,
+        rules.call,
+        "*arguments: runs a function on them, and gives what that yields.",
+        [
+            Attribute("callee", Function, "The function."),
+            _optional("site", int, "What is added to the numbers of the function's fault sites."),
+        ],
+        Effect.CALL,
+    ),
     OpDef(
         "launch",
         Level.HOST,

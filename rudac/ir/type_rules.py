@@ -7,7 +7,7 @@ may raise IndexError or ValueError if there are too few or too many.
 import math
 from collections.abc import Callable, Sequence
 
-from rudac.ir.accessors import Access, Branch, Dot, Launch, Loop, carried
+from rudac.ir.accessors import Access, Branch, Call, Dot, Launch, Loop, carried
 from rudac.ir.core import FLAG, INDEX, Op, Type, Value, buffer_type, view_type
 from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, U32, DType, accumulator
 
@@ -108,6 +108,12 @@ def loop(op: Op) -> bool:
 def branch(op: Op) -> bool:
     branch = Branch(op)
     return _are(op.args, FLAG) and not branch.then.params and not branch.otherwise.params and _carries_alike(op)
+
+
+def call(op: Op) -> bool:
+    body = Call(op).callee.body
+    is_typed = _are(op.args, *(param.type for param in body.params))
+    return is_typed and _are(op.results, *(value.type for value in body.yields))
 
 
 def launch(op: Op) -> bool:

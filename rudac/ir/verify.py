@@ -1,12 +1,18 @@
 """Checks a program against the table of ops, and checks the scoping of its values."""
 
 from rudac.errors import CompileError
-from rudac.ir.accessors import Launch
-from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.accessors import Launch, calls
+from rudac.ir.core import Block, Function, Op, Program, Value
 from rudac.ir.ops import OPS, Attribute, Level, OpDef
 
 _LEVEL_NAMES = {Level.HOST: "program", Level.TILE: "kernel", Level.UNIT: "unit kernel"}
-_TYPE_NAMES = {bool: "true or false", int: "an integer", str: "a string", tuple: "a list of integers"}
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "an integer",
+    str: "a string",
+    tuple: "a list of integers",
+    Function: "a function",
+}
 
 
 def _has_type(value: object, expected: type) -> bool:
@@ -84,10 +90,24 @@ def _verify_block(block: Block, level: Level, visible: set[Value]) -> None:
     visible.difference_update(block.params, *(op.results for op in block.ops))
 
 
-def verify(program: Program) -> None:
-    """Raise `CompileError` unless the program is valid."""
-    _verify_block(program.body, Level.HOST, set())
-    if not all(param.type.is_scalar or param.type.is_buffer for param in program.body.params):
+def _verify_body(body: Program) -> None:
+    _verify_block(body.body, Level.HOST, set())
+    if not all(param.type.is_scalar or param.type.is_buffer for param in body.body.params):
         raise CompileError("invalid IR: a program takes only scalars and buffers")
-    if not all(value.type.is_view for value in program.body.yields):
+    if isinstance(body, Function):
+        if not all(value.type.is_scalar for value in body.body.yields):
+            raise CompileError("invalid IR: a function yields only scalars")
+    elif not all(value.type.is_view for value in body.body.yields):
         raise CompileError("invalid IR: a program yields only views")
+
+
+def verify(program: Program) -> None:
+    """Raise `CompileError` unless the program and the functions that it reaches are valid."""
+    pending = [program]
+    seen = {program}
+    for body in pending:
+        _verify_body(body)
+        for call in calls(body):
+            if call.callee not in seen:
+                seen.add(call.callee)
+                pending.append(call.callee)

@@ -5,7 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from rudac.errors import CompileError
+from rudac.ir.accessors import bodies
 from rudac.ir.core import Program
+from rudac.ir.functions import inline_calls, simplify_calls
 from rudac.ir.verify import verify
 from rudac.lower.cpu.passes.borrow import borrow_loads
 from rudac.lower.cpu.passes.delay import delay_loads
@@ -17,6 +19,7 @@ from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
 from rudac.lower.gpu.accumulate import fold_accumulators
 from rudac.lower.gpu.distribute.kernel import distribute
+from rudac.lower.locations import reached_from
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_sites
 from rudac.lower.passes.clearing import clear_tensors
@@ -30,15 +33,18 @@ VERIFY_EACH_STEP = False
 
 
 class Step(NamedTuple):
-    """A pass, which changes a program in place."""
+    """A pass, which changes a program in place. Unless it is global, it is also run on each function."""
 
     name: str
     run: Callable[[Program], None]
+    is_global: bool = False
 
 
 def steps(machine: Machine) -> list[Step]:
     pipeline = [
-        Step("number fault sites", number_sites),
+        Step("number fault sites", number_sites, is_global=True),
+        Step("simplify calls", simplify_calls, is_global=True),
+        Step("inline calls", inline_calls, is_global=True),
         Step("clear new tensors", clear_tensors),
         Step("prove bounds", prove_bounds),
         Step("insert checks", insert_checks),
@@ -82,6 +88,8 @@ def transform(program: Program, machine: Machine) -> None:
     """Run every step on a program, in place."""
     pipeline = steps(machine)
     for step in pipeline:
-        step.run(program)
+        for body in [program] if step.is_global else bodies(program):
+            with reached_from(program, body):
+                step.run(body)
         if VERIFY_EACH_STEP or step is pipeline[-1]:
             _verify_after(step, program)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rudac.errors import ArgumentError, DeviceError, KernelFault, Location
-from rudac.ir.accessors import Launch
+from rudac.errors import ArgumentError, DeviceError, KernelFault, Location, RudacError, called_from
+from rudac.ir.accessors import Call, Launch
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Op, Program
 from rudac.ir.effects import written_buffers
@@ -56,6 +56,21 @@ class HostInterpreter(SequentialInterpreter):
     def run_clear(self, op: Op, buffer: Array, count: Array) -> None:
         if not self.is_dry_run:
             buffer[: int(count)] = 0
+
+    def run_call(self, op: Op, *arguments: Datum) -> list[Datum]:
+        """What goes wrong in the function gets this call as its caller."""
+        faults = self.state.faults
+        earlier = len(faults)
+        try:
+            results = self.block(Call(op).callee.body, arguments)
+        except RudacError as error:
+            if not isinstance(error, ArgumentError):
+                error.location = called_from(error.location, op.location)
+            raise
+        for location in list(faults)[earlier:]:
+            fault = faults.pop(location)
+            faults.setdefault(called_from(location, op.location), fault)
+        return results
 
     def run_launch(self, op: Op, *cubes: Array) -> list[Datum]:
         if self.is_dry_run:

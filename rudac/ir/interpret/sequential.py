@@ -30,7 +30,7 @@ class ArrayView(NamedTuple):
 class SequentialInterpreter(ABC):
     """An op that is not element-wise is run by the method `run_<name>`, which takes the op and then its operands.
 
-    That returns the op's result, or a list of results if the op has regions.
+    That returns the op's result, or a list of results if the op has regions or is a call.
     """
 
     def __init__(self, state: State) -> None:
@@ -46,7 +46,7 @@ class SequentialInterpreter(ABC):
         values.update(zip(block.params, params, strict=True))
         for op in block.statements:
             result = self.execute(op, [get(arg) for arg in op.args])
-            if op.regions:
+            if op.regions or op.name == "call":
                 values.update(zip(op.results, result, strict=True))
             elif op.results:
                 values[op.result] = result

@@ -8,7 +8,7 @@ from typing import Any
 from lark import Lark, LarkError, Token, Tree
 
 from rudac.errors import CompileError
-from rudac.ir.core import Block, Op, Program, Type, Value, buffer_type, constant, view_type
+from rudac.ir.core import Block, Function, Op, Program, Type, Value, buffer_type, constant, view_type
 from rudac.ir.dtypes import BOOL, DType, by_name
 from rudac.ir.verify import verify
 
@@ -71,6 +71,21 @@ def _constant(tree: Node) -> Value:
 class _Reader:
     def __init__(self) -> None:
         self.values: dict[str, Value] = {}
+        self.functions: dict[str, Function] = {}
+
+    def function(self, tree: Node) -> None:
+        symbol, name, body = tree.children
+        if symbol in self.functions:
+            raise _invalid(symbol, f"{symbol} is defined twice")
+        self.functions[symbol] = Function(str(_json(name)), self.block(body))
+        self.values.clear()
+
+    def attribute(self, token: Token) -> object:
+        if token.type != "FUNCTION":
+            return _json(token)
+        if token not in self.functions:
+            raise _invalid(token, f"{token} is not defined")
+        return self.functions[token]
 
     def define(self, name: Token, value: Value) -> Value:
         if self.values.setdefault(str(name), value) is not value:
@@ -95,7 +110,7 @@ class _Reader:
     def op(self, tree: Node) -> Op:
         results, name, operands, attributes, types, *regions = tree.children
         pairs = (attribute.children for attribute in attributes.children)
-        attrs = {str(key): _json(value) for key, value in pairs}
+        attrs = {str(key): self.attribute(value) for key, value in pairs}
         if len(attrs) != len(attributes.children):
             raise _invalid(name, "an attribute is given twice")
         op = Op(
@@ -116,8 +131,11 @@ def parse(text: str) -> Program:
     """Read and verify a program."""
     try:
         tree: Node = _grammar().parse(text)
-        name, body = tree.children
-        program = Program(str(_json(name)), _Reader().block(body))
+        *functions, name, body = tree.children
+        reader = _Reader()
+        for function in functions:
+            reader.function(function)
+        program = Program(str(_json(name)), reader.block(body))
         verify(program)
     except LarkError as error:
         raise CompileError(f"invalid IR text: {error}") from None

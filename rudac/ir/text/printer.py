@@ -3,17 +3,24 @@
 import json
 from collections.abc import Iterator
 
-from rudac.ir.core import Block, Op, Program, Value
+from rudac.ir.accessors import bodies
+from rudac.ir.core import Block, Function, Op, Program, Value
 
 
 class _Printer:
-    def __init__(self) -> None:
+    """Prints one body. `symbols` has the name of each function."""
+
+    def __init__(self, symbols: dict[Program, str]) -> None:
+        self.symbols = symbols
         self.names: dict[Value, str] = {}
 
     def name(self, value: Value) -> str:
         if value.const is not None:
             return f"{value.dtype}({repr(value.const).lower()})"
         return self.names.setdefault(value, f"%{len(self.names)}")
+
+    def attribute(self, value: object) -> str:
+        return self.symbols[value] if isinstance(value, Function) else json.dumps(value)
 
     def opening(self, block: Block) -> str:
         params = ", ".join(f"{self.name(param)}: {param.type}" for param in block.params)
@@ -27,7 +34,7 @@ class _Printer:
         if op.args:
             text += " " + ", ".join(map(self.name, op.args))
         if op.attrs:
-            text += " <" + ", ".join(f"{key} = {json.dumps(value)}" for key, value in op.attrs.items()) + ">"
+            text += " <" + ", ".join(f"{key} = {self.attribute(value)}" for key, value in op.attrs.items()) + ">"
         if op.results:
             text += " : " + ", ".join(str(result.type) for result in op.results)
         return text
@@ -43,6 +50,14 @@ class _Printer:
 
 
 def to_text(program: Program) -> str:
-    printer = _Printer()
-    header = f"program {json.dumps(program.name)}{printer.opening(program.body)}"
-    return "\n".join([header, *printer.lines(program.body, "  "), "}\n"])
+    symbols = {body: f"@{number}" for number, body in enumerate(reversed(bodies(program)))}
+    lines = []
+    for body, symbol in symbols.items():
+        printer = _Printer(symbols)
+        keyword = "program" if body is program else f"function {symbol}"
+        lines += [
+            f"{keyword} {json.dumps(body.name)}{printer.opening(body.body)}",
+            *printer.lines(body.body, "  "),
+            "}",
+        ]
+    return "\n".join([*lines, ""])

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch, launches
 from rudac.ir.core import Op, Program, Value
+from rudac.ir.host_limits import unsupported_on_host
 from rudac.ir.ops import ELEMENTWISE
 from rudac.lower.dispatch import GRID_ROW, NO_FAULT, Interface, KernelSymbol
 from rudac.lower.host.batches import MAX_BYTES, Batches
 from rudac.lower.host.hal import BUFFER, Hal, Status, tensor_bytes, tensor_memory
 from rudac.lower.host.virtual_machine import Cell, HostCode, compute_on_host
-from rudac.lower.host_limits import unsupported_on_host
 from rudac.lower.mlir.code import Register, select
 from rudac.lower.mlir.emitter import Emitter
 from rudac.targets.machine import Machine

@@ -13,9 +13,9 @@ from rudac.ir.core import FLAG, Block, Op, Program, Type, Value, constant
 from rudac.ir.dtypes import BOOL, U64
 from rudac.ir.effects import can_fault
 from rudac.ir.faults import TRIPS_AFTER_FAULT, Sites, problem_of
+from rudac.ir.host_limits import unsupported_on_host
 from rudac.ir.ops import BARRIERS, DIVISIONS, ELEMENT_ACCESSES, TILE_ACCESSES
 from rudac.ir.rewriter import Rewriter
-from rudac.lower.host_limits import unsupported_on_host
 from rudac.lower.passes.bounds import index_and_limit
 from rudac.targets.machine import Machine
 

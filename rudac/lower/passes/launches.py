@@ -4,7 +4,7 @@ from rudac.ir.accessors import Launch, launches
 from rudac.ir.core import INDEX, Op, Program, Value, constant
 from rudac.ir.dtypes import F32, F64, I64, U32
 from rudac.ir.rewriter import Rewriter, rewrite_host
-from rudac.lower.passes.slicing import backward_slice
+from rudac.ir.transforms.slicing import backward_slice
 from rudac.targets.machine import Machine
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rudac.ir.accessors import Access, Loop
 from rudac.ir.core import INDEX, Block, Op, Program, Value
 from rudac.ir.rewriter import Rewriter
+from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.cpu.passes.nests import product_in
-from rudac.lower.passes.slicing import backward_slice
 
 
 def prefetch_loads(program: Program) -> None:

@@ -15,8 +15,8 @@ from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.dtypes import BOOL, I64
 from rudac.ir.ops import ELEMENT_ACCESSES
 from rudac.ir.rewriter import Rewriter, erase_ops
+from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.passes.bounds import mark_in_bounds
-from rudac.lower.passes.slicing import backward_slice
 from rudac.lower.passes.uniformity import Scope, Uniformity
 
 #: Larger offsets could make the guard's own arithmetic overflow.

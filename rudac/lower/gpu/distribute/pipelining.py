@@ -9,12 +9,12 @@ from collections.abc import Callable
 from rudac.ir.accessors import Dot, Loop
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import U64
+from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.gpu.distribute.copies import Copies
 from rudac.lower.gpu.distribute.cube import is_half
 from rudac.lower.gpu.distribute.indices import Index
 from rudac.lower.gpu.distribute.products import untransposed
 from rudac.lower.gpu.distribute.tiles import Tiles
-from rudac.lower.passes.slicing import backward_slice
 
 _MIN_STAGES, _MAX_STAGES = 2, 4
 

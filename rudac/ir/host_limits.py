@@ -5,9 +5,10 @@ It has no registers narrower than 32 bits, no wide multiplication, and no exact 
 
 from typing import NamedTuple
 
-from rudac.ir.core import Op
+from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import F64
 from rudac.ir.ops import DIVISIONS
+from rudac.ir.transforms.slicing import backward_slice
 
 
 class Unsupported(NamedTuple):
@@ -26,3 +27,18 @@ def unsupported_on_host(op: Op) -> Unsupported | None:
     if op.name in DIVISIONS and op.result.dtype.is_float:
         return Unsupported("// or % on floats", "use integers, or compute this in a kernel")
     return None
+
+
+class HostValues:
+    """The values of host code that the host can compute. Each kernel computes the others for itself."""
+
+    def __init__(self) -> None:
+        self._is_supported: dict[Op, bool] = {}
+
+    def _has(self, value: Value) -> bool:
+        return value.op is None or self._is_supported.get(value.op, True)
+
+    def __contains__(self, value: Value) -> bool:
+        for op in backward_slice([value], stop_at=self._is_supported.__contains__).ops:
+            self._is_supported[op] = not unsupported_on_host(op) and all(map(self._has, op.args))
+        return self._has(value)
