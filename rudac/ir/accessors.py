@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from rudac.ir.arithmetic import Array
 from rudac.ir.core import Block, Function, Op, Program, Value
 from rudac.ir.dtypes import I64
 
@@ -349,6 +352,105 @@ class Dot:
     @property
     def accumulator(self) -> Value | None:
         return self.op.args[2] if len(self.op.args) > 2 else None
+
+
+@dataclass(slots=True)
+class Constant:
+    """`buffer = constant <data = "...">`"""
+
+    op: Op
+
+    @property
+    def hex(self) -> str:
+        return self.op.attrs["data"]
+
+    @property
+    def count(self) -> int:
+        return len(self.hex) // (2 * self.op.result.dtype.itemsize)
+
+    @property
+    def array(self) -> Array:
+        """The elements, in a read-only array of one axis."""
+        return np.frombuffer(bytes.fromhex(self.hex), self.op.result.dtype.numpy)
+
+
+@dataclass(slots=True)
+class TensorOp:
+    """An op on whole tensors. It takes the view that it writes, and then those that it reads."""
+
+    op: Op
+
+    @property
+    def out(self) -> Value:
+        return self.op.args[0]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.op.args[1:]
+
+
+class TensorMap(TensorOp):
+    """`tensor_map out, *inputs (*indices, *elements) { ...; yield value }`"""
+
+    @property
+    def body(self) -> Block:
+        return self.op.regions[0]
+
+    @property
+    def indices(self) -> list[Value]:
+        """The place in `out` of the element that is being computed."""
+        return self.body.params[: len(self.out.shape)]
+
+    @property
+    def elements(self) -> list[Value]:
+        """What each input holds there."""
+        return self.body.params[len(self.out.shape) :]
+
+    @property
+    def value(self) -> Value:
+        return self.body.yields[0]
+
+
+class _Combining(TensorOp):
+    @property
+    def source(self) -> Value:
+        return self.op.args[1]
+
+    @property
+    def kind(self) -> str:
+        return self.op.attrs["kind"]
+
+
+class TensorReduce(_Combining):
+    """`tensor_reduce out, source`"""
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.op.attrs["axes"]
+
+    @property
+    def gives_index(self) -> bool:
+        return self.kind in ("argmin", "argmax")
+
+
+class TensorScan(_Combining):
+    """`tensor_scan out, source`"""
+
+    @property
+    def axis(self) -> int:
+        return self.op.attrs["axis"]
+
+
+class TensorMatmul(TensorOp):
+    """`tensor_matmul out, left, right`"""
+
+    @property
+    def left(self) -> Value:
+        return self.op.args[1]
+
+    @property
+    def right(self) -> Value:
+        return self.op.args[2]
 
 
 def interleaves(op: Op) -> bool:

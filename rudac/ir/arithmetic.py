@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rudac.ir.dtypes import BF16, F64, DType, accumulator
+from rudac.ir.dtypes import BF16, F64, DType, Number, accumulator
 
 #: An array whose dtype is known only as the program runs. A NumPy scalar may stand for one with no axes.
 Array = np.ndarray[tuple[int, ...], np.dtype[Any]]
@@ -82,8 +82,13 @@ RULES: dict[str, Callable[..., Array]] = {
 }
 
 
-#: The ops that a `reduce` or an `atomic` can combine elements with.
-COMBINERS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+#: The ops that a reduction, a scan or an `atomic` can combine elements with.
+COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def identity(kind: str, dtype: DType) -> Number:
+    """What combining no elements gives."""
+    return {"add": 0, "mul": 1, "min": dtype.max, "max": dtype.min}[kind]
 
 
 def widen(array: Array) -> Array:

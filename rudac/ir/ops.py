@@ -33,10 +33,12 @@ class Level(Flag):
     TILE = auto()
     #: In a kernel that describes the work of one unit.
     UNIT = auto()
+    #: In the region of a `tensor_map`, which computes one element.
+    ELEMENT = auto()
     #: Nowhere in a finished program. The front end removes it before the IR is verified.
     TRACING = auto()
     KERNEL = TILE | UNIT
-    ANYWHERE = HOST | KERNEL
+    ANYWHERE = HOST | KERNEL | ELEMENT
 
 
 class Effect(Flag):
@@ -79,6 +81,8 @@ class Trait(Flag):
     #: It declares memory of a fixed size in a kernel.
     ARRAY = auto()
     CONTROL_FLOW = auto()
+    #: It computes every element of one view from the elements of others, and leaves the schedule to the lowering.
+    TENSOR_OP = auto()
 
 
 class Attribute(NamedTuple):
@@ -154,6 +158,10 @@ def _comparison(name: str, meaning: str) -> OpDef:
 
 def _division(name: str, meaning: str) -> OpDef:
     return _elementwise(name, 2, NUMBERS, meaning, Trait.DIVISION, attributes=[SITE], fault=DIVISION_BY_ZERO)
+
+
+def _tensor_op(name: str, rule: Rule, meaning: str, attributes: Sequence[Attribute] = (), regions: int = 0) -> OpDef:
+    return OpDef(name, Level.HOST, rule, meaning, attributes, Effect.READ | Effect.WRITE, Trait.TENSOR_OP, regions)
 
 
 DIVISION_BY_ZERO = "integer division by zero"
@@ -261,6 +269,13 @@ _HOST = [
         "count: a new buffer of that many elements, which hold anything.",
         [_flag("clear", "Elements that no kernel writes must read as 0. `clear_tensors` turns this into a `clear`.")],
     ),
+    OpDef(
+        "constant",
+        Level.HOST,
+        rules.constant,
+        "A buffer that the module holds, and that nothing writes.",
+        [Attribute("data", str, "The elements' little-endian bytes, in hexadecimal.")],
+    ),
     OpDef("clear", Level.HOST, rules.clear, "buffer, count: sets its first elements to 0.", effects=Effect.WRITE),
     OpDef(
         "call",
@@ -290,6 +305,47 @@ _HOST = [
     ),
 ]
 
+_COMBINERS = ("add", "mul", "min", "max")
+
+#: Their operands are valid views of one rank. No input overlaps `out`, except that a map's may be `out` itself.
+#: An axis *broadcasts* if it has the size of out's, or else size 1 and any stride. Only the run may tell which.
+_TENSORS = [
+    _tensor_op(
+        "tensor_map",
+        rules.tensor_map,
+        "out, *inputs: sets each element to what the region yields. Every axis broadcasts. See `TensorMap`.",
+        regions=1,
+    ),
+    _tensor_op(
+        "tensor_reduce",
+        rules.tensor_reduce,
+        "out, source: combines the elements along some axes, in any order. On those, `out` has size 1.",
+        [
+            Attribute(
+                "kind",
+                str,
+                "The op that combines two elements. Or, along one axis, the index of the first extreme or NaN.",
+                choices=(*_COMBINERS, "argmin", "argmax"),
+            ),
+            Attribute("axes", tuple, "The axes that are reduced, in order."),
+        ],
+    ),
+    _tensor_op(
+        "tensor_scan",
+        rules.tensor_scan,
+        "out, source: combines each element with all that precede it along an axis.",
+        [
+            Attribute("kind", str, "The op that combines two elements.", choices=_COMBINERS),
+            Attribute("axis", int, "The axis that it runs along."),
+        ],
+    ),
+    _tensor_op(
+        "tensor_matmul",
+        rules.tensor_matmul,
+        "out, left, right: matrix products of elements cast to the accumulator of out's dtype. Leading axes broadcast.",
+    ),
+]
+
 _KERNELS = [
     OpDef(
         "cube_pos",
@@ -307,7 +363,7 @@ _KERNELS = [
     ),
     OpDef(
         "read",
-        Level.KERNEL,
+        Level.KERNEL | Level.ELEMENT,
         rules.read,
         "view, *indices: one element, or 0 if it is out of range.",
         [SITE, IN_BOUNDS],
@@ -328,7 +384,7 @@ _KERNELS = [
     OpDef("faulted", Level.KERNEL, fixed(results=[FLAG]), "Whether this thread has had a fault."),
     OpDef(
         "print",
-        Level.KERNEL,
+        Level.KERNEL | Level.ELEMENT,
         rules.no_results,
         "*values: prints them. Only the interpreter does so.",
         [Attribute("text", str, "A template for `str.format`.")],
@@ -531,7 +587,7 @@ _MATRIX_UNITS = [
 
 OPS = {
     row.name: row
-    for row in (*_ARITHMETIC, *_STRUCTURE, *_HOST, *_KERNELS, *_TILES, *_SCHEDULING, *_UNITS, *_MATRIX_UNITS)
+    for row in (*_ARITHMETIC, *_STRUCTURE, *_HOST, *_TENSORS, *_KERNELS, *_TILES, *_SCHEDULING, *_UNITS, *_MATRIX_UNITS)
 }
 
 
@@ -555,6 +611,7 @@ TILE_ACCESSES = _with_trait(Trait.TILE_ACCESS)
 BARRIERS = _with_trait(Trait.BARRIER)
 ARRAYS = _with_trait(Trait.ARRAY)
 CONTROL_FLOW = _with_trait(Trait.CONTROL_FLOW)
+TENSOR_OPS = _with_trait(Trait.TENSOR_OP)
 WRITES = _with_effect(Effect.WRITE)
 #: Ops that must run even if nothing uses a result of theirs.
 EFFECTS = _with_effect(~Effect.READ)

@@ -55,7 +55,7 @@ class Rewriter(Builder):
         """Visit the ops of nested blocks too, each op before those of its regions."""
         for op in self:
             yield op, self
-            if not self._is_erased and (into_kernels or op.name != "launch"):
+            if not self._is_erased and (into_kernels or op.name not in ("launch", "tensor_map")):
                 for region in op.regions:
                     yield from Rewriter(region, self).walk(into_kernels)
 
@@ -86,7 +86,7 @@ def rewrite(block: Block) -> Iterator[tuple[Op, Rewriter]]:
 
 
 def rewrite_host(program: Program) -> Iterator[tuple[Op, Rewriter]]:
-    """Like `rewrite`, for the ops outside kernels."""
+    """Like `rewrite`, for the ops outside kernels and maps."""
     return Rewriter(program.body).walk(into_kernels=False)
 
 

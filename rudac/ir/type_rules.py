@@ -7,7 +7,20 @@ may raise IndexError or ValueError if there are too few or too many.
 import math
 from collections.abc import Callable, Sequence
 
-from rudac.ir.accessors import Access, Branch, Call, Dot, Launch, Loop, carried
+from rudac.ir.accessors import (
+    Access,
+    Branch,
+    Call,
+    Constant,
+    Dot,
+    Launch,
+    Loop,
+    TensorMap,
+    TensorMatmul,
+    TensorReduce,
+    TensorScan,
+    carried,
+)
 from rudac.ir.core import FLAG, INDEX, Op, Type, Value, buffer_type, view_type
 from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, U32, DType, accumulator
 
@@ -136,6 +149,14 @@ def alloc(op: Op) -> bool:
 
 def array(op: Op) -> bool:
     return not op.args and _gives_buffer(op) and op.attrs["size"] > 0
+
+
+def constant(op: Op) -> bool:
+    if op.args or not _gives_buffer(op):
+        return False
+    elements = Constant(op).array
+    is_compact = len(Constant(op).hex) == 2 * elements.nbytes
+    return is_compact and elements.size > 0 and (op.result.dtype is not BOOL or elements.view("u1").max() <= 1)
 
 
 def retype(op: Op) -> bool:
@@ -278,8 +299,8 @@ def concat(op: Op) -> bool:
 
 
 def _can_accumulate(dtype: DType, kind: str) -> bool:
-    """16-bit floats are widened first, and booleans have no sum."""
-    return dtype is accumulator(dtype) and not (kind == "add" and dtype is BOOL)
+    """16-bit floats are widened first, and booleans have no sum or product."""
+    return dtype is accumulator(dtype) and not (kind in ("add", "mul") and dtype is BOOL)
 
 
 def reduce(op: Op) -> bool:
@@ -305,6 +326,44 @@ def dot(op: Op) -> bool:
     if dot.accumulator is not None:
         operands.append(result if dot.accumulator.shape else Type(total))
     return is_wide_enough and _are(op.args, *operands) and _are(op.results, result)
+
+
+# Whole tensors
+
+
+def _rank_of_views(op: Op, count: int) -> int:
+    """The rank that the operands share. There have to be `count` of them, and no results."""
+    (rank,) = {len(arg.shape) for arg in op.args}
+    if op.results or len(op.args) != count or not all(arg.type.is_view for arg in op.args):
+        raise ValueError(op.args)
+    return rank
+
+
+def tensor_map(op: Op) -> bool:
+    map = TensorMap(op)
+    indices = [INDEX] * _rank_of_views(op, len(op.args))
+    elements = [Type(view.dtype) for view in map.inputs]
+    return _are(map.body.params, *indices, *elements) and _are(map.body.yields, Type(map.out.dtype))
+
+
+def tensor_reduce(op: Op) -> bool:
+    reduce = TensorReduce(op)
+    in_order = tuple(axis for axis in range(_rank_of_views(op, 2)) if axis in reduce.axes)
+    if not in_order or reduce.axes != in_order or not _can_accumulate(reduce.source.dtype, reduce.kind):
+        return False
+    if reduce.gives_index:
+        return len(reduce.axes) == 1 and reduce.out.dtype is I64
+    return reduce.out.dtype is reduce.source.dtype
+
+
+def tensor_scan(op: Op) -> bool:
+    scan = TensorScan(op)
+    has_axis = scan.axis in range(_rank_of_views(op, 2))
+    return has_axis and scan.out.dtype is scan.source.dtype and _can_accumulate(scan.out.dtype, scan.kind)
+
+
+def tensor_matmul(op: Op) -> bool:
+    return _rank_of_views(op, 3) >= 2 and TensorMatmul(op).out.dtype is not BOOL
 
 
 # Units

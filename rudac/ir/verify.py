@@ -5,7 +5,7 @@ from rudac.ir.accessors import Launch, calls
 from rudac.ir.core import Block, Function, Op, Program, Value
 from rudac.ir.ops import OPS, Attribute, Level, OpDef
 
-_LEVEL_NAMES = {Level.HOST: "program", Level.TILE: "kernel", Level.UNIT: "unit kernel"}
+_LEVEL_NAMES = {Level.HOST: "program", Level.TILE: "kernel", Level.UNIT: "unit kernel", Level.ELEMENT: "tensor_map"}
 _TYPE_NAMES = {
     bool: "true or false",
     int: "an integer",
@@ -71,6 +71,8 @@ def _problem(op: Op, level: Level, visible: set[Value]) -> str | None:
 
 
 def _level_inside(op: Op, level: Level) -> Level:
+    if op.name == "tensor_map":
+        return Level.ELEMENT
     if op.name != "launch":
         return level
     return Level.TILE if Launch(op).units is None else Level.UNIT

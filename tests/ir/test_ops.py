@@ -6,6 +6,7 @@ from rudac.ir import arithmetic
 from rudac.ir.interpret.interpreter import HostInterpreter
 from rudac.ir.interpret.tile_interpreter import PURE, TileLaunch
 from rudac.ir.interpret.unit_interpreter import UnitLaunch
+from rudac.ir.interpret.whole_tensors import ElementInterpreter
 from rudac.ir.ops import CASTS, ELEMENTWISE, OPS, SITE, Level
 
 
@@ -19,7 +20,12 @@ def test_every_elementwise_op_has_a_numpy_rule():
 
 @pytest.mark.parametrize(
     ("level", "interpreter", "others"),
-    [(Level.HOST, HostInterpreter, ()), (Level.TILE, TileLaunch, PURE), (Level.UNIT, UnitLaunch, ())],
+    [
+        (Level.HOST, HostInterpreter, ()),
+        (Level.TILE, TileLaunch, PURE),
+        (Level.UNIT, UnitLaunch, ()),
+        (Level.ELEMENT, ElementInterpreter, ()),
+    ],
 )
 def test_the_interpreter_runs_exactly_the_ops_of_each_level(level, interpreter, others):
     methods = {name.removeprefix("run_") for name in dir(interpreter) if name.startswith("run_")}

@@ -1,16 +1,19 @@
 """Runs a program's host code, and starts its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from rudac.errors import ArgumentError, DeviceError, KernelFault, Location, RudacError, called_from
-from rudac.ir.accessors import Call, Launch
+from rudac.ir.accessors import Call, Constant, Launch
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Op, Program
 from rudac.ir.effects import written_buffers
+from rudac.ir.interpret import whole_tensors
 from rudac.ir.interpret.cube_races import CubeRaceDetector
-from rudac.ir.interpret.sequential import SequentialInterpreter
+from rudac.ir.interpret.sequential import ArrayView, SequentialInterpreter
 from rudac.ir.interpret.state import Datum, Grid, State
 from rudac.ir.interpret.tile_interpreter import TileLaunch
 from rudac.ir.interpret.unit_interpreter import UnitLaunch
@@ -53,6 +56,9 @@ class HostInterpreter(SequentialInterpreter):
             self.state.unwritten[id(buffer)] = unwritten
         return buffer
 
+    def run_constant(self, op: Op) -> Array:
+        return Constant(op).array
+
     def run_clear(self, op: Op, buffer: Array, count: Array) -> None:
         if not self.is_dry_run:
             buffer[: int(count)] = 0
@@ -71,6 +77,36 @@ class HostInterpreter(SequentialInterpreter):
             fault = faults.pop(location)
             faults.setdefault(called_from(location, op.location), fault)
         return results
+
+    def _unwritten(self, view: ArrayView) -> Array:
+        """The flags of the view's elements that have no value yet. There are none if its buffer is not tracked."""
+        flags = self.state.unwritten.get(id(view.buffer))
+        if flags is None or not view.array.size:
+            return np.zeros(0, bool)
+        return as_strided(flags[view.offset :], view.array.shape, view.strides)
+
+    def _compute(self, op: Op, function: Callable[..., None], out: ArrayView, *inputs: ArrayView) -> None:
+        if self.is_dry_run or not out.array.size:
+            return
+        for flags in map(self._unwritten, inputs):
+            if self.state.strict and flags.any():
+                position = tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))
+                self.fault(op, f"index {position} is uninitialised: nothing has written it")
+        function(op, out.array, *(view.array for view in inputs))
+        self._unwritten(out)[...] = False
+
+    def run_tensor_map(self, op: Op, *views: ArrayView) -> list[Datum]:
+        self._compute(op, partial(whole_tensors.map_elements, self.state), *views)
+        return []
+
+    def run_tensor_reduce(self, op: Op, *views: ArrayView) -> None:
+        self._compute(op, whole_tensors.reduce, *views)
+
+    def run_tensor_scan(self, op: Op, *views: ArrayView) -> None:
+        self._compute(op, whole_tensors.scan, *views)
+
+    def run_tensor_matmul(self, op: Op, *views: ArrayView) -> None:
+        self._compute(op, whole_tensors.matmul, *views)
 
     def run_launch(self, op: Op, *cubes: Array) -> list[Datum]:
         if self.is_dry_run:
