@@ -1,0 +1,1 @@
+"""Operations on whole tensors: their fusion, and the kernels that compute them."""
