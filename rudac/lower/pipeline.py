@@ -26,6 +26,7 @@ from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
 from rudac.lower.passes.uniformity import refuse_divergence
+from rudac.lower.tensor.lowering import lower_tensor_ops
 from rudac.targets.machine import Machine
 
 #: Whether to verify the IR after every step, and not only after the last. The tests turn it on.
@@ -43,6 +44,7 @@ class Step(NamedTuple):
 def steps(machine: Machine) -> list[Step]:
     pipeline = [
         Step("number fault sites", number_sites, is_global=True),
+        Step("lower tensor ops", partial(lower_tensor_ops, machine=machine)),
         Step("simplify calls", simplify_calls, is_global=True),
         Step("inline calls", inline_calls, is_global=True),
         Step("clear new tensors", clear_tensors),
