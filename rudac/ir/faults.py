@@ -16,6 +16,18 @@ from rudac.ir.signature import JsonObject
 TRIPS_AFTER_FAULT = 1024
 
 
+def with_values(text: str, values: Iterable[object]) -> str:
+    """The text of a `check` or a `require`, as the user sees it."""
+    for value in values:
+        text = text.replace("{}", str(value), 1)
+    return text
+
+
+def index_problem(name: str, axis: int) -> str:
+    """The text for an index that is out of range. Its values are the index and the size of the axis."""
+    return f"index {{}} is out of range for size {{}}, on axis {axis} of '{name}'"
+
+
 class Site(NamedTuple):
     """What can go wrong, and where in the user's source."""
 

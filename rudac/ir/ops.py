@@ -245,9 +245,9 @@ _STRUCTURE = [
     OpDef(
         "check",
         Level.ANYWHERE,
-        fixed([FLAG]),
-        "condition: faults unless it holds.",
-        [Attribute("problem", str, "What the user is told."), SITE],
+        rules.assertion,
+        "condition, *values: faults unless it holds.",
+        [Attribute("problem", str, "What the user is told. The values take the place of its first `{}`s."), SITE],
         Effect.REPORT,
     ),
     OpDef("retype", Level.TRACING, rules.retype, "buffer: the same buffer, whose weak dtype has met another dtype."),
@@ -257,9 +257,9 @@ _HOST = [
     OpDef(
         "require",
         Level.HOST,
-        fixed([FLAG]),
-        "condition: refuses the call unless it holds, before anything has been written.",
-        [Attribute("message", str, "What the user is told.")],
+        rules.assertion,
+        "condition, *values: refuses the call unless it holds, before anything has been written.",
+        [Attribute("message", str, "What the user is told. The values take the place of its first `{}`s."), SITE],
         Effect.REPORT,
     ),
     OpDef(

@@ -30,6 +30,8 @@ Shape = tuple[int, ...]
 #: The matrix instructions keep 16-bit floats in pairs, as words, and shared memory is an array of those.
 WORD = Type(U32)
 WORDS = view_type(U32, 1)
+#: A device has room for so many of the values that a `check` shows.
+MAX_SHOWN_VALUES = 4
 
 
 def _plain(value: Value) -> Type:
@@ -59,6 +61,12 @@ def fixed(operands: Sequence[Type] = (), results: Sequence[Type] = ()) -> Rule:
 def variadic(operand: Type) -> Rule:
     """The rule of an op that takes any number of one type, and gives nothing."""
     return lambda op: _all_are(op.args, operand) and not op.results
+
+
+def assertion(op: Op) -> bool:
+    """A condition, and the integers that the user is shown if it fails."""
+    condition, *values = op.args
+    return condition.type == FLAG and len(values) <= MAX_SHOWN_VALUES and _all_are(values, INDEX) and not op.results
 
 
 def no_results(op: Op) -> bool:

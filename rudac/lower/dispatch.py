@@ -32,6 +32,10 @@ FAULT_DISTANCE = 2
 
 #: What the fault word holds until a thread lowers it to the number of a site.
 NO_FAULT = 2**31 - 1
+#: The words after the fault word are for the first thread that fails a `check` with values. It claims them by putting
+#: its site in the first, which holds `NO_FAULT` until then. The values follow, in two words each.
+CLAIM = 1
+SHOWN_VALUES = 2
 
 
 class KernelSymbol(NamedTuple):

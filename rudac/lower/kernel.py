@@ -1,12 +1,18 @@
 """What the kernels of every device share: each thread notes the lowest-numbered site at which it has faulted."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import U32
-from rudac.lower.dispatch import NO_FAULT
+from rudac.lower.dispatch import CLAIM, NO_FAULT, SHOWN_VALUES
 from rudac.lower.mlir.code import Register, select
 from rudac.lower.mlir.emitter import Emitter
+
+
+class FaultAtomic(Protocol):
+    """An atomic on the word that is `position` words after the call's fault word. Returns what the word held."""
+
+    def __call__(self, position: int, kind: str, /, *operands: Register) -> Register: ...
 
 
 class KernelEmitter(Emitter):
@@ -15,8 +21,9 @@ class KernelEmitter(Emitter):
     #: The address space of a thread's own memory, as it follows the element type of a memref.
     local_space = ""
 
-    def watch_for_faults(self) -> None:
+    def watch_for_faults(self, update_word: FaultAtomic) -> None:
         """Make the variable that holds the site. This has to come before any loop or branch."""
+        self._update_word = update_word
         self._fault_type = f"memref<1xi32{self.local_space}>"
         memref = self.code.handle(f"memref.alloca() : {self._fault_type}")
         self._fault = f"{memref}[{self.code.to_index(0)}]"
@@ -36,14 +43,32 @@ class KernelEmitter(Emitter):
         least = before.apply("arith.minui", op.attrs["site"])
         self._set_fault(least if faulty is None else select(faulty, least, before))
 
-    def report_fault(self, lower_word: Callable[[Register], object]) -> None:
-        """End the thread's watch. `lower_word` takes the atomic minimum of the call's fault word and a site."""
+    def report_fault(self) -> None:
+        """End the thread's watch."""
         site = self._get_fault()
         with self.code.when(site.differs(NO_FAULT)):
-            lower_word(site)
+            self._update_word(0, "min", site)
+
+    def show_values(self, op: Op, values: list[Register]) -> None:
+        """Note that a `check` has failed, and hand its values to the host, unless another thread has been first."""
+        code = self.code
+        site = code.constant(op.attrs["site"], U32)
+        # A thread tries once for each site at most, however many of its elements are wrong.
+        with code.when(site < self._get_fault()):
+            self._set_fault(site)
+            claimed_by = self._update_word(CLAIM, "cas", code.constant(NO_FAULT, U32), site)
+            with code.when(claimed_by.equals(NO_FAULT)):
+                words = [half.resize(U32) for value in values for half in (value, value >> 32)]
+                for position, word in enumerate(words, SHOWN_VALUES):
+                    self._update_word(position, "exchange", word)
 
     def emit_check(self, op: Op) -> None:
-        self.note_fault(op, ~self.scalar(op.args[0]))
+        condition, *values = map(self.scalar, op.args)
+        if values and "site" in op.attrs:
+            with self.code.when(~condition):
+                self.show_values(op, values)
+        else:
+            self.note_fault(op, ~condition)
 
     def emit_faulted(self, op: Op) -> None:
         self.scalars[op.result] = self._get_fault().differs(NO_FAULT)

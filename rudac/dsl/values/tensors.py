@@ -12,6 +12,7 @@ from rudac.dsl.values.shapes import expand_key, indexed_axes, keeps_axis, limit_
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir.core import Value, buffer_type, constant
 from rudac.ir.dtypes import BOOL, DType
+from rudac.ir.faults import with_values
 
 Sizes = tuple[Value, ...]
 
@@ -19,14 +20,18 @@ Sizes = tuple[Value, ...]
 _MAX_ELEMENTS = 1 << 44
 
 
-def require(condition: Number, message: str) -> None:
-    """Refuse the call unless the condition holds: now if that is certain, else when the program runs."""
+def require(condition: Number, message: str, *values: Value) -> None:
+    """Refuse the call unless the condition holds: now if that is certain, else when the program runs.
+
+    The values are integers, which take the place of the message's first `{}`s.
+    """
     flag = convert(condition, BOOL)
-    if flag.const is False and current().region_depth == 0:
-        raise ArgumentError(message)
+    known = [value.const for value in values]
+    if flag.const is False and None not in known and current().region_depth == 0:
+        raise ArgumentError(with_values(message, known))
     if flag.const is not True:
         # A module holds its messages in UTF-8, which has no lone surrogates.
-        builder().emit("require", [flag], message=message.encode(errors="backslashreplace").decode())
+        builder().emit("require", [flag, *values], message=message.encode(errors="backslashreplace").decode())
 
 
 def require_mutable(tensor: TensorView) -> None:

@@ -11,6 +11,7 @@ from rudac.ir.accessors import Call, Constant, Launch
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Op, Program
 from rudac.ir.effects import written_buffers
+from rudac.ir.faults import with_values
 from rudac.ir.interpret import whole_tensors
 from rudac.ir.interpret.cube_races import CubeRaceDetector
 from rudac.ir.interpret.sequential import ArrayView, SequentialInterpreter
@@ -37,9 +38,9 @@ class HostInterpreter(SequentialInterpreter):
         """No kernel's result reaches the host, so the dry run finds each of its faults."""
         raise KernelFault(problem, location=op.location)
 
-    def run_require(self, op: Op, condition: Array) -> None:
+    def run_require(self, op: Op, condition: Array, *values: Array) -> None:
         if not condition:
-            raise ArgumentError(op.attrs["message"])
+            raise ArgumentError(with_values(op.attrs["message"], values))
 
     def run_alloc(self, op: Op, count: Array) -> Array:
         """The dry run allocates too, so that it is the first to run out of memory."""

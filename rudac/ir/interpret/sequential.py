@@ -12,7 +12,7 @@ from rudac.ir.accessors import Branch, Loop
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Block, Op
 from rudac.ir.dtypes import I64
-from rudac.ir.faults import TRIPS_AFTER_FAULT
+from rudac.ir.faults import TRIPS_AFTER_FAULT, with_values
 from rudac.ir.interpret.state import Datum, State
 from rudac.ir.ops import DIVISION_BY_ZERO, DIVISIONS, ELEMENTWISE
 
@@ -72,9 +72,9 @@ class SequentialInterpreter(ABC):
         branch = Branch(op)
         return self.block(branch.then if condition else branch.otherwise, [])
 
-    def run_check(self, op: Op, condition: Array) -> None:
+    def run_check(self, op: Op, condition: Array, *values: Array) -> None:
         if not condition:
-            self.fault(op, op.attrs["problem"])
+            self.fault(op, with_values(op.attrs["problem"], values))
 
     def run_view(self, op: Op, buffer: Array, valid: Array, offset: Array, *layout: Array) -> ArrayView:
         rank = len(op.result.shape)

@@ -16,7 +16,7 @@ from rudac.ir.arithmetic import Array
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import I64, by_name
 from rudac.ir.effects import written_buffers
-from rudac.ir.faults import TRIPS_AFTER_FAULT
+from rudac.ir.faults import TRIPS_AFTER_FAULT, with_values
 from rudac.ir.interpret import matrices
 from rudac.ir.interpret.state import Datum, Grid, State
 from rudac.ir.interpret.unit_races import UnitRaceDetector
@@ -145,8 +145,11 @@ class UnitLaunch:
         if is_checked and op.location not in self.state.faults and faulty.any():
             self.state.faults[op.location] = self._first_fault(op, faulty, problem).message
 
-    def run_check(self, op: Op, active: Array, condition: Array) -> None:
-        self._check_as_device(op, active & ~condition, lambda unit: op.attrs["problem"])
+    def run_check(self, op: Op, active: Array, condition: Array, *values: Array) -> None:
+        def problem(unit: int) -> str:
+            return with_values(op.attrs["problem"], _of_unit(values, unit))
+
+        self._check_as_device(op, active & ~condition, problem)
 
     def run_faulted(self, op: Op, active: Array) -> np.bool_:
         return np.bool_(bool(self.state.faults))

@@ -3,6 +3,8 @@
 Control flow becomes predication: both arms of a branch run, and a mask chooses between their results.
 """
 
+from collections.abc import Sequence
+
 from rudac.errors import CompileError
 from rudac.ir.accessors import Access, Branch, Loop, view_of
 from rudac.ir.builder import Builder
@@ -55,18 +57,19 @@ class _Lifter:
         if op.name == "read":
             return [self._read(Access(op), mask)]
         if op.name == "check":
-            self._check(args[0], mask, op.attrs["problem"])
+            holds, *values = args
+            self._check(holds, mask, op.attrs["problem"], *values)
             return []
         if op.name in _UNIFORM and not any(arg.type.is_tile for arg in args):
             return [self.builder.shared(op.name, args, op.result.type, **op.attrs)]
         remedy = "give all the indices in one subscript" if op.name == "view" else "return a value instead"
         raise CompileError(f"a function that is applied to each element cannot use '{op.name}'", remedy, op.location)
 
-    def _reduce(self, kind: str, flags: Value) -> Value:
-        """Whether all flags are set, for "min", or any, for "max"."""
-        while flags.shape:
-            flags = self.builder.value("reduce", [flags], Type(BOOL, flags.shape[1:]), kind=kind, axis=0)
-        return flags
+    def _reduce(self, kind: str, tile: Value) -> Value:
+        """The least element, for "min", or the greatest, for "max". For flags, that is whether all are set, or any."""
+        while tile.shape:
+            tile = self.builder.value("reduce", [tile], Type(tile.dtype, tile.shape[1:]), kind=kind, axis=0)
+        return tile
 
     def _merge(self, flags: Value, yes: Value, no: Value) -> Value:
         """A `select`. Weak floats are promoted as the front end promotes them: a tile of them counts as `WEAK32`."""
@@ -103,22 +106,34 @@ class _Lifter:
         _, *results = self.builder.emit("for", endless + inits, types, [body]).results
         return results
 
-    def _check(self, holds: Value, mask: Value, problem: str) -> None:
+    def _check(self, holds: Value, mask: Value, problem: str, *values: Value) -> None:
         """Fault unless the condition holds wherever the mask is set. Mostly it holds everywhere: that test is first."""
         builder = self.builder
         everywhere = self._reduce("min", holds)
         if everywhere.const:
             return
-        if mask.const:
-            builder.emit("check", [everywhere], problem=problem)
+        if mask.const and not any(value.shape for value in values):
+            builder.emit("check", [everywhere, *values], problem=problem)
             return
         with builder.inside(Block()) as then:
             builder.emit("yield", [])
         with builder.inside(Block()) as otherwise:
             is_excused = self.emit("or", holds, self.emit("not", mask))
-            builder.emit("check", [self._reduce("min", is_excused)], problem=problem)
+            shown = self._of_one_element(values, is_excused)
+            builder.emit("check", [self._reduce("min", is_excused), *shown], problem=problem)
             builder.emit("yield", [])
         builder.emit("if", [everywhere], [], [then, otherwise])
+
+    def _of_one_element(self, values: Sequence[Value], is_excluded: Value) -> list[Value]:
+        """The values of an element that is not excluded. It has the least first value, then second, and so on."""
+        chosen = []
+        for value in values:
+            if value.shape:
+                chosen.append(self._reduce("min", self.emit("select", is_excluded, I64.max, value)))
+                is_excluded = self.emit("or", is_excluded, self.emit("ne", value, chosen[-1]))
+            else:
+                chosen.append(value)
+        return chosen
 
     def _read(self, read: Access, mask: Value) -> Value:
         view = view_of(self.lifted(read.view_value))

@@ -68,16 +68,16 @@ class Worker:
     def each_cube(self) -> Iterator[Register]:
         """What is emitted inside runs for each cube that this worker takes. Gives the cube's number."""
         if self._interface.can_fault:
-            self._kernel.watch_for_faults()
+            self._kernel.watch_for_faults(self._fault_atomic)
         float_mode = nullcontext() if self._code.flush_denormals else keeping_denormals(self._code, self._cpu)
         with float_mode, self._take_cubes() as cube:
             yield cube
         if self._interface.can_fault:
-            self._kernel.report_fault(self._lower_fault_word)
+            self._kernel.report_fault()
 
-    def _lower_fault_word(self, site: Register) -> None:
+    def _fault_atomic(self, position: int, kind: str, *operands: Register) -> Register:
         word = advance(self._control, -self._control_word(FAULT_DISTANCE).resize(I64), U8)
-        through_pointer(word, "min", site)
+        return through_pointer(advance(word, position, U32), kind, *operands)
 
     @contextmanager
     def _take_cubes(self) -> Iterator[Register]:

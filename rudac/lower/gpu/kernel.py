@@ -74,13 +74,16 @@ class GpuKernel(KernelEmitter, ABC):
         x, y = (self.code.from_index(f"hal.interface.workgroup.id[{axis}] : index") for axis in (0, 1))
         self._cube = y * GRID_ROW + x
         if self.interface.can_fault:
-            self.watch_for_faults()
+            self.watch_for_faults(self._fault_atomic)
         # The grid's last row may have more cubes than the launch asks for.
         with self.code.when(self._cube < self.scalars[self.interface.cubes]):
             self.visit_block(self.launch.body)
             if self.interface.can_fault:
-                self.report_fault(partial(self.native_atomic, self._control, self.code.integer(0), "min"))
+                self.report_fault()
         return self.code
+
+    def _fault_atomic(self, position: int, kind: str, *operands: Register) -> Register:
+        return self.native_atomic(self._control, self.code.integer(position), kind, *operands)
 
     @abstractmethod
     def native_atomic(self, memref: Memref, position: Register, kind: str, *operands: Register) -> Register:

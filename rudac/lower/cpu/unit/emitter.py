@@ -13,7 +13,7 @@ from rudac.ir.accessors import Branch, Loop
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import I64, accumulator
 from rudac.ir.ops import ELEMENTWISE
-from rudac.lower.cpu.code import any_lane, every_lane
+from rudac.lower.cpu.code import any_lane, every_lane, first_lane
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir.arithmetic import compute
 from rudac.lower.mlir.code import Code, Register, likely, select
@@ -126,7 +126,14 @@ class PlaneEmitter(KernelEmitter):
             self.note_fault(op, any_lane(self.active(~is_fine)) if is_fine.lanes else ~is_fine)
 
     def emit_check(self, op: Op) -> None:
-        self.check_lanes(op, self.lanes(op.args[0]))
+        condition, *values = op.args
+        if not (values and "site" in op.attrs):
+            self.check_lanes(op, self.lanes(condition))
+            return
+        faulty = self.active(~self.lanes(condition))
+        with self.code.when(~likely(~any_lane(faulty))):
+            lane = first_lane(faulty)
+            self.show_values(op, [self.lanes(value).broadcast(self.width).lane(lane) for value in values])
 
     # Branches
 
