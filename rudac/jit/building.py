@@ -16,6 +16,7 @@ from rudac.ir import faults
 from rudac.ir.accessors import launches
 from rudac.ir.demands import demands
 from rudac.ir.text.printer import to_text
+from rudac.jit import progress
 from rudac.runtime.artifacts import cache as disk_cache
 from rudac.runtime.artifacts import description
 from rudac.runtime.artifacts.artifact import Artifact
@@ -52,6 +53,7 @@ class Lowered(NamedTuple):
     description: Description
 
 
+@progress.showing("running the passes")
 def _transform(traced: Traced) -> Demands:
     """Run the passes on a trace's program, in place, and refuse what the machine cannot run."""
     from rudac.lower import pipeline
@@ -90,7 +92,8 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
         refusals |= {op.attrs["message"] for op in program.body.walk() if op.name == "require"}
 
     described = Description(description.iree_version(), targets, signature, sorted(refusals))
-    mlir = module.emit_module(parts, signature, described.to_text(), standalone)
+    with progress.showing("writing MLIR"):
+        mlir = module.emit_module(parts, signature, described.to_text(), standalone)
     kernel_size = len(mlir) // max(len(launches(first.program)), 1)
     return Lowered(mlir, iree.flags_for([traced.machine.driver for traced in traces], kernel_size), described)
 
@@ -101,8 +104,14 @@ def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
 
     mlir, flags, described = lower(traces, standalone)
     compile_module = _compiler or iree.compile_module
-    data = description.seal(compile_module(mlir, *flags))
-    return Artifact(data, described.ir, mlir, disassemble=lambda: iree.assembly(mlir, *flags))
+    with progress.showing("running IREE"):
+        data = description.seal(compile_module(mlir, *flags))
+
+    @progress.showing(f"compiling {described.signature.name} to assembly, running IREE")
+    def disassemble() -> str:
+        return iree.assembly(mlir, *flags)
+
+    return Artifact(data, described.ir, mlir, disassemble)
 
 
 @cache

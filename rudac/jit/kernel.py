@@ -9,7 +9,7 @@ from rudac.dsl.declare.definitions import Decorated
 from rudac.dsl.declare.hints import Hint
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.errors import ArgumentError, DeviceError
-from rudac.jit import building, inputs
+from rudac.jit import building, inputs, progress
 from rudac.jit.arguments import Binder, binder, comptime_parts, flatten
 from rudac.jit.variants import Pin, Variant, Variants
 from rudac.runtime import devices, sections
@@ -60,6 +60,7 @@ class Kernel(Decorated):
         except TypeError as error:
             raise ArgumentError(str(error)) from None
 
+    @progress.showing("tracing")
     def _trace(self, values: tuple[object, ...], machine: Machine, units: object, ahead_of_time: bool) -> entry.Traced:
         definition = self._definition
         if units is not None and definition.role == "program":
@@ -93,7 +94,8 @@ class Kernel(Decorated):
         variant = self._variants.find(key, operands)
         if variant is None:
             specialise = partial(self._specialise, values, operands, device, units, elements)
-            variant = self._variants.make(key, operands, specialise)
+            with progress.showing(f"compiling {self._definition.name}"):
+                variant = self._variants.make(key, operands, specialise)
         return variant.launcher, operands
 
     def _specialise(
@@ -187,6 +189,6 @@ def compile(
             "IREE picks by driver, so save one file for each",
         )
     values = function._bind(args, kwargs)
-    with sections.compiling.entered():
+    with progress.showing(f"compiling {function._definition.name}"), sections.compiling.entered():
         traces = [function._trace(values, machine, units, ahead_of_time=True) for machine in machines]
         return building.build(traces, standalone=True)

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import dataclasses
 import json
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -14,6 +13,7 @@ from rudac.dsl.declare.definitions import LAUNCH_KEYWORDS
 from rudac.dsl.declare.pickling import is_named
 from rudac.errors import ArgumentError, CompileError, DeviceError, RudacError
 from rudac.ir.dtypes import DType
+from rudac.jit import progress
 from rudac.jit.arguments import flatten
 from rudac.jit.kernel import Kernel, device_for
 from rudac.jit.timing import benchmark
@@ -50,11 +50,6 @@ def _size_classes(operands: list[object]) -> Iterator[Hashable]:
             yield layout.dtype.name, layout.unit_axis, *(size.bit_length() for size in layout.shape)
         elif isinstance(given, int | np.integer):
             yield int(given).bit_length()
-
-
-def _show_progress(text: str) -> None:
-    if sys.stderr and sys.stderr.isatty():
-        print(f"\r{text}", end="", file=sys.stderr)
 
 
 class Tuned(Kernel):
@@ -153,15 +148,13 @@ class Tuned(Kernel):
         """A configuration that does not compile, or does not fit the device, is passed over."""
         times: dict[int, float] = {}
         failures: list[RudacError] = []
-        try:
+        with progress.showing(f"tuning {self._name}"):
             for at, config in enumerate(self._configs):
-                _show_progress(f"rudac: tuning {self._name}, {at + 1} of {len(self._configs)}")
                 try:
-                    times[at] = self._time(args, self._configured(config, args, kwargs))
+                    with progress.showing(f"{at + 1} of {len(self._configs)}"):
+                        times[at] = self._time(args, self._configured(config, args, kwargs))
                 except (ArgumentError, CompileError, DeviceError) as error:
                     failures.append(error)
-        finally:
-            _show_progress("\x1b[K")  # This clears the line.
         if not times:
             raise failures[0]
         return min(times, key=lambda at: times[at])

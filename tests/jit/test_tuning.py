@@ -1,8 +1,5 @@
 """`rd.autotune` and `rd.benchmark`."""
 
-import io
-import sys
-
 import numpy as np
 import pytest
 
@@ -56,14 +53,6 @@ def test_the_fastest_serves_its_size_class_and_outlives_its_kernel(races):
         path.write_bytes(b"\xff{")
     assert tuned().best(np.zeros(50, np.float32), 1.0, cubes=grid) == CONFIGS[2]
     assert len(races) == 9
-
-
-def test_progress_shows_only_on_a_terminal(races, monkeypatch):
-    for length, is_terminal in (8, False), (16, True):
-        monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
-        screen.isatty = lambda answer=is_terminal: answer
-        tuned()(np.zeros(length, np.float32), 1.0, cubes=grid)
-        assert ("tuning bump, 3 of 3" in screen.getvalue()) == is_terminal == bool(screen.getvalue())
 
 
 def test_units_and_programs_can_be_tuned():
