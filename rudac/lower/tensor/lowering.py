@@ -7,6 +7,7 @@ from rudac.ir.accessors import TensorMap, TensorReduce, TensorScan, view_of
 from rudac.ir.arithmetic import identity
 from rudac.ir.core import Op, Program, Value
 from rudac.ir.rewriter import rewrite_host
+from rudac.lower.tensor.products.schedules import lower_product
 from rudac.lower.tensor.writer import Expr, Writer, ceil_div
 from rudac.targets.machine import Machine
 
@@ -81,7 +82,16 @@ def _lower_scan(w: Writer, op: Op) -> None:
             _write(w, scan.out, indices, state[0])
 
 
-_RULES = {"tensor_map": _lower_map, "tensor_reduce": _lower_reduce, "tensor_scan": _lower_scan}
+def _lower_matmul(w: Writer, op: Op) -> None:
+    lower_product(w.builder, op, w.machine)
+
+
+_RULES = {
+    "tensor_map": _lower_map,
+    "tensor_reduce": _lower_reduce,
+    "tensor_scan": _lower_scan,
+    "tensor_matmul": _lower_matmul,
+}
 
 
 def lower_tensor_ops(program: Program, machine: Machine) -> None:

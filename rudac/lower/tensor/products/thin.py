@@ -1,0 +1,154 @@
+"""Products with few rows. They are as fast as the right operand can be read, so each reads it once, in order."""
+
+import itertools
+from dataclasses import replace
+
+from rudac.ir.accessors import View
+from rudac.ir.core import constant
+from rudac.ir.dtypes import BOOL
+from rudac.lower.tensor.products.direct import copy_operand
+from rudac.lower.tensor.products.product import Part, Product, Split, multiply_add, pick
+from rudac.lower.tensor.products.stacks import COLUMNS, Stack, allocate, read, write
+from rudac.lower.tensor.writer import Expr, Writer, ceil_div
+
+
+class InnerProducts:
+    """For a right operand whose columns are contiguous, as in `x @ w.T`. A plane's units run along the depth."""
+
+    #: A block of sums fills the 16 registers of AVX2, with the vectors that it multiplies.
+    _BLOCK_ROWS, _BLOCK_COLUMNS = 3, 4
+    #: A CPU's cube reads at least so many elements of the right operand.
+    _CUBE_ELEMENTS = 1 << 15
+
+    def __init__(self, writer: Writer, product: Product) -> None:
+        self._writer = writer
+        self._block_columns = min(self._BLOCK_COLUMNS, writer.machine.plane_dim, 1 if product.columns.const == 1 else 4)
+        self.max_rows = 4 if writer.machine.is_gpu else 16
+        self.min_part = 2048 if writer.machine.is_gpu else 1 << 14
+        blocks = writer(1)
+        if not writer.machine.is_gpu:
+            blocks = ceil_div(writer(self._CUBE_ELEMENTS // self._block_columns), writer(product.depth).max(1))
+        self._cube_columns = writer.on_host(blocks * self._block_columns)
+        self.cubes = ceil_div(writer(product.columns), self._cube_columns)
+
+    def launch(self, product: Product, split: Split) -> None:
+        writer, lanes = self._writer, self._writer.machine.plane_dim
+        if product.left.contiguous_axis != COLUMNS:
+            packed = allocate(writer, product.left.sizes, product.sum_dtype)
+            copy_operand(writer, product, product.left, packed)
+            product = replace(product, left=Stack(product.left.sizes, [packed]))
+        grid = [self.cubes, 1, writer.product(product.batch) * split.parts]
+        with writer.launch("matmul_inner", grid, units=lanes):
+            part, rows = product.part(writer, split), writer(product.rows)
+            first = writer.cube_pos(0) * self._cube_columns
+            stop = (first + self._cube_columns).min(product.columns)
+            with writer.loop(first, stop, self._block_columns) as left:
+                if rows.const != 1:
+                    height = min(self._BLOCK_ROWS, rows.const or self._BLOCK_ROWS)
+                    with writer.loop(0, rows - 1, self._BLOCK_ROWS) as top:
+                        self._block(product, part, top, height, left)
+                with writer.when((rows % self._BLOCK_ROWS).equals(1)):
+                    self._block(product, part, rows - 1, 1, left)
+
+    def _block(self, product: Product, part: Part, top: Expr, height: int, left: Expr) -> None:
+        """Rows and columns past the end repeat the last."""
+        writer, batch, width = self._writer, part.batch, self._block_columns
+        rows = [(top + row).min(writer(product.rows) - 1) for row in range(height)]
+        columns = [(left + column).min(writer(product.columns) - 1) for column in range(width)]
+        lane = writer.unit_pos()
+        sums = product.zeros(writer, height * width)
+        with writer.loop(part.start + lane, part.stop, self._writer.machine.plane_dim, sums) as step:
+            lefts = product.terms(writer, product.left, [[*batch, row, step] for row in rows])
+            rights = product.terms(writer, product.right, [[*batch, step, column] for column in columns])
+            for column, row in itertools.product(range(width), range(height)):
+                slot = row * width + column
+                sums[slot] = multiply_add(writer, lefts[row], rights[column], sums[slot])
+        totals = [self._plane_sums(sums[row * width : (row + 1) * width]) for row in range(height)]
+        with (
+            writer.loop(0, (writer(product.rows) - top).min(height)) as row,
+            writer.when(lane < (writer(product.columns) - left).min(width)),
+        ):
+            product.put(writer, part.number, [*batch, top + row, left + lane], pick(writer, row, totals))
+
+    def _plane_sums(self, values: list[Expr]) -> Expr:
+        """Lane `i` gets the plane's sum of `values[i]`. A butterfly, in which pairs of values share each exchange."""
+        writer, lane = self._writer, self._writer.unit_pos()
+
+        writer.do("sync_plane")
+        for power in range(self._writer.machine.plane_dim.bit_length() - 1):
+            distance = 1 << power
+            if len(values) == 1:
+                values = [values[0] + writer.shuffle(values[0], lane ^ distance)]
+                continue
+            is_lower = (lane & distance).equals(0)
+            values = [
+                writer.select(is_lower, even, odd) + writer.shuffle(writer.select(is_lower, odd, even), lane ^ distance)
+                for even, odd in zip(values[::2], values[1::2], strict=True)
+            ]
+        return values[0]
+
+
+class ScaledRows:
+    """For a right operand whose rows are contiguous, as in `x @ w`. Each is scaled, and added to the sums.
+
+    A cube takes a strip of columns. Its sums are in shared memory, where each belongs to one unit.
+    """
+
+    #: The rows of the right operand that are added at once.
+    _STEPS = 8
+    #: A CPU's prefetcher needs long runs.
+    _CPU_STRIP = 2048
+    _GPU_STRIP = 128
+
+    def __init__(self, writer: Writer, product: Product) -> None:
+        self._writer = writer
+        self.max_rows = 4
+        self._units = (
+            min(self._GPU_STRIP, writer.machine.max_units) if writer.machine.is_gpu else writer.machine.plane_dim
+        )
+        self._widest = self._units if writer.machine.is_gpu else self._CPU_STRIP
+        self.cubes = ceil_div(writer(product.columns), self._widest)
+        even_share = ceil_div(writer(product.columns), self.cubes.max(1))
+        self._width = writer.on_host(ceil_div(even_share, self._units) * self._units)
+        self.min_part = 64 if writer.machine.is_gpu else writer(128).max(writer(1 << 16) // self._width.max(1))
+
+    def _shared_sums(self, product: Product) -> View:
+        height = product.rows.const or self.max_rows
+        buffer = self._writer.array("shared", height * self._widest, product.sum_dtype)
+        sizes, strides = [constant(height), constant(self._widest)], [constant(self._widest), constant(1)]
+        return View(buffer, constant(True, BOOL), constant(0), sizes, strides)
+
+    def launch(self, product: Product, split: Split) -> None:
+        writer, units = self._writer, self._units
+        grid = [self.cubes, 1, writer.product(product.batch) * split.parts]
+        with writer.launch("matmul_rows", grid, units=units):
+            part, sums = product.part(writer, split), self._shared_sums(product)
+            left, unit = writer.cube_pos(0) * self._width, writer.unit_pos()
+            width = (writer(product.columns) - left).min(self._width)
+
+            def add_rows(first: Expr, count: int) -> None:
+                steps = [first + step for step in range(count)]
+                with writer.loop(0, product.rows) as row:
+                    factors = product.terms(writer, product.left, [[*part.batch, row, step] for step in steps])
+                    with writer.loop(unit, width, units) as column:
+                        places = [[*part.batch, step, left + column] for step in steps]
+                        terms = product.terms(writer, product.right, places)
+                        total = factors[0] * terms[0]
+                        for factor, term in zip(factors[1:], terms[1:], strict=True):
+                            total = multiply_add(writer, factor, term, total)
+                        write(writer, sums, [row, column], read(writer, sums, [row, column]) + total)
+
+            with writer.loop(0, product.rows) as row, writer.loop(unit, width, units) as column:
+                write(writer, sums, [row, column], *product.zeros(writer, 1))
+            rest = part.stop - (part.stop - part.start) % self._STEPS
+            with writer.loop(part.start, rest, self._STEPS) as step:
+                add_rows(step, self._STEPS)
+            with writer.loop(rest, part.stop) as step:
+                add_rows(step, 1)
+            with writer.loop(0, product.rows) as row, writer.loop(unit, width, units) as column:
+                product.put(writer, part.number, [*part.batch, row, left + column], read(writer, sums, [row, column]))
+
+
+def thin_schedule(writer: Writer, product: Product) -> InnerProducts | ScaledRows:
+    kind = ScaledRows if product.right.contiguous_axis == COLUMNS else InnerProducts
+    return kind(writer, product)
