@@ -174,7 +174,7 @@ class Stack:
     # Tiles
 
     def _load(self, writer: Writer, view: View, corner: Place, shape: Shape) -> Value:
-        builder, matrix = writer.builder, matrix_at(writer, view, corner[:ROWS])
+        matrix = matrix_at(writer, view, corner[:ROWS])
 
         def load(*fixed_axes: int) -> list[Expr]:
             starts: list[Operand] = list(corner[ROWS:])
@@ -183,8 +183,8 @@ class Stack:
                 if axis in fixed_axes or view.strides[axis].const == 0:
                     starts[axis], extents[axis] = 0, 1
             dtype = view.buffer.dtype
-            operands = [matrix, *(writer(start).value for start in starts), constant(0, dtype)]
-            return [writer(broadcast(builder, builder.value("load", operands, Type(dtype, tuple(extents))), shape))]
+            tile = writer.op("load", [matrix, *starts, constant(0, dtype)], Type(dtype, tuple(extents)))
+            return [writer(broadcast(writer.builder, tile.value, shape))]
 
         axis = self._doubtful_axis(view)
         (tile,) = (

@@ -43,12 +43,12 @@ class Tiles:
         self.min_part = 512 if writer.machine.is_gpu else 1024
 
     def launch(self, product: Product, split: Split) -> None:
-        writer, builder = self._writer, self._writer.builder
+        writer = self._writer
         shape = self._height, self._width
         with writer.launch("matmul_tiles", [*self._grid, writer.product(product.batch) * split.parts]):
             part = product.part(writer, split)
             top, left = writer.cube_pos(1) * self._height, writer.cube_pos(0) * self._width
-            sums = [writer(broadcast(builder, constant(0, product.sum_dtype), shape))]
+            sums = [writer(broadcast(writer.builder, constant(0, product.sum_dtype), shape))]
             with writer.loop(part.start, part.stop, self._depth, sums) as step:
                 operands = [
                     self._operand(product.left, [*part.batch, top, step], (self._height, self._depth), COLUMNS),
