@@ -2,17 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from rudac.dsl.builtins.arrays import arange, concatenate, cumsum, dot, empty, full, zeros
+from rudac.dsl.builtins.arrays import arange, broadcast_to, concatenate, cumsum, dot, empty, full, ones, zeros
 from rudac.dsl.builtins.higher_order import differentiate, elementwise
 from rudac.dsl.builtins.library import (
     clip,
     empty_like,
     isfinite,
     isnan,
+    ones_like,
     philox,
     rint,
     rsqrt,
     sigmoid,
+    softmax,
     stack,
     zeros_like,
 )
@@ -131,7 +133,7 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
     "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",
     "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox", "elementwise", "differentiate",
-    "empty_like", "zeros_like", "stack", "clip", "rint",
+    "empty_like", "zeros_like", "stack", "clip", "rint", "ones", "ones_like", "broadcast_to", "softmax",
     "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
 ]
 # fmt: on

@@ -16,6 +16,7 @@ from rudac.dsl.tracer.expressions import Thunk, too_deep
 from rudac.dsl.tracer.language import active_language
 from rudac.dsl.values import accesses, tensors
 from rudac.dsl.values.comptime import from_python
+from rudac.dsl.values.constants import lift_array
 from rudac.dsl.values.conversion import convert
 from rudac.dsl.values.kinds import TRUE, Bindings, StructValue, TensorView, Unusable, as_tuple, describe
 from rudac.dsl.values.operators import apply, product
@@ -148,7 +149,7 @@ class _ProgramTracer:
 
     def _results(self, returned: object) -> list[Value]:
         views: list[Value] = []
-        for tensor in () if returned is None else as_tuple(returned):
+        for tensor in () if returned is None else map(lift_array, as_tuple(returned)):
             if not isinstance(tensor, TensorView):
                 name = self.definition.name
                 raise CompileError(f"'{name}' returns {describe(tensor)}, but a program returns only tensors")
@@ -200,6 +201,7 @@ class _ProgramTracer:
             error.location = error.location or definition.location
             raise
         self.trace.builder.emit("yield", results)
+        self.block.ops[:0] = self.trace.constants.values()
 
         pins = self._substitute_pins()
         program = Program(definition.name, self.block)
@@ -224,7 +226,7 @@ def _is_own_allocation(tensor: TensorView, others: list[Value]) -> bool:
         return False
     (count,) = alloc.args
     covers_buffer = count.key == product(tensor.sizes).key and tensor.offset.const == 0
-    return covers_buffer and is_dense and bool(tensor.valid.const)
+    return covers_buffer and is_dense
 
 
 def trace(definition: Definition, arguments: Mapping[str, object], machine: Machine, units: object = None) -> Traced:

@@ -58,7 +58,7 @@ KERNELS = [
     ("for i in range(n): pass #\nelse: pass", "else clause"),
     ("while True: pass", "never ends"),
     ("assert n > 0", "not available in a kernel"),
-    ("math.sqrt(n)", "must be known at compile time"),
+    ("math.gamma(n)", "must be known at compile time"),
     ("n is 1 + n", "only with None"),
     # Python that would mean something else if it were let through.
     ("items = [1] * 2\nitems += [n]", "cannot be changed in place"),

@@ -7,6 +7,7 @@ from rudac.dsl.tracer.operations import operate
 from rudac.dsl.tracer.tensor_dispatch import is_program_tensor, is_tensor_op
 from rudac.dsl.values import tensors, tiles
 from rudac.dsl.values.comptime import all_to_python, as_dtype, evaluate, to_python
+from rudac.dsl.values.constants import lift_array
 from rudac.dsl.values.conversion import cast
 from rudac.dsl.values.kinds import describe
 from rudac.dsl.values.operators import apply
@@ -35,6 +36,16 @@ def zeros(shape: object, dtype: object = F32) -> Dynamic:
     return full(shape, 0, dtype)
 
 
+def ones(shape: object, dtype: object = F32) -> Dynamic:
+    """A tile or tensor of ones."""
+    return full(shape, 1, dtype)
+
+
+def broadcast_to(value: object, shape: object) -> Dynamic:
+    """A tile of that shape, or in a program a read-only view."""
+    return tensor_ops.broadcast_to(value, shape) if in_program() else tiles.full(shape, value, None)
+
+
 def arange(start: int, stop: int | None = None, step: int = 1, dtype: object = I64) -> Dynamic:
     """The tile of `range(start, stop, step)`, whose bounds are comptime. In a program they need not be."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
@@ -56,6 +67,7 @@ def dot(a: object, b: object, precision: str | None = None) -> Dynamic:
 
 def cumsum(tile: object, axis: int | None = None) -> Dynamic:
     """Running sums along an axis, or over the flattened tile."""
+    tile = lift_array(tile)
     if is_program_tensor(tile):
         return tensor_ops.cumsum(tile, axis)
     return tiles.cumsum(tiles.as_tile(tile, "rd.cumsum"), axis)

@@ -59,7 +59,12 @@ def elementwise(function: object, *operands: object) -> Dynamic:
     def rule(*elements: object) -> object:
         return call(function, elements)
 
-    return map_elements(rule, *operands) if is_tensor_op(*operands) else _map_tiles(rule, operands)
+    def on_copies(*elements: object) -> object:
+        """Each element has its own copy of a struct, as each cube of a launch does."""
+        with region(builder().block):
+            return rule(*elements)
+
+    return map_elements(on_copies, *operands) if is_tensor_op(*operands) else _map_tiles(rule, operands)
 
 
 def differentiate(function: object, x: object, *others: object) -> tuple[Dynamic, Dynamic]:

@@ -2,12 +2,12 @@
 
 import math
 
-from rudac.dsl.builtins.arrays import concatenate, empty, zeros
+from rudac.dsl.builtins.arrays import concatenate, empty, ones, zeros
 from rudac.dsl.builtins.maths import cast, ceil, exp, floor, maximum, minimum, mul_hi, sqrt, where
 from rudac.dsl.builtins.staging import comptime, static_assert, unroll
 from rudac.dsl.declare.annotations import Dynamic
 from rudac.dsl.declare.definitions import func
-from rudac.ir.dtypes import BF16, F16, F32, U32, U64
+from rudac.ir.dtypes import BF16, F16, F32, F64, U32, U64
 
 
 @func
@@ -27,6 +27,20 @@ def sigmoid(x: Dynamic) -> Dynamic:
     # With `abs`, the derivative at zero would come out as zero.
     small = exp(where(is_positive, -wide, wide))
     return cast(where(is_positive, 1.0, small) / (1 + small), typed.dtype)
+
+
+@func
+def softmax(x: Dynamic, axis: Dynamic = -1) -> Dynamic:
+    """exp(x) over its sum along an axis or several, without overflow. 16-bit floats are rounded only at the end."""
+    # `==` knows NumPy's dtypes too, and `in` does not.
+    is_half = any(x.dtype == dtype for dtype in (F16, BF16))
+    if is_half:
+        wide = cast(x, F32)
+    else:
+        wide = x if any(x.dtype == dtype for dtype in (F32, F64)) else x * 1.0
+    powers = exp(wide - wide.max(axis, keepdims=True))
+    shares = powers / powers.sum(axis, keepdims=True)
+    return cast(shares, x.dtype) if is_half else shares
 
 
 @func
@@ -70,6 +84,12 @@ def stack(parts: Dynamic, axis: Dynamic = 0) -> Dynamic:
 def zeros_like(x: Dynamic, dtype: Dynamic = None) -> Dynamic:
     """Zeros in the shape of a tile, or in a program of a tensor."""
     return zeros(x.shape, x.dtype if dtype is None else dtype)
+
+
+@func
+def ones_like(x: Dynamic, dtype: Dynamic = None) -> Dynamic:
+    """Ones in the shape of a tile, or in a program of a tensor."""
+    return ones(x.shape, x.dtype if dtype is None else dtype)
 
 
 @func

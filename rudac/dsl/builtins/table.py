@@ -6,8 +6,8 @@ One that is written in the language, as those of `library` are, needs no row.
 
 import math
 
-from rudac.dsl.builtins import arrays, higher_order, maths, planes, python, staging, units
-from rudac.dsl.builtins.tensor_ops import kernels, launches, methods
+from rudac.dsl.builtins import arrays, higher_order, maths, planes, python, python_maths, staging, units
+from rudac.dsl.builtins.tensor_ops import emit, methods
 from rudac.dsl.declare.annotations import NumberMethods, Tensor, Tile
 from rudac.dsl.tracer import containers, statements
 from rudac.dsl.tracer.language import Language, Rule
@@ -18,6 +18,7 @@ RUDAC_BUILTINS: list[Rule] = [
     staging.comptime, staging.static, staging.static_assert, staging.unroll, staging.require,
 
     arrays.empty, arrays.full, arrays.zeros, arrays.arange, arrays.dot, arrays.cumsum, arrays.concatenate,
+    arrays.ones, arrays.broadcast_to,
 
     maths.cast, maths.bitcast, maths.where, maths.minimum, maths.maximum, maths.fma, maths.mul_hi, maths.cdiv,
     maths.exp, maths.exp2, maths.log, maths.log2, maths.log1p, maths.sqrt,
@@ -58,9 +59,10 @@ PYTHON_BUILTINS: dict[object, Rule] = {
     super: python.super_,
     tuple: python.tuple_,
     zip: python.zip_,
+    **python_maths.RULES,
 }
 
-_OWN_RULES: list[Rule] = [*RUDAC_BUILTINS, *kernels.BUILTINS, *methods.BUILTINS]
+_OWN_RULES: list[Rule] = [*RUDAC_BUILTINS, *methods.BUILTINS]
 
 LANGUAGE = Language(
     builtins={id(rule): rule for rule in _OWN_RULES} | {id(callee): rule for callee, rule in PYTHON_BUILTINS.items()},
@@ -68,6 +70,6 @@ LANGUAGE = Language(
     tile_methods=Tile,
     kernel_tensor_methods=Tensor,
     program_tensor_methods=methods.ProgramTensor,
-    tensor_ops=launches,
+    tensor_ops=emit,
     trace_body=statements.trace_body,
 )

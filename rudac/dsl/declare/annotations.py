@@ -89,6 +89,19 @@ class Tile(NumberMethods, Generic[E]):
         """The tile with its axes in the given order, or reversed."""
         return tiles.transpose(self._value, shapes.permutation(axes, self.ndim))
 
+    def swapaxes(self, axis1: int, axis2: int) -> Dynamic:
+        return tiles.transpose(self._value, shapes.swapped(axis1, axis2, self.ndim))
+
+    def squeeze(self, axis: Axis = None) -> Dynamic:
+        """The tile without these axes, which must have size 1, or without all that have."""
+        return tiles.squeeze(self._value, axis)
+
+    def ravel(self) -> Dynamic:
+        return self.reshape(-1)
+
+    def flatten(self) -> Dynamic:
+        return self.reshape(-1)
+
     def reshape(self, *shape: object) -> Dynamic:
         """The same elements, in C order, in another shape. One size may be -1."""
         return shapes.reshape(self._value, tiles.infer_shape(self._value, shapes.spread_arguments(shape)))
@@ -99,6 +112,12 @@ class Tile(NumberMethods, Generic[E]):
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Dynamic:
         """For integers it has the type that `/` gives them."""
         return tiles.mean(self._value, axis, keepdims)
+
+    def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Dynamic:
+        return tiles.variance(self._value, axis, ddof, keepdims, is_root=False)
+
+    def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Dynamic:
+        return tiles.variance(self._value, axis, ddof, keepdims, is_root=True)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Dynamic:
         """The index of the first maximum, or of the first NaN."""
@@ -180,6 +199,10 @@ class Tensor(Receiver, Generic[E]):
         if len(axes) > 1 and len(axes) != self.ndim:
             raise rank_error(self._tensor, f"an order of {len(axes)} axes")
         return tensors.permute(self._tensor, shapes.permutation(axes, self.ndim))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Dynamic:
+        """The view with these two axes swapped."""
+        return tensors.permute(self._tensor, shapes.swapped(axis1, axis2, self.ndim))
 
     def load(self, offsets: object, shape: object, fill: object = 0) -> Tile[E]:
         """The tile of `shape` whose first element is at `offsets`. What lies outside this view reads as `fill`."""

@@ -8,6 +8,7 @@ from rudac.dsl.declare import hints
 from rudac.dsl.declare.hints import Hint
 from rudac.dsl.values import tensors
 from rudac.dsl.values.comptime import to_python
+from rudac.dsl.values.constants import lift_array
 from rudac.dsl.values.conversion import coerce, convert, retype
 from rudac.dsl.values.kinds import Bindings, StructValue, TensorView, describe, is_literal, is_number, is_tile
 from rudac.dsl.values.promotion import common_dtype
@@ -61,6 +62,7 @@ def _conform_comptime(value: object, hint: Hint, bindings: Bindings, name: str) 
 
 
 def _conform_tensor(value: object, hint: Hint, bindings: Bindings, name: str) -> TensorView:
+    value = lift_array(value)
     if not isinstance(value, TensorView):
         raise _refusal(name, "a tensor", value)
     tensor = replace(value, buffer=retype(value.buffer, _element_dtype(hint, value.dtype, bindings, name)))

@@ -4,10 +4,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rudac.dsl.state.facts import Facts
 from rudac.dsl.state.guards import Guards
 from rudac.errors import CompileError, Location
 from rudac.ir.builder import Builder
-from rudac.ir.core import Value
+from rudac.ir.core import Op, Value
+from rudac.ir.dtypes import DType
 from rudac.targets.machine import Machine
 
 #: Something that an assignment can change: a variable of a frame, or a field of a struct. It is its owner and its name.
@@ -57,6 +59,9 @@ class Trace:
     cells: Cells = field(default_factory=dict)
     guards: Guards = field(default_factory=Guards)
     specialisation: Specialisation = field(default_factory=Specialisation)
+    facts: Facts = field(default_factory=Facts)
+    #: The `constant` op for each content. They go in front of the program when it is complete.
+    constants: dict[tuple[DType, str], Op] = field(default_factory=dict)
     #: How many run-time branches, loops and launches enclose the code being traced.
     region_depth: int = 0
     call_depth: int = 0

@@ -7,8 +7,10 @@ from rudac.dsl.tracer.calls import call, find_method
 from rudac.dsl.tracer.language import language
 from rudac.dsl.tracer.tensor_dispatch import is_program_tensor
 from rudac.dsl.values import accesses, tensors, tiles
-from rudac.dsl.values.comptime import collect, evaluate, evaluate_operator, from_python, to_python
+from rudac.dsl.values.comptime import collect, evaluate, evaluate_operator, from_python, is_run_time, to_python
+from rudac.dsl.values.constants import is_constant_array, lift_array
 from rudac.dsl.values.kinds import List, Shape, StructValue, TensorView, describe, is_number, is_tile, rank_error
+from rudac.dsl.values.shapes import subscript_items
 from rudac.errors import CompileError
 
 
@@ -19,7 +21,13 @@ def _call_method(struct: StructValue, name: str, *args: object) -> object:
     return call(method, args)
 
 
+def _has_index_arrays(key: object) -> bool:
+    return any(isinstance(item, TensorView | tuple) or is_constant_array(item) for item in subscript_items(key))
+
+
 def _item_of_tensor(tensor: TensorView, key: object) -> object:
+    if is_program_tensor(tensor) and _has_index_arrays(key):
+        return language().tensor_ops.gather(tensor, key)
     indices = tensors.element_indices(tensor, key)
     if indices is None:
         return tensors.subview(tensor, key)
@@ -30,6 +38,8 @@ def _item_of_tensor(tensor: TensorView, key: object) -> object:
 
 
 def get_item(owner: object, key: object) -> object:
+    if is_constant_array(owner) and is_run_time(key):
+        owner = lift_array(owner)
     if isinstance(owner, TensorView):
         return _item_of_tensor(owner, key)
     if is_tile(owner):
@@ -50,7 +60,13 @@ def get_item(owner: object, key: object) -> object:
 
 def set_item(owner: object, key: object, value: object) -> None:
     """Assign to an item of something that changes in place, which a tile does not."""
+    owner = lift_array(owner)
     if is_program_tensor(owner):
+        if _has_index_arrays(key):
+            raise CompileError(
+                "cannot assign through a tensor of indices or a mask",
+                "for a mask write x[...] = rd.where(mask, y, x); for indices, write the elements in a unit kernel",
+            )
         tensors.element_indices(owner, key)  # This refuses too many indices as an error of rank.
         language().tensor_ops.assign(tensors.subview(owner, key), value)
     elif isinstance(owner, TensorView):

@@ -26,14 +26,14 @@ LoopBody = Callable[[Value], Condition]
 def region(block: Block) -> Iterator[Cells]:
     """Trace into `block`, on a copy of the cells, which the caller gets to inspect."""
     trace = current()
-    outer = trace.cells
-    trace.cells = dict(outer)
+    outer, facts = trace.cells, trace.facts
+    trace.cells, trace.facts = dict(outer), facts.nested()
     trace.region_depth += 1
     try:
         with trace.builder.inside(block):
             yield trace.cells
     finally:
-        trace.cells = outer
+        trace.cells, trace.facts = outer, facts
         trace.region_depth -= 1
 
 

@@ -31,6 +31,9 @@ class TensorOps(Protocol):
 
     def assign(self, target: TensorView, value: object) -> None: ...
 
+    def gather(self, x: TensorView, key: object) -> TensorView:
+        """`x[key]`, for a subscript that has tensors, arrays or lists of indices in it."""
+
     def matmul(self, left: object, right: object) -> TensorView: ...
 
 

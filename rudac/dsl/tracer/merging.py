@@ -12,6 +12,7 @@ from rudac.dsl.declare.definitions import struct_info
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.dsl.state.trace import Cell, Cells, builder, current, in_program
 from rudac.dsl.values import totals
+from rudac.dsl.values.constants import is_constant_array, lift_array
 from rudac.dsl.values.conversion import convert, retype
 from rudac.dsl.values.kinds import (
     Receiver,
@@ -265,6 +266,10 @@ class Join:
                 raise _Conflict(Unusable(problem, "make it afterwards, from variables that the branch or loop sets"))
             if template is DEAD or template == fixed:
                 return fixed
+        # Paths that hold different arrays, or an array and a tensor, give a tensor.
+        value = lift_array(value)
+        if isinstance(template, _Fixed) and is_constant_array(template.value) and isinstance(value, TensorView):
+            template = self._widen(DEAD, lift_array(template.value), cells)
         if isinstance(template, _Fixed) and isinstance(template.value, StructValue):
             # The paths hold different structs, so the join makes a copy.
             template = self._widen_parts(DEAD, template.value, cells | self._fields)
@@ -315,7 +320,7 @@ def slot_contents(template: Template, value: object, cells: Cells) -> list[objec
     """What one path has in the place of each slot, before any conversion."""
     if value is DEAD or isinstance(template, Slot):
         return [value] * len(slot_types(template))
-    if not (isinstance(template, _Composite) and isinstance(value, _AGGREGATES)):
+    if not isinstance(template, _Composite) or not isinstance(value := lift_array(value), _AGGREGATES):
         return []
     contents = []
     for part_template, part in zip(template.parts, _parts(value, cells), strict=True):

@@ -19,6 +19,7 @@ from rudac.dsl.values.comptime import (
     limit_items,
     to_python,
 )
+from rudac.dsl.values.constants import lift_array
 from rudac.dsl.values.kinds import Condition, List, Number, StructValue, TensorView, is_number, unwrap_constant
 from rudac.dsl.values.operators import PYTHON_OPERATORS, apply
 from rudac.dsl.values.promotion import common_dtype
@@ -150,7 +151,8 @@ def operate(name: str, *operands: object) -> object:
         return language().tensor_ops.matmul(left, right) if is_tensor_op(left, right) else tiles.matmul(left, right)
     if all(map(is_number, operands)):
         return apply(name, *operands)
-    if is_tensor_op(*operands) and left is not None and right is not None:
+    # Between arrays and other comptime values, NumPy itself computes.
+    if is_tensor_op(*operands) and is_run_time(operands) and left is not None and right is not None:
         return map_elements(partial(apply, name), *operands)
     if name in ("eq", "ne") and (equal := _equal_in_language(left, right)) is not None:
         return equal if name == "eq" else negate(equal)
@@ -170,6 +172,8 @@ def operate_in_place(name: str, left: object, right: object) -> object:
         raise CompileError("a list cannot be changed in place", "make a new one, as in items = items + [item]")
     if method := find_method(left, f"__i{_SPECIAL_METHODS.get(name, name)}__"):
         return call(method, [right])
+    if is_run_time(right):
+        left = lift_array(left)
     if not (is_program_tensor(left) and (left.sizes or left.mutable)):
         return operate(name, left, right)
     if name == "matmul":

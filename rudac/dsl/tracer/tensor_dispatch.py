@@ -6,6 +6,7 @@ from typing import TypeGuard
 from rudac.dsl.state.trace import in_program
 from rudac.dsl.tracer.language import Rule, language
 from rudac.dsl.values import conversion
+from rudac.dsl.values.constants import is_constant_array
 from rudac.dsl.values.kinds import TensorView
 from rudac.ir.dtypes import DType
 
@@ -15,7 +16,7 @@ def is_program_tensor(value: object) -> TypeGuard[TensorView]:
 
 
 def is_tensor_op(*operands: object) -> bool:
-    return any(map(is_program_tensor, operands))
+    return any(is_program_tensor(operand) or is_constant_array(operand) for operand in operands)
 
 
 def map_elements(rule: Rule, *operands: object) -> object:

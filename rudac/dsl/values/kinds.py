@@ -100,7 +100,7 @@ class TensorView:
     name: str
     buffer: Value
     mutable: bool
-    #: False once an index that made this view was out of range.
+    #: In a kernel, false once an index that made this view was out of range. A program refuses such an index.
     valid: Value
     offset: Value
     sizes: tuple[Value, ...]

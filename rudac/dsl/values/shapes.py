@@ -70,7 +70,18 @@ def permutation(arguments: tuple[object, ...], rank: int) -> tuple[int, ...]:
     return order
 
 
+def swapped(first: object, second: object, rank: int) -> tuple[int, ...]:
+    """The order of axes that `swapaxes` gives."""
+    a, b = as_axis(first, rank), as_axis(second, rank)
+    return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
+
+
 # Subscripts
+
+
+def subscript_items(key: object) -> tuple[object, ...]:
+    """A tuple has an entry for each axis, but a list is one entry."""
+    return (key,) if isinstance(key, List) else as_tuple(key)
 
 
 def indexed_axes(key: object) -> int:

@@ -1,5 +1,7 @@
 """Allocating tensors, and taking views of them. Nothing here reads or writes an element."""
 
+from collections import Counter
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +10,13 @@ from rudac.dsl.values.comptime import comptime_int
 from rudac.dsl.values.conversion import as_index, convert
 from rudac.dsl.values.kinds import FALSE, TRUE, List, Number, TensorView, as_tuple, rank_error
 from rudac.dsl.values.operators import apply, between, ceil_div, product, select
+from rudac.dsl.values.promotion import dtype_of
 from rudac.dsl.values.shapes import expand_key, indexed_axes, keeps_axis, limit_axes
+from rudac.dsl.values.sizes import assume
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir.core import Value, buffer_type, constant
 from rudac.ir.dtypes import BOOL, DType
-from rudac.ir.faults import with_values
+from rudac.ir.faults import index_problem, with_values
 
 Sizes = tuple[Value, ...]
 
@@ -28,15 +32,19 @@ def require(condition: Number, message: str, *values: Value) -> None:
     flag = convert(condition, BOOL)
     known = [value.const for value in values]
     if flag.const is False and None not in known and current().region_depth == 0:
-        raise ArgumentError(with_values(message, known))
-    if flag.const is not True:
+        raise ArgumentError(with_values(message, known), location=builder().location)
+    if flag.const is not True and flag not in current().facts.required:
+        assume(flag)
         # A module holds its messages in UTF-8, which has no lone surrogates.
         builder().emit("require", [flag, *values], message=message.encode(errors="backslashreplace").decode())
 
 
 def require_mutable(tensor: TensorView) -> None:
     if not tensor.mutable:
-        raise CompileError(f"'{tensor.name}' is read-only", "declare the parameter as Mut[...] to write to it")
+        raise CompileError(
+            f"'{tensor.name}' is read-only",
+            "declare the parameter as Mut[...] to write to it, or in a program write to a .copy()",
+        )
     if tensor.is_scalar.const is not False:
         raise CompileError(
             f"this scalar from '{tensor.name}' cannot be changed in place",
@@ -63,15 +71,32 @@ def dense(name: str, buffer: Value, sizes: Sizes) -> TensorView:
     return TensorView(name, buffer, True, TRUE, constant(0), sizes, dense_strides(sizes), new_origin())
 
 
-def allocate(name: str, sizes: Sizes, dtype: DType, clear: bool = False) -> TensorView:
-    """A new tensor in a program. Without `clear`, the caller has to write every element."""
+def _shape_key(sizes: Sizes) -> Hashable:
+    """Neither the order of the axes nor those of size 1 decide whether a shape can be allocated."""
+    return frozenset(Counter(size.key for size in sizes if size.const != 1).items())
+
+
+def require_allocatable(name: str, sizes: Sizes, within: Sizes | None = None) -> None:
+    """`within` is a shape that has all of these sizes, and perhaps more."""
+    allocatable = current().facts.allocatable
+    if not any(shape is not None and _shape_key(shape) in allocatable for shape in (sizes, within)):
+        require(_fits(sizes), f"the sizes of {name} must not be negative, and must come to at most 2**44 elements")
+    allocatable[_shape_key(sizes)] = None
+
+
+def _fits(sizes: Sizes) -> Value:
     # Dividing the limit, and not multiplying the sizes, cannot overflow.
     room = constant(_MAX_ELEMENTS)
     fits = TRUE
     for size in sizes:
         fits = apply("and", fits, between(0, size, room))
         room = apply("floordiv", room, apply("max", size, 1))
-    require(fits, f"the sizes of {name} must not be negative, and must come to at most 2**44 elements")
+    return fits
+
+
+def allocate(name: str, sizes: Sizes, dtype: DType, clear: bool = False) -> TensorView:
+    """A new tensor in a program. Without `clear`, the caller has to write every element."""
+    require_allocatable(name, sizes)
     attrs = {"clear": True} if clear else {}
     return dense(name, builder().value("alloc", [product(sizes)], buffer_type(dtype), **attrs), sizes)
 
@@ -113,15 +138,27 @@ def permute(tensor: TensorView, order: tuple[int, ...]) -> TensorView:
     return replace(tensor, sizes=sizes, strides=strides)
 
 
+def without_axes(tensor: TensorView, axes: Collection[int]) -> TensorView:
+    """The view without these axes, which have size 1."""
+    kept = tuple(axis for axis in range(tensor.rank) if axis not in axes)
+    return permute(tensor, kept)
+
+
+def is_contiguous(tensor: TensorView) -> Number:
+    """Whether it is in C order."""
+    is_dense: Number = True
+    for size, stride, wanted in zip(tensor.sizes, tensor.strides, dense_strides(tensor.sizes), strict=True):
+        if stride.key != wanted.key:
+            is_dense = apply("and", is_dense, apply("or", apply("eq", stride, wanted), apply("eq", size, 1)))
+    return is_dense
+
+
 def flatten(tensor: TensorView) -> TensorView:
     """The tensor as one axis, in C order."""
     if tensor.rank == 1:
         return tensor
     count = product(tensor.sizes)
-    is_dense: Number = True
-    for size, stride, wanted in zip(tensor.sizes, tensor.strides, dense_strides(tensor.sizes), strict=True):
-        if stride.key != wanted.key:
-            is_dense = apply("and", is_dense, apply("or", apply("eq", stride, wanted), apply("eq", size, 1)))
+    is_dense = is_contiguous(tensor)
     if is_dense is not True:
         if not in_program():
             raise CompileError(f"{tensor} cannot be seen as an Array", "index it down to one axis first")
@@ -132,12 +169,25 @@ def flatten(tensor: TensorView) -> TensorView:
 
 def _index(item: object) -> Value:
     index = as_index(item, "an index", "read with x.gather(rows); to write through indices, use a unit kernel")
-    if index.const is not None and index.const < 0:
+    if index.const is not None and index.const < 0 and not in_program():
         raise CompileError(
             f"index {index.const} is out of range: an index into memory does not count from the end",
             "write x[len(x) - 1]",
         )
     return index
+
+
+def from_start(item: object, size: Value) -> Value:
+    """An index that counts from the end if it is negative, as one that counts from the start."""
+    index = _index(item)
+    if dtype_of(item).kind == "u":
+        return index
+    is_negative = apply("lt", index, 0)
+    return index if is_negative.const is False else select(is_negative, apply("add", index, size), index)
+
+
+def is_inside(index: Value, size: Value) -> Value:
+    return apply("and", apply("le", 0, index), apply("lt", index, size))
 
 
 class _Span(NamedTuple):
@@ -192,19 +242,22 @@ def subview(tensor: TensorView, key: object) -> TensorView:
     """`tensor[key]` as a view. One element is a view without axes."""
     valid, offset = tensor.valid, tensor.offset
     sizes, strides = [], []
-    axes = zip(tensor.sizes, tensor.strides, strict=True)
+    axes = zip(range(tensor.rank), tensor.sizes, tensor.strides, strict=True)
     for item in expand_key(key, tensor.rank):
         if item is None:
             sizes.append(constant(1))
             strides.append(constant(0))
             continue
-        size, stride = next(axes)
+        axis, size, stride = next(axes)
         if isinstance(item, slice):
             start, length, step = _span(item, size)
             sizes.append(length)
             strides.append(apply("mul", stride, step))
+        elif in_program():
+            start = from_start(item, size)
+            require(is_inside(start, size), index_problem(tensor.name, axis), _index(item), size)
         else:
             start = _index(item)
-            valid = apply("and", valid, apply("and", apply("le", 0, start), apply("lt", start, size)))
+            valid = apply("and", valid, is_inside(start, size))
         offset = apply("add", offset, apply("mul", start, stride))
     return replace(tensor, valid=valid, offset=offset, sizes=tuple(sizes), strides=tuple(strides))

@@ -55,6 +55,13 @@ def infer_shape(tile: Value, sizes: tuple[object, ...]) -> tuple[int, ...]:
     return tile_type(tile.dtype, shape).shape
 
 
+def squeeze(tile: Value, axis: object) -> Value:
+    axes = reduced_axes(axis, len(tile.shape))
+    if axis is not None and any(tile.shape[number] != 1 for number in axes):
+        raise CompileError(f"cannot squeeze axis {axis} of shape {tile.shape}: its size is not 1")
+    return reshape(tile, tuple(size for number, size in enumerate(tile.shape) if size != 1 or number not in axes))
+
+
 def concatenate(tiles: list[Value], axis: object) -> Value:
     first = tiles[0]
     along = as_axis(axis, len(first.shape))
@@ -174,6 +181,16 @@ def mean(tile: Value, axis: object, keepdims: object) -> Value:
     total = convert(reduce("add", convert(tile, summed_in), axis, keepdims), accumulator(dtype))
     count = math.prod(tile.shape[number] for number in reduced_axes(axis, len(tile.shape)))
     return convert(apply("div", total, count), dtype)
+
+
+def variance(tile: Value, axis: object, ddof: object, keepdims: object, is_root: bool) -> Value:
+    _, dtype = mean_dtypes(tile.dtype)
+    wide = convert(tile, accumulator(dtype))
+    deviations = apply("sub", wide, mean(wide, axis, keepdims=True))
+    count = math.prod(tile.shape[number] for number in reduced_axes(axis, len(tile.shape)))
+    total = reduce("add", apply("mul", deviations, deviations), axis, keepdims)
+    result = apply("div", total, apply("max", apply("sub", count, ddof), 0))
+    return convert(apply("sqrt", result) if is_root else result, dtype)
 
 
 def arg_extreme(kind: str, tile: Value, axis: object, keepdims: object) -> Value:

@@ -1,6 +1,5 @@
-"""Moves weak float arithmetic on sizes and scalar arguments out of kernels. The host has f64, so there it is exact."""
+"""Moves weak float arithmetic on sizes and scalar arguments out of kernels and maps, to the host, which has f64."""
 
-from rudac.ir.accessors import Launch
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.ops import DIVISIONS, ELEMENTWISE
 from rudac.ir.rewriter import Rewriter, erase_ops
@@ -44,8 +43,9 @@ def _hoist_within(block: Block, on_host: set[Value]) -> None:
     on_host.update(block.params)
     rewriter = Rewriter(block)
     for op in rewriter:
-        if op.name == "launch":
-            for moved in _take_from_kernel(Launch(op).body, on_host):
+        if op.name in ("launch", "tensor_map"):
+            (body,) = op.regions
+            for moved in _take_from_kernel(body, on_host):
                 rewriter.insert(moved)
         elif op.regions:
             for region in op.regions:

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rudac.errors import CompileError
-from rudac.ir.accessors import Access, carried
+from rudac.ir.accessors import Access, TensorMap, TensorOp, TensorReduce, carried
 from rudac.ir.core import Op, Program, Value, constant
 from rudac.ir.dtypes import BOOL, F32, F64, WEAK64, DType
-from rudac.ir.ops import REINDEXING
+from rudac.ir.ops import REINDEXING, TENSOR_OPS
 from rudac.ir.rewriter import Rewriter, erase_ops
 from rudac.ir.transforms.constants import is_out_of_range
 from rudac.ir.transforms.hoisting import hoist_weak_arithmetic
@@ -26,7 +26,7 @@ _STABLE = {
     *("mul", "neg", "abs", "sqrt", "min", "max", "select", "cast"),
     *("concat", "insert", "shuffle", *REINDEXING),
     *("view", "retype", "read", "write", "load", "store", "gather"),
-    *("for", "if", "yield"),
+    *("for", "if", "yield", "tensor_map"),
 }
 
 
@@ -39,6 +39,12 @@ class _Flow(NamedTuple):
 
 def _flows(op: Op) -> list[_Flow]:
     """An index does not go into the element that it picks, and what is written goes into its view."""
+    if op.name == "tensor_map":
+        map = TensorMap(op)
+        reads = [_Flow([view], [element]) for view, element in zip(map.inputs, map.elements, strict=True)]
+        return [*reads, _Flow([map.out, map.value], [map.out])]
+    if op.name in TENSOR_OPS:
+        return [_Flow(op.args, [TensorOp(op).out])]
     if op.regions:
         return [_Flow(value.sources, value.receivers) for value in carried(op)]
     if op.name in ("write", "store", "atomic"):
@@ -80,6 +86,8 @@ def _is_stable(op: Op) -> bool:
     if op.name == "div" and (divisor := op.args[1].const) is not None:
         mantissa, _ = math.frexp(divisor)
         return abs(mantissa) == 0.5  # Division by a power of two is exact.
+    if op.name == "tensor_reduce":
+        return TensorReduce(op).kind in _STABLE
     return op.name in _STABLE
 
 
@@ -127,7 +135,8 @@ class _Analysis:
 
     def _spoiled_by_f32(self) -> Iterator[Value]:
         """What f32 would get wrong: a constant out of its range, and a quotient or a difference of long elements."""
-        buffers = [param for param in self.program.body.params if param.type.memory and _is_long_integer(param)]
+        given = [*self.program.body.params, *(op.result for op in self.ops if op.name == "constant")]
+        buffers = [value for value in given if value.type.memory and _is_long_integer(value)]
         from_long_elements = _reachable(buffers, self.integer_users)
         for op in self.ops:
             for flow in _flows(op):
@@ -143,9 +152,14 @@ class _Analysis:
         ]
         already_rounded = _reachable(from_narrow, self.users)
         for op in self.ops:
-            if op.regions or op.name in ("yield", "retype") or any(value.type.memory for value in op.args):
+            if op.regions or op.name in ("yield", "retype"):
                 continue
-            dtype = op.result.dtype if op.results else BOOL
+            if op.name in TENSOR_OPS:
+                dtype = TensorOp(op).out.dtype
+            elif any(value.type.memory for value in op.args):
+                continue
+            else:
+                dtype = op.result.dtype if op.results else BOOL
             if dtype is F64 or (not dtype.is_float and already_rounded.isdisjoint(op.args)):
                 yield from _weak(op.args)
 
@@ -176,7 +190,9 @@ class _Retyping:
 
     def run(self) -> None:
         for op in self.body.walk():
-            if op.regions:
+            if op.name == "tensor_map":
+                self._convert_element(TensorMap(op))
+            elif op.regions:
                 self._convert_carried(op)
             elif op.name != "yield" and _weak(op.args):
                 self._convert_operands(op)
@@ -211,6 +227,10 @@ class _Retyping:
         if op.results and op.result in self.on_host and not op.result.dtype.is_float:
             op.attrs["on_host"] = True
         op.args = [self._converted(arg, dtype) if arg.dtype.is_weak else arg for arg in op.args]
+
+    def _convert_element(self, map: TensorMap) -> None:
+        if map.out.dtype.is_weak:
+            map.body.terminator.args = [self._converted(map.value, self._width(map.out))]
 
     def _convert_carried(self, op: Op) -> None:
         """What a branch or a loop carries are the last operands of its yields, and of a loop itself."""

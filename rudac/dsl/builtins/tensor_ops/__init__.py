@@ -1,4 +1,4 @@
-"""A program's operations on whole tensors. Each is traced as launches of kernels that are written in the language.
+"""A program's operations on whole tensors. Each checks shapes, allocates its result and emits tensor ops.
 
-The rest of the front end enters here at two places: `launches`, which is the tracer's `TensorOps`, and `methods`.
+The rest of the front end enters here at two places: `emit`, which is the tracer's `TensorOps`, and `methods`.
 """

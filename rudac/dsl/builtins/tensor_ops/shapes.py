@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
+from rudac.dsl.state.trace import current
 from rudac.dsl.values.conversion import as_index
-from rudac.dsl.values.kinds import Condition, Number, TensorView, unwrap_constant
+from rudac.dsl.values.kinds import Number, TensorView, unwrap_constant
 from rudac.dsl.values.operators import apply, product, select
+from rudac.dsl.values.sizes import covers, known_equal, note_broadcast, note_covers, parts, representative, same
 from rudac.dsl.values.tensors import Sizes, dense_strides, require
 from rudac.errors import CompileError
 from rudac.ir.core import Value, constant
@@ -15,38 +17,72 @@ from rudac.ir.core import Value, constant
 Axes = list[tuple[Value, Value]]
 
 
-def same(a: Value, b: Value) -> Condition:
-    return a.key == b.key or apply("eq", a, b)
-
-
 def _stretches(size: Value, wanted: Value) -> Number:
-    return apply("or", same(size, wanted), apply("eq", size, 1))
+    return apply("or", apply("eq", size, wanted), apply("eq", size, 1))
 
 
-def common_sizes(shapes: Sequence[Sizes], what: str) -> Sizes:
-    def common(a: Value, b: Value) -> Value:
-        require(apply("or", _stretches(a, b), apply("eq", b, 1)), f"the shapes of {what} do not broadcast")
-        if a.key == b.key or b.const == 1 or a.const not in (None, 1):
-            return a
-        return b if b.const is not None else select(apply("eq", a, 1), b, a)
+def _mismatch(what: str) -> str:
+    return f"the shapes of {what} do not broadcast"
 
+
+def _common_size(what: str, a: Value, b: Value) -> Value:
+    if covers(a, b):
+        return a
+    if covers(b, a):
+        return b
+    if earlier := current().facts.broadcasts.get(parts(a) | parts(b)):
+        return earlier
+    require(apply("or", _stretches(a, b), apply("eq", b, 1)), _mismatch(what))
+    if a.const is None and b.const is None:
+        result = select(apply("eq", a, 1), b, a)
+    else:
+        result = b if a.const is None else a
+    note_broadcast(result, a, b)
+    return result
+
+
+def _is_temporary(x: TensorView) -> bool:
+    """Its sizes must stay the values that it was made with, or the lowering would not see that a view is all of it."""
+    return x.buffer.defined_by("alloc") is not None
+
+
+def preferred_sizes(x: TensorView) -> Sizes:
+    """The values that stand for its sizes in what is made from it."""
+    return x.sizes if _is_temporary(x) else tuple(map(representative, x.sizes))
+
+
+def common_sizes(tensors: Sequence[TensorView], what: str, skipped: int = 0) -> Sizes:
+    """The shape that the tensors broadcast to, without their last `skipped` axes."""
+    # Of equal sizes the first is taken.
+    in_order = sorted(tensors, key=_is_temporary, reverse=True)
+    shapes = [preferred_sizes(x)[: x.rank - skipped] for x in in_order]
     rank = max(map(len, shapes), default=0)
-    return tuple(reduce(common, [shape[axis] for shape in shapes if -axis <= len(shape)]) for axis in range(-rank, 0))
+    axes = ([shape[axis] for shape in shapes if -axis <= len(shape)] for axis in range(-rank, 0))
+    return tuple(reduce(partial(_common_size, what), sizes) for sizes in axes)
 
 
-def stretched(x: TensorView, sizes: Sizes, what: str, kept: int = 0) -> TensorView:
-    """A view of `x` that is broadcast to `sizes`. Its last `kept` axes are only checked."""
-    spare, problem = len(sizes) - len(x.sizes), f"the shapes of {what} do not broadcast"
+def aligned(x: TensorView, sizes: Sizes, what: str) -> TensorView:
+    """`x` with as many axes as `sizes`, to which it has to broadcast. Its axes are not stretched."""
+    spare = len(sizes) - x.rank
     for size in x.sizes[: max(0, -spare)]:
-        require(apply("eq", size, 1), problem)
+        require(apply("eq", size, 1), _mismatch(what))
     old = list(zip(x.sizes, x.strides, strict=True))
     old = [(constant(1), constant(0))] * spare + old if spare >= 0 else old[-spare:]
-    axes = []
-    for axis, ((size, stride), wanted) in enumerate(zip(old, sizes, strict=True)):
-        require(_stretches(size, wanted), problem)
-        is_kept = axis >= len(sizes) - kept
-        axes.append((size, stride) if is_kept else (wanted, select(same(size, wanted), stride, constant(0))))
-    return replace(x, sizes=tuple(size for size, _ in axes), strides=tuple(stride for _, stride in axes))
+    own = []
+    for (size, _), wanted in zip(old, sizes, strict=True):
+        if not covers(wanted, size):
+            require(_stretches(size, wanted), _mismatch(what))
+            note_covers(wanted, size)
+        own.append(wanted if not _is_temporary(x) and known_equal(size, wanted) else size)
+    return replace(x, sizes=tuple(own), strides=tuple(stride for _, stride in old))
+
+
+def stretched(x: TensorView, sizes: Sizes, what: str) -> TensorView:
+    """A view of `x` that has these sizes, with a stride of 0 where it repeats."""
+    x = aligned(x, sizes, what)
+    axes = zip(x.sizes, x.strides, sizes, strict=True)
+    strides = (select(size.const != 1 and same(size, wanted), stride, constant(0)) for size, stride, wanted in axes)
+    return replace(x, sizes=sizes, strides=tuple(strides))
 
 
 def new_sizes(x: TensorView, shape: Sequence[object]) -> Sizes:
