@@ -7,6 +7,8 @@ import numpy as np
 import rudac as rd
 from rudac import Mut, Tensor
 
+TABLE = np.arange(40) * 7 % 11 - 5
+
 
 @rd.launch
 def running_rows(out: Mut[Tensor[int]]):
@@ -44,6 +46,8 @@ def _add_tiles(out, other, cubes):
 #: The globals of a program that NumPy runs. Nothing of the compiler takes part.
 IN_NUMPY = {
     "rd": np,
+    "np": np,
+    "TABLE": TABLE,
     "running_rows": lambda out, cubes: np.cumsum(out, 1, out=out),
     "add_tiles": _add_tiles,
     "add_positions": lambda out, factor, elements: np.add(out, factor * np.arange(len(out)), out=out),

@@ -14,6 +14,8 @@ from .writer import Writer
 FIRST_CASE = (2, 3, 4), 2
 OTHER_CASES = ((4, 2, 6), 3), ((3, 1, 2), 1), ((2, 2, 2), 0), ((1, 4, 4), 3), ((2, 3, 20), 1)
 MAX_ELEMENTS, MAX_RANK = 2000, 4
+#: A slice of one element in the first case, and of all in most others. Only the run tells whether it is broadcast.
+ONE_OR_ALL = ":1 + n % 2 * 99"
 REJECTED = ValueError, IndexError, TypeError, ZeroDivisionError
 
 
@@ -70,13 +72,13 @@ class ProgramWriter(Writer):
     # Views
 
     def index(self):
-        return self.pick("0", "1", *self.indices)
+        return self.pick("0", "1", *self.indices, "-1", f"(-1 - {self.indices[-1]})")
 
     def subscript(self, base):
         def part(axis):
             return self.form(
                 *(":", "{i}", "1:", ":-1", "::-1", "::2", "{i}:", ":{i}", "{i} % {size}", "-2::-2", ":, None"),
-                *("{size} // 2:", "{i} - 2:{size}"),
+                *("{size} // 2:", "{i} - 2:{size}", ONE_OR_ALL),
                 i=self.index,
                 size=f"{base}.shape[{axis}]",
             )
@@ -88,10 +90,13 @@ class ProgramWriter(Writer):
     def permuted(self, base):
         axes = [*range(self.rank(base))]
         order = tuple(axes.pop(self.choices.below(len(axes))) for _ in range(len(axes)))
-        return self.pick(f"{base}.T", f"{base}.transpose({order})", f"{base}.mT" if len(order) > 1 else base)
+        swaps = [f"{base}.mT", f"{base}.swapaxes(0, {order[0]})"] if len(order) > 1 else []
+        return self.pick(f"{base}.T", f"{base}.transpose({order})", *swaps)
 
     def reshaped(self, base):
         shapes = "-1", "2, -1", "-1, 2", "len({x}), -1", "-1, {x}.shape[-1]", "1, -1, 1", "{x}.shape[::-1]", "2, -1, 2"
+        if self.one_in(4):
+            return self.pick(f"{base}.ravel()", f"{base}.flatten()", f"{base}[:1].squeeze(0)")
         return f"{base}.reshape({self.form(*shapes, '{x}.shape', '*{x}.shape[:-1], 2, -1', x=base)})"
 
     def view(self, base, is_only_read=False):
@@ -118,7 +123,25 @@ class ProgramWriter(Writer):
         rank = self.rank(operand)
         axes = ["", *(f"axis={axis}" for axis in range(-rank, rank)), *["axis=(0, -1)"] * (rank > 1)]
         options = filter(None, [self.pick(*axes), "keepdims=True" * self.one_in(3)])
-        return f"{operand}.{self.pick('sum', 'max', 'min')}({', '.join(options)})"
+        return f"{operand}.{self.pick('sum', 'max', 'min', 'prod', 'argmax', 'argmin')}({', '.join(options)})"
+
+    def gathered(self, table):
+        def ids(axis):
+            source = self.expression(0)
+            # NumPy takes a scalar for an integer, and then gives a view.
+            source = source if self.rank(source) else "rd.arange(3)"
+            return f"{source} % max(1, 2 * {table}.shape[{axis}]) - {table}.shape[{axis}]"
+
+        subscripts = "{first}", "{first}", ":, {second}", "..., {last}", "{first}, {second}", "{first}, ..., {last}"
+        subscript = self.form(
+            *(*subscripts, "{i}, ::-1, {third}", "None, {first}, {i}", "[0, -1]"),
+            first=lambda: ids(0),
+            second=lambda: ids(1),
+            third=lambda: ids(2),
+            last=lambda: ids(-1),
+            i=self.index,
+        )
+        return f"{table}[{subscript}]"
 
     def expression(self, depth):
         plain = self.view(self.pick(*self.variables), is_only_read=True)
@@ -126,7 +149,14 @@ class ProgramWriter(Writer):
             return plain
         first = self.expression(depth - 1) if self.one_in(2) else plain
         # On a scalar NumPy's `cumsum` takes an axis, which is refused here, and its `where` gives no scalar.
-        with_axes = ["rd.cumsum({a}, axis={axis})", "rd.where({a} > {number}, {b}, 1)"] * bool(self.rank(first))
+        with_axes = [
+            *("rd.cumsum({a}, axis={axis})", "rd.where({a} > {number}, {b}, 1)", "TABLE[{a} % 50 - 25]"),
+            *("({a} - {a}.max({axis}, keepdims=True))", "({a} * {a}[..., {one_or_all}])", "({a}[{one_or_all}] - {b})"),
+            "({a} * TABLE[: {a}.shape[-1]])",
+            # Floats hold such small integers exactly.
+            "(({a} % 7).astype(np.float32) @ ({b} % 5).astype(np.float16)).astype(int)",
+            "(({a} % 9).astype(np.float32) * 0.5).sum({axis}).astype(int)",
+        ] * bool(self.rank(first))
 
         def draw():
             return self.form(
@@ -134,7 +164,10 @@ class ProgramWriter(Writer):
                 *("{reduced}", "{a}.copy()", "(-{a})", "rd.maximum({a}, {b})"),
                 *(*with_axes, "rd.concatenate([{a}, {b}], axis={axis})", "({a} > 0).sum()"),
                 *("rd.stack([{a}, {b}], axis={axis})", "rd.zeros_like({a})", "rd.full({a}.shape, {number}, int)"),
-                "({a} + rd.arange({a}.shape[-1]))",
+                *("({a} + rd.arange({a}.shape[-1]))", "{gathered}", "{gathered}", "({b} + rd.ones_like({a}))"),
+                "(rd.broadcast_to({a}, (2, *{a}.shape)) * {number})",
+                gathered=lambda: self.gathered(first if len(first) < 40 else plain),
+                one_or_all=ONE_OR_ALL,
                 a=first,
                 b=lambda: self.expression(depth - 1),
                 number=self.number,
@@ -148,8 +181,10 @@ class ProgramWriter(Writer):
         return self.pick("3", "-2", *self.indices, "len(x)")
 
     def new(self):
+        return self.in_c_order(self.expression(self.between(1, 2)))
+
+    def in_c_order(self, text):
         """A new tensor of rudac's is in C order. NumPy's may follow its operands, and would then reshape otherwise."""
-        text = self.expression(self.between(1, 2))
         is_in_order = self.depth == 1 and all(value.flags.c_contiguous for value in self.values(text))
         return text if is_in_order or not self.rank(text) else f"{text}.copy()"
 
@@ -157,7 +192,7 @@ class ProgramWriter(Writer):
 
     def statements(self):
         plain = [self.name_a_view, self.name_a_result, self.write, self.write, self.update, self.rebind, self.call]
-        return plain + [self.loop, self.branch] * (self.depth < 3)
+        return [*plain, self.chain, self.chain] + [self.loop, self.branch] * (self.depth < 3)
 
     def attempt(self, draw):
         for _ in range(3):
@@ -174,6 +209,29 @@ class ProgramWriter(Writer):
 
     def name_a_result(self):
         self.define(self.new(), True)
+
+    def chain(self):
+        """A temporary that is not returned, so it invites fusion: with a write before its uses, or several uses."""
+        outer, source = self.variables, self.own_variable()
+        producer = self.form("({x} * {number})", "({x} - {x}.sum())", "({x}.T + 1)", x=source, number=self.number)
+        self.define(self.in_c_order(producer) if self.one_in(2) else self.new(), True)
+        temporary = [*self.variables][-1]
+        if self.one_in(2):
+            self.attempt(lambda: f"{self.view(self.pick(source, source, temporary))}[...] += {self.number()}")
+
+        def use():
+            view = self.view(temporary, is_only_read=True)
+            forms = "({t} + 2)", "{reduced}", "({t} - {x})", "({t} @ {t}.T)"
+            with_axes = ["({t} * {t}.sum(-1, keepdims=True))"] * bool(self.rank(view))
+            return self.form(*forms, *with_axes, t=view, x=source, reduced=lambda: self.reduced(view))
+
+        for _ in range(self.between(1, 2)):
+            text = self.first_valid(use, f"({temporary} - 1)")
+            if self.one_in(3):
+                self.attempt(lambda text=text: f"{self.view(source)}[...] = {text}")
+            else:
+                self.define(self.in_c_order(text), True)
+        self.variables = {name: mode for name, mode in self.variables.items() if name in outer or name != temporary}
 
     def operand(self):
         return self.pick(self.number, lambda: self.expression(0), lambda: self.expression(1))()
