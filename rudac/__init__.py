@@ -11,12 +11,14 @@ from rudac.runtime.artifacts.artifact import Artifact, load
 from rudac.runtime.device_arrays import DeviceArray
 from rudac.runtime.devices import device, devices
 from rudac.runtime.interop.arrays import to_device
+from rudac.runtime.profiling import Profile, profile
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Artifact",
     "DeviceArray",
+    "Profile",
     "Spec",
     "Timing",
     "autotune",
@@ -26,6 +28,7 @@ __all__ = [
     "devices",
     "load",
     "ops",
+    "profile",
     "to_device",
 ]
 __all__ += _language.__all__

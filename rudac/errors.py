@@ -1,6 +1,9 @@
 """The exceptions that rudac raises, and the source locations they carry."""
 
+import os
 from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Location(NamedTuple):
@@ -27,6 +30,14 @@ def called_from(location: Location | None, caller: Location | None) -> Location 
     if location is None or caller is None:
         return location or caller
     return location._replace(caller=called_from(location.caller, caller))
+
+
+def in_user_code(location: Location | None) -> Location | None:
+    """A chain of calls without the lines that are rudac's own, as those of its ops are."""
+    if location is None:
+        return None
+    caller = in_user_code(location.caller)
+    return caller if location.file.startswith(_PACKAGE) else location._replace(caller=caller)
 
 
 class RudacError(Exception):

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Hashable, Iterable
+from enum import StrEnum, auto
 from pathlib import PurePath
 from typing import NamedTuple
 
-from rudac.errors import KernelFault, Location, called_from
+from rudac.errors import ArgumentError, KernelFault, Location, RudacError, called_from
 from rudac.ir.accessors import Access, Call, Launch, bodies
 from rudac.ir.core import Block, Op, Program
 from rudac.ir.ops import DIVISION_BY_ZERO, DIVISIONS, OPS, TILE_ACCESSES
@@ -28,17 +29,28 @@ def index_problem(name: str, axis: int) -> str:
     return f"index {{}} is out of range for size {{}}, on axis {axis} of '{name}'"
 
 
+class SiteKind(StrEnum):
+    FAULT = auto()
+    REFUSAL = auto()
+    #: A line of the user's that leads to launches. It has no problem, and is for profiles.
+    LINE = auto()
+
+
 class Site(NamedTuple):
     """What can go wrong, and where in the user's source."""
 
     problem: str
     location: Location | None
+    kind: SiteKind = SiteKind.FAULT
 
-    def error(self) -> KernelFault:
+    def error(self, values: Iterable[int] = ()) -> RudacError:
+        problem = with_values(self.problem, values)
+        if self.kind is SiteKind.REFUSAL:
+            return ArgumentError(problem, location=self.location)
         remedy = 'device="interpret" shows the values and the cube'
         if self.problem == DIVISION_BY_ZERO:
             remedy += "; a divisor that is loaded past its tensor's end needs fill=1"
-        return KernelFault(self.problem, remedy, self.location)
+        return KernelFault(problem, remedy, self.location)
 
     def to_json(self) -> JsonObject:
         """An artifact is shipped, so it gets the lines, but not the folders that their files were in."""

@@ -11,6 +11,18 @@ from rudac.ir.dtypes import F64, DType, by_name
 SIZES_SUFFIX = "$sizes"
 #: The one with this suffix also takes a buffer for each result, and runs the program.
 STRIDED_SUFFIX = "$strided"
+#: This function of a module takes an i64. While that is not 0, the module times each launch.
+SET_PROFILING = "__set_profiling"
+
+#: A module imports two others, and does without them under IREE's own tools. Just before it fails at a site, it
+#: appends to this one the site's number, and `MAX_SHOWN_VALUES` values.
+FAILURE_MODULE = "rudac_failure"
+#: To this one it appends three numbers for each launch that it times: those of the kernel's name and of the site with
+#: the user's line, or `NO_SITE`, and the nanoseconds.
+LAUNCHES_MODULE = "rudac_launches"
+#: The functions that both have.
+APPEND, CLOCK = "append", "clock"
+NO_SITE = -1
 
 #: The most memory that one cube's tiles may take. The runtime sets this much aside for each worker.
 MAX_SCRATCH_BYTES = 8 << 20

@@ -125,7 +125,8 @@ def launcher(traced: Traced, device: Device) -> Launcher:
     if device.is_interpreter:
         if device.target:
             _transform(traced)
-        return Launcher(traced.signature, interpreting(traced.program, device.strict), device)
+        execute = interpreting(traced.program, device.strict, traced.signature.is_kernel)
+        return Launcher(traced.signature, execute, device)
     sites = faults.Sites(traced.program)
     key = disk_cache.key_of(
         to_text(traced.program),

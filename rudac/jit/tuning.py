@@ -17,6 +17,7 @@ from rudac.jit import progress
 from rudac.jit.arguments import flatten
 from rudac.jit.kernel import Kernel, device_for
 from rudac.jit.timing import benchmark
+from rudac.runtime import profiling
 from rudac.runtime.artifacts import cache
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.workers import thread_count
@@ -148,7 +149,7 @@ class Tuned(Kernel):
         """A configuration that does not compile, or does not fit the device, is passed over."""
         times: dict[int, float] = {}
         failures: list[RudacError] = []
-        with progress.showing(f"tuning {self._name}"):
+        with progress.showing(f"tuning {self._name}"), profiling.paused():
             for at, config in enumerate(self._configs):
                 try:
                     with progress.showing(f"{at + 1} of {len(self._configs)}"):

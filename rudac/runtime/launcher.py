@@ -11,6 +11,7 @@ from rudac.ir.signature import Parameter, Signature
 from rudac.runtime.device_arrays import DeviceArray, copy_to_device
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.interface import Argument, Executor
+from rudac.runtime.interop import torch_profiler
 from rudac.runtime.operands import GpuArray, Operand, numpy_operand
 from rudac.runtime.scalars import scalar
 
@@ -113,7 +114,11 @@ class Launcher:
             raise ArgumentError(f"'{signature.name}' is a program, and takes no cubes= or elements=")
 
         try:
-            results = self._execute(arguments, size)
+            if torch_profiler.is_running():
+                with torch_profiler.event(self.signature.name):
+                    results = self._execute(arguments, size)
+            else:
+                results = self._execute(arguments, size)
         except ArgumentError as error:
             error.remedy = self._describe_shapes(tensors)
             raise

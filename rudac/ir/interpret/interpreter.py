@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from rudac.errors import ArgumentError, DeviceError, KernelFault, Location, RudacError, called_from
-from rudac.ir.accessors import Call, Constant, Launch
+from rudac.ir.accessors import Call, Constant, Launch, TensorReduce
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Op, Program
 from rudac.ir.effects import written_buffers
@@ -18,6 +19,10 @@ from rudac.ir.interpret.sequential import ArrayView, SequentialInterpreter
 from rudac.ir.interpret.state import Datum, Grid, State
 from rudac.ir.interpret.tile_interpreter import TileLaunch
 from rudac.ir.interpret.unit_interpreter import UnitLaunch
+from rudac.ir.ops import TENSOR_OPS
+
+#: Is told of each launch, and each op on whole tensors: its name, the seconds that it took, and its location.
+Observer = Callable[[str, float, Location | None], None]
 
 
 class DeferredFault(KernelFault):
@@ -125,7 +130,40 @@ class HostInterpreter(SequentialInterpreter):
         return []
 
 
-def interpret(program: Program, arguments: Sequence[Datum], strict: bool = True) -> list[Array]:
+def _kernel_name(op: Op, args: list[Datum]) -> str | None:
+    """The name of what a device would launch for an op, if anything."""
+    if op.name == "launch" and all(args):
+        return Launch(op).name
+    if op.name in TENSOR_OPS and args[0].array.size:
+        return TensorReduce(op).kind if op.name == "tensor_reduce" else op.name.removeprefix("tensor_")
+    return None
+
+
+class _ObservedInterpreter(HostInterpreter):
+    def __init__(self, state: State, observer: Observer) -> None:
+        super().__init__(state, is_dry_run=False)
+        self._observer = observer
+        self._caller: Location | None = None
+
+    def run_call(self, op: Op, *arguments: Datum) -> list[Datum]:
+        outer = self._caller
+        self._caller = called_from(op.location, outer)
+        results = super().run_call(op, *arguments)
+        self._caller = outer
+        return results
+
+    def execute(self, op: Op, args: list[Datum]) -> Datum:
+        start = perf_counter()
+        try:
+            return super().execute(op, args)
+        finally:
+            if (name := _kernel_name(op, args)) is not None:
+                self._observer(name, perf_counter() - start, called_from(op.location, self._caller))
+
+
+def interpret(
+    program: Program, arguments: Sequence[Datum], strict: bool = True, observer: Observer | None = None
+) -> list[Array]:
     """Run a program on NumPy scalars and flat buffers, and return the arrays that it yields.
 
     With `strict`, any misstep raises `KernelFault` at once. Without it the program runs as on a device: an element out
@@ -134,7 +172,8 @@ def interpret(program: Program, arguments: Sequence[Datum], strict: bool = True)
     state = State(strict)
     with np.errstate(all="ignore"):
         HostInterpreter(State(strict), is_dry_run=True).block(program.body, arguments)
-        views = HostInterpreter(state, is_dry_run=False).block(program.body, arguments)
+        host = _ObservedInterpreter(state, observer) if observer else HostInterpreter(state, is_dry_run=False)
+        views = host.block(program.body, arguments)
     if state.faults:
         location, problem = next(iter(state.faults.items()))
         fault = DeferredFault(problem, location=location)

@@ -138,7 +138,7 @@ class _CpuExecutor:
                 else:
                     context.run(marshalled)
             except vm.FAILURES as error:
-                raise vm.explain(self._module, error) from None
+                raise context.explain(error) from None
             seconds = perf_counter() - start
             # Beside a team of one, a call stays on this thread whatever its placement, and says nothing of the workers.
             if placement.on_caller or scheduler is not CALLING_THREAD:

@@ -192,7 +192,7 @@ class _GpuExecutor:
                     library.synchronize(self._device.number)
                 context.run(marshalled)
             except vm.FAILURES as error:
-                explained = vm.explain(self._module, error)
+                explained = context.explain(error)
                 if isinstance(explained, KernelFault):
                     self._download(to_download)
                 raise explained from None

@@ -1,7 +1,7 @@
 """What the rest of the runtime asks of a driver."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -48,6 +48,8 @@ class Module(NamedTuple):
     refusals: list[str]
     #: The places at which it can fault, by number.
     sites: list[Site]
+    #: The names of its kernels, by number.
+    kernels: Sequence[str] = ()
 
 
 class Driver(ABC):

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from rudac.errors import Location, in_user_code
 from rudac.ir.core import Program
 from rudac.ir.interpret.interpreter import interpret
+from rudac.runtime import profiling
 from rudac.runtime.drivers.interface import Argument, Executor
 from rudac.runtime.operands import Operand
 
@@ -17,9 +19,12 @@ def _parameters(argument: Argument) -> list[np.ndarray | np.generic]:
     return [np.float64(argument) if isinstance(argument, float) else np.int64(argument)]
 
 
-def interpreting(program: Program, strict: bool) -> Executor:
+def interpreting(program: Program, strict: bool, is_kernel: bool = False) -> Executor:
+    def observe(name: str, seconds: float, location: Location | None) -> None:
+        profiling.record(name, seconds, None if is_kernel else in_user_code(location))
+
     def execute(arguments: list[Argument], size: int) -> list[object]:
         values = [value for argument in arguments for value in _parameters(argument)]
-        return list(interpret(program, values, strict))
+        return list(interpret(program, values, strict, observe if profiling.active.get() else None))
 
     return execute

@@ -1,16 +1,20 @@
 """Calling a module in IREE's virtual machine, which is the same on every device."""
 
 import math
+import re
 import threading
 from collections.abc import Iterator
 from itertools import islice
+from time import perf_counter
 
 from rudac.errors import ArgumentError, DeviceError, RudacError
 from rudac.ir import faults
 from rudac.ir.dtypes import DType
-from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX
-from rudac.runtime import process
+from rudac.ir.signature import FAILURE_MODULE, LAUNCHES_MODULE, NO_SITE, SET_PROFILING, SIZES_SUFFIX, STRIDED_SUFFIX
+from rudac.ir.type_rules import MAX_SHOWN_VALUES
+from rudac.runtime import process, profiling
 from rudac.runtime.drivers.interface import Module
+from rudac.runtime.drivers.reports import Report, reporting_module
 from rudac.runtime.process import IreeObject
 
 #: The exceptions that IREE's statuses turn into.
@@ -34,14 +38,19 @@ class Context:
         self.import_memory = hal_device.allocator.import_host_allocation
         self.trim_pool = hal_device.allocator.trim
         self._signature = module.signature
+        self._module = module
+        self._failure, self._launches = Report(), Report()
+        imported = [reporting_module(FAILURE_MODULE, self._failure), reporting_module(LAUNCHES_MODULE, self._launches)]
         instance = self.process.instance
         loaded = iree.VmModule.copy_buffer(instance, module.data)
         try:
-            self._invoke = iree.VmContext(instance, [iree.create_hal_module(instance, hal_device), loaded]).invoke
+            hal = iree.create_hal_module(instance, hal_device)
+            self._invoke = iree.VmContext(instance, [hal, *imported, loaded]).invoke
         except FAILURES as error:
             raise DeviceError(f"the device did not accept '{name}': {first_line(error)}") from None
         self._sizes_entry = loaded.lookup_function(name + SIZES_SUFFIX)
         self._strided_entry = loaded.lookup_function(name + STRIDED_SUFFIX)
+        self._set_profiling_entry = loaded.lookup_function(SET_PROFILING)
         self._no_results = self.new_list(0)
         self.process.holders.add(self)
 
@@ -57,11 +66,49 @@ class Context:
             yield dtype, shape, math.prod(shape) * dtype.itemsize
 
     def run(self, arguments: IreeObject) -> None:
+        if not profiling.active.get():
+            self._invoke(self._strided_entry, arguments, self._no_results)
+        elif self._set_profiling_entry:
+            self._time_launches(arguments)
+        else:
+            self._time_whole_call(arguments)
+
+    def _set_profiling(self, is_on: bool) -> None:
+        flag = self.new_list(1)
+        flag.push_int(int(is_on))
+        self._invoke(self._set_profiling_entry, flag, self._no_results)
+
+    def _time_launches(self, arguments: IreeObject) -> None:
+        self._launches.clear()
+        try:
+            self._set_profiling(True)
+            self._invoke(self._strided_entry, arguments, self._no_results)
+        finally:
+            self._set_profiling(False)
+            numbers = iter(self._launches)
+            for kernel, site, nanoseconds in zip(numbers, numbers, numbers, strict=True):
+                location = None if site == NO_SITE else self._module.sites[site].location
+                profiling.record(self._module.kernels[kernel], nanoseconds / 1e9, location)
+            self._launches.clear()
+
+    def _time_whole_call(self, arguments: IreeObject) -> None:
+        """For an artifact that was saved before modules could time their launches."""
+        start = perf_counter()
         self._invoke(self._strided_entry, arguments, self._no_results)
+        profiling.record(self._signature.name, perf_counter() - start, None)
+
+    def explain(self, error: Exception) -> RudacError:
+        """Our own error for a failed call. Call this while the lock is still held."""
+        reported = self._failure[-1 - MAX_SHOWN_VALUES :]
+        self._failure.clear()
+        if reported and re.search("INVALID_ARGUMENT|OUT_OF_RANGE", str(error)):
+            site, *values = reported
+            return self._module.sites[site].error(values)
+        return _from_message(self._module, error)
 
 
-def explain(module: Module, error: Exception) -> RudacError:
-    """Our own error for a failed call. The module's checks and faults reach us only as text in IREE's message."""
+def _from_message(module: Module, error: Exception) -> RudacError:
+    """A check that has no site, and any in an older artifact, reaches us only as text in IREE's message."""
     report = str(error)
     if "INVALID_ARGUMENT" in report:
         # One message may be part of another, and IREE cuts a message at its first null character.
