@@ -226,5 +226,5 @@ def ceil_div(dividend: object, divisor: object) -> Number:
 def product(sizes: Iterable[Value]) -> Value:
     result = constant(1)
     for size in sizes:
-        result = apply("mul", result, size)
+        result = builder().apply("mul", result, size)
     return result

@@ -85,6 +85,18 @@ def stretched(x: TensorView, sizes: Sizes, what: str) -> TensorView:
     return replace(x, sizes=sizes, strides=tuple(strides))
 
 
+def _left_over(x: TensorView, given: Sequence[Value]) -> list[Value] | None:
+    """The sizes of `x` that are not among the given ones, if all of those are sizes of `x`."""
+    left = list(x.sizes)
+    for size in given:
+        match = next((own for own in left if known_equal(own, size)), None)
+        if match is not None:
+            left.remove(match)
+        elif size.const != 1:
+            return None
+    return left
+
+
 def new_sizes(x: TensorView, shape: Sequence[object]) -> Sizes:
     """What `reshape` was given, with a -1 worked out."""
     sizes, count = [as_index(size, "a size") for size in shape], product(x.sizes)
@@ -92,8 +104,13 @@ def new_sizes(x: TensorView, shape: Sequence[object]) -> Sizes:
     if len(unknown) > 1:
         raise CompileError("only one size can be -1")
     if unknown:
-        rest = product(size for size in sizes if size.const != -1)
+        given = [size for size in sizes if size.const != -1]
+        rest = product(given)
         require(apply("gt", rest, 0), f"the other sizes of a reshape of '{x.name}' must be positive beside a -1")
+        if (left := _left_over(x, given)) is not None:
+            # With no division, this is the value that a stride or another reshape has for the same product.
+            sizes[unknown[0]] = product(reversed(left))
+            return tuple(sizes)
         sizes[unknown[0]] = apply("floordiv", count, apply("max", rest, 1))
     fits: Number = same(product(sizes), count)
     room = apply("max", count, 1)
