@@ -47,6 +47,8 @@ class Record:
     fields: Mapping[str, object]
     #: The members of the class that attributes of the instance hide.
     hidden: tuple[str, ...] = ()
+    #: What errors put before the name of a field, such as "layers[3].".
+    prefix: str = ""
 
 
 class Pin(NamedTuple):
@@ -96,7 +98,7 @@ class _ProgramTracer:
 
     def _struct(self, given: Record) -> StructValue:
         fields = {name: self._argument(value) for name, value in given.fields.items()}
-        struct = calls.make_struct(given.cls, fields, {})
+        struct = calls.make_struct(given.cls, fields, {}, given.prefix)
         for name in given.hidden:
             problem = "is set on the instance, but is not declared in its class"
             self.trace.cells[struct, name] = Unusable(problem, "only annotated fields reach a kernel, so declare it")

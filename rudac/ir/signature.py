@@ -1,7 +1,7 @@
 """How a program is called: the contract between the front end, the lowering and the launcher."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from rudac.ir.core import INDEX, Type, buffer_type
 from rudac.ir.dtypes import F64, DType, by_name
@@ -55,6 +55,22 @@ class Parameter:
         return [buffer_type(self.dtype), INDEX, *sizes_and_strides]
 
 
+class Part(NamedTuple):
+    """An argument of `rd.compile`, or something inside one. Its name is a path, such as "layers[3].wq"."""
+
+    #: What is "fixed" has been baked into the code.
+    kind: Literal["parameter", "fixed", "tuple", "struct"]
+    name: str
+    #: A fixed value as text, if it has one that is the same in every process.
+    text: str | None = None
+    parts: tuple["Part", ...] = ()
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> "Part":
+        kind, name, text, parts = data
+        return cls(kind, name, text, tuple(map(cls.from_json, parts)))
+
+
 @dataclass(frozen=True)
 class Signature:
     """`results` has each returned tensor's dtype and rank. A kernel's last three parameters are its cube counts."""
@@ -66,6 +82,8 @@ class Signature:
     is_kernel: bool = False
     #: The units in each cube of a unit kernel.
     units: int | None = None
+    #: The tuples and structs that an artifact's parameters come from, beside its other run-time arguments.
+    structure: tuple[Part, ...] = ()
 
     def to_json(self) -> JsonObject:
         return {
@@ -81,4 +99,5 @@ class Signature:
             shape = None if fields["shape"] is None else tuple(fields["shape"])
             parameters.append(Parameter(**{**fields, "dtype": by_name(fields["dtype"]), "shape": shape}))
         results = tuple((by_name(name), rank) for name, rank in data["results"])
-        return cls(**{**data, "parameters": tuple(parameters), "results": results})
+        structure = tuple(map(Part.from_json, data.get("structure", ())))
+        return cls(**{**data, "parameters": tuple(parameters), "results": results, "structure": structure})

@@ -41,9 +41,9 @@ def struct_info(value: object) -> StructInfo | None:
 def members(value: object, hint: Hint, name: str) -> list[Member] | None:
     """The parts of a tuple or a struct, which may hold run-time values. For any other argument, None."""
     if hint.kind == "tuple":
-        if not isinstance(value, tuple | list) or len(value) != len(hint.parts):
-            raise ArgumentError(f"'{name}' must be a tuple of {len(hint.parts)}")
-        return [(item, hint.parts[at], f"{name}[{at}]") for at, item in enumerate(value)]
+        if not isinstance(value, tuple | list) or (parts := hint.items(len(value))) is None:
+            raise ArgumentError(f"'{name}' must be {hint.wanted_tuple}")
+        return [(item, parts[at], f"{name}[{at}]") for at, item in enumerate(value)]
     if hint.kind == "comptime" or (info := struct_info(value)) is None:
         return None
     return [(getattr(value, field), field_hint, path) for field, field_hint, path in info.members(name)]
@@ -80,7 +80,7 @@ def flatten(value: object, hint: Hint, name: str, key: list[object], operands: l
     elif kind == "comptime" or (parts := members(value, hint, name)) is None:
         key.append(fingerprint(value))
     else:
-        key.append(type(value))
+        key.append(len(parts) if kind == "tuple" else type(value))
         if kind != "tuple" and len(value.__dict__) > len(parts):
             key.append(shadowing_attributes(value))
         for part, part_hint, path in parts:

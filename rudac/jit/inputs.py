@@ -13,8 +13,9 @@ from rudac.dsl.entry import Input, Record
 from rudac.errors import ArgumentError, CompileError
 from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
-from rudac.ir.signature import Parameter
+from rudac.ir.signature import Parameter, Part
 from rudac.jit.arguments import compiled_layout, members, shadowing_attributes, struct_info
+from rudac.runtime.artifacts.structure import fixed_text
 from rudac.runtime.interop.arrays import operand
 from rudac.runtime.scalars import scalar
 
@@ -51,6 +52,24 @@ def describe(definition: Definition, values: tuple[object, ...], ahead_of_time: 
     return {name: describer.argument(value, hint, name) for value, hint, name in given}
 
 
+def structure(definition: Definition, values: tuple[object, ...]) -> tuple[Part, ...]:
+    """The arguments that an artifact takes, as `rd.compile` was given them, if any is a tuple or a struct."""
+    arguments = [_part(value, hint, name) for value, (name, hint) in zip(values, definition.hints.items(), strict=True)]
+    taken = tuple(part for part in arguments if part.kind != "fixed")
+    return taken if any(part.kind != "parameter" for part in taken) else ()
+
+
+def _part(value: object, hint: Hint, name: str) -> Part:
+    if value is None:
+        return Part("fixed", name, fixed_text(value))
+    if hint.kind == "tensor" or (hint.kind == "scalar" and dtypes.lookup(value)):
+        return Part("parameter", name)
+    parts = members(value, hint, name)
+    if parts is None:
+        return Part("fixed", name, fixed_text(value))
+    return Part("tuple" if hint.kind == "tuple" else "struct", name, parts=tuple(_part(*part) for part in parts))
+
+
 class _Describer:
     def __init__(self, ahead_of_time: bool) -> None:
         self._ahead_of_time = ahead_of_time
@@ -81,12 +100,16 @@ class _Describer:
         parts = members(value, hint, name)
         if parts is None:
             return value
-        described = tuple(self.argument(*part) for part in parts)
         if hint.kind == "tuple":
-            return described
+            return tuple(self.argument(*part) for part in parts)
+        # Each instance of a generic struct has types of its own.
+        inner = _Describer(self._ahead_of_time)
+        inner.collect_types(value, hint, name)
+        inner._bindings = self._bindings | inner._bindings
         info = struct_info(value)
         assert info
-        return Record(type(value), dict(zip(info.hints, described, strict=True)), shadowing_attributes(value))
+        fields = {field: inner.argument(*part) for field, part in zip(info.hints, parts, strict=True)}
+        return Record(type(value), fields, shadowing_attributes(value), prefix=f"{name}.")
 
     def _sample(self, value: object, name: str) -> Value | int | float:
         """A number of the value's type, as the typing rules see it: NumPy's scalars have a type, and Python's none."""

@@ -1,6 +1,7 @@
 """`@rd.launch`, `@rd.program` and `rd.compile`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, overload
 
@@ -191,4 +192,6 @@ def compile(
     values = function._bind(args, kwargs)
     with progress.showing(f"compiling {function._definition.name}"), sections.compiling.entered():
         traces = [function._trace(values, machine, units, ahead_of_time=True) for machine in machines]
+        structure = inputs.structure(function._definition, values)
+        traces = [replace(traced, signature=replace(traced.signature, structure=structure)) for traced in traces]
         return building.build(traces, standalone=True)

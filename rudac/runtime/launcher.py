@@ -1,6 +1,6 @@
 """Checks a call against a signature, copies the arrays that compiled code cannot address, and runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +57,28 @@ def _share_an_element(first: Operand, second: Operand) -> bool:
         return True
 
 
+def _extent(tensor: Operand) -> tuple[int, int]:
+    """Where its bytes start and end. A buffer on a GPU has no address, and stands at a negative one of its own."""
+    if tensor.gpu_array:
+        return -id(tensor.gpu_array), -id(tensor.gpu_array) + min(tensor.layout.span, 1)
+    start = tensor.address + tensor.layout.low
+    return start, start + tensor.layout.span
+
+
+def _meeting_spans(tensors: list[Operand], is_written: list[bool]) -> Iterator[tuple[int, int]]:
+    """The positions of each written tensor and another whose spans meet, by one sweep over the addresses."""
+    reads: list[tuple[int, int]] = []
+    writes: list[tuple[int, int]] = []
+    for (start, end), at in sorted((_extent(tensor), at) for at, tensor in enumerate(tensors) if tensor.layout.span):
+        writes = [(until, other) for until, other in writes if until > start]
+        for _, other in writes:
+            yield (min(at, other), max(at, other)) if is_written[at] else (other, at)
+        if is_written[at]:
+            reads = [(until, other) for until, other in reads if until > start]
+            yield from ((at, other) for _, other in reads)
+        (writes if is_written[at] else reads).append((end, at))
+
+
 class Launcher:
     """One compiled variant on one device. A small launch spends much of its time here, so this computes little."""
 
@@ -70,14 +92,8 @@ class Launcher:
             for at, parameter in enumerate(signature.parameters)
         ]
         self._tensors = [parameter for parameter in signature.parameters if parameter.shape is not None]
-        #: Positions in `_tensors`: those that are `Mut`, and the pairs that must not overlap.
+        #: The positions in `_tensors` of those that are `Mut`.
         self._written = [at for at, parameter in enumerate(self._tensors) if parameter.mutable]
-        self._disjoint = [
-            (written, other)
-            for written in self._written
-            for other in range(len(self._tensors))
-            if other not in self._written or other > written
-        ]
 
     def __call__(self, operands: Sequence[object], cubes: object = None, elements: object = None) -> object:
         """`operands` holds an `Operand` for each tensor, and the caller's own value for each scalar."""
@@ -103,7 +119,7 @@ class Launcher:
                 arguments.append(self._adapt(parameter, given, staged))
             else:
                 arguments.append(given if seen is layout else given.with_layout(seen))
-        if self._disjoint:
+        if self._written:
             self._refuse_overlaps(tensors)
 
         if signature.is_kernel:
@@ -158,11 +174,8 @@ class Launcher:
         return copy.with_layout(copy.layout.flat)
 
     def _refuse_overlaps(self, tensors: list[Operand]) -> None:
-        for written, other in self._disjoint:
-            first, second = tensors[written], tensors[other]
-            distance = (second.address + second.layout.low) - (first.address + first.layout.low)
-            spans_overlap = -second.layout.span < distance < first.layout.span
-            if spans_overlap and _share_an_element(first, second):
+        for written, other in _meeting_spans(tensors, [parameter.mutable for parameter in self._tensors]):
+            if _share_an_element(tensors[written], tensors[other]):
                 raise ArgumentError(
                     f"'{self._tensors[written].name}' is Mut, and overlaps '{self._tensors[other].name}'",
                     "pass a copy, or take the array once as Mut",

@@ -10,7 +10,17 @@ from rudac.dsl.values import tensors
 from rudac.dsl.values.comptime import to_python
 from rudac.dsl.values.constants import lift_array
 from rudac.dsl.values.conversion import coerce, convert, retype
-from rudac.dsl.values.kinds import Bindings, StructValue, TensorView, describe, is_literal, is_number, is_tile
+from rudac.dsl.values.kinds import (
+    Bindings,
+    List,
+    StructValue,
+    TensorView,
+    describe,
+    is_literal,
+    is_number,
+    is_tile,
+    rebuild,
+)
 from rudac.dsl.values.promotion import common_dtype
 from rudac.errors import CompileError
 from rudac.ir.core import Value
@@ -86,9 +96,12 @@ def _conform_scalar(value: object, hint: Hint, bindings: Bindings, name: str) ->
 
 
 def _conform_tuple(value: object, hint: Hint, bindings: Bindings, name: str) -> tuple[object, ...]:
-    if not isinstance(value, tuple) or len(value) != len(hint.parts):
-        raise _refusal(name, f"a tuple of {len(hint.parts)}", value)
-    return tuple(conform(item, hint.parts[index], bindings, f"{name}[{index}]") for index, item in enumerate(value))
+    if not isinstance(value, tuple) or (parts := hint.items(len(value))) is None:
+        raise _refusal(name, hint.wanted_tuple, value)
+    items = [conform(item, parts[index], bindings, f"{name}[{index}]") for index, item in enumerate(value)]
+    if hint.of is list:
+        return List(items)
+    return rebuild(value, items) if hint.repeats else tuple(items)
 
 
 def _conform_instance(value: object, hint: Hint, bindings: Bindings, name: str) -> object:
@@ -127,7 +140,7 @@ def conform(value: object, hint: Hint, bindings: Bindings, name: str) -> object:
 
 def conform_result(value: object, hint: Hint, bindings: Bindings) -> object:
     """A returned value, with its numbers in the annotated types, so that all of a function's returns agree."""
-    if hint.kind == "tuple" and type(value) is tuple and len(value) == len(hint.parts):
+    if hint.kind == "tuple" and not hint.repeats and type(value) is tuple and len(value) == len(hint.parts):
         return tuple(conform_result(item, part, bindings) for item, part in zip(value, hint.parts, strict=True))
     if hint.kind == "scalar" and is_number(value):
         return conform(value, hint, bindings, "the result")
@@ -138,18 +151,20 @@ def _is_weak(value: object) -> bool:
     return isinstance(value, Value | TensorView) and value.dtype.is_weak
 
 
-def conform_all(values: Mapping[str, object], wanted: Mapping[str, Hint], bindings: Bindings) -> dict[str, object]:
-    """Conform a call's arguments, or a struct's fields.
+def conform_all(
+    values: Mapping[str, object], wanted: Mapping[str, Hint], bindings: Bindings, prefix: str = ""
+) -> dict[str, object]:
+    """Conform a call's arguments, or a struct's fields, whose names in errors start with `prefix`.
 
     Tensors and tiles bind type variables first, the weak ones last. Then the scalars that share one promote together.
     """
     scalars = {name: value for name, value in values.items() if wanted[name].kind == "scalar"}
     others = sorted((name for name in values if name not in scalars), key=lambda name: _is_weak(values[name]))
-    result = {name: conform(values[name], wanted[name], bindings, name) for name in others}
+    result = {name: conform(values[name], wanted[name], bindings, prefix + name) for name in others}
     for name, value in scalars.items():
         variable = wanted[name].of
         if isinstance(variable, TypeVar) and is_number(value):
             peers = [peer for other, peer in scalars.items() if wanted[other].of is variable and is_number(peer)]
-            scalar_dtype(wanted[name], peers, bindings, name)  # This binds the variable.
-        result[name] = conform(value, wanted[name], bindings, name)
+            scalar_dtype(wanted[name], peers, bindings, prefix + name)  # This binds the variable.
+        result[name] = conform(value, wanted[name], bindings, prefix + name)
     return result

@@ -3,7 +3,7 @@
 import re
 import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar
@@ -25,16 +25,29 @@ class Hint:
     """What a parameter or a field takes."""
 
     kind: Literal["scalar", "tile", "tensor", "comptime", "tuple", "class", "any"]
-    #: For a scalar, a tile or a tensor, its element types. For "comptime" and "class", the class if there is one.
+    #: For a scalar, a tile or a tensor, its element types. For other kinds, the class if there is one.
     of: Pattern = None
     #: The hints of a tuple's items.
     parts: tuple["Hint", ...] = ()
+    #: Whether a tuple, or a list, has any number of items, which all have its one part as their hint.
+    repeats: bool = False
     #: The arguments of a generic class, as they were written.
     type_arguments: tuple[object, ...] = ()
     mutable: bool = False
     #: Whether a tensor is an `Array`.
     flat: bool = False
     optional: bool = False
+
+    def items(self, count: int) -> tuple["Hint", ...] | None:
+        """The hints of a tuple of so many items, or None if it cannot have that many."""
+        if self.repeats:
+            return self.parts * count
+        return self.parts if len(self.parts) == count else None
+
+    @property
+    def wanted_tuple(self) -> str:
+        """What an error says that a tuple must be."""
+        return "a tuple or a list" if self.repeats else f"a tuple of {len(self.parts)}"
 
 
 ANY = Hint("any")
@@ -94,11 +107,23 @@ def _parse_annotated(annotation: object, markers: list[object], namespace: Names
             annotation = next(iter(typing.get_args(annotation)), None)
         checked_class = next((cls for cls in (bool, int, float, str) if annotation is cls), None)
         return Hint("comptime", checked_class, optional=hint.optional)
-    if MUT_MARKER in markers:
-        if hint.kind not in ("tensor", "class"):
-            raise CompileError("only a Tensor, an Array or a struct can be Mut", "return a new scalar or tile instead")
-        return replace(hint, mutable=True)
-    return hint
+    return _as_mutable(hint) if MUT_MARKER in markers else hint
+
+
+def _as_mutable(hint: Hint) -> Hint:
+    if hint.repeats:
+        return replace(hint, parts=tuple(map(_as_mutable, hint.parts)))
+    if hint.kind not in ("tensor", "class"):
+        raise CompileError("only a Tensor, an Array or a struct can be Mut", "return a new scalar or tile instead")
+    return replace(hint, mutable=True)
+
+
+def _parse_repeated(origin: object, item: object, namespace: Namespace) -> Hint:
+    """`tuple[T, ...]`, `list[T]` or `Sequence[T]`. One of other things than the language's is plain Python."""
+    part = parse(item, namespace)
+    if part.kind == "any":
+        return ANY
+    return Hint("tuple", list if origin is list else None, parts=(part,), repeats=True)
 
 
 def _evaluate(text: str, namespace: Namespace) -> object:
@@ -123,6 +148,9 @@ def parse(annotation: object, namespace: Namespace) -> Hint:
     if _is_among(origin, Tensor, Array, Tile):
         elements = _pattern(args[0]) if args else None
         return Hint("tile" if origin is Tile else "tensor", elements, flat=origin is Array)
+    is_open_tuple = origin is tuple and len(args) == 2 and args[1] is Ellipsis
+    if is_open_tuple or (_is_among(origin, list, Sequence) and len(args) == 1):
+        return _parse_repeated(origin, args[0], namespace)
     if origin is tuple and args and not _is_among(Ellipsis, *args):
         return Hint("tuple", parts=tuple(parse(arg, namespace) for arg in args))
     if isinstance(origin, TypeVar):

@@ -103,9 +103,9 @@ def find_method(owner: object, name: str) -> MethodType | None:
     return MethodType(as_func(member), owner) if isinstance(member, Func | FunctionType) else None
 
 
-def make_struct(cls: type, fields: Mapping[str, object], bindings: Bindings) -> StructValue:
+def make_struct(cls: type, fields: Mapping[str, object], bindings: Bindings, prefix: str = "") -> StructValue:
     struct = StructValue(cls, bindings)
-    for name, value in binding.conform_all(fields, struct_info(cls).hints, bindings).items():
+    for name, value in binding.conform_all(fields, struct_info(cls).hints, bindings, prefix).items():
         current().cells[struct, name] = value
     return struct
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rudac.errors import ArgumentError, ArtifactError, DeviceError
-from rudac.runtime.artifacts import files
+from rudac.runtime.artifacts import files, structure
 from rudac.runtime.artifacts.loading import open_module
 from rudac.runtime.devices import Device
 from rudac.runtime.interop.arrays import operand
@@ -47,7 +47,10 @@ class Artifact:
 
 
 class Loaded:
-    """A loaded artifact. It takes the run-time arguments of the original, by position or by name."""
+    """A loaded artifact. It takes the run-time arguments of the original, by position or by name.
+
+    Those are tuples and structs where the original had them, or else all that is inside those, one by one.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self.signature = launcher.signature
@@ -55,11 +58,15 @@ class Loaded:
         self._names = [parameter.name for parameter in launcher.signature.parameters]
 
     def __call__(self, *args: object, cubes: object = None, elements: object = None, **kwargs: object) -> Any:
-        by_name = self._names[len(args) :]
-        if len(args) > len(self._names) or kwargs.keys() != set(by_name):
+        is_nested = bool(self.signature.structure) and any(map(structure.has_parts, (*args, *kwargs.values())))
+        names = [part.name for part in self.signature.structure] if is_nested else self._names
+        by_name = names[len(args) :]
+        if len(args) > len(names) or kwargs.keys() != set(by_name):
             given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
             raise ArgumentError(f"{self!r} needs each of its arguments once, but was given {given}")
-        values = (*args, *(kwargs[name] for name in by_name))
+        values = [*args, *(kwargs[name] for name in by_name)]
+        if is_nested:
+            values = structure.leaves(self.signature.structure, values)
         operands = [
             value if parameter.shape is None else operand(value, parameter.name)
             for parameter, value in zip(self.signature.parameters, values, strict=True)
@@ -67,7 +74,8 @@ class Loaded:
         return self._launcher(operands, cubes, elements)
 
     def __repr__(self) -> str:
-        return f"{self.signature.name}({', '.join(self._names)})"
+        names = [part.name for part in self.signature.structure] or self._names
+        return f"{self.signature.name}({', '.join(names)})"
 
 
 def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Loaded:
