@@ -46,7 +46,8 @@ def overheads(seconds: float) -> Iterator[Row]:
             times = [_fresh_process(cache, "print(time.perf_counter() - start)") for cache in caches]
             yield Row(case, statistics.median(times), "s", ceiling=ceiling, note="median of 5 new processes")
         _fresh_process(caches[0], "for length in range(1, 1000, 10): attend(length)\nprint(0)")
-        yield Row("compilations for 100 lengths", len(os.listdir(caches[0])), "", ceiling=2, note="files in the cache")
+        modules = [name for name in os.listdir(caches[0]) if name.endswith(".vmfb")]
+        yield Row("compilations for 100 lengths", len(modules), "", ceiling=2, note="modules in the cache")
         growth = _fresh_process(caches[0], "before = peak()\nattend(16384)\nprint(peak() - before)")
         yield Row("peak memory of 16,384 tokens", growth, "MiB", ceiling=24, note="q and out are 16 MiB; scores, 1024")
     for kind, (x, y) in (("NumPy", np.zeros((2, 1000), np.float32)), ("torch", torch.zeros(2, 1000))):

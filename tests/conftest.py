@@ -1,13 +1,22 @@
 import contextlib
+import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from rudac.dsl import entry
+from rudac.ir.signature import Signature
+from rudac.ir.text.parser import parse
+from rudac.ir.text.printer import to_text
 from rudac.jit import building
 from rudac.lower import pipeline
+from rudac.runtime.artifacts import cache
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.cpu import runnable_targets
+from rudac.runtime.drivers.interpreter import interpreting
+from rudac.runtime.launcher import Launcher
 from tests.support import validators
 from tests.support.devices import GPUS, present, unavailable, vulkan_at_rest
 
@@ -17,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "unprovable: reads what no record can cover, so each process traces it")
     pipeline.VERIFY_EACH_STEP = True
     session = contextlib.ExitStack()
     session.enter_context(vulkan_at_rest())
@@ -32,6 +42,35 @@ def pytest_terminal_summary(terminalreporter, config):
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache."""
     os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The name of each kernel or program that is traced from now on."""
+    names, trace = [], entry.trace
+    monkeypatch.setattr(
+        entry, "trace", lambda definition, *args: names.append(definition.name) or trace(definition, *args)
+    )
+    return names
+
+
+@pytest.fixture
+def cache_of_ir(tmp_path, monkeypatch):
+    """An empty disk cache, in which the CPU's code is IR for the interpreter. So a miss does not wait for IREE."""
+
+    def build(traces):
+        (traced,) = traces
+        return SimpleNamespace(_data=json.dumps([to_text(traced.program), traced.signature.to_json()]).encode())
+
+    def open_module(data, *_):
+        text, saved = json.loads(data)
+        signature = Signature.from_json(saved)
+        return Launcher(signature, interpreting(parse(text), False, signature.is_kernel), Device("interpret"))
+
+    monkeypatch.setenv("RUDAC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(building, "build", build)
+    monkeypatch.setattr(cache, "open_module", open_module)
+    return tmp_path / "cache"
 
 
 @pytest.fixture(params=["interpret", "cpu", *GPUS])
@@ -63,12 +102,12 @@ def unit_device(request, tmp_path, monkeypatch):
         return present(request.param)
     if not validators.are_installed():
         unavailable("tools", "spirv-val and ptxas are not both on the PATH")
-    launcher = building.launcher
+    launcher = building.interpreted
 
     def validating_launcher(traced, device):
         validators.validate(traced, tmp_path)
         return launcher(traced, device)
 
-    monkeypatch.setattr(building, "launcher", validating_launcher)
+    monkeypatch.setattr(building, "interpreted", validating_launcher)
     # A device that no other test names, so that nothing compiled before is reused.
     return Device("interpret", strict="assembled")

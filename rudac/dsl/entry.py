@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from rudac.dsl.builtins.table import LANGUAGE
 from rudac.dsl.declare import binding
 from rudac.dsl.declare.definitions import Definition
 from rudac.dsl.state.guards import Guards
+from rudac.dsl.state.log import Log
 from rudac.dsl.state.trace import Trace, active_trace
 from rudac.dsl.tracer import calls, launching
 from rudac.dsl.tracer.expressions import Thunk, too_deep
@@ -67,6 +68,7 @@ class Traced:
     machine: Machine
     guards: Guards
     pins: dict[Pin, float]
+    log: Log = field(default_factory=Log)
 
 
 class _NamedSize(NamedTuple):
@@ -217,7 +219,8 @@ class _ProgramTracer:
             is_kernel=is_kernel,
             units=math.prod(cube) if cube else None,
         )
-        return Traced(program, signature, machine, self.trace.guards, pins)
+        guards = self.trace.guards
+        return Traced(program, signature, machine, guards, pins, guards.take_log())
 
 
 def _is_own_allocation(tensor: TensorView, others: list[Value]) -> bool:

@@ -1,22 +1,23 @@
-"""From a trace to something that runs: through IREE and the disk cache, or in the interpreter.
+"""From a call to something that runs: through IREE and the disk cache, or in the interpreter.
 
 `rudac.lower` is imported where it is used, so that a process that finds everything in the cache never loads it.
 """
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from rudac.dsl.entry import Traced
-from rudac.errors import CompileError, DeviceError
+from rudac.dsl import entry
+from rudac.dsl.declare.definitions import Decorated
+from rudac.dsl.entry import Pin, Traced
+from rudac.dsl.state.guards import Guards
+from rudac.errors import ArgumentError, CompileError, DeviceError
 from rudac.ir import faults
 from rudac.ir.accessors import launches
 from rudac.ir.demands import demands
 from rudac.ir.text.printer import to_text
-from rudac.jit import progress
+from rudac.jit import progress, toolchain
+from rudac.jit.records.store import Call, Records
 from rudac.runtime.artifacts import cache as disk_cache
 from rudac.runtime.artifacts import description
 from rudac.runtime.artifacts.artifact import Artifact
@@ -24,10 +25,7 @@ from rudac.runtime.artifacts.description import Description, Target
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.interpreter import interpreting
 from rudac.runtime.launcher import Launcher
-from rudac.targets.machine import Demands
-
-#: The folders whose source decides what an IR program compiles to.
-_COMPILER_FOLDERS = ("targets", "ir", "lower", "runtime")
+from rudac.targets.machine import Demands, Machine
 
 
 class Compiler(Protocol):
@@ -43,6 +41,14 @@ def set_compiler(compiler: Compiler | None) -> None:
     """Use another source of compiled code, such as a store of it. None goes back to IREE's compiler."""
     global _compiler
     _compiler = compiler
+
+
+class Prepared(NamedTuple):
+    """What runs a call. It serves any other in which the guards hold, and each pin has its value."""
+
+    guards: Guards
+    pins: dict[Pin, float]
+    launcher: Launcher
 
 
 class Lowered(NamedTuple):
@@ -114,27 +120,45 @@ def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
     return Artifact(data, described.ir, mlir, disassemble)
 
 
-@cache
-def _compiler_digest() -> str:
-    root = Path(__file__).parents[1]
-    sources = sorted(path for folder in _COMPILER_FOLDERS for path in (root / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def launcher(traced: Traced, device: Device) -> Launcher:
-    if device.is_interpreter:
-        if device.target:
-            _transform(traced)
-        execute = interpreting(traced.program, device.strict, traced.signature.is_kernel)
-        return Launcher(traced.signature, execute, device)
+def _entry(traced: Traced) -> disk_cache.Entry:
     sites = faults.Sites(traced.program)
     key = disk_cache.key_of(
         to_text(traced.program),
         # The text has no lines in it, but they decide which ops share a fault's number.
         list(sites.numbers.values()),
         traced.signature.to_json(),
-        traced.machine.to_json(),
-        description.iree_version(),
-        _compiler_digest(),
+        toolchain.back_end(traced.machine),
     )
-    return disk_cache.fetch(key, device, lambda: build([traced])._data, sites.table)
+    return disk_cache.Entry(key, sites.table)
+
+
+def interpreted(traced: Traced, device: Device) -> Launcher:
+    if device.target:
+        _transform(traced)
+    execute = interpreting(traced.program, device.strict, traced.signature.is_kernel)
+    return Launcher(traced.signature, execute, device)
+
+
+@progress.showing("tracing")
+def trace(function: Decorated, arguments: Mapping[str, object], machine: Machine, units: object) -> Traced:
+    definition = function._definition
+    if units is not None and definition.role == "program":
+        raise ArgumentError(f"'{definition.name}' is a program, and takes no units= or elements=")
+    return entry.trace(definition, arguments, machine, units)
+
+
+def prepare(function: Decorated, arguments: Mapping[str, object], device: Device, units: object) -> Prepared:
+    """The code for a call. A record finds it without a trace; failing that, the trace's IR may find it."""
+    if device.is_interpreter:
+        traced = trace(function, arguments, device.machine, units)
+        return Prepared(traced.guards, traced.pins, interpreted(traced, device))
+    records = Records(Call(function, arguments, units, device.machine))
+    if (recalled := records.recall()) and (launcher := disk_cache.load(recalled.entry, device)):
+        return Prepared(recalled.guards, recalled.pins, launcher)
+    traced = trace(function, arguments, device.machine, units)
+    proof = records.prove(traced)
+    found = _entry(traced)
+    launcher = disk_cache.fetch(found, device, lambda: build([traced])._data)
+    if proof:
+        records.save(proof, found)
+    return Prepared(traced.guards, traced.pins, launcher)

@@ -61,12 +61,8 @@ class Kernel(Decorated):
         except TypeError as error:
             raise ArgumentError(str(error)) from None
 
-    @progress.showing("tracing")
     def _trace(self, values: tuple[object, ...], machine: Machine, units: object, ahead_of_time: bool) -> entry.Traced:
-        definition = self._definition
-        if units is not None and definition.role == "program":
-            raise ArgumentError(f"'{definition.name}' is a program, and takes no units= or elements=")
-        return entry.trace(definition, inputs.describe(definition, values, ahead_of_time), machine, units)
+        return building.trace(self, inputs.describe(self._definition, values, ahead_of_time), machine, units)
 
     def __call__(
         self,
@@ -110,13 +106,13 @@ class Kernel(Decorated):
         device = device_for(operands, named)
         if units is None and elements is not None:
             units = device.machine.default_units
-        traced = self._trace(values, device.machine, units, ahead_of_time=False)
+        prepared = building.prepare(self, inputs.describe(self._definition, values, ahead_of_time=False), device, units)
         # The key has only the addresses of some of these, so the variant must end when one of them is freed.
         for at, hint, name in self._parameters:
             for part in comptime_parts(values[at], hint, name):
-                traced.guards.record(part)
-        pins = [Pin(at, axis, fingerprint(value)) for (at, axis), value in traced.pins.items()]
-        return Variant(traced.guards, pins, building.launcher(traced, device))
+                prepared.guards.record(part)
+        pins = [Pin(at, axis, fingerprint(value)) for (at, axis), value in prepared.pins.items()]
+        return Variant(prepared.guards, pins, prepared.launcher)
 
 
 class _Wrapped(Kernel):

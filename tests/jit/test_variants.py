@@ -10,7 +10,6 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, f64
-from rudac.dsl import entry
 from rudac.jit import variants
 
 TABLE = np.zeros(1)
@@ -21,15 +20,6 @@ def result(kernel, *args):
     out = np.zeros(1)
     kernel(out, *args, cubes=1, device="interpret")
     return out[0]
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    names, trace = [], entry.trace
-    monkeypatch.setattr(
-        entry, "trace", lambda definition, *args: names.append(definition.name) or trace(definition, *args)
-    )
-    return names
 
 
 def test_the_variants_that_were_used_last_stay(monkeypatch, traces):

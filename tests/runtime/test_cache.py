@@ -13,6 +13,7 @@ SCRIPT = """
 import os, sys
 import numpy as np
 import rudac as rd
+from rudac.dsl import entry
 
 FACTOR = int(os.environ["FACTOR"])
 
@@ -30,8 +31,15 @@ def kernel(x: rd.Mut[rd.Array[int]]):
             first, second, third = second, HELPERS[0](first), third - 1
     x[0] = first + second
 
+traces, trace = [], entry.trace
+entry.trace = lambda *args: traces.append(args) or trace(*args)
 kernel(x := np.array([1, 10, 2]), cubes=1)
-print(x[0], "compiled" if "rudac.lower.iree" in sys.modules else "cached")
+print(x[0], "compiled" if "rudac.lower.iree" in sys.modules else "traced" if traces else "cached")
+if "FAULT" in os.environ:
+    try:
+        kernel(np.array([1, 2]), cubes=1)
+    except rd.KernelFault as fault:
+        print(fault.location.render())
 """
 
 
@@ -51,22 +59,31 @@ def output(process):
 
 
 def test_unchanged_source_hits_and_a_changed_global_shows(start):
-    runs = [output(start(FACTOR=factor)) for factor in "2232"]
+    runs = [output(start(FACTOR=factor, PYTHONHASHSEED=str(seed))) for seed, factor in enumerate("2232")]
     assert runs == ["22 compiled", "22 cached", "33 compiled", "22 cached"]
+
+
+def test_a_fault_after_a_hit_names_the_line_where_it_is_now(start, tmp_path):
+    line = SCRIPT.splitlines().index("    first, second, third = x[0], x[1], x[2]") + 1
+    for moved, how in (0, "compiled"), (0, "cached"), (3, "traced"), (3, "cached"):
+        (script := tmp_path / "script.py").write_text("\n" * moved + SCRIPT)
+        status, place, text, carets = output(start(FAULT="1")).splitlines()
+        assert status == f"22 {how}" and place == f'  File "{script}", line {line + moved}, in kernel'
+        assert text[carets.index("^") :] == "x[2]"
 
 
 def test_racing_processes_make_one_entry(start, tmp_path):
     processes = [start(PYTHONHASHSEED=str(seed)) for seed in range(4)]
     assert [output(process).split()[0] for process in processes] == ["22"] * 4
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".record", ".record", ".vmfb"]
 
 
 def test_a_damaged_entry_is_rebuilt(start, tmp_path):
     output(start())
-    (entry,) = (tmp_path / "cache").iterdir()
+    (entry,) = (tmp_path / "cache").glob("*.vmfb")
     intact = entry.read_bytes()
     output(start(FACTOR="3"))
-    (other,) = {*(tmp_path / "cache").iterdir()} - {entry}
+    (other,) = {*(tmp_path / "cache").glob("*.vmfb")} - {entry}
     for damaged in b"", intact[:-100] + bytes([intact[-100] ^ 1]) + intact[-99:], other.read_bytes():
         entry.write_bytes(damaged)
         assert output(start()) == "22 compiled"

@@ -240,7 +240,8 @@ def test_ctrl_c_at_any_stage_of_a_first_call():
             pass
         finally:
             sys.settrace(None)
-    assert attempts > 50 and len(cached()) == 1 and not os.waitpid(forked(works), 0)[1]
+    assert sorted(path.suffix for path in cached()) == [".record", ".record", ".vmfb"]
+    assert attempts > 50 and not os.waitpid(forked(works), 0)[1]
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(works, factor=3).result()
 

@@ -96,6 +96,11 @@ class Source:
     def tree(self) -> ast.FunctionDef:
         return self._found.tree
 
+    @property
+    def lines(self) -> list[str]:
+        """Those of the def, from its first decorator on."""
+        return self._found.lines[self._code.co_firstlineno - 1 : self.tree.end_lineno]
+
     def locate(self, node: ast.expr | ast.stmt | ast.arg, caller: Location | None) -> Location:
         text = self._found.lines[node.lineno - 1].rstrip()
         end = node.end_col_offset if node.end_lineno == node.lineno else None

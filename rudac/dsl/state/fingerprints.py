@@ -81,7 +81,7 @@ def _contents(value: object) -> Iterable[object] | None:
         return value.start, value.stop, value.step
     if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
         return value.__name__, value.__self__
-    if value is None or isinstance(value, str | bytes | np.dtype | numbers.Number):
+    if value is None or isinstance(value, str | bytes | np.dtype | np.iinfo | numbers.Number):
         return ()
     return None
 

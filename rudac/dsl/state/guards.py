@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import NamedTuple
 
 from rudac.dsl.state.fingerprints import (
@@ -14,6 +15,7 @@ from rudac.dsl.state.fingerprints import (
     is_frozen_dataclass,
     own_attributes,
 )
+from rudac.dsl.state.log import Log, Place
 
 #: What is read from a name that is not defined.
 MISSING = object()
@@ -72,6 +74,7 @@ class Guards:
     """
 
     def __init__(self) -> None:
+        self.log = Log()
         self.snapshots: set[Snapshot] = set()
         #: Gets an item when an object that they depend on is freed. A flag would need a callback that holds `self`.
         self.lost: list[object] = []
@@ -80,9 +83,16 @@ class Guards:
         self._results: list[_ResultGuard] = []
         #: Each name that has a guard, with the `id` of its owner.
         self._guarded_names: set[tuple[int, str]] = set()
+        #: The latest guard of each computation, by the `id`s of its function and its operands.
+        self._computations: dict[tuple[int, ...], _ResultGuard] = {}
         self._references: dict[int, Reference] = {}
         #: The `id` of each frozen dataclass that is checked by identity alone.
         self._frozen: set[int] = set()
+
+    def take_log(self) -> Log:
+        """Guards that are kept must let go of their log, which holds the user's objects."""
+        log, self.log = self.log, Log()
+        return log
 
     def _refer(self, value: object) -> Reference:
         reference = weakref.ref(value, self.lost.append) if _is_held_weakly(value) else lambda: value
@@ -121,13 +131,26 @@ class Guards:
         """An attribute that a frozen dataclass holds. `object.__setattr__` can still change that of a global one."""
         if id(owner) not in self._frozen:
             return own_attributes(owner)[name]
+        self.log.add_lookup(Place.FIELD, owner, name)
         if name in getattr(owner, "__dict__", ()):
             return self.read_name(vars(owner), name)
-        return self.observe(getattr, owner, name)
+        return self._guard_result(getattr, owner, name)
+
+    def read_code(self, function: FunctionType) -> None:
+        self._guard_result(getattr, function, "__code__")
 
     def observe(self, compute: Callable[..., object], *operands: object) -> object:
         """Run `compute(*operands)` now, and again before each launch to see that its result stands."""
+        self.log.add_computation(compute, operands)
+        return self._guard_result(compute, *operands)
+
+    def _guard_result(self, compute: Callable[..., object], *operands: object) -> object:
         value = compute(*operands)
+        key = self.record(value)
+        ids = id(compute), *map(id, operands)
+        if ids in self._computations and self._computations[ids].key == key:
+            # Each trip of an unrolled loop reads the same again.
+            return value
         references = [self._refer(operand) for operand in operands]
         weak = [position for position, reference in enumerate(references) if isinstance(reference, weakref.ref)]
         # The first two cases are the last one made quicker.
@@ -137,7 +160,8 @@ class Guards:
             again = partial(_call_on_first, compute, references[0], *operands[1:])
         else:
             again = partial(_call_on_all, compute, references)
-        self._results.append(_ResultGuard(again, self.record(value)))
+        self._computations[ids] = _ResultGuard(again, key)
+        self._results.append(self._computations[ids])
         return value
 
     def watch(self, value: object) -> None:

@@ -3,6 +3,7 @@
 import operator
 from types import MappingProxyType
 
+from rudac.dsl.state.trace import current
 from rudac.dsl.tracer.calls import call, find_method
 from rudac.dsl.tracer.language import language
 from rudac.dsl.tracer.tensor_dispatch import is_program_tensor
@@ -101,6 +102,9 @@ def items(owner: object) -> tuple[object, ...]:
     if isinstance(owner, tuple):
         return tuple(map(from_python, owner))
     iterable = to_python(owner, "what is unpacked or unrolled", "a run-time loop is 'for i in range(n)'")
+    if isinstance(iterable, frozenset):
+        # Each process has its own order for a set.
+        current().guards.log.is_repeatable = False
     elements = evaluate_operator(collect, iterable)
     assert isinstance(elements, tuple)
     return elements

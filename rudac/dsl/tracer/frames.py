@@ -1,12 +1,12 @@
 """The variables of one call, and the names that it reads from Python."""
 
 import builtins
-from types import FunctionType
 from typing import TypeVar
 
 from rudac.dsl.declare.definitions import Definition
 from rudac.dsl.state.guards import MISSING
-from rudac.dsl.state.namespaces import read_global
+from rudac.dsl.state.log import Place
+from rudac.dsl.state.namespaces import closure_contents, read_global
 from rudac.dsl.state.trace import current
 from rudac.dsl.values.comptime import evaluate_guarded, from_python
 from rudac.dsl.values.kinds import UNSET, Bindings, Unusable, usable
@@ -16,15 +16,11 @@ from rudac.errors import CompileError, Location
 RESULT = "$return"
 
 
-def _closure_contents(function: FunctionType, position: int) -> object:
-    assert function.__closure__
-    return function.__closure__[position].cell_contents
-
-
 class Frame:
     """One inlined call. Its variables are cells of the trace."""
 
     def __init__(self, definition: Definition, bindings: Bindings, caller: Location | None) -> None:
+        current().guards.log.add_lookup(Place.DEFINITION, definition)
         self.definition = definition
         self.bindings = bindings
         self.caller = caller
@@ -53,8 +49,7 @@ class Frame:
             return usable(self[name], f"'{name}'")
         function = self.definition.function
         if name in self._closure_names:
-            # A guard that held the closure's cell would keep alive whatever owns the function.
-            value = evaluate_guarded(_closure_contents, function, self._closure_names.index(name))
+            value = evaluate_guarded(closure_contents, function, name)
         else:
             value = read_global(function.__globals__, name)
             value = from_python(getattr(builtins, name, MISSING) if value is MISSING else value)

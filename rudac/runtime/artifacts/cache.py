@@ -1,4 +1,7 @@
-"""The disk cache: one file for each key, shared safely between processes, and bounded in size."""
+"""The disk cache: one file for each key, shared safely between processes, and bounded in size.
+
+A `.vmfb` file is compiled code, a `.json` file a tuned choice, and a `.record` file JSON that leads a call to its code.
+"""
 
 import contextlib
 import hashlib
@@ -6,11 +9,13 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from rudac.errors import ArtifactError, DeviceError
+from rudac.errors import ArtifactError, DeviceError, Location
 from rudac.ir.faults import Site
+from rudac.ir.signature import JsonObject
 from rudac.runtime.artifacts.files import write_atomically
 from rudac.runtime.artifacts.loading import open_module
 from rudac.runtime.devices import Device
@@ -19,10 +24,48 @@ from rudac.runtime.launcher import Launcher
 _KEY_LENGTH = 40
 _DEFAULT_MIB = 1024
 #: The folder may hold the user's files too, and only these are ever removed.
-_ENTRY = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}\.(vmfb|json)")
+_ENTRY = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}\.(vmfb|json|record)")
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 #: After so many seconds, a file that is still being written belongs to a process that has died.
 _ABANDONED = 3600
+#: The least that a file takes on a disk.
+_BLOCK_BYTES = 4096
+
+
+class _Locations:
+    """Locations as rows of a table, each of which ends with the row of its caller. Most callers are shared."""
+
+    def __init__(self) -> None:
+        self.rows: list[tuple[object, ...]] = []
+        self._numbers: dict[Location, int] = {}
+
+    def number(self, location: Location | None) -> int | None:
+        if location is None:
+            return None
+        if location not in self._numbers:
+            *fields, _ = location
+            self.rows.append((*fields, self.number(location.caller)))
+            self._numbers[location] = len(self.rows) - 1
+        return self._numbers[location]
+
+
+class Entry(NamedTuple):
+    """The key of some code, and the user's lines. Those are not in the code, which serves equal kernels anywhere."""
+
+    key: str
+    sites: list[Site]
+
+    def to_json(self) -> JsonObject:
+        locations = _Locations()
+        sites = [(site.problem, locations.number(site.location)) for site in self.sites]
+        return {"key": self.key, "sites": sites, "locations": locations.rows}
+
+    @classmethod
+    def from_json(cls, saved: JsonObject) -> Self:
+        locations: dict[int | None, Location | None] = {None: None}
+        for number, (*fields, caller) in enumerate(saved["locations"]):
+            locations[number] = Location._make((*fields, locations[caller]))
+        return cls(saved["key"], [Site(problem, locations[number]) for problem, number in saved["sites"]])
 
 
 def directory() -> Path:
@@ -48,7 +91,7 @@ def _trim(max_bytes: float) -> None:
         with contextlib.suppress(OSError):
             if _ENTRY.fullmatch(path.name):
                 status = path.stat()
-                entries.append((status.st_mtime, status.st_size, path))
+                entries.append((status.st_mtime, max(status.st_size, _BLOCK_BYTES), path))
             elif _PARTIAL.fullmatch(path.name) and path.stat().st_mtime < time.time() - _ABANDONED:
                 path.unlink()
     total = 0
@@ -61,6 +104,8 @@ def _trim(max_bytes: float) -> None:
 
 def read(name: str) -> bytes:
     """Raises `OSError` if there is no such entry."""
+    if not _ENTRY.fullmatch(name):
+        raise FileNotFoundError(name)
     path = directory() / name
     data = path.read_bytes()
     # The time of the last change stands for that of the last use.
@@ -69,23 +114,52 @@ def read(name: str) -> bytes:
     return data
 
 
-def write(name: str, data: bytes) -> None:
+def _write_all(files: Mapping[str, bytes]) -> None:
     """A cache that cannot be written only costs time."""
     max_bytes = _max_bytes()
     with contextlib.suppress(OSError):
         directory().mkdir(parents=True, exist_ok=True)
-        write_atomically(directory() / name, data)
+        for name, data in files.items():
+            write_atomically(directory() / name, data)
         _trim(max_bytes)
 
 
-def fetch(key: str, device: Device, build: Callable[[], bytes], sites: list[Site]) -> Launcher:
-    """The code with this key, which is built if its entry is missing or damaged."""
-    # An entry ends with its key, since another kernel's file would pass the checksum.
-    name, ending = f"{key}.vmfb", key.encode()
+def write(name: str, data: bytes) -> None:
+    _write_all({name: data})
+
+
+def _sealed(key: str, text: bytes) -> bytes:
+    """The checksum covers the key, so that one record cannot pass for another."""
+    return hashlib.sha256(key.encode() + text).hexdigest().encode() + b"\n" + text
+
+
+def read_record(key: str) -> JsonObject:
+    """Raises `OSError` if it is missing or damaged."""
+    data = read(f"{key}.record")
+    _, _, text = data.partition(b"\n")
+    if data != _sealed(key, text):
+        raise OSError(f"the record {key} is damaged")
+    return json.loads(text)
+
+
+def write_records(records: Mapping[str, JsonObject]) -> None:
+    _write_all({f"{key}.record": _sealed(key, json.dumps(record).encode()) for key, record in records.items()})
+
+
+def load(entry: Entry, device: Device) -> Launcher | None:
+    """The code, unless its file is missing or damaged."""
     with contextlib.suppress(OSError, ArtifactError):
-        entry = read(name)
-        if entry.endswith(ending):
-            return open_module(entry.removesuffix(ending), key, device, sites)
+        data = read(f"{entry.key}.vmfb")
+        # A file ends with its key, since another kernel's would pass the checksum.
+        if data.endswith(entry.key.encode()):
+            return open_module(data.removesuffix(entry.key.encode()), entry.key, device, entry.sites)
+    return None
+
+
+def fetch(entry: Entry, device: Device, build: Callable[[], bytes]) -> Launcher:
+    """The code, which is built if it cannot be loaded."""
+    if launcher := load(entry, device):
+        return launcher
     data = build()
-    write(name, data + ending)
-    return open_module(data, "the compiled code", device, sites)
+    write(f"{entry.key}.vmfb", data + entry.key.encode())
+    return open_module(data, "the compiled code", device, entry.sites)

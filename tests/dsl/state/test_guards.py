@@ -13,24 +13,8 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f64
-from rudac.dsl import entry
 
 SCALE = 2
-
-
-@pytest.fixture
-def run(monkeypatch):
-    """Launches a kernel, and returns what it wrote and whether it had to be traced."""
-    traces, trace = [], entry.trace
-    monkeypatch.setattr(entry, "trace", lambda *args: traces.append(args) or trace(*args))
-
-    def launch(kernel, *args):
-        traces.clear()
-        out = np.zeros(1)
-        kernel(out, *args, cubes=1, device="interpret")
-        return out[0], bool(traces)
-
-    return launch
 
 
 @rd.func
@@ -81,7 +65,10 @@ def test_a_helper_reached_through_a_list(run):
     assert run(kernel, 5) == (5, True)
 
 
-@pytest.mark.parametrize("make", [list, np.array, bytearray, collections.deque, lambda items: dict(enumerate(items))])
+OPAQUE = [pytest.param(make, marks=pytest.mark.unprovable) for make in (bytearray, collections.deque)]
+
+
+@pytest.mark.parametrize("make", [list, np.array, lambda items: dict(enumerate(items)), *OPAQUE])
 def test_an_item_of_a_container(make, run):
     table = make([1, 2])
 

@@ -15,13 +15,6 @@ import pytest
 import rudac as rd
 from rudac import Array, Comptime, Mut, f64, i32
 
-
-def result(kernel, *args):
-    out = np.zeros(1)
-    kernel(out, *args, cubes=1, device="interpret")
-    return out[0]
-
-
 # Wrappers
 
 
@@ -34,7 +27,7 @@ def halved(function):
     return wrapper
 
 
-def test_a_wrapper_runs_with_its_own_annotations():
+def test_a_wrapper_runs_with_its_own_annotations(result):
     @halved
     @rd.func
     def square(x: i32) -> i32:
@@ -47,7 +40,7 @@ def test_a_wrapper_runs_with_its_own_annotations():
     assert result(kernel, 3.25) == 4.5 + 3.25 and square.__name__ == "square"
 
 
-def test_wrappers_stack_and_pass_on_any_arguments():
+def test_wrappers_stack_and_pass_on_any_arguments(result):
     def negated(function):
         @rd.func
         @functools.wraps(function)
@@ -125,7 +118,7 @@ def write(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("edit", [*EDITS, ("rd.f32", "rd.f16")], ids=repr)
-def test_a_factory_compiles_the_text_that_was_imported(write, edit):
+def test_a_factory_compiles_the_text_that_was_imported(write, edit, result):
     write(text := FACTORY.format(first=DECORATED))
     module = importlib.import_module("edited")
     write(text.replace(*edit))
@@ -133,7 +126,7 @@ def test_a_factory_compiles_the_text_that_was_imported(write, edit):
 
 
 @pytest.mark.parametrize("edit", EDITS, ids=repr)
-def test_a_factory_is_refused_if_that_text_was_never_seen(write, edit):
+def test_a_factory_is_refused_if_that_text_was_never_seen(write, edit, result):
     write(text := FACTORY.format(first=""))
     module = importlib.import_module("edited")
     write(text.replace(*edit))
@@ -141,14 +134,14 @@ def test_a_factory_is_refused_if_that_text_was_never_seen(write, edit):
         result(module.make())
 
 
-def test_an_edit_elsewhere_in_the_file_does_no_harm(write):
+def test_an_edit_elsewhere_in_the_file_does_no_harm(write, result):
     write(text := FACTORY.format(first=""))
     module = importlib.import_module("edited")
     write(text + "MORE = 1\n")
     assert result(module.make()) == pytest.approx(1.8)
 
 
-def test_a_reload_takes_the_edit_and_leaves_older_kernels_alone(write):
+def test_a_reload_takes_the_edit_and_leaves_older_kernels_alone(write, result):
     write(text := FACTORY.format(first=DECORATED))
     before = (module := importlib.import_module("edited")).make()
     write(text.replace("2 * i", "20 * i"))
@@ -156,7 +149,7 @@ def test_a_reload_takes_the_edit_and_leaves_older_kernels_alone(write):
     assert [result(before), result(after)] == pytest.approx([1.8, 19.8])
 
 
-def test_an_inherited_method_is_checked_against_its_file(write):
+def test_an_inherited_method_is_checked_against_its_file(write, result):
     write(text := "class Base:\n    def value(self):\n        return 1\n")
     base = importlib.import_module("edited").Base
     write(text.replace("1", "22"))
@@ -173,7 +166,7 @@ def test_an_inherited_method_is_checked_against_its_file(write):
         result(kernel)
 
 
-def test_a_def_that_was_compiled_on_its_own_is_accepted(tmp_path):
+def test_a_def_that_was_compiled_on_its_own_is_accepted(tmp_path, result):
     """As a notebook does it. Python compiles a call of a module's function differently if it can see the import."""
     text = "import rudac as rd\n@rd.launch\ndef kernel(out: rd.Mut[rd.Array]):\n    out[0] = rd.maximum(2, 3)\n"
     (path := tmp_path / "cell.py").write_text(text)
@@ -185,7 +178,7 @@ def test_a_def_that_was_compiled_on_its_own_is_accepted(tmp_path):
 
 
 @pytest.mark.parametrize("make", [list, np.array, lambda items: dict(enumerate(items))])
-def test_a_container_that_is_a_default(make):
+def test_a_container_that_is_a_default(make, result):
     table = make([1, 2])
 
     @rd.func
@@ -226,7 +219,7 @@ def returning(value):
 @pytest.mark.parametrize("decorate", [rd.func, lambda method: method], ids=["func", "plain"])
 @pytest.mark.parametrize("owner", ["class", "base"])
 @pytest.mark.parametrize("name", ["method", "size", "__add__", "__call__", "__getitem__", "static"])
-def test_a_replaced_member_of_a_struct(name, owner, decorate):
+def test_a_replaced_member_of_a_struct(name, owner, decorate, result):
     @rd.struct
     class Base:
         x: int
@@ -247,7 +240,7 @@ def test_a_replaced_member_of_a_struct(name, owner, decorate):
     assert result(kernel, Thing(0)) == 16
 
 
-def test_an_inherited_method_whose_code_is_swapped():
+def test_an_inherited_method_whose_code_is_swapped(result):
     class Base:
         def value(self):
             return 1
@@ -268,7 +261,7 @@ def test_an_inherited_method_whose_code_is_swapped():
     assert result(kernel) == 2
 
 
-def test_a_post_init_that_is_added_later():
+def test_a_post_init_that_is_added_later(result):
     @rd.struct
     class Counter:
         count: int
@@ -285,7 +278,7 @@ def test_a_post_init_that_is_added_later():
     assert result(kernel) == 6
 
 
-def test_what_a_struct_would_lose_is_refused():
+def test_what_a_struct_would_lose_is_refused(result):
     @rd.struct
     class Scaled:
         x: int
@@ -346,7 +339,7 @@ def subclass_of(base):
 
 
 @pytest.mark.parametrize("make", [Derived, Slotted, *map(subclass_of, (int, float, str))])
-def test_an_attribute_that_equality_leaves_out(make):
+def test_an_attribute_that_equality_leaves_out(make, result):
     @rd.launch
     def by_argument(out: Mut[Array[f64]], config: Comptime[Any]):
         out[0] = config.hidden
@@ -363,7 +356,7 @@ def test_an_attribute_that_equality_leaves_out(make):
 CONFIG = Plain(1)
 
 
-def test_a_frozen_global_that_is_changed_by_force(monkeypatch):
+def test_a_frozen_global_that_is_changed_by_force(monkeypatch, result):
     @rd.launch
     def kernel(out: Mut[Array[f64]]):
         out[0] = CONFIG.width
@@ -374,7 +367,8 @@ def test_a_frozen_global_that_is_changed_by_force(monkeypatch):
     assert result(kernel) == 5
 
 
-def test_is_tells_equal_dataclasses_apart():
+@pytest.mark.unprovable
+def test_is_tells_equal_dataclasses_apart(result):
     @rd.launch
     def kernel(out: Mut[Array[f64]], config: Comptime[Plain]):
         out[0] = config is CONFIG
@@ -382,7 +376,8 @@ def test_is_tells_equal_dataclasses_apart():
     assert [result(kernel, config) for config in (CONFIG, Plain(1), CONFIG)] == [1, 0, 1]
 
 
-def test_python_that_runs_behind_an_operator_or_a_constructor():
+@pytest.mark.unprovable
+def test_python_that_runs_behind_an_operator_or_a_constructor(result):
     state = {"value": 1}
 
     def current(*_):

@@ -4,6 +4,7 @@ import ast
 import warnings
 from functools import lru_cache
 
+from rudac.dsl.state.trace import current
 from rudac.errors import Location
 
 
@@ -55,4 +56,5 @@ def warn(name: str, location: Location) -> None:
         f"this change to '{name}' is never read. A tile is a value, so the tile that '{name}' came from stays as it "
         "is: return the new tile, or assign it back"
     )
+    current().guards.log.is_repeatable = False
     warnings.warn_explicit(message, SyntaxWarning, location.file, location.line)
