@@ -45,22 +45,3 @@ def written_parameters(function: Program) -> set[Value]:
     for body in reversed(bodies(function)):
         written[body] = _written_in(body, written)
     return written[function]
-
-
-def _may_be_argument(buffer: Value) -> bool:
-    """A buffer that a loop or a branch carries could be any."""
-    return buffer.op is None or buffer.op.name in CONTROL_FLOW
-
-
-def allocates_after_writing(program: Program) -> bool:
-    """Whether a temporary may be allocated once a kernel has written to an argument."""
-    results = {view_of(view).buffer for view in program.body.yields}
-    has_written = False
-    for statement in program.body.ops:
-        # Order does not count within a statement, because a loop's next trip follows its last launch.
-        ops = list(statement.walk())
-        written = (buffer for op in ops if op.name == "launch" for buffer in written_buffers(Launch(op)))
-        has_written = has_written or any(map(_may_be_argument, written))
-        if has_written and any(op.name == "alloc" and op.result not in results for op in ops):
-            return True
-    return False

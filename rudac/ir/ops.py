@@ -37,6 +37,8 @@ class Level(Flag):
     ELEMENT = auto()
     #: Nowhere in a finished program. The front end removes it before the IR is verified.
     TRACING = auto()
+    #: Nowhere either. It is in the copies of host code from which a module's functions are written.
+    STAGED = auto()
     KERNEL = TILE | UNIT
     ANYWHERE = HOST | KERNEL | ELEMENT
 
@@ -55,8 +57,10 @@ class Effect(Flag):
     REPORT = auto()
     #: It changes no value, and only tells the back end how to treat the ops that follow.
     HINT = auto()
-    #: It does whatever its function does.
+    #: It does whatever its function or its kernel does.
     CALL = auto()
+    #: It takes or gives up a place in the arena, where the order matters.
+    PLAN = auto()
 
 
 class Trait(Flag):
@@ -346,6 +350,27 @@ _TENSORS = [
     ),
 ]
 
+_STAGED = [
+    OpDef(
+        "guard",
+        Level.STAGED,
+        fixed([FLAG, INDEX]),
+        "condition, code: ends the call with that code's message, unless the condition holds.",
+        effects=Effect.REPORT,
+    ),
+    OpDef(
+        "dispatch",
+        Level.STAGED,
+        rules.no_results,
+        "*scalars, *buffers: launches a kernel on what its interface lists.",
+        [Attribute("number", int, "Which kernel and interface.")],
+        Effect.CALL,
+    ),
+    OpDef("temporary", Level.STAGED, rules.alloc, "bytes: a buffer in the arena.", effects=Effect.PLAN),
+    OpDef("retain", Level.STAGED, rules.no_results, "buffer: adds a reference to it.", effects=Effect.PLAN),
+    OpDef("release", Level.STAGED, rules.no_results, "buffer: gives up a reference to it.", effects=Effect.PLAN),
+]
+
 _KERNELS = [
     OpDef(
         "cube_pos",
@@ -587,7 +612,18 @@ _MATRIX_UNITS = [
 
 OPS = {
     row.name: row
-    for row in (*_ARITHMETIC, *_STRUCTURE, *_HOST, *_TENSORS, *_KERNELS, *_TILES, *_SCHEDULING, *_UNITS, *_MATRIX_UNITS)
+    for row in (
+        *_ARITHMETIC,
+        *_STRUCTURE,
+        *_HOST,
+        *_TENSORS,
+        *_STAGED,
+        *_KERNELS,
+        *_TILES,
+        *_SCHEDULING,
+        *_UNITS,
+        *_MATRIX_UNITS,
+    )
 }
 
 

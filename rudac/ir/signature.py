@@ -23,6 +23,11 @@ LAUNCHES_MODULE = "rudac_launches"
 #: The functions that both have.
 APPEND, CLOCK = "append", "clock"
 NO_SITE = -1
+#: A module with temporaries keeps their memory for its next call. Its entry with this suffix takes a number of bytes,
+#: frees that memory if there is more of it, and returns how much is left.
+TRIM_SUFFIX = "$trim"
+#: The most that is kept, by one module and by all the modules on a device.
+MAX_KEPT_BYTES = 256 << 20
 
 #: The most memory that one cube's tiles may take. The runtime sets this much aside for each worker.
 MAX_SCRATCH_BYTES = 8 << 20

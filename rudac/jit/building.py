@@ -13,7 +13,7 @@ from rudac.dsl.entry import Pin, Traced
 from rudac.dsl.state.guards import Guards
 from rudac.errors import ArgumentError, CompileError, DeviceError
 from rudac.ir import faults
-from rudac.ir.accessors import launches
+from rudac.ir.accessors import bodies, launches
 from rudac.ir.demands import demands
 from rudac.ir.text.printer import to_text
 from rudac.jit import progress, toolchain
@@ -95,12 +95,12 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
         targets.append(Target(machine, cpu_features, needs, traced.signature.units, ir, sites if standalone else []))
         messages = [faults.message(number, site if standalone else None) for number, site in enumerate(sites)]
         parts.append(module.Part(program, machine, messages))
-        refusals |= {op.attrs["message"] for op in program.body.walk() if op.name == "require"}
+        refusals |= {op.attrs["message"] for body in bodies(program) for op in body.body.walk() if op.name == "require"}
 
     described = Description(description.iree_version(), targets, signature, sorted(refusals))
     with progress.showing("writing MLIR"):
         mlir = module.emit_module(parts, signature, described.to_text(), standalone)
-    kernel_size = len(mlir) // max(len(launches(first.program)), 1)
+    kernel_size = len(mlir) // max(sum(len(launches(body)) for body in bodies(first.program)), 1)
     return Lowered(mlir, iree.flags_for([traced.machine.driver for traced in traces], kernel_size), described)
 
 

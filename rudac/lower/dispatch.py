@@ -52,11 +52,16 @@ class KernelSymbol(NamedTuple):
 class Interface:
     """The arguments of one launch. Host code calls `pack`, and the kernel `unpack`."""
 
-    def __init__(self, launch: Launch, machine: Machine) -> None:
+    def __init__(self, launch: Launch, machine: Machine, is_in_function: bool = False) -> None:
         captures = launch.body.captures()
         #: Stands for the count of cubes, which every kernel gets.
         self.cubes = Value(INDEX)
+        #: Stands for what is added to the numbers of its fault sites. Only a kernel in a function gets that.
+        self.first_site = Value(INDEX)
+        self.can_fault = can_fault(launch.body)
         self.scalars = [self.cubes, *(value for value in captures if not value.type.memory)]
+        if is_in_function and self.can_fault:
+            self.scalars.append(self.first_site)
         self.buffers = [value for value in captures if value.type.memory]
         if len(self.buffers) > machine.limits.tensors:
             raise CompileError(
@@ -67,7 +72,6 @@ class Interface:
         self._words = sum(2 if value.dtype.bits == 64 else 1 for value in self.scalars)
         #: Whether the words are too many for IREE's constants. They then all go in the control block.
         self.spills = self._words > machine.limits.constant_words
-        self.can_fault = can_fault(launch.body)
         self.has_control = self.spills or self.can_fault or not machine.is_gpu
         #: The number of bindings.
         self.bindings = len(self.buffers) + (1 if self.has_control else 0)
@@ -117,3 +121,10 @@ class Interface:
                 bits = bits.resize(U64) | (next(words).resize(U64) << 32)
             registers[value] = bits.differs(0) if value.dtype is BOOL else bits.bitcast(accumulator(value.dtype))
         return registers
+
+
+class Dispatch(NamedTuple):
+    """A kernel, and how host code passes its arguments."""
+
+    kernel: KernelSymbol
+    interface: Interface

@@ -39,8 +39,6 @@ class Executables:
     """Collects the kernels of all targets, as their host code launches them."""
 
     def __init__(self) -> None:
-        #: The interface of every launch.
-        self.interfaces: list[Interface] = []
         self._kernels: dict[Machine, list[_Kernel]] = {}
         #: The targets' kernels at one position in their lists share an executable, and so a name.
         self._names: list[str] = []
@@ -55,7 +53,6 @@ class Executables:
 
     def add(self, machine: Machine, launch: Launch, interface: Interface) -> KernelSymbol:
         """Emit a launch's kernel. Launches that come to the same code share it."""
-        self.interfaces.append(interface)
         with budget.refusing(f"the kernel '{launch.name}'", launch.op.location):
             code = emit_kernel(launch, interface, machine)
         kernel = _Kernel(interface.layout, kernel_attribute(launch, machine), str(code), code)

@@ -21,8 +21,12 @@ class KernelEmitter(Emitter):
     #: The address space of a thread's own memory, as it follows the element type of a memref.
     local_space = ""
 
-    def watch_for_faults(self, update_word: FaultAtomic) -> None:
-        """Make the variable that holds the site. This has to come before any loop or branch."""
+    def watch_for_faults(self, update_word: FaultAtomic, first_site: Register | None) -> None:
+        """Make the variable that holds the site. This has to come before any loop or branch.
+
+        In a function, the sites are numbered from `first_site`.
+        """
+        self._first_site = 0 if first_site is None else first_site.resize(U32)
         self._update_word = update_word
         self._fault_type = f"memref<1xi32{self.local_space}>"
         memref = self.code.handle(f"memref.alloca() : {self._fault_type}")
@@ -47,7 +51,7 @@ class KernelEmitter(Emitter):
         """End the thread's watch."""
         site = self._get_fault()
         with self.code.when(site.differs(NO_FAULT)):
-            self._update_word(0, "min", site)
+            self._update_word(0, "min", site + self._first_site)
 
     def show_values(self, op: Op, values: list[Register]) -> None:
         """Note that a `check` has failed, and hand its values to the host, unless another thread has been first."""
@@ -56,7 +60,7 @@ class KernelEmitter(Emitter):
         # A thread tries once for each site at most, however many of its elements are wrong.
         with code.when(site < self._get_fault()):
             self._set_fault(site)
-            claimed_by = self._update_word(CLAIM, "cas", code.constant(NO_FAULT, U32), site)
+            claimed_by = self._update_word(CLAIM, "cas", code.constant(NO_FAULT, U32), site + self._first_site)
             with code.when(claimed_by.equals(NO_FAULT)):
                 words = [half.resize(U32) for value in values for half in (value, value >> 32)]
                 for position, word in enumerate(words, SHOWN_VALUES):

@@ -9,10 +9,11 @@ from rudac.ir.signature import STRIDED_SUFFIX, Signature
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
 from rudac.lower.executables import Executables
-from rudac.lower.host import batches
-from rudac.lower.host.entry_points import choose_by_device, entry_points, name_for_target
-from rudac.lower.host.functions import Function
+from rudac.lower.host.emitters import Host
+from rudac.lower.host.entry_points import choose_by_device, entry_points
+from rudac.lower.host.functions import Library, VmFunction, name_for_target
 from rudac.lower.host.hal import DEVICE, device_id
+from rudac.lower.host.stages import stages
 from rudac.lower.mlir.syntax import braces, commas, quoted
 from rudac.targets.machine import Machine
 
@@ -29,26 +30,29 @@ class Part(NamedTuple):
 def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
     """The runtime reads `description` back from the compiled module. With `dense`, IREE's own tools can call it."""
     executables = Executables()
-    entries = {part.machine: _emit_part(part, signature, executables, dense) for part in parts}
+    library = Library()
+    staged = []
+    for part in parts:
+        with budget.refusing(f"the program '{part.program.name}'"):
+            staged.append(stages(part.program, part.machine, partial(executables.add, part.machine), part.faults))
+    has_arena = any(part_stages.plan for part_stages in staged)
+    entries = {}
+    for part, part_stages in zip(parts, staged, strict=True):
+        earlier = library.size
+        with budget.refusing(f"the program '{part.program.name}'"):
+            host = Host(library, part.machine, part_stages)
+            entries[part.machine] = entry_points(host, part_stages, signature, has_arena, dense)
+            executables.charge(part.machine, library.size - earlier)
     machines = list(entries)
     module = braces(
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
         f"util.global private {DEVICE} = {_device(machines)}",
-        *batches.declarations(machines, executables.interfaces),
+        str(library),
         *_functions(entries, signature, description),
         str(executables),
     )
     aliases = "".join(f"#{machine.driver} = {executable_target(machine)}\n" for machine in machines)
     return f"{aliases}{module}\n"
-
-
-def _emit_part(part: Part, signature: Signature, executables: Executables, dense: bool) -> dict[str, Function]:
-    """One target's entry points, by name. Its kernels go to `executables`."""
-    add_kernel = partial(executables.add, part.machine)
-    with budget.refusing(f"the program '{part.program.name}'"):
-        functions = entry_points(part.program, signature, part.machine, add_kernel, part.faults, dense)
-        executables.charge(part.machine, sum(function.body.size for function in functions.values()))
-    return functions
 
 
 def _device(machines: list[Machine]) -> str:
@@ -57,7 +61,7 @@ def _device(machines: list[Machine]) -> str:
     return targets[0] if len(targets) == 1 else f"#hal.device.select<[{commas(targets)}]> : !hal.device"
 
 
-def _functions(entries: dict[Machine, dict[str, Function]], signature: Signature, description: str) -> list[str]:
+def _functions(entries: dict[Machine, dict[str, VmFunction]], signature: Signature, description: str) -> list[str]:
     """The entry points. If there are several targets, each entry point only calls the right target's own function."""
     machines = list(entries)
     exported = entries[machines[0]]

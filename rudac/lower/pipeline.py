@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rudac.errors import CompileError
 from rudac.ir.accessors import bodies
 from rudac.ir.core import Program
-from rudac.ir.functions import inline_calls, simplify_calls
+from rudac.ir.functions import inline_for_fusion, simplify_calls
 from rudac.ir.verify import verify
 from rudac.lower.cpu.passes.borrow import borrow_loads
 from rudac.lower.cpu.passes.delay import delay_loads
@@ -44,10 +44,10 @@ class Step(NamedTuple):
 def steps(machine: Machine) -> list[Step]:
     pipeline = [
         Step("number fault sites", number_sites, is_global=True),
+        Step("inline what may fuse", inline_for_fusion, is_global=True),
         Step("lower tensor ops", partial(lower_tensor_ops, machine=machine)),
         Step("simplify calls", simplify_calls, is_global=True),
-        Step("inline calls", inline_calls, is_global=True),
-        Step("clear new tensors", clear_tensors),
+        Step("clear new tensors", clear_tensors, is_global=True),
         Step("prove bounds", prove_bounds),
         Step("insert checks", insert_checks),
         Step("remove dead code", remove_dead_code),

@@ -143,10 +143,9 @@ def test_a_kernel_has_limited_instructions(most, target, monkeypatch):
             lower(body, target)
 
 
-@pytest.mark.parametrize("limit", ["FUNCTION_SIZE", "MODULE_SIZE"])
-def test_a_program_has_limited_instructions_unless_the_user_allows_more(limit, monkeypatch):
+def test_a_program_has_limited_instructions_unless_the_user_allows_more(monkeypatch):
     program = kernel(unrolled(20, body="out += _"), "program")
-    monkeypatch.setattr(budget, limit, 2000)
+    monkeypatch.setattr(budget, "MODULE_SIZE", 2000)
     with pytest.raises(rd.CompileError, match="program 'subject' comes to more than 2,000 instructions"):
         compile_for(program, {}, "cpu")
     monkeypatch.setenv("RUDAC_CODE_LIMIT", "many")

@@ -21,7 +21,6 @@ import pytest
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32, u8
 from rudac.lower import iree
-from rudac.runtime.drivers.workers import ALL_WORKERS, CALLING_THREAD
 from tests.support.devices import present
 from tests.support.isolation import isolated, linux_only
 
@@ -249,9 +248,6 @@ def test_ctrl_c_at_any_stage_of_a_first_call():
 def footprint():
     """The bytes that malloc has given out, Python's blocks, mappings, files and threads. Resident memory is noisier."""
     gc.collect()
-    # Any slow call empties the pool of temporaries, so what it holds at one moment is chance.
-    for scheduler in CALLING_THREAD, ALL_WORKERS:
-        scheduler.hal_device().allocator.trim()
     statistics = ctypes.CDLL(None).mallinfo2
     statistics.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
     sizes, mappings = statistics().sizes, Path("/proc/self/maps").read_text().count("\n")

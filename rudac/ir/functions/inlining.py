@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from rudac.errors import called_from
-from rudac.ir.accessors import Call, bodies, calls
+from rudac.ir.accessors import Call, bodies, calls, host_ops
 from rudac.ir.core import Function, Op, Program, Value
+from rudac.ir.ops import TENSOR_OPS
 from rudac.ir.rewriter import rewrite_host
 from rudac.ir.transforms.folding import fold_constants
+
+#: A function with no more ops on whole tensors is worth inlining.
+_FEW_TENSOR_OPS = 16
 
 
 def copy_of_callee(call: Call, replacements: dict[Value, Value]) -> Iterator[Op]:
@@ -56,7 +60,7 @@ def calls_by_callee(program: Program) -> dict[Function, list[Call]]:
     return {function: found[function] for function in ordered if isinstance(function, Function)}
 
 
-def keep_parameters(function: Function, callers: list[Call], is_kept: Callable[[Value], bool]) -> None:
+def _keep_parameters(function: Function, callers: list[Call], is_kept: Callable[[Value], bool]) -> None:
     """Drop the other parameters, and the arguments for them."""
     positions = [position for position, param in enumerate(function.body.params) if is_kept(param)]
     function.body.params = [function.body.params[position] for position in positions]
@@ -71,7 +75,7 @@ def _substitute_constants(function: Function, callers: list[Call]) -> None:
         if first.const is not None and all(call.op.args[position].key == first.key for call in callers):
             constants[param] = first
     if constants:
-        keep_parameters(function, callers, lambda param: param not in constants)
+        _keep_parameters(function, callers, lambda param: param not in constants)
         fold_constants(function.body, constants)
 
 
@@ -81,3 +85,14 @@ def simplify_calls(program: Program) -> None:
     inline_calls(program, lambda call: len(callers[call.callee]) == 1)
     for function, its_calls in calls_by_callee(program).items():
         _substitute_constants(function, its_calls)
+
+
+def _is_few_tensor_ops(function: Function) -> bool:
+    names = [op.name for op in host_ops(function.body)]
+    return {"launch", "call"}.isdisjoint(names) and sum(name in TENSOR_OPS for name in names) <= _FEW_TENSOR_OPS
+
+
+def inline_for_fusion(program: Program) -> None:
+    """Simplify the calls, and inline each function that is only a few ops on whole tensors, so that those can fuse."""
+    simplify_calls(program)
+    inline_calls(program, lambda call: _is_few_tensor_ops(call.callee))

@@ -68,7 +68,7 @@ class Worker:
     def each_cube(self) -> Iterator[Register]:
         """What is emitted inside runs for each cube that this worker takes. Gives the cube's number."""
         if self._interface.can_fault:
-            self._kernel.watch_for_faults(self._fault_atomic)
+            self._kernel.watch_for_faults(self._fault_atomic, self.arguments.get(self._interface.first_site))
         float_mode = nullcontext() if self._code.flush_denormals else keeping_denormals(self._code, self._cpu)
         with float_mode, self._take_cubes() as cube:
             yield cube

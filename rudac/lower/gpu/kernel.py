@@ -74,7 +74,7 @@ class GpuKernel(KernelEmitter, ABC):
         x, y = (self.code.from_index(f"hal.interface.workgroup.id[{axis}] : index") for axis in (0, 1))
         self._cube = y * GRID_ROW + x
         if self.interface.can_fault:
-            self.watch_for_faults(self._fault_atomic)
+            self.watch_for_faults(self._fault_atomic, self.scalars.get(self.interface.first_site))
         # The grid's last row may have more cubes than the launch asks for.
         with self.code.when(self._cube < self.scalars[self.interface.cubes]):
             self.visit_block(self.launch.body)

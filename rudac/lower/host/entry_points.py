@@ -4,49 +4,73 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
-from rudac.ir.accessors import view_of
-from rudac.ir.core import Program
-from rudac.ir.dtypes import I64
-from rudac.ir.effects import allocates_after_writing
-from rudac.ir.signature import SIZES_SUFFIX, STRIDED_SUFFIX, Signature
-from rudac.lower.host.emitters import AddKernel, AllocatingDryRun, DryRun, HostFunction, Run
-from rudac.lower.host.functions import Function, call
-from rudac.lower.host.hal import BUFFER_VIEW, Hal, is_device_of, load_device, tensor_bytes, tensor_memory
+from rudac.ir.core import Value
+from rudac.ir.dtypes import I64, DType
+from rudac.ir.signature import MAX_KEPT_BYTES, SIZES_SUFFIX, STRIDED_SUFFIX, TRIM_SUFFIX, Signature
+from rudac.lower.dispatch import NO_FAULT
+from rudac.lower.host.arena import NO_RECORD
+from rudac.lower.host.emitters import Check, Host, Plan, Run, StageEmitter
+from rudac.lower.host.functions import VmFunction, call, name_for_target
+from rudac.lower.host.hal import BUFFER, BUFFER_VIEW, Hal, is_device_of, load_device, tensor_bytes, tensor_memory
+from rudac.lower.host.stages import Stage, Stages
 from rudac.lower.mlir.code import Code, Register
 from rudac.targets.machine import Machine
 
 
 def entry_points(
-    program: Program, signature: Signature, machine: Machine, add_kernel: AddKernel, faults: Sequence[str], dense: bool
-) -> dict[str, Function]:
-    """One target's functions, by name. `faults` has the message for each site."""
-    functions = {signature.name + STRIDED_SUFFIX: _strided_entry(program, machine, add_kernel, faults)}
+    host: Host, stages: Stages, signature: Signature, has_arena: bool, dense: bool
+) -> dict[str, VmFunction]:
+    """One target's functions, by name. `has_arena` says whether any target of the module has temporaries."""
+    types = [_register_type(parameter) for parameter in stages.parameters]
+    functions = {signature.name + STRIDED_SUFFIX: VmFunction.write(types, partial(_strided_entry, host, stages))}
     if signature.results:
-        functions[signature.name + SIZES_SUFFIX] = _sizes_entry(program, machine, faults)
+        without_results = types[: -len(signature.results)]
+        functions[signature.name + SIZES_SUFFIX] = VmFunction.write(
+            without_results, partial(_sizes_entry, host, stages)
+        )
+    if has_arena:
+        functions[signature.name + TRIM_SUFFIX] = VmFunction.write([I64], partial(_trim_entry, host))
     if dense:
-        functions[signature.name] = _dense_entry(signature, machine)
+        functions[signature.name] = _dense_entry(signature, host.machine)
     return functions
 
 
-def _strided_entry(program: Program, machine: Machine, add_kernel: AddKernel, faults: Sequence[str]) -> Function:
+def _register_type(value: Value) -> DType:
+    return BUFFER if value.type.is_buffer else value.dtype
+
+
+def _call_stage(
+    host: Host, code: Code, stage: Stage | None, parameters: Sequence[Register], emitter: type[StageEmitter]
+) -> list[Register]:
+    if stage is None:
+        return []
+    return host.call(code, stage.function, [parameters[position] for position in stage.positions], emitter)
+
+
+def _strided_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> None:
     """Runs the program. It takes the program's parameters, and then a buffer for each result."""
-    result_buffers = [view_of(result).buffer for result in program.body.yields]
-    function = HostFunction(program.body.params + result_buffers, machine, faults)
-    dry_run = AllocatingDryRun(function) if allocates_after_writing(program) else DryRun(function)
-    dry_run.visit_block(program.body)
-    run = Run(function, program, add_kernel)
-    run.visit_block(program.body)
-    run.finish()
-    return Function(list(function.parameters.values()), function.code, [])
+    _call_stage(host, code, stages.check, parameters, Check)
+    if stages.plan:
+        host.arena.begin(code)
+        as_planned = [code.integer(NO_RECORD) if parameter.dtype is BUFFER else parameter for parameter in parameters]
+        _call_stage(host, code, stages.plan, as_planned, Plan)
+        host.arena.allocate(code)
+    host.batches.begin(code)
+    _call_stage(host, code, stages.run, parameters, Run)
+    fault_word = host.batches.finish(code)
+    if stages.plan:
+        host.arena.trim(code, code.integer(MAX_KEPT_BYTES))
+    if fault_word is not None:
+        host.failures.fail_unless(code, fault_word.equals(NO_FAULT), fault_word.resize(I64))
 
 
-def _sizes_entry(program: Program, machine: Machine, faults: Sequence[str]) -> Function:
+def _sizes_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
     """Returns the sizes of all results in a row, so that the caller can allocate them."""
-    function = HostFunction(program.body.params, machine, faults)
-    dry_run = DryRun(function)
-    dry_run.visit_block(program.body)
-    sizes = [dry_run.scalar(size) for result in program.body.yields for size in view_of(result).sizes]
-    return Function(list(function.parameters.values()), function.code, sizes)
+    return _call_stage(host, code, stages.check, parameters, Check)
+
+
+def _trim_entry(host: Host, code: Code, limit: Register) -> list[Register]:
+    return [host.arena.trim(code, limit)]
 
 
 def _dense_layout(code: Code, shape: list[Register]) -> tuple[Register, list[Register]]:
@@ -59,7 +83,7 @@ def _dense_layout(code: Code, shape: list[Register]) -> tuple[Register, list[Reg
     return count, strides
 
 
-def _dense_entry(signature: Signature, machine: Machine) -> Function:
+def _dense_entry(signature: Signature, machine: Machine) -> VmFunction:
     """For IREE's own tools. It takes dense tensors, and returns the results and then the `Mut` arguments."""
     code = Code()
     hal = Hal(code)
@@ -94,17 +118,13 @@ def _dense_entry(signature: Signature, machine: Machine) -> Function:
 
     grid = [code.fresh(I64) for _ in range(3)] if signature.is_kernel else []
     call(code, signature.name + STRIDED_SUFFIX, arguments + grid)
-    return Function(parameters + grid, code, results + mutated)
+    return VmFunction(parameters + grid, code, results + mutated)
 
 
 # Modules with several targets
 
 
-def name_for_target(name: str, machine: Machine) -> str:
-    return f"{name}${machine.driver}"
-
-
-def choose_by_device(name: str, like: Function, machines: Sequence[Machine]) -> Function:
+def choose_by_device(name: str, like: VmFunction, machines: Sequence[Machine]) -> VmFunction:
     """An entry point, with the type of `like`, that calls the function for the device that the module is loaded on."""
     code = Code()
     parameters = code.fresh_like(like.parameters)
@@ -118,4 +138,4 @@ def choose_by_device(name: str, like: Function, machines: Sequence[Machine]) -> 
             return call_for(first)
         return code.if_else(is_device_of(code, device, first), partial(call_for, first), partial(choose, *others))
 
-    return Function(parameters, code, choose(*machines))
+    return VmFunction(parameters, code, choose(*machines))

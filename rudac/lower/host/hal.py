@@ -18,6 +18,8 @@ BUFFER_VIEW = opaque_type("!hal.buffer_view")
 COMMAND_BUFFER = opaque_type("!hal.command_buffer")
 #: The global that holds the device on which the module was loaded.
 DEVICE = "@__device"
+#: The most that one command can write from the host's memory.
+_MAX_UPDATE_BYTES = 64 << 10
 
 
 class Status(IntEnum):
@@ -101,8 +103,27 @@ class Hal:
             BUFFER,
         )
 
-    def null_buffer(self) -> Register:
-        return self._code.value(f"util.null : {BUFFER}", BUFFER)
+    def upload(self, data: bytes) -> Register:
+        """A buffer on the device that holds these bytes."""
+        code = self._code
+        data += bytes(-len(data) % WORD_BYTES)
+        buffer = self.allocate(code.integer(len(data)), Memory.DEVICE)
+        commands = self.new_command_buffer()
+        for start in range(0, len(data), _MAX_UPDATE_BYTES):
+            piece = data[start : start + _MAX_UPDATE_BYTES]
+            elements = f'dense<"0x{piece.hex()}"> : vector<{len(piece)}xi8>'
+            source = code.handle(f"util.buffer.constant : !util.buffer = {elements}")
+            self._update_from(commands, buffer, start, source, len(piece))
+        self.submit(commands)
+        return buffer
+
+    def null(self, dtype: DType) -> Register:
+        return self._code.value(f"util.null : {dtype}", dtype)
+
+    def part(self, buffer: Register, start: Register, size: Register) -> Register:
+        """Part of a buffer, as a buffer."""
+        place = f"[{self._code.to_index(start)}, {self._code.to_index(size)}]"
+        return self._code.value(f"hal.buffer.subspan<{_typed(buffer)}>{place} : {BUFFER}", BUFFER)
 
     def span(self, buffer: Register, start: int | Register, size: int | Register) -> str:
         """Part of a buffer, as an operand."""
@@ -162,7 +183,12 @@ class Hal:
         for position, word in enumerate(words):
             place = f"{code.to_index(WORD_BYTES * position)} for {code.to_index(WORD_BYTES)}"
             code.emit(f"util.buffer.store {word}, {source}[{place}] : i32 -> {source_type}")
-        source_operand = f"source({source} : {source_type})[{code.to_index(0)}]"
+        self._update_from(commands, buffer, start, source, WORD_BYTES * len(words))
+
+    def _update_from(self, commands: Register, buffer: Register, start: int, source: str, size: int) -> None:
+        code = self._code
+        length = code.to_index(size)
+        source_operand = f"source({source} : !util.buffer{{{length}}})[{code.to_index(0)}]"
         target_operand = f"target({_typed(buffer)})[{code.to_index(start)}]"
         self._record(commands, "update_buffer", f"{source_operand} {target_operand} length({length})")
 

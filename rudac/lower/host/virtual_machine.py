@@ -5,8 +5,9 @@ They are for its arithmetic, its control flow and its variables. `host_limits` h
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, UNSIGNED, DType
@@ -151,28 +152,43 @@ class HostCode(Code):
 # Variables
 
 
-class Cell(NamedTuple):
-    """A variable, as a list of one item. A global would not do: IREE loses its stores in a branch."""
+@dataclass(frozen=True)
+class VmList:
+    """A list of the VM's. One of one item is a variable. A global would not do: IREE loses its stores in a branch."""
 
-    list: Register
+    register: Register
     dtype: DType
 
-    @classmethod
-    def declare(cls, code: Code, dtype: DType) -> Self:
-        """A cell that is not made here, such as a parameter."""
-        return cls(code.fresh(opaque_type(f"!util.list<{type_name(dtype)}>")), dtype)
+    @staticmethod
+    def type_of(dtype: DType) -> DType:
+        return opaque_type(f"!util.list<{type_name(dtype)}>")
 
     @classmethod
-    def create(cls, code: Code, dtype: DType) -> Self:
-        cell = cls.declare(code, dtype)
-        code.emit(f"util.list.create : {cell.list.type}", [cell.list])
-        code.emit(f"util.list.resize {cell.list}, {code.to_index(1)} : {cell.list.type}")
-        return cell
+    def create(cls, code: Code, dtype: DType, length: int = 0) -> Self:
+        list_type = cls.type_of(dtype)
+        items = cls(code.value(f"util.list.create : {list_type.name}", list_type), dtype)
+        items.resize(length)
+        return items
 
-    def get(self) -> Register:
-        code = self.list.code
-        return code.value(f"util.list.get {self.list}[{code.to_index(0)}] : {self.list.type}", self.dtype)
+    def _item(self, position: int | Register) -> str:
+        return f"{self.register}[{self.register.code.to_index(position)}]"
 
-    def set(self, value: Register) -> None:
-        code = self.list.code
-        code.emit(f"util.list.set {self.list}[{code.to_index(0)}], {value} : {self.list.type}")
+    def __getitem__(self, position: int | Register) -> Register:
+        return self.register.code.value(f"util.list.get {self._item(position)} : {self.register.type}", self.dtype)
+
+    def __setitem__(self, position: int | Register, value: int | Register) -> None:
+        code = self.register.code
+        code.emit(f"util.list.set {self._item(position)}, {code.integer(value)} : {self.register.type}")
+
+    def length(self) -> Register:
+        return self.register.code.from_index(f"util.list.size {self.register} : {self.register.type}")
+
+    def resize(self, length: int | Register) -> None:
+        """New items are 0 or null."""
+        code = self.register.code
+        code.emit(f"util.list.resize {self.register}, {code.to_index(length)} : {self.register.type}")
+
+    def append(self, value: Register) -> None:
+        position = self.length()
+        self.resize(position + 1)
+        self[position] = value

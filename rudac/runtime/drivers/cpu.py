@@ -13,7 +13,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from rudac.errors import DeviceError
 from rudac.ir.dtypes import DType
 from rudac.runtime import process, sections
-from rudac.runtime.drivers import vm, workers
+from rudac.runtime.drivers import arenas, vm, workers
 from rudac.runtime.drivers.interface import Argument, DeviceInfo, Driver, Executor, Module
 from rudac.runtime.drivers.placement import Placement
 from rudac.runtime.drivers.workers import ALL_WORKERS, CALLING_THREAD, Scheduler
@@ -22,8 +22,8 @@ from rudac.runtime.process import IreeObject
 from rudac.targets.cpus import CACHE_LINE, CPUS
 from rudac.targets.named import NAMED
 
-#: IREE's pool never lets go of its oldest buffers, so it is emptied after a call that was long enough to fill any.
-_TRIM_AFTER_SECONDS = 1e-3
+#: A shorter call cannot have touched much new memory, so its arena is not counted.
+_COUNT_ARENA_SECONDS = 2e-4
 #: IREE takes no empty buffer, so this stands for an array without elements.
 _PLACEHOLDER = bytearray(CACHE_LINE)
 
@@ -138,11 +138,12 @@ class _CpuExecutor:
                 else:
                     context.run(marshalled)
             except vm.FAILURES as error:
+                arenas.note_use(context, CpuDriver.name)
                 raise context.explain(error) from None
             seconds = perf_counter() - start
             # Beside a team of one, a call stays on this thread whatever its placement, and says nothing of the workers.
             if placement.on_caller or scheduler is not CALLING_THREAD:
                 placement.record(seconds, size)
-            if seconds > _TRIM_AFTER_SECONDS:
-                context.trim_pool()
+            if seconds > _COUNT_ARENA_SECONDS:
+                arenas.note_use(context, CpuDriver.name)
         return results

@@ -12,7 +12,7 @@ import numpy as np
 from rudac.errors import DeviceError, KernelFault
 from rudac.ir.dtypes import DType
 from rudac.runtime import process, sections
-from rudac.runtime.drivers import vm
+from rudac.runtime.drivers import arenas, vm
 from rudac.runtime.drivers.interface import Argument, DeviceInfo, Driver, Executor, Module
 from rudac.runtime.operands import ArrayLibrary, GpuArray, Operand
 from rudac.runtime.process import USE_SPAWN, IreeObject
@@ -196,6 +196,8 @@ class _GpuExecutor:
                 if isinstance(explained, KernelFault):
                     self._download(to_download)
                 raise explained from None
+            finally:
+                arenas.note_use(context, self._device.name)
         self._download(to_download)
         return results
 

@@ -10,7 +10,15 @@ from time import perf_counter
 from rudac.errors import ArgumentError, DeviceError, RudacError
 from rudac.ir import faults
 from rudac.ir.dtypes import DType
-from rudac.ir.signature import FAILURE_MODULE, LAUNCHES_MODULE, NO_SITE, SET_PROFILING, SIZES_SUFFIX, STRIDED_SUFFIX
+from rudac.ir.signature import (
+    FAILURE_MODULE,
+    LAUNCHES_MODULE,
+    NO_SITE,
+    SET_PROFILING,
+    SIZES_SUFFIX,
+    STRIDED_SUFFIX,
+    TRIM_SUFFIX,
+)
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.runtime import process, profiling
 from rudac.runtime.drivers.interface import Module
@@ -36,7 +44,6 @@ class Context:
         self.lock = threading.Lock()
         self.new_list = iree.VmVariantList
         self.import_memory = hal_device.allocator.import_host_allocation
-        self.trim_pool = hal_device.allocator.trim
         self._signature = module.signature
         self._module = module
         self._failure, self._launches = Report(), Report()
@@ -51,6 +58,8 @@ class Context:
         self._sizes_entry = loaded.lookup_function(name + SIZES_SUFFIX)
         self._strided_entry = loaded.lookup_function(name + STRIDED_SUFFIX)
         self._set_profiling_entry = loaded.lookup_function(SET_PROFILING)
+        self._trim_entry = loaded.lookup_function(name + TRIM_SUFFIX)
+        self.has_arena = self._trim_entry is not None
         self._no_results = self.new_list(0)
         self.process.holders.add(self)
 
@@ -105,6 +114,13 @@ class Context:
             site, *values = reported
             return self._module.sites[site].error(values)
         return _from_message(self._module, error)
+
+    def trim_arena(self, limit: int) -> int:
+        """Free the memory that is kept for temporaries if it has more bytes than this. Returns the bytes left."""
+        arguments, returned = self.new_list(1), self.new_list(1)
+        arguments.push_int(limit)
+        self._invoke(self._trim_entry, arguments, returned)
+        return returned.get_variant(0)
 
 
 def _from_message(module: Module, error: Exception) -> RudacError:

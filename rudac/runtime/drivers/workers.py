@@ -13,8 +13,6 @@ from rudac.runtime.process import IreeObject
 
 #: IREE's scheduler takes no more.
 _MAX_WORKERS = 64
-#: A program's temporaries reuse each other's memory, up to so many bytes and buffers. New memory is zeroed on one core.
-_POOL = "caching:*=*;128mib;64"
 #: A kernel asks for a little more than its scratch memory, in order to align it, and IREE counts in pages.
 _WORKER_MEMORY = MAX_SCRATCH_BYTES + 4096
 
@@ -48,7 +46,7 @@ class Scheduler(NamedTuple):
             f"--task_topology_group_count={self.workers or thread_count()}",
             f"--task_worker_local_memory={_WORKER_MEMORY}",
         )
-        return driver.create_default_device(allocators=[_POOL])
+        return driver.create_default_device()
 
 
 CALLING_THREAD = Scheduler("local-sync")
