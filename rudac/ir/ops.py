@@ -354,15 +354,15 @@ _STAGED = [
     OpDef(
         "guard",
         Level.STAGED,
-        fixed([FLAG, INDEX]),
-        "condition, code: ends the call with that code's message, unless the condition holds.",
+        rules.no_results,
+        "condition, code, *values: ends the call with that code's message, unless the condition holds.",
         effects=Effect.REPORT,
     ),
     OpDef(
         "dispatch",
         Level.STAGED,
         rules.no_results,
-        "*scalars, *buffers: launches a kernel on what its interface lists.",
+        "name, line, *scalars, *buffers: launches a kernel on what its interface lists. Profiles use the first two.",
         [Attribute("number", int, "Which kernel and interface.")],
         Effect.CALL,
     ),

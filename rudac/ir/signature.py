@@ -15,14 +15,15 @@ STRIDED_SUFFIX = "$strided"
 SET_PROFILING = "__set_profiling"
 
 #: A module imports two others, and does without them under IREE's own tools. Just before it fails at a site, it
-#: appends to this one the site's number, and `MAX_SHOWN_VALUES` values.
+#: appends to this one the site's number, the number of a site whose values it has, and `MAX_SHOWN_VALUES` values. The
+#: two differ if kernels have faulted at several sites.
 FAILURE_MODULE = "rudac_failure"
 #: To this one it appends three numbers for each launch that it times: those of the kernel's name and of the site with
-#: the user's line, or `NO_SITE`, and the nanoseconds.
+#: the user's line, and the nanoseconds. Either of the first two may be `UNNUMBERED`.
 LAUNCHES_MODULE = "rudac_launches"
 #: The functions that both have.
 APPEND, CLOCK = "append", "clock"
-NO_SITE = -1
+UNNUMBERED = -1
 #: A module with temporaries keeps their memory for its next call. Its entry with this suffix takes a number of bytes,
 #: frees that memory if there is more of it, and returns how much is left.
 TRIM_SUFFIX = "$trim"

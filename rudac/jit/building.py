@@ -77,6 +77,7 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
     A `standalone` module is for saving: it names the lines at which it faults, and IREE's tools can call it too.
     """
     from rudac.lower import iree, module
+    from rudac.lower.host.stages import Tables
 
     first = traces[0]
     # A kernel's units may differ between machines, so each target has its own.
@@ -92,9 +93,10 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
         sites = faults.Sites(program).table
         needs = _transform(traced)
         cpu_features = () if machine.is_gpu else machine.cpu.required_features
-        targets.append(Target(machine, cpu_features, needs, traced.signature.units, ir, sites if standalone else []))
-        messages = [faults.message(number, site if standalone else None) for number, site in enumerate(sites)]
-        parts.append(module.Part(program, machine, messages))
+        kernels = sorted({launch.name for body in bodies(program) for launch in launches(body)})
+        saved_sites = sites if standalone else []
+        targets.append(Target(machine, cpu_features, needs, traced.signature.units, ir, saved_sites, kernels))
+        parts.append(module.Part(program, machine, Tables(sites, kernels)))
         refusals |= {op.attrs["message"] for body in bodies(program) for op in body.body.walk() if op.name == "require"}
 
     described = Description(description.iree_version(), targets, signature, sorted(refusals))
@@ -124,8 +126,9 @@ def _entry(traced: Traced) -> disk_cache.Entry:
     sites = faults.Sites(traced.program)
     key = disk_cache.key_of(
         to_text(traced.program),
-        # The text has no lines in it, but they decide which ops share a fault's number.
+        # The text has no lines in it, but they decide which ops share a site.
         list(sites.numbers.values()),
+        sites.line_numbers,
         traced.signature.to_json(),
         toolchain.back_end(traced.machine),
     )

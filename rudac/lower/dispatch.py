@@ -13,6 +13,7 @@ from rudac.ir.accessors import Launch
 from rudac.ir.core import INDEX, Value
 from rudac.ir.dtypes import BOOL, U32, U64, accumulator
 from rudac.ir.effects import can_fault
+from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.lower.mlir.code import Code, Register
 from rudac.lower.mlir.syntax import commas
 from rudac.lower.rounding import ceil_div
@@ -36,6 +37,7 @@ NO_FAULT = 2**31 - 1
 #: its site in the first, which holds `NO_FAULT` until then. The values follow, in two words each.
 CLAIM = 1
 SHOWN_VALUES = 2
+FAULT_RECORD_WORDS = SHOWN_VALUES + 2 * MAX_SHOWN_VALUES
 
 
 class KernelSymbol(NamedTuple):
@@ -59,6 +61,8 @@ class Interface:
         #: Stands for what is added to the numbers of its fault sites. Only a kernel in a function gets that.
         self.first_site = Value(INDEX)
         self.can_fault = can_fault(launch.body)
+        #: Whether it has a `check` with values.
+        self.shows_values = any(op.name == "check" and len(op.args) > 1 for op in launch.body.walk())
         self.scalars = [self.cubes, *(value for value in captures if not value.type.memory)]
         if is_in_function and self.can_fault:
             self.scalars.append(self.first_site)

@@ -13,7 +13,7 @@ from rudac.lower.host.emitters import Host
 from rudac.lower.host.entry_points import choose_by_device, entry_points
 from rudac.lower.host.functions import Library, VmFunction, name_for_target
 from rudac.lower.host.hal import DEVICE, device_id
-from rudac.lower.host.stages import stages
+from rudac.lower.host.stages import Tables, stages
 from rudac.lower.mlir.syntax import braces, commas, quoted
 from rudac.targets.machine import Machine
 
@@ -23,8 +23,7 @@ class Part(NamedTuple):
 
     program: Program
     machine: Machine
-    #: The message for each site at which it can fault.
-    faults: Sequence[str]
+    tables: Tables
 
 
 def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
@@ -34,7 +33,8 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
     staged = []
     for part in parts:
         with budget.refusing(f"the program '{part.program.name}'"):
-            staged.append(stages(part.program, part.machine, partial(executables.add, part.machine), part.faults))
+            add_kernel = partial(executables.add, part.machine)
+            staged.append(stages(part.program, part.machine, add_kernel, part.tables, dense))
     has_arena = any(part_stages.plan for part_stages in staged)
     entries = {}
     for part, part_stages in zip(parts, staged, strict=True):

@@ -13,7 +13,7 @@ from rudac.dsl.values.operators import apply, between, ceil_div, product, select
 from rudac.dsl.values.promotion import dtype_of
 from rudac.dsl.values.shapes import expand_key, indexed_axes, keeps_axis, limit_axes
 from rudac.dsl.values.sizes import assume
-from rudac.errors import ArgumentError, CompileError
+from rudac.errors import ArgumentError, CompileError, in_user_code
 from rudac.ir.core import Value, buffer_type, constant
 from rudac.ir.dtypes import BOOL, DType
 from rudac.ir.faults import index_problem, with_values
@@ -32,7 +32,7 @@ def require(condition: Number, message: str, *values: Value) -> None:
     flag = convert(condition, BOOL)
     known = [value.const for value in values]
     if flag.const is False and None not in known and current().region_depth == 0:
-        raise ArgumentError(with_values(message, known), location=builder().location)
+        raise ArgumentError(with_values(message, known), location=in_user_code(builder().location))
     if flag.const is not True and flag not in current().facts.required:
         assume(flag)
         # A module holds its messages in UTF-8, which has no lone surrogates.

@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from rudac.errors import ArgumentError, DeviceError, KernelFault, Location, RudacError, called_from
+from rudac.errors import ArgumentError, DeviceError, KernelFault, Location, RudacError, called_from, in_user_code
 from rudac.ir.accessors import Call, Constant, Launch, TensorReduce
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Op, Program
@@ -45,7 +45,7 @@ class HostInterpreter(SequentialInterpreter):
 
     def run_require(self, op: Op, condition: Array, *values: Array) -> None:
         if not condition:
-            raise ArgumentError(with_values(op.attrs["message"], values))
+            raise ArgumentError(with_values(op.attrs["message"], values), location=in_user_code(op.location))
 
     def run_alloc(self, op: Op, count: Array) -> Array:
         """The dry run allocates too, so that it is the first to run out of memory."""
@@ -76,8 +76,8 @@ class HostInterpreter(SequentialInterpreter):
         try:
             results = self.block(Call(op).callee.body, arguments)
         except RudacError as error:
-            if not isinstance(error, ArgumentError):
-                error.location = called_from(error.location, op.location)
+            location = called_from(error.location, op.location)
+            error.location = in_user_code(location) if isinstance(error, ArgumentError) else location
             raise
         for location in list(faults)[earlier:]:
             fault = faults.pop(location)

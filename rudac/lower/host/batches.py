@@ -8,17 +8,22 @@ the second buffer as their control block, and its fault word is copied to the fi
 from collections.abc import Sequence
 from functools import partial
 
-from rudac.ir.dtypes import I32, I64
+from rudac.ir.dtypes import I32, I64, U32
+from rudac.ir.signature import LAUNCHES_MODULE, UNNUMBERED
 from rudac.lower.dispatch import (
+    CLAIM,
     CONTROL_WORDS,
     COUNTER,
     FAULT_DISTANCE,
+    FAULT_RECORD_WORDS,
     GRID_ROW,
     NO_FAULT,
+    SHOWN_VALUES,
     WORD_BYTES,
     Dispatch,
     Interface,
 )
+from rudac.lower.host import reports
 from rudac.lower.host.functions import Library, name_for_target
 from rudac.lower.host.hal import BUFFER, COMMAND_BUFFER, Hal, Memory
 from rudac.lower.host.virtual_machine import VmList
@@ -30,6 +35,11 @@ MAX_COMMANDS = 64
 _HEADER_BYTES = CONTROL_WORDS * WORD_BYTES
 
 
+def profiling_flag(library: Library, code: Code) -> VmList:
+    """While it is not 0, each command is a batch of its own, and is timed."""
+    return library.load_list(code, "is_profiling", I64, length=1)
+
+
 class Batches:
     """Records the commands of one target's calls. Its `dispatch` ops refer to `dispatches` by number."""
 
@@ -39,6 +49,7 @@ class Batches:
         self._dispatches = dispatches
         interfaces = [dispatch.interface for dispatch in dispatches]
         self._can_fault = any(interface.can_fault for interface in interfaces)
+        self._shows_values = any(interface.shows_values for interface in interfaces)
         self._control_stride = max((interface.control_bytes for interface in interfaces), default=_HEADER_BYTES)
 
     # The module's state
@@ -75,10 +86,12 @@ class Batches:
         hal = Hal(code)
         commands = self._open(code, hal)
         no_fault = code.constant(NO_FAULT, I32)
+        positions = [0, CLAIM] if self._shows_values else [0]
         if self._can_fault and self._machine.is_gpu:
-            hal.update(commands, self._device_words(code), 0, [no_fault])
+            hal.update(commands, self._device_words(code), 0, [no_fault for _ in positions])
         elif self._can_fault:
-            hal.store_word(self._host_words(code), 0, no_fault)
+            for position in positions:
+                hal.store_word(self._host_words(code), WORD_BYTES * position, no_fault)
 
     def finish(self, code: Code) -> Register | None:
         """Run what is left. Returns the fault word, if a kernel can fault."""
@@ -88,34 +101,57 @@ class Batches:
         # The commands hold on to the caller's buffers.
         holder[0] = hal.null(COMMAND_BUFFER)
         if self._can_fault and self._machine.is_gpu:
-            hal.copy(commands, self._device_words(code), self._host_words(code), WORD_BYTES)
+            hal.copy(commands, self._device_words(code), self._host_words(code), FAULT_RECORD_WORDS * WORD_BYTES)
             hal.submit(commands)
         else:
             with code.when(self._length(code)[0] > 0):
                 hal.submit(commands)
         return hal.load_word(self._host_words(code), 0) if self._can_fault else None
 
+    def shown_values(self, code: Code) -> list[Register]:
+        """After a fault, the site that has claimed the record, or `NO_FAULT`, and then its values."""
+        if not self._shows_values:
+            return [code.integer(NO_FAULT)]
+        hal, record = Hal(code), self._host_words(code)
+
+        def word(position: int) -> Register:
+            return hal.load_word(record, WORD_BYTES * position).bitcast(U32).resize(I64)
+
+        values = [word(low) | word(low + 1) << 32 for low in range(SHOWN_VALUES, FAULT_RECORD_WORDS, 2)]
+        return [word(CLAIM), *values]
+
     # Commands
 
-    def _advance(self, code: Code) -> None:
-        """Count a command, and run the batch once it is full."""
+    def _advance(self, code: Code, name: Register, line: Register) -> None:
+        """Count a command, and run the batch once it is full. The numbers of its name and line are for profiles."""
 
-        def body(code: Code) -> None:
+        def body(code: Code, name: Register, line: Register) -> None:
             holder = self._length(code)
             length = holder[0] + 1
             holder[0] = length
-            with code.when(length >= MAX_COMMANDS):
+            is_profiling = profiling_flag(self._library, code)[0].differs(0)
+            with code.when((length >= MAX_COMMANDS) | is_profiling):
                 hal = Hal(code)
-                hal.submit(self._commands(code)[0])
+                commands = self._commands(code)[0]
+                code.if_else(
+                    is_profiling, partial(self._submit_timed, hal, commands, name, line), partial(hal.submit, commands)
+                )
                 self._open(code, hal)
 
-        self._library.call(code, "advance", [], body)
+        self._library.call(code, "advance", [name, line], body)
+
+    def _submit_timed(self, hal: Hal, commands: Register, name: Register, line: Register) -> None:
+        code = commands.code
+        start = reports.clock(self._library, code, LAUNCHES_MODULE)
+        hal.submit(commands)
+        nanoseconds = reports.clock(self._library, code, LAUNCHES_MODULE) - start
+        reports.append(self._library, code, LAUNCHES_MODULE, name, line, nanoseconds)
 
     def clear(self, code: Code, buffer: Register, size: Register) -> None:
         def body(code: Code, buffer: Register, size: Register) -> None:
             with code.when(size > 0):
                 Hal(code).clear(self._commands(code)[0], buffer, size)
-                self._advance(code)
+                self._advance(code, code.integer(UNNUMBERED), code.integer(UNNUMBERED))
 
         self._library.call(code, "clear", [buffer, size], body)
 
@@ -123,7 +159,7 @@ class Batches:
         name = name_for_target(f"dispatch{number}", self._machine)
         self._library.call(code, name, operands, partial(self._record, self._dispatches[number]))
 
-    def _record(self, dispatch: Dispatch, code: Code, *operands: Register) -> None:
+    def _record(self, dispatch: Dispatch, code: Code, name: Register, line: Register, *operands: Register) -> None:
         interface = dispatch.interface
         registers = dict(zip([*interface.scalars, *interface.buffers], operands, strict=True))
         cubes = registers[interface.cubes]
@@ -141,7 +177,7 @@ class Batches:
                     hal.update(commands, control, _HEADER_BYTES, spilled)
                 bindings.append(hal.span(control, 0, interface.control_bytes))
             hal.dispatch(commands, dispatch.kernel, self._workgroups(hal, cubes), constants, bindings)
-            self._advance(code)
+            self._advance(code, name, line)
 
     def _workgroups(self, hal: Hal, cubes: Register) -> list[Register]:
         """IREE's grid. On a GPU a workgroup is a cube. On the CPU it is a worker, which runs many."""

@@ -6,9 +6,10 @@ from itertools import islice
 
 from rudac.ir.core import Value
 from rudac.ir.dtypes import I64, DType
-from rudac.ir.signature import MAX_KEPT_BYTES, SIZES_SUFFIX, STRIDED_SUFFIX, TRIM_SUFFIX, Signature
+from rudac.ir.signature import MAX_KEPT_BYTES, SET_PROFILING, SIZES_SUFFIX, STRIDED_SUFFIX, TRIM_SUFFIX, Signature
 from rudac.lower.dispatch import NO_FAULT
 from rudac.lower.host.arena import NO_RECORD
+from rudac.lower.host.batches import profiling_flag
 from rudac.lower.host.emitters import Check, Host, Plan, Run, StageEmitter
 from rudac.lower.host.functions import VmFunction, call, name_for_target
 from rudac.lower.host.hal import BUFFER, BUFFER_VIEW, Hal, is_device_of, load_device, tensor_bytes, tensor_memory
@@ -30,6 +31,7 @@ def entry_points(
         )
     if has_arena:
         functions[signature.name + TRIM_SUFFIX] = VmFunction.write([I64], partial(_trim_entry, host))
+    functions[SET_PROFILING] = VmFunction.write([I64], partial(_set_profiling_entry, host))
     if dense:
         functions[signature.name] = _dense_entry(signature, host.machine)
     return functions
@@ -61,7 +63,8 @@ def _strided_entry(host: Host, stages: Stages, code: Code, *parameters: Register
     if stages.plan:
         host.arena.trim(code, code.integer(MAX_KEPT_BYTES))
     if fault_word is not None:
-        host.failures.fail_unless(code, fault_word.equals(NO_FAULT), fault_word.resize(I64))
+        with code.when(fault_word.differs(NO_FAULT)):
+            host.failures.fail(code, fault_word.resize(I64), *host.batches.shown_values(code))
 
 
 def _sizes_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
@@ -71,6 +74,10 @@ def _sizes_entry(host: Host, stages: Stages, code: Code, *parameters: Register) 
 
 def _trim_entry(host: Host, code: Code, limit: Register) -> list[Register]:
     return [host.arena.trim(code, limit)]
+
+
+def _set_profiling_entry(host: Host, code: Code, flag: Register) -> None:
+    profiling_flag(host.library, code)[0] = flag
 
 
 def _dense_layout(code: Code, shape: list[Register]) -> tuple[Register, list[Register]]:

@@ -56,6 +56,7 @@ class Library:
         #: The size of the code, in the units of `budget`.
         self.size = 0
         self._globals: dict[str, str] = {}
+        self._imports: dict[str, str] = {}
         self._functions: dict[str, VmFunction] = {}
 
     def call(self, code: Code, name: str, arguments: Sequence[Register], body: Body) -> list[Register]:
@@ -65,6 +66,16 @@ class Library:
             self._functions[name] = VmFunction.write([argument.dtype for argument in arguments], body)
             self.size += self._functions[name].body.size
         return call(code, name, arguments, [result.dtype for result in self._functions[name].results])
+
+    def call_import(self, code: Code, name: str, arguments: Sequence[Register], fallback: Body) -> list[Register]:
+        """Call "module.function". If the runner has no such module, the `fallback` runs in its place."""
+        substitute = VmFunction.write([argument.dtype for argument in arguments], fallback)
+        substitute_name = f"__without.{name}"
+        self._functions[substitute_name] = substitute
+        header = f"util.func private @{quoted(name)}({declared(substitute.parameters)})"
+        attribute = f"vm.fallback = @{quoted(substitute_name)}"
+        self._imports[name] = f"{header} -> ({types_of(substitute.results)}) attributes {{{attribute}}}"
+        return call(code, name, arguments, [result.dtype for result in substitute.results])
 
     def load(self, code: Code, name: str, dtype: DType, create: Callable[[Code], Register]) -> Register:
         """A global, whose value is created as the module is loaded."""
@@ -85,4 +96,4 @@ class Library:
 
     def __str__(self) -> str:
         functions = (function.definition(name) for name, function in self._functions.items())
-        return "\n".join([*self._globals.values(), *functions])
+        return "\n".join([*self._imports.values(), *self._globals.values(), *functions])

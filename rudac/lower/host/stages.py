@@ -12,8 +12,10 @@ from rudac.ir.accessors import Call, Launch, bodies, view_of
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Function, Op, Program, Value, constant
 from rudac.ir.effects import has_effect
+from rudac.ir.faults import Site, SiteKind, message, user_line
 from rudac.ir.host_limits import unsupported_on_host
 from rudac.ir.rewriter import erase_ops
+from rudac.ir.signature import UNNUMBERED
 from rudac.lower.dispatch import Dispatch, Interface, KernelSymbol
 from rudac.lower.host.failures import Failure
 from rudac.lower.host.hal import Status
@@ -33,6 +35,13 @@ _RUNNING = frozenset({"temporary", "clear", "dispatch"})
 _STAGED = _CHECKING | _PLANNING | _RUNNING
 
 
+class Tables(NamedTuple):
+    """What host code reports by number."""
+
+    sites: Sequence[Site]
+    kernel_names: Sequence[str]
+
+
 class Stage(NamedTuple):
     """`positions` has the place of each of the function's parameters among those of the entry point."""
 
@@ -49,20 +58,25 @@ class Stages(NamedTuple):
     #: The types of the entry point's parameters: the program's, and then a buffer for each result.
     parameters: list[Value]
     dispatches: list[Dispatch]
-    #: What each code means. The code of a fault is the number of its site, and those of refusals are negative.
+    #: What each code means. It is the number of a site, or negative for a refusal that a pass has added.
     failures: dict[int, Failure]
 
 
 class _HostOnly:
-    """A copy of a program in which its kernels are only numbers, and each fault's number is a value."""
+    """A copy of a program in which its kernels are only numbers, and each site's number is a value.
 
-    def __init__(self, program: Program, machine: Machine, add_kernel: AddKernel) -> None:
+    A function takes two more parameters: the number of its first site, and that of the user's line that led to it.
+    """
+
+    def __init__(self, program: Program, machine: Machine, add_kernel: AddKernel, tables: Tables) -> None:
+        self._kernel_numbers = {name: number for number, name in enumerate(tables.kernel_names)}
+        self._lines = {site.location: number for number, site in enumerate(tables.sites) if site.kind is SiteKind.LINE}
         self._machine = machine
         self._add_kernel = add_kernel
         self.dispatches: list[Dispatch] = []
         self._dispatch_numbers: dict[Hashable, int] = {}
         self.refusals: dict[str, int] = {}
-        #: For each body, the sites at which it can fault.
+        #: For each body, the sites at which it can fail.
         self.sites: dict[Program, set[int]] = {}
         self.functions: dict[Program, Function] = {}
         for body in reversed(bodies(program)):
@@ -77,13 +91,18 @@ class _HostOnly:
         self._copies = {param: Value(param.type) for param in parameters}
         self._sites = self.sites[source] = set()
         self._first_site = constant(0) if is_entry else Value(INDEX)
-        body = Block([*self._copies.values(), *([] if is_entry else [self._first_site])])
+        self._calling_line = constant(UNNUMBERED) if is_entry else Value(INDEX)
+        body = Block([*self._copies.values(), *([] if is_entry else [self._first_site, self._calling_line])])
         self._convert_block(source.body, Builder(body), yields)
         count_references(body)
         return Function(source.name, body)
 
     def _copied(self, values: Sequence[Value]) -> list[Value]:
         return [self._copies.get(value, value) for value in values]
+
+    def _line(self, op: Op) -> Value:
+        number = self._lines.get(user_line(op.location))
+        return self._calling_line if number is None else constant(number)
 
     def _convert_block(self, block: Block, builder: Builder, yields: list[Value]) -> None:
         for op in block.statements:
@@ -98,12 +117,14 @@ class _HostOnly:
         args = self._copied(op.args)
         if op.name == "launch":
             self._convert_launch(Launch(op), builder)
-        elif op.name == "require":
+        elif op.name == "require" and "site" not in op.attrs:
             code = self.refusals.setdefault(op.attrs["message"], -1 - len(self.refusals))
             builder.emit("guard", [args[0], constant(code)])
-        elif op.name == "check":
+        elif op.name in ("check", "require"):
             self._sites.add(op.attrs["site"])
-            builder.emit("guard", [args[0], builder.apply("add", self._first_site, constant(op.attrs["site"]))])
+            condition, *values = args
+            site = builder.apply("add", self._first_site, constant(op.attrs["site"]))
+            builder.emit("guard", [condition, site, *values])
         elif op.name == "alloc":
             if op.result not in self._copies:  # Otherwise it is a result, which the caller allocates.
                 size = builder.apply("mul", args[0], constant(op.result.dtype.itemsize))
@@ -125,7 +146,8 @@ class _HostOnly:
 
     def _convert_call(self, call: Call, builder: Builder) -> None:
         self._sites.update(call.first_site + site for site in self.sites[call.callee])
-        args = [*self._copied(call.op.args), builder.apply("add", self._first_site, constant(call.first_site))]
+        first_site = builder.apply("add", self._first_site, constant(call.first_site))
+        args = [*self._copied(call.op.args), first_site, self._line(call.op)]
         copy = builder.emit(
             "call", args, [result.type for result in call.op.results], callee=self.functions[call.callee]
         )
@@ -145,7 +167,8 @@ class _HostOnly:
         # The grid has been flattened to one axis.
         (self._copies[interface.cubes],) = self._copied(launch.cubes[:1])
         self._copies[interface.first_site] = self._first_site
-        builder.emit("dispatch", self._copied(operands), number=self._dispatch_numbers[key])
+        label = [constant(self._kernel_numbers[launch.name]), self._line(launch.op)]
+        builder.emit("dispatch", label + self._copied(operands), number=self._dispatch_numbers[key])
 
 
 def _is_idle(function: Function) -> bool:
@@ -180,12 +203,15 @@ def _stage(entry: Function, kept: frozenset[str]) -> Stage | None:
     return Stage(copies[entry], used[entry]) if entry in copies else None
 
 
-def stages(program: Program, machine: Machine, add_kernel: AddKernel, faults: Sequence[str]) -> Stages:
-    """`faults` has the message for each site."""
-    host = _HostOnly(program, machine, add_kernel)
+def stages(program: Program, machine: Machine, add_kernel: AddKernel, tables: Tables, standalone: bool) -> Stages:
+    """Only a `standalone` module has a message for each site. One in the disk cache serves equal code at any line."""
+    host = _HostOnly(program, machine, add_kernel, tables)
     entry = host.functions[program]
-    failures = {code: Failure(Status.INVALID_ARGUMENT, message) for message, code in host.refusals.items()}
-    failures.update({site: Failure(Status.OUT_OF_RANGE, faults[site]) for site in sorted(host.sites[program])})
+    failures = {code: Failure(Status.INVALID_ARGUMENT, text) for text, code in host.refusals.items()}
+    for number in sorted(host.sites[program]) if standalone else ():
+        site = tables.sites[number]
+        status = Status.INVALID_ARGUMENT if site.kind is SiteKind.REFUSAL else Status.OUT_OF_RANGE
+        failures[number] = Failure(status, message(number, site))
     has_temporaries = any(op.name == "temporary" for body in bodies(entry) for op in body.body.walk())
     plan = _stage(entry, _PLANNING) if has_temporaries else None
     return Stages(_stage(entry, _CHECKING), plan, _stage(entry, _RUNNING), entry.body.params, host.dispatches, failures)

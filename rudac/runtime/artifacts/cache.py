@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from rudac.errors import ArtifactError, DeviceError, Location
-from rudac.ir.faults import Site
+from rudac.ir.faults import Site, SiteKind
 from rudac.ir.signature import JsonObject
 from rudac.runtime.artifacts.files import write_atomically
 from rudac.runtime.artifacts.loading import open_module
@@ -57,7 +57,7 @@ class Entry(NamedTuple):
 
     def to_json(self) -> JsonObject:
         locations = _Locations()
-        sites = [(site.problem, locations.number(site.location)) for site in self.sites]
+        sites = [(site.problem, locations.number(site.location), site.kind, site.value_count) for site in self.sites]
         return {"key": self.key, "sites": sites, "locations": locations.rows}
 
     @classmethod
@@ -65,7 +65,8 @@ class Entry(NamedTuple):
         locations: dict[int | None, Location | None] = {None: None}
         for number, (*fields, caller) in enumerate(saved["locations"]):
             locations[number] = Location._make((*fields, locations[caller]))
-        return cls(saved["key"], [Site(problem, locations[number]) for problem, number in saved["sites"]])
+        sites = [Site(problem, locations[row], SiteKind(kind), count) for problem, row, kind, count in saved["sites"]]
+        return cls(saved["key"], sites)
 
 
 def directory() -> Path:

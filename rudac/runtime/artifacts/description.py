@@ -37,6 +37,8 @@ class Target:
     #: The program as it was traced, in the IR's text form.
     ir: str
     sites: list[Site]
+    #: The names of its kernels, by number.
+    kernels: list[str]
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -47,6 +49,7 @@ class Target:
             "machine": self.machine.to_json(),
             "ir": self.ir,
             "faults": [site.to_json() for site in self.sites],
+            "kernels": self.kernels,
         }
 
     @classmethod
@@ -58,6 +61,7 @@ class Target:
             saved["units"],
             saved["ir"],
             [Site.from_json(site) for site in saved.get("faults", ())],
+            saved.get("kernels", []),
         )
 
 

@@ -90,5 +90,5 @@ def open_module(data: bytes, origin: str, device: str | Device | None, sites: li
     described = description.read(data, origin)
     target, chosen = choose(described, origin, device)
     signature = replace(described.signature, units=target.units)
-    module = Module(data, signature, described.refusals, sites or target.sites)
+    module = Module(data, signature, described.refusals, sites or target.sites, target.kernels)
     return Launcher(signature, registry.get(chosen.driver).load(module, chosen.info), chosen)

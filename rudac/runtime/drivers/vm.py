@@ -13,11 +13,11 @@ from rudac.ir.dtypes import DType
 from rudac.ir.signature import (
     FAILURE_MODULE,
     LAUNCHES_MODULE,
-    NO_SITE,
     SET_PROFILING,
     SIZES_SUFFIX,
     STRIDED_SUFFIX,
     TRIM_SUFFIX,
+    UNNUMBERED,
 )
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.runtime import process, profiling
@@ -96,8 +96,10 @@ class Context:
             self._set_profiling(False)
             numbers = iter(self._launches)
             for kernel, site, nanoseconds in zip(numbers, numbers, numbers, strict=True):
-                location = None if site == NO_SITE else self._module.sites[site].location
-                profiling.record(self._module.kernels[kernel], nanoseconds / 1e9, location)
+                is_called_from_python = site == UNNUMBERED or self._signature.is_kernel
+                location = None if is_called_from_python else self._module.sites[site].location
+                if kernel != UNNUMBERED:
+                    profiling.record(self._module.kernels[kernel], nanoseconds / 1e9, location)
             self._launches.clear()
 
     def _time_whole_call(self, arguments: IreeObject) -> None:
@@ -108,11 +110,12 @@ class Context:
 
     def explain(self, error: Exception) -> RudacError:
         """Our own error for a failed call. Call this while the lock is still held."""
-        reported = self._failure[-1 - MAX_SHOWN_VALUES :]
+        reported = self._failure[-2 - MAX_SHOWN_VALUES :]
         self._failure.clear()
-        if reported and re.search("INVALID_ARGUMENT|OUT_OF_RANGE", str(error)):
-            site, *values = reported
-            return self._module.sites[site].error(values)
+        if reported and reported[0] >= 0 and re.search("INVALID_ARGUMENT|OUT_OF_RANGE", str(error)):
+            first, with_values, *values = reported
+            sites = self._module.sites
+            return sites[with_values if sites[first].value_count else first].error(values)
         return _from_message(self._module, error)
 
     def trim_arena(self, limit: int) -> int:
