@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from types import FunctionType, SimpleNamespace
 
 import numpy as np
@@ -9,11 +10,22 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rudac as rd
-from rudac import Array, Mut, Tensor, f32
+from rudac import Array, Comptime, Mut, Tensor, f32
+from rudac.dsl.entry import Input, trace
+from rudac.ir.accessors import view_of
+from rudac.ir.dtypes import F32
+from rudac.ir.signature import Parameter
 from tests.support.devices import present
 
 RANDOM = np.random.default_rng(0)
-AS_NUMPY = SimpleNamespace(**{**vars(np), "f32": np.float32, "i32": np.int32})
+
+
+def softmax(x, axis=-1):
+    powers = np.exp(x.astype(float) - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+AS_NUMPY = SimpleNamespace(**{**vars(np), "f32": np.float32, "i32": np.int32, "softmax": softmax})
 
 
 @pytest.fixture(params=["interpret", "cpu", "vulkan", "cuda"])
@@ -252,3 +264,269 @@ def overwrites(x: Tensor[f32]):
 def test_a_read_only_argument_cannot_be_changed():
     with pytest.raises(rd.CompileError, match="'x' is read-only"):
         overwrites(numbers(2, 2))
+
+
+# Subscripts
+
+
+@rd.program
+def from_the_end(x: Mut[Tensor[f32]], at: int):
+    x[at] += x[-1]
+    x[:, -2] = x[0, at]
+    return x[:, -1], x[at, at]
+
+
+def test_negative_indices_count_from_the_end(device):
+    for at in (-3, -1, 2):
+        check(from_the_end, device, numbers(3, 5), at)
+    x = numbers(3, 5)
+    for at in (-4, 3):
+        with pytest.raises(rd.ArgumentError, match=f"index {at} is out of range for size 3, on axis 0 of 'x'") as error:
+            from_the_end(x, at, device=device)
+        assert error.value.location.line == from_the_end.__wrapped__.__code__.co_firstlineno + 2
+
+
+@rd.program
+def lookups(x: Tensor[f32], ids: Tensor, columns: Tensor[int]):
+    return x[ids], x[ids, columns], x[:, ids] * 2, x[columns, :, ids]
+
+
+def test_tensors_index_tensors(device):
+    x, columns = numbers(5, 6, 7), np.array([4, -5, 0])
+    check(lookups, device, x, np.int32([[0, -1, 4], [-5, 2, 2]]), columns)
+    check(lookups, device, x, np.zeros((0, 1), np.int32), columns)
+    for bad in (7, -8):
+        with pytest.raises(rd.KernelFault, match=f"index {bad} is out of range for size [567], on axis . of 'x'"):
+            lookups(x, np.int32([[0, bad, 4]]), columns, device=device)
+
+
+@rd.program
+def rows_of(x: Tensor[f32], ids: Tensor):
+    return x[ids]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, np.int64, np.uint64])
+def test_ids_have_any_integer_type(dtype):
+    ids = np.array([3, 127, min(200, np.iinfo(dtype).max)], dtype)
+    x = numbers(201, 2)
+    assert_array_equal(rows_of(x, ids, device="interpret"), x[ids])
+
+
+def test_a_huge_unsigned_id_does_not_count_from_the_end():
+    with pytest.raises(rd.KernelFault, match="out of range"):
+        rows_of(numbers(2, 2), np.uint64([2**64 - 1]), device="interpret")
+
+
+@rd.program
+def placed_axes(x: Tensor[f32], i: Tensor[int]):
+    adjacent = x[:, i, i], x[:, 1, i], x[None, ..., i], x[::-1, i[0], -1, 1:], x[[2, 0]], x[:, (0, 1), [[1], [0]]]
+    apart = x[0, :, i], x[:, i, None, i], x[:, :, i, ..., i], x[:, i, :, 0]
+    return *adjacent, *apart, x[i[0, 0]], x[1, 2, i[0, 0], i[0, 1]], x[[]]
+
+
+def test_the_axes_of_indices_go_where_numpy_puts_them():
+    check(placed_axes, "interpret", numbers(3, 4, 5, 6), np.array([[0, -1], [2, 1], [1, 1]]))
+
+
+@rd.func
+def masked(x, ids):
+    return x[x > 0]
+
+
+@rd.func
+def by_floats(x, ids):
+    return x[x]
+
+
+@rd.func
+def scattered(x, ids):
+    x[ids] += 1
+
+
+@rd.func
+def through_a_scalar(x, ids):
+    x[ids.max()][0] = 1
+
+
+@rd.func
+def through_a_broadcast(x, ids):
+    rd.broadcast_to(x, (2, *x.shape))[0] = 1
+
+
+@rd.func
+def squeezed(x, ids):
+    return x.squeeze()
+
+
+@rd.func
+def too_many(x, ids):
+    return x[ids, ids, ids]
+
+
+@rd.func
+def place(value):
+    return rd.UNIT_POS
+
+
+@rd.func
+def by_place(x, ids):
+    return rd.elementwise(place, x)
+
+
+@rd.program
+def attempt(function: Comptime[object], x: Mut[Tensor[f32]], ids: Tensor[int]):
+    return function(x, ids)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (masked, "boolean mask.*rd.where"),
+        (by_floats, "must be an integer"),
+        (scattered, "cannot assign through a tensor of indices"),
+        (through_a_scalar, "read-only"),
+        (through_a_broadcast, "read-only"),
+        (squeezed, "name the axis"),
+        (too_many, "3 indices"),
+        (by_place, "applied to each element"),
+    ],
+)
+def test_what_is_left_out_is_refused(function, message):
+    with pytest.raises(rd.CompileError, match=f"(?s){message}"):
+        attempt(function, numbers(2, 2), np.array([0]), device="interpret")
+
+
+# More reductions and views
+
+
+@rd.program
+def statistics(x: Tensor[f32], ddof: int):
+    spread = x.var(-1), x.std(0, ddof=ddof, keepdims=True)
+    return *spread, x.argmax(-1), x.argmin(0, keepdims=True), x.argmax(), (x / 4).prod(0), rd.softmax(x)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_statistics_treat_ties_and_nans_as_numpy_does(device):
+    special = numbers(4, 37)
+    special[1, [20, 5]], special[2, 30], special[3, :9] = np.nan, np.inf, -np.inf
+    for x in numbers(3, 301), special, numbers(1, 2), np.full((2, 19), -np.inf, np.float32):
+        check(statistics, device, x, 1)
+    with pytest.raises(rd.ArgumentError, match="argmax of 'x' needs an element"):
+        statistics(numbers(2, 0), 0, device=device)
+
+
+@rd.program
+def of_any_type(x: Tensor):
+    return x.var(), x.std((0, 1), keepdims=True), x.prod(1), x.argmin(None, keepdims=True), x.argmax(1), x @ x.T
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wanted"), [("f2", "f2"), ("f8", "f8"), ("i1", "f4"), ("u4", "f8"), ("i8", "f8"), ("?", "f4")]
+)
+def test_statistics_of_each_type(dtype, wanted):
+    x = (abs(numbers(3, 4)) // 3).astype(dtype)
+    found, exact = of_any_type(x, device="interpret"), of_any_type.__wrapped__(x)
+    assert [result.dtype for result in found] == [wanted, wanted, *(result.dtype for result in exact[2:])]
+    for result, reference in zip(found, exact, strict=True):
+        assert result.shape == reference.shape
+        assert_allclose(result, reference, rtol=4 * np.finfo(wanted).eps)
+
+
+@rd.program
+def of_nothing(x: Tensor[f32]):
+    return x.var(1), x.prod(1), x.sum(1), x.any(1), x.all(1), x.argmax(0), x.T @ x, x @ x.T
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_empty_axes():
+    check(of_nothing, "interpret", numbers(3, 0))
+
+
+@rd.program
+def shares(x: Tensor):
+    return rd.softmax(x, 0), rd.softmax(x, (0, 1))
+
+
+@pytest.mark.parametrize(("dtype", "wanted"), [("f2", "f2"), ("f8", "f8"), ("u1", "f4")])
+def test_softmax_does_not_overflow_or_round_early(dtype, wanted):
+    x = (numbers(40, 3) / 4 + 200).astype(dtype)
+    for result, axis in zip(shares(x, device="interpret"), (0, None), strict=True):
+        assert result.dtype == wanted
+        assert_allclose(result, softmax(x.astype(float), axis), rtol=4 * np.finfo(wanted).eps)
+
+
+@rd.program
+def views(x: Mut[Tensor[f32]], n: int):
+    flat, copied, spaced = x.ravel(), x.flatten(), x[0, ::2].ravel()
+    repeated, column = rd.broadcast_to(x[:1], (n, 2, x.shape[1])), x[:, :1].squeeze(-1)
+    x.swapaxes(0, -1)[0] += 1
+    made = rd.ones((n, 1)) + rd.ones_like(x[0], rd.i32), rd.broadcast_to(2, (n,))
+    return flat, copied, spaced, repeated, column, *made
+
+
+def test_views_follow_their_tensor_as_in_numpy():
+    for x in numbers(3, 4), numbers(4, 3).T, numbers(1, 1), numbers(1, 2):
+        check(views, "interpret", x, 3)
+    with pytest.raises(rd.ArgumentError, match="must not be negative"):
+        views(numbers(2, 2), -1, device="interpret")
+
+
+@rd.launch
+def on_tiles(x: Tensor[f32], out: Mut[Tensor[f32]]):
+    tile = x.swapaxes(0, 1).load((0, 0), (4, 3)).swapaxes(0, 1)
+    spread = rd.broadcast_to(tile.var(1, ddof=1, keepdims=True), (3, 4)) + tile[None].squeeze().std()
+    out.store(0, (rd.softmax(tile) + spread * rd.ones_like(tile)).ravel() + rd.ones((12, 1)).squeeze(1).flatten())
+
+
+def test_tiles_have_them_too():
+    x, out = numbers(3, 4), np.zeros(12, np.float32)
+    on_tiles(x, out, cubes=1, device="interpret")
+    assert_allclose(out, (softmax(x) + x.var(1, ddof=1, keepdims=True) + x.std()).ravel() + 1, rtol=2e-6)
+
+
+# What the lowering is given
+
+
+def traced_ops(program, *ranks, **comptime):
+    names = program.__wrapped__.__code__.co_varnames
+    tensors = {name: Input(Parameter(name, F32, (None,) * rank)) for name, rank in zip(names, ranks, strict=False)}
+    machine = rd.device("interpret").machine
+    return list(trace(program._definition, tensors | comptime, machine).program.body.walk())
+
+
+@rd.program
+def repeats(x: Tensor[f32], gain: Tensor[f32], w: Tensor[f32], count: Comptime[int]):
+    for _ in rd.unroll(count):
+        x = rd.softmax(gain * (x - x.mean(-1, keepdims=True)) + x) + (x @ w).sum(0)
+    return x
+
+
+def test_repeated_operations_need_no_more_checks():
+    few, many = (Counter(op.name for op in traced_ops(repeats, 2, 1, 2, count=count)) for count in (3, 30))
+    assert many["tensor_map"] == 10 * few["tensor_map"]
+    assert (many["require"], many["select"]) == (few["require"], few["select"])
+
+
+@rd.program
+def alike(x: Tensor[f32], y: Tensor[f32], z: Tensor[f32]):
+    assert y.shape == z.shape and x.shape == z.shape
+    return (y * 2 + z.var(0, keepdims=True)) * x
+
+
+def test_sizes_that_are_required_to_be_equal_are_one_value():
+    maps = [op for op in traced_ops(alike, 2, 2, 2) if op.name == "tensor_map"]
+    assert len({size for op in maps for view in op.args for size in view_of(view).sizes if size.const != 1}) == 2
+
+
+@rd.program
+def checked_in_a_branch(x: Tensor[f32], y: Tensor[f32], strict: bool):
+    if strict:
+        assert x.shape == y.shape
+        x = x + y
+    return (x * y,)
+
+
+def test_what_a_branch_checks_is_not_assumed_after_it():
+    check(checked_in_a_branch, "interpret", numbers(1), numbers(3), False)
+    with pytest.raises(rd.ArgumentError, match="do not broadcast"):
+        checked_in_a_branch(numbers(2), numbers(3), False, device="interpret")
