@@ -46,6 +46,11 @@ class DType:
             return np.dtype(ml_dtypes.bfloat16)
         return np.dtype(f"{self.kind}{self.itemsize}")
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy looks for this, so it takes an element type for a dtype, as in `TABLE.astype(x.dtype)`."""
+        return self.alone.numpy
+
     @cached_property
     def itemsize(self) -> int:
         return max(1, self.bits // 8)

@@ -43,7 +43,7 @@ def require_mutable(tensor: TensorView) -> None:
     if not tensor.mutable:
         raise CompileError(
             f"'{tensor.name}' is read-only",
-            "declare the parameter as Mut[...] to write to it, or in a program write to a .copy()",
+            "declare the parameter as Mut[...] to write to it, or in a program write to a copy: rd.full(x.shape, x)",
         )
     if tensor.is_scalar.const is not False:
         raise CompileError(

@@ -21,7 +21,7 @@ def add_to(source: Array[f32], target: Mut[Array[f32]]):
 @rd.program
 def uses(ids: Tensor[int], x: Mut[Tensor[f32]], at: int):
     add_to(TABLE[1], x, elements=3)
-    state = np.zeros(3, np.float32)
+    state = np.zeros(3, x.dtype)
     for row in range(at):
         state = state + TABLE[row]
     return TABLE[ids], rd.where(FLAGS, x, np.array([7, 8, 9], np.int8)), state, TABLE
