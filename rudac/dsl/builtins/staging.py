@@ -7,7 +7,7 @@ from rudac.dsl.state.trace import require_program
 from rudac.dsl.tracer.containers import items
 from rudac.dsl.tracer.operations import truth
 from rudac.dsl.values import specialise, tensors
-from rudac.dsl.values.comptime import all_to_python, evaluate, to_python
+from rudac.dsl.values.comptime import all_to_python, as_text, evaluate, to_python
 from rudac.errors import CompileError
 
 T = TypeVar("T")
@@ -37,4 +37,4 @@ def unroll(*bounds: int) -> tuple[int, ...]:
 def require(condition: object, message: str) -> None:
     """In a program: raise `ArgumentError`, before any kernel runs, unless the condition holds."""
     require_program("rd.require")
-    tensors.require(truth(condition), str(to_python(message, "the message")))
+    tensors.require(truth(condition), as_text(to_python(message, "the message")))

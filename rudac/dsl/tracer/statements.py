@@ -24,7 +24,7 @@ from rudac.dsl.tracer.merging import DEAD
 from rudac.dsl.tracer.operations import negate, operate, operate_in_place
 from rudac.dsl.tracer.tensor_dispatch import is_program_tensor
 from rudac.dsl.values import tensors, tiles, totals
-from rudac.dsl.values.comptime import to_python
+from rudac.dsl.values.comptime import as_text, to_python
 from rudac.dsl.values.conversion import as_index, coerce, convert
 from rudac.dsl.values.kinds import (
     FALSE,
@@ -261,7 +261,7 @@ class StatementTracer(ExpressionTracer):
         if flag is False:
             raise CompileError(str(message))
         require_program("assert on a run-time value")
-        tensors.require(flag, str(message))
+        tensors.require(flag, as_text(message))
 
     # Jumps
 

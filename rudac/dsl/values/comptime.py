@@ -140,3 +140,8 @@ def evaluate_operator(function: Callable[..., object], *operands: object) -> obj
     if not _PLAIN_TYPES.issuperset(map(type, operands)) and has_hidden_state(operands):
         return evaluate_guarded(function, *operands)
     return evaluate(function, *operands)
+
+
+def as_text(value: object) -> str:
+    """`str`, for a message that becomes part of the code."""
+    return str(evaluate_operator(str, value))

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rudac.dsl.declare.definitions import Func
 from rudac.dsl.state.fingerprints import is_compared_by_identity, own_attributes
 from rudac.dsl.state.guards import MISSING
 from rudac.dsl.state.namespaces import package_of
@@ -59,6 +60,9 @@ def is_dunder(name: str) -> bool:
 def is_generated(member: object) -> bool:
     """Whether a class's member is a method that a library wrote, as `dataclasses` and `namedtuple` do."""
     function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    if isinstance(function, Func):
+        # `@rd.struct` has wrapped it.
+        function = function._definition.function
     if not isinstance(function, FunctionType):
         return False
     module = str(function.__globals__.get("__name__"))
@@ -89,7 +93,7 @@ def _of_array(array: np.ndarray | np.generic) -> Anatomy:
 def _of_library_value(value: object) -> Anatomy | None:
     if isinstance(value, DType | BuiltinVariable):
         return Anatomy(value.name)
-    if type(value) is np.ndarray or (isinstance(value, np.generic) and library.is_library_class(type(value))):
+    if type(value) is np.ndarray or (isinstance(value, np.generic) and type(value) is value.dtype.type):
         return _of_array(value)
     if isinstance(value, np.dtype) or type(value) in (Fraction, range):
         return Anatomy(repr(value))

@@ -21,6 +21,8 @@ _LAZY_MEMBERS = ("__slotnames__", "__annotations__", "__annotations_cache__")
 _BUILTIN_CLASSES = (bool, int, float, str, bytes, tuple, list, dict)
 #: A guard takes about as long over one item of a container as over so many bytes of an array.
 _ITEM_BYTES = 256
+#: Outlines are made of tuples too, and those cost a guard nothing.
+_SHORT_TUPLE = 256
 
 
 class Digest:
@@ -34,7 +36,7 @@ class Digest:
         self.objects: list[object] = []
         #: The run-time arguments, in the order of the signature's parameters.
         self.inputs: list[Input] = []
-        #: How many more bytes of arrays and mutable containers it may take.
+        #: How many more bytes of arrays and containers it may take.
         self.allowance = math.inf
         #: By `id`. A module's dict has a number as a namespace, and another if its contents are taken too.
         self._numbers: dict[tuple[int, bool], int] = {}
@@ -56,6 +58,8 @@ class Digest:
             self._tokens.append(f"float {struct.pack('d', value).hex()}")
         elif type(value) is tuple:
             self._tokens.append(f"tuple {len(value)}")
+            if len(value) > _SHORT_TUPLE:
+                self._spend(_ITEM_BYTES * len(value))
             for item in value:
                 self.add(item)
         elif type(value) is Input:

@@ -37,6 +37,11 @@ _UNSAFE_ATTRIBUTES = ("gi_frame", "cr_frame", "ag_frame", "tofile", "dump", "cty
 _LAYOUT_ATTRIBUTES = ("base", "data", "flags", "strides")
 #: The special methods that run only when an instance is made or changed.
 _NOT_IMPLICIT = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__setattr__", "__delattr__")
+#: Those that a trace runs only under a guard, or never, on an opaque object.
+_GUARDED = (
+    *("__repr__", "__str__", "__eq__", "__ne__", "__contains__", "__call__", "__getattr__", "__dir__"),
+    *("__getstate__", "__setstate__", "__reduce__", "__copy__", "__deepcopy__"),
+)
 
 
 def _user_bases(cls: type) -> list[type]:
@@ -53,13 +58,19 @@ def _special_methods(cls: type) -> Iterator[str]:
             yield name
 
 
-def _has_implicit_code(cls: type) -> bool:
-    """Whether merely using an instance, as a dict's key or in a message, may run the user's Python."""
+def _has_implicit_code(cls: type, is_opaque: bool = False) -> bool:
+    """Whether using an instance, say as a key or an index, may run the user's Python with no event in the log."""
+    harmless = _NOT_IMPLICIT + _GUARDED if is_opaque else _NOT_IMPLICIT
     return any(
-        name not in _NOT_IMPLICIT and not library.name_of(vars(base)[name])
+        name not in harmless and not library.name_of(vars(base)[name])
         for base in _user_bases(cls)
         for name in _special_methods(base)
     )
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether the tracer guards every operator on it."""
+    return is_compared_by_identity(value) and not isinstance(value, enum.Enum)
 
 
 def _binds_without_code(member: object) -> bool:
@@ -137,7 +148,7 @@ class _Planner:
             return True
         if is_dunder(name) or not (cls is SimpleNamespace or _user_bases(cls)):
             return False
-        if owner is not cls and _has_implicit_code(cls):
+        if owner is not cls and _has_implicit_code(cls, _is_opaque(owner)):
             return False
         member = MISSING
         for base in cls.__mro__:
@@ -147,7 +158,8 @@ class _Planner:
         if not _binds_without_code(member):
             return False
         if owner is not cls and self._has_own_state(owner):
-            return self._read(Kind.ATTRIBUTE, owner, name) is not MISSING or member is not MISSING
+            self._read(Kind.ATTRIBUTE, owner, name)
+            return member is not MISSING or name in own_attributes(owner)
         return member is not MISSING
 
     def _has_own_state(self, instance: object) -> bool:
@@ -171,7 +183,7 @@ class _Planner:
                 self._read(Kind.CONSTRUCTOR, cls)
             if "__class_getitem__" in _special_methods(cls) or (is_made_by_tracer and _has_implicit_code(cls)):
                 self._pending.append(cls)
-        elif _has_implicit_code(cls):
+        elif _has_implicit_code(cls, _is_opaque(value)):
             self._pending.append(value)
 
     def settle(self) -> None:
@@ -236,7 +248,8 @@ class _Planner:
     def _expose_attributes(self, function: FunctionType | Func) -> None:
         """Few functions have any, and a guard on none would only cost time."""
         if not all(map(is_dunder, vars(function))):
-            self._pending.append(self._read(Kind.ATTRIBUTES, function))
+            self._read(Kind.ATTRIBUTES, function)
+            self._pending += (value for name, value in vars(function).items() if not is_dunder(name))
 
     def _expose_class(self, cls: type) -> None:
         if not library.is_plain_base(cls):

@@ -56,13 +56,19 @@ def _member_names(cls: type, _: str) -> str:
     return " ".join([name for name in vars(cls) if name != "__slotnames__"])
 
 
-def _attribute(owner: object, name: str) -> object:
-    return own_attributes(owner).get(name, MISSING)
+def _field(owner: object, name: str) -> object:
+    return own_attributes(owner)[name]
 
 
-def _attributes(owner: object, _: str) -> tuple[tuple[str, object], ...]:
+def _attribute(owner: object, name: str) -> tuple[type, object]:
+    """An instance's class can be assigned to, like its attributes."""
+    return type(owner), own_attributes(owner).get(name, MISSING)
+
+
+def _attributes(owner: object, _: str) -> tuple[object, ...]:
     held = vars(owner) if isinstance(owner, FunctionType | Decorated) else own_attributes(owner)
-    return tuple([item for item in held.items() if not is_dunder(item[0])])
+    names = [name for name in held if not is_dunder(name)]
+    return type(owner), " ".join(names), *[held[name] for name in names]
 
 
 def _body(function: FunctionType, _: str) -> tuple[object, ...]:
@@ -116,7 +122,7 @@ _LOOKUPS: dict[Kind, tuple[type | tuple[type, ...], Callable[[Any, str], object]
     Kind.CLOSURE: (FunctionType, closure_contents),
     Kind.MEMBER: (type, _member),
     Kind.MEMBER_NAMES: (type, _member_names),
-    Kind.FIELD: (object, _attribute),
+    Kind.FIELD: (object, _field),
     Kind.ATTRIBUTE: (object, _attribute),
     Kind.ATTRIBUTES: (object, _attributes),
     Kind.BODY: (FunctionType, _body),

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import rudac as rd
+
 PRELUDE = """\
 import abc, collections, dataclasses, enum, functools, math, os, pathlib, random, types, typing
 from dataclasses import dataclass, field
@@ -83,6 +85,13 @@ PROVABLE = {
     "mutable property": (MUTABLE, "config.half", "config.width = 9"),
     "class variable": ("class A: x = $\nclass B(A): pass\nb = B()", "b.x + B.x", "B.x = 9"),
     "instance variable": ("class A: x = $\na = A()", "a.x", "a.x = 9"),
+    "class of an instance": ("class A: x = $\nclass B: x = 9\na = A()", "a.x", "a.__class__ = B"),
+    "parsed arguments": ("import argparse\na = argparse.Namespace(x=$, log=open)", "a.x", "a.x = 9"),
+    "generic struct": (
+        "T = typing.TypeVar('T')\nclass P(typing.Protocol): pass\n@rd.struct\nclass A(P, typing.Generic[T]): x: T = $",
+        "A[rd.f32]().x",
+        None,
+    ),
     "namespace": ("a = types.SimpleNamespace(x=$)", "a.x", "a.x = 9"),
     "default of a dataclass": ("@dataclass(frozen=True)\nclass A: x: int = $", "A().x", None),
     "field that is compared": (
@@ -114,6 +123,7 @@ PROVABLE = {
     "plain global": ("A = $\ndef g(): return A\ndef f(): return sum([g() for _ in range(2)])", "f()", "A = 9"),
     "plain module": ("m = types.ModuleType('m')\nm.A = $\ndef f(): return math.sqrt(m.A)", "f()", "m.A = 9"),
     "plain numpy": ("A = np.ones($)\ndef f(n): return np.exp(np.arange(n) + A.sum())", "f(3)[1]", "A[0] = 9"),
+    "plain func": ("@rd.func\ndef g(): return g.x\ng.x = $\ndef f(): return g()", "f()", "g.x = 9"),
     "plain attribute": ("def f(): return f.x\nf.x = $", "f()", "f.x = 9"),
     "plain search": ("S = {'a', 'b$'}\ndef f(x): return int(x in S)", "f('b3')", "S.clear()"),
     "plain override": (
@@ -128,6 +138,8 @@ UNPROVABLE = {
     "getenv": "os.environ['RUDAC_TEST_VALUE'] = '$'\ndef f(): return int(os.getenv('RUDAC_TEST_VALUE'))",
     "file": "P = __file__ + '.txt'\npathlib.Path(P).write_text('$')\ndef f(): return float(np.loadtxt(P))",
     "state in C": "A = collections.deque([$])\ndef f(): return A[0]",
+    "missing attribute": "class A:\n    def __getattr__(self, _): return $ + 0 * os.getpid()\na = A()\n"
+    "@rd.func\ndef f(): return a.x",
     "generator": "R = random.Random($)\ndef f(): return R.getstate()[1][1]",
     "memo": "A = $\n@functools.cache\ndef f(): return A\nf()\nA = 0",
     "name in a string": "class A: x = $\ndef f(): return getattr(A, 'x')",
@@ -188,6 +200,21 @@ def test_an_annotation_counts_although_no_bytecode_has_it(start, traces, helpers
     for bits, is_new in (16, True), (32, True), (16, False):
         assert result(restart(start, helpers, "f()", bits)) == float(np.dtype(f"float{bits}").type(0.1))
         assert bool(traces) == is_new
+
+
+def test_a_message_follows_the_object_that_it_shows(start):
+    text = """
+class Message:
+    def __str__(self): return self.text
+message = Message()
+message.text = '$'
+@rd.program
+def refuse(n: int): rd.require(n > 0, message)
+"""
+    for value in "first", "second":
+        main = restart(start, text, "0", value)
+        with pytest.raises(rd.ArgumentError, match=value):
+            main.refuse(0, device="cpu")
 
 
 def test_python_that_changes_what_was_read_leaves_no_record(start):
