@@ -48,7 +48,7 @@ def _precondition(builder: Builder, op: Op, launch: Launch | None) -> Value:
 
 
 def _needs_check(op: Op) -> bool:
-    return "site" in op.attrs and op.name not in ELEMENT_ACCESSES and op.name not in ("check", "require")
+    return "site" in op.attrs and op.name not in ELEMENT_ACCESSES and op.name not in ("check", "require", "call")
 
 
 def _insert_checks(
