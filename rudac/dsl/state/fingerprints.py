@@ -190,3 +190,9 @@ def has_hidden_state(value: object) -> bool:
 def can_change(value: object) -> bool:
     """Whether the same object could have another fingerprint later."""
     return any(isinstance(item, _MUTABLE) for item in _reachable(value))
+
+
+def can_be_forced_to_change(value: object) -> bool:
+    """The same, if `object.__setattr__` counts too."""
+    parts = (item for item in _reachable(value) if not is_compared_by_identity(item))
+    return any(isinstance(item, _MUTABLE) or _is_defined_in_python(type(item)) for item in parts)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rudac.dsl.state.fingerprints import (
     Survey,
+    can_be_forced_to_change,
     can_change,
     fingerprint,
     is_compared_by_identity,
@@ -56,6 +57,16 @@ class _ValueGuard(NamedTuple):
     key: Hashable
 
 
+class _PartsGuard(NamedTuple):
+    """A look-up in an object still gives the same immutable parts, or equal ones."""
+
+    look_up: Callable[[Any, str], tuple[object, ...]]
+    owner: Reference
+    name: str
+    ids: list[int]
+    key: Hashable
+
+
 class _ResultGuard(NamedTuple):
     """A computation still gives an equal result."""
 
@@ -80,6 +91,7 @@ class Guards:
         self.lost: list[object] = []
         self._identities: list[_IdentityGuard] = []
         self._values: list[_ValueGuard] = []
+        self._parts: list[_PartsGuard] = []
         self._results: list[_ResultGuard] = []
         #: Each name that has a guard, with the `id` of its owner.
         self._guarded_names: set[tuple[int, str]] = set()
@@ -164,6 +176,17 @@ class Guards:
         self._results.append(self._computations[ids])
         return value
 
+    def read_parts(self, look_up: Callable[[Any, str], tuple[object, ...]], owner: object, name: str) -> object:
+        """Like `observe`, but quicker to check, for a tuple whose items are stored and not computed."""
+        parts = look_up(owner, name)
+        if can_be_forced_to_change(parts):
+            return self._guard_result(look_up, owner, name)
+        for part in parts:
+            # While it has this reference, no other object can take the part's `id` unnoticed.
+            self._refer(part)
+        self._parts.append(_PartsGuard(look_up, self._refer(owner), name, [*map(id, parts)], self.record(parts)))
+        return parts
+
     def watch(self, value: object) -> None:
         """The trace may read inside this object, which it did not reach by a name."""
         if can_change(value):
@@ -183,6 +206,10 @@ class Guards:
             if present is not value and fingerprint(present) != key:
                 return False
         try:
+            for look_up, owner, name, ids, key in self._parts:
+                parts = look_up(owner(), name)
+                if [*map(id, parts)] != ids and fingerprint(parts) != key:
+                    return False
             for compute, key in self._results:
                 if self.lost or fingerprint(compute()) != key:
                     return False

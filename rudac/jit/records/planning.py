@@ -248,8 +248,7 @@ class _Planner:
     def _expose_attributes(self, function: FunctionType | Func) -> None:
         """Few functions have any, and a guard on none would only cost time."""
         if not all(map(is_dunder, vars(function))):
-            self._read(Kind.ATTRIBUTES, function)
-            self._pending += (value for name, value in vars(function).items() if not is_dunder(name))
+            self._pending.append(self._read(Kind.FUNCTION_ATTRIBUTES, function))
 
     def _expose_class(self, cls: type) -> None:
         if not library.is_plain_base(cls):

@@ -25,10 +25,12 @@ class Kind(enum.StrEnum):
     GLOBAL = enum.auto()
     CLOSURE = enum.auto()
     MEMBER = enum.auto()
+    #: Only a guard, since the digest of a class has the names of its members.
     MEMBER_NAMES = enum.auto()
     FIELD = enum.auto()
     ATTRIBUTE = enum.auto()
     ATTRIBUTES = enum.auto()
+    FUNCTION_ATTRIBUTES = enum.auto()
     #: A plain function's code and defaults.
     BODY = enum.auto()
     #: What a class's generated constructor takes.
@@ -52,8 +54,8 @@ def _member(cls: type, name: str) -> object:
     return vars(cls).get(name, MISSING)
 
 
-def _member_names(cls: type, _: str) -> str:
-    return " ".join([name for name in vars(cls) if name != "__slotnames__"])
+def _member_names(cls: type) -> str:
+    return " ".join(vars(cls))
 
 
 def _field(owner: object, name: str) -> object:
@@ -66,9 +68,12 @@ def _attribute(owner: object, name: str) -> tuple[type, object]:
 
 
 def _attributes(owner: object, _: str) -> tuple[object, ...]:
-    held = vars(owner) if isinstance(owner, FunctionType | Decorated) else own_attributes(owner)
-    names = [name for name in held if not is_dunder(name)]
-    return type(owner), " ".join(names), *[held[name] for name in names]
+    held = own_attributes(owner)
+    return type(owner), *held, *held.values()
+
+
+def _function_attributes(function: FunctionType | Decorated, _: str) -> tuple[object, ...]:
+    return tuple(part for item in vars(function).items() if not is_dunder(item[0]) for part in item)
 
 
 def _body(function: FunctionType, _: str) -> tuple[object, ...]:
@@ -117,14 +122,15 @@ def _definition(function: FunctionType | Decorated, _: str) -> tuple[object, ...
 
 
 #: For each kind, the class of its owner, and the look-up.
-_LOOKUPS: dict[Kind, tuple[type | tuple[type, ...], Callable[[Any, str], object]]] = {
+_LOOKUPS: dict[Kind, tuple[type | tuple[type, ...], Callable[[Any, str], Any]]] = {
     Kind.GLOBAL: (dict, _in_dict),
     Kind.CLOSURE: (FunctionType, closure_contents),
     Kind.MEMBER: (type, _member),
-    Kind.MEMBER_NAMES: (type, _member_names),
+    Kind.MEMBER_NAMES: (type, lambda cls, name: None),
     Kind.FIELD: (object, _field),
     Kind.ATTRIBUTE: (object, _attribute),
     Kind.ATTRIBUTES: (object, _attributes),
+    Kind.FUNCTION_ATTRIBUTES: ((FunctionType, Decorated), _function_attributes),
     Kind.BODY: (FunctionType, _body),
     Kind.CONSTRUCTOR: (type, _constructor),
     Kind.DEFINITION: ((FunctionType, Decorated), _definition),
@@ -139,6 +145,11 @@ def _guarded(guards: Guards, kind: Kind, owner: Any, name: str) -> object:
             return guarded_global(guards, owner, name)
         case Kind.MEMBER:
             return guarded_member(guards, owner, name)
+        case Kind.MEMBER_NAMES:
+            guards.observe(_member_names, owner)
+            return None
+        case Kind.CLOSURE:
+            return guards.observe(closure_contents, owner, name)
         case Kind.FIELD:
             return guards.read_field(owner, name)
         case Kind.CONSTRUCTOR:
@@ -151,7 +162,7 @@ def _guarded(guards: Guards, kind: Kind, owner: Any, name: str) -> object:
             guards.watch(value[0])
             return value
         case _:
-            return guards.observe(look_up, owner, name)
+            return guards.read_parts(look_up, owner, name)
 
 
 def perform(read: Read, digest: Digest, guards: Guards | None = None) -> object:

@@ -81,6 +81,7 @@ PROVABLE = {
     "traced method": (FROZEN, "config.plus(2)", FORCED),
     "constructor": (FROZEN, "Config().half", "Config.half = 9"),
     "replace": (FROZEN, "dataclasses.replace(config, names=('c',)).width", FORCED),
+    "frozen attribute": (FROZEN + "a = types.SimpleNamespace(config=config)", "a.config.width", FORCED),
     "mutable field": (MUTABLE + "config.path = pathlib.Path()", "config.width", "config.width = 9"),
     "mutable property": (MUTABLE, "config.half", "config.width = 9"),
     "class variable": ("class A: x = $\nclass B(A): pass\nb = B()", "b.x + B.x", "B.x = 9"),
