@@ -538,7 +538,14 @@ _SCHEDULING = [
 _UNITS = [
     OpDef("unit_pos", Level.UNIT, fixed(results=[INDEX]), "This unit's number in its cube.", [NO_HOIST]),
     OpDef("local", Level.UNIT, rules.array, "A buffer for each unit.", [SIZE], traits=Trait.ARRAY),
-    OpDef("shared", Level.UNIT, rules.array, "A buffer for each cube.", [SIZE], traits=Trait.ARRAY),
+    OpDef(
+        "shared",
+        Level.UNIT,
+        rules.array,
+        "A buffer for each cube.",
+        [SIZE, _flag("uninitialised", "The kernel reads only what it has written, so nothing has to clear it.")],
+        traits=Trait.ARRAY,
+    ),
     OpDef("sync_cube", Level.UNIT, fixed(), "Waits for the cube.", effects=Effect.SYNCHRONISE, traits=Trait.BARRIER),
     OpDef("sync_plane", Level.UNIT, fixed(), "Waits for the plane.", effects=Effect.SYNCHRONISE, traits=Trait.BARRIER),
     OpDef(

@@ -80,7 +80,8 @@ class _UnitKernel(PlaneEmitter):
         for op, size in arrays.items():
             pointer = advance(scratch, offset, U8)
             # An element that nothing sets must not show what an earlier kernel left there.
-            self._clear(pointer, size)
+            if not op.attrs.get("uninitialised"):
+                self._clear(pointer, size)
             if op.name == "local":
                 self._local_arrays[op] = pointer
             else:

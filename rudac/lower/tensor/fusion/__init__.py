@@ -1,0 +1,1 @@
+"""Finding the ops on whole tensors that one kernel can compute together."""
