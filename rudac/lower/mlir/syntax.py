@@ -1,5 +1,6 @@
 """How MLIR spells types, literals, strings and lists."""
 
+import re
 from collections.abc import Iterable
 from textwrap import indent
 
@@ -36,8 +37,8 @@ def literal(number: float, dtype: DType) -> str:
 
 def quoted(text: str) -> str:
     """A string literal. Quotes, backslashes and all that is not printable ASCII are escaped."""
-    characters = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in text.encode())
-    return f'"{"".join(characters)}"'
+    escaped = re.sub(rb'["\\\x00-\x1f\x7f-\xff]', lambda found: b"\\%02X" % found[0][0], text.encode())
+    return f'"{escaped.decode()}"'
 
 
 def commas(items: Iterable[object]) -> str:
