@@ -16,13 +16,26 @@ USE_SPAWN = "a GPU's state does not survive a fork: start the process with the '
 
 
 @cache
-def iree() -> ModuleType:
-    """IREE's runtime. It takes a while to import, and the interpreter does not use it."""
+def _libraries() -> tuple[ModuleType, str]:
     # The package `iree.runtime` wraps this extension, and imports ml_dtypes, which alone can take a second.
-    from iree._runtime.libs import _runtime
+    # `libs` replaces itself as it loads, so a second thread that imported it meanwhile would get an empty module.
+    with current.lock:
+        from iree._runtime.libs import _runtime, version
 
     _runtime.disable_leak_checker()
-    return _runtime
+    return _runtime, version.VERSION
+
+
+@cache
+def iree() -> ModuleType:
+    """IREE's runtime. It takes a while to import, and the interpreter does not use it."""
+    extension, _ = _libraries()
+    return extension
+
+
+def iree_release() -> str:
+    _, version = _libraries()
+    return version
 
 
 def _keep_forever(value: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from rudac.errors import ArtifactError
 from rudac.ir.faults import Site
 from rudac.ir.signature import Signature
+from rudac.runtime import process
 from rudac.targets.machine import Demands, Machine
 
 FORMAT = 1
@@ -18,9 +19,7 @@ _BLANK = "0" * 64
 
 def iree_version() -> str:
     """The minor version, within which IREE's compiler and runtime agree on the bytecode."""
-    from iree._runtime.libs import version
-
-    major, minor, *_ = version.VERSION.split(".")
+    major, minor, *_ = process.iree_release().split(".")
     return f"{major}.{minor}"
 
 
