@@ -58,7 +58,7 @@ def rotate(x: Tensor[f32], cos: Tensor[f32], sin: Tensor[f32]) -> Tensor[f32]:
 @rd.program
 def llama_step(
     x: Tensor[f32],
-    layers: tuple,
+    layers: tuple[Layer, ...],
     keys: Mut[Tensor[f32]],
     values: Mut[Tensor[f32]],
     cos: Tensor[f32],

@@ -15,6 +15,7 @@ from rudac.dsl.state.trace import Trace, active_trace
 from rudac.dsl.tracer import calls, launching
 from rudac.dsl.tracer.expressions import Thunk, too_deep
 from rudac.dsl.tracer.language import active_language
+from rudac.dsl.tracer.sharing.functions import SharedFunctions, active_functions
 from rudac.dsl.values import accesses, tensors
 from rudac.dsl.values.comptime import from_python
 from rudac.dsl.values.constants import lift_array
@@ -207,8 +208,9 @@ class _ProgramTracer:
         self.trace.builder.emit("yield", results)
         self.block.ops[:0] = self.trace.constants.values()
 
-        pins = self._substitute_pins()
         program = Program(definition.name, self.block)
+        active_functions.get().finish(program)
+        pins = self._substitute_pins()
         settle_widths(program, has_f64=machine.has(Capability.FLOAT64))
         verify(program)
         signature = Signature(
@@ -239,6 +241,7 @@ def trace(definition: Definition, arguments: Mapping[str, object], machine: Mach
     tracer = _ProgramTracer(definition, machine)
     trace_token = active_trace.set(tracer.trace)
     language_token = active_language.set(LANGUAGE)
+    functions_token = active_functions.set(SharedFunctions())
     try:
         return tracer.run(arguments, units)
     except RecursionError:
@@ -247,5 +250,6 @@ def trace(definition: Definition, arguments: Mapping[str, object], machine: Mach
         # The error shows the user's own calls. The tracer's frames would bury them.
         raise error.with_traceback(None) from error.__cause__
     finally:
+        active_functions.reset(functions_token)
         active_language.reset(language_token)
         active_trace.reset(trace_token)

@@ -1,5 +1,6 @@
 """The state of the trace in progress, which the rest of the front end reaches through `current()`."""
 
+from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from rudac.ir.builder import Builder
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import DType
 from rudac.targets.machine import Machine
+
+MAX_CALL_DEPTH = 32
 
 #: Something that an assignment can change: a variable of a frame, or a field of a struct. It is its owner and its name.
 Cell = tuple[object, str]
@@ -46,6 +49,10 @@ class Specialisation:
     assumed_invariant: dict[Value, StaticUse] = field(default_factory=dict)
     #: The bounds of each slice of a tensor, by its length.
     slices: dict[Value, SliceBounds] = field(default_factory=dict)
+    #: For each parameter of a shared function, its argument in the call that the function is traced for.
+    arguments: dict[Value, Value] = field(default_factory=dict)
+    #: The `static_key` of those that have been evaluated. The function serves only calls in which it is the same.
+    static_keys: dict[Value, Hashable] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Calls: to functions, which are inlined, and to kernels, structs, builtins, types and plain Python."""
+"""Calls: to functions, which are inlined, to kernels and programs, and to structs, builtins, types and plain Python."""
 
 import dataclasses
 import inspect
@@ -13,17 +13,17 @@ from rudac.dsl.declare.definitions import Decorated, Definition, Func, as_func, 
 from rudac.dsl.declare.hints import is_struct_class
 from rudac.dsl.state.guards import MISSING
 from rudac.dsl.state.namespaces import read_member
-from rudac.dsl.state.trace import builder, current, require_program
+from rudac.dsl.state.trace import MAX_CALL_DEPTH, builder, current, require_program
 from rudac.dsl.tracer import launching, tensor_dispatch
 from rudac.dsl.tracer.frames import Frame
 from rudac.dsl.tracer.language import Rule, language
 from rudac.dsl.tracer.python_calls import call_python
+from rudac.dsl.tracer.sharing.functions import active_functions
 from rudac.dsl.values.comptime import evaluate, from_python, is_run_time
 from rudac.dsl.values.kinds import Bindings, Receiver, StructValue
 from rudac.errors import CompileError
 from rudac.ir import dtypes
-
-MAX_CALL_DEPTH = 32
+from rudac.ir.core import Value
 
 Keywords = Mapping[str, object]
 
@@ -86,10 +86,20 @@ def _call_definition(definition: Definition, args: Sequence[object], kwargs: Key
     bindings = _initial_bindings(definition, args)
     given = _bind(definition.name, definition.signature, args, kwargs)
     arguments = binding.conform_all(given, definition.hints, bindings)
-    if grid is None:
+    if definition.role == "func":
         return inline(definition, arguments, bindings)
-    launching.launch_kernel(definition, grid, arguments, partial(inline, definition, arguments, bindings))
-    return None
+    if grid:
+        launching.require_no_aliasing(definition.name, arguments)
+
+    def trace_callee(arguments: Mapping[str, object], cubes: list[Value]) -> object:
+        body = partial(inline, definition, arguments, dict(bindings))
+        if grid is None:
+            return body()
+        launching.launch_kernel(definition, grid._replace(cubes=cubes), arguments, body)
+        return None
+
+    key = definition, grid and grid.units, frozenset(bindings.items())
+    return active_functions.get().call(definition.name, key, arguments, grid.cubes if grid else [], trace_callee)
 
 
 # Structs and named tuples

@@ -114,7 +114,7 @@ def _are_disjoint(a: TensorView, b: TensorView) -> Value:
     return apply("or", are_apart, either_is_empty)
 
 
-def _require_no_aliasing(name: str, arguments: Mapping[str, object]) -> None:
+def require_no_aliasing(name: str, arguments: Mapping[str, object]) -> None:
     """Cubes run in no order, so memory that one parameter writes must not be reachable through another."""
     tensors = [(parameter, tensor) for parameter, value in arguments.items() for tensor in _tensors_in(value)]
     for (first, a), (second, b) in itertools.combinations(tensors, 2):
@@ -177,7 +177,7 @@ def launch(name: str, grid: Grid, body: Callable[[], object], checked: bool, flu
 def launch_kernel(
     definition: Definition, grid: Grid, arguments: Mapping[str, object], body: Callable[[], object]
 ) -> None:
-    """Launch a user's kernel, with the checks on its arguments."""
+    """Launch a user's kernel, whose arguments do not overlap."""
     before = current().cells
 
     def checked_body() -> object:
@@ -185,5 +185,4 @@ def launch_kernel(
         _refuse_changed_structs(definition, arguments, before)
         return result
 
-    _require_no_aliasing(definition.name, arguments)
     launch(definition.name, grid, checked_body, definition.checked, definition.flush_denormals)

@@ -5,6 +5,7 @@ only calls in which that parameter has the same value.
 """
 
 from collections import Counter
+from collections.abc import Hashable
 
 from rudac.dsl.state.trace import StaticUse, builder, current, in_program
 from rudac.dsl.values.kinds import describe
@@ -25,6 +26,10 @@ _MAX_TERMS = 64
 
 class _Varies(Exception):
     """The call's sizes and scalars do not decide this value."""
+
+
+class Unshareable(Exception):
+    """This call cannot be traced as a function that others share."""
 
 
 def _refusal(use: StaticUse) -> CompileError:
@@ -101,6 +106,12 @@ class _Evaluator:
         if value in state.examples:
             state.pinned.add(value)
             return constant(state.examples[value], value.dtype)
+        if value in state.arguments:
+            result = _settled(state.arguments[value])
+            state.static_keys[value] = result and result.key
+            if result is None:
+                raise _Varies
+            return result
         if value in state.initial_values:
             self.assumed_invariant.add(value)
             return self.evaluate(state.initial_values[value])
@@ -206,6 +217,21 @@ class _Trip(_Evaluator):
             return all(self.evaluate(self.loop.updates[read]).key == self.carried(read).key for read in self.read)
         except _Varies:
             return False
+
+
+def _settled(value: Value) -> Value | None:
+    """The constant that an argument is, or None if it varies. It must not rest on what only its caller can check."""
+    evaluator = _Evaluator(may_guess=True)
+    result = evaluator.try_evaluate(value)
+    if evaluator.guessed or evaluator.assumed_invariant:
+        raise Unshareable
+    return result
+
+
+def static_key(value: Value) -> Hashable:
+    """Equal for two arguments if `rd.static` makes the same of them."""
+    result = _settled(value)
+    return result and result.key
 
 
 def _check_guess(value: Value, guess: Value) -> None:

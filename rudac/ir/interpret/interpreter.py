@@ -37,6 +37,8 @@ class HostInterpreter(SequentialInterpreter):
     def __init__(self, state: State, is_dry_run: bool) -> None:
         super().__init__(state)
         self.is_dry_run = is_dry_run
+        #: A dry run goes on after it has run out of memory, since a later check may refuse the sizes.
+        self.memory_error: DeviceError | None = None
         self.races = CubeRaceDetector()
 
     def fault(self, op: Op, problem: str) -> None:
@@ -53,8 +55,12 @@ class HostInterpreter(SequentialInterpreter):
         try:
             buffer = np.empty(int(count), dtype.numpy)
             unwritten = np.empty(int(count), bool)
-        except MemoryError:
-            raise DeviceError(f"there is no memory for {count} elements of {dtype}", location=op.location) from None
+        except (MemoryError, ValueError):
+            error = DeviceError(f"there is no memory for {count} elements of {dtype}", location=op.location)
+            if not self.is_dry_run:
+                raise error from None
+            self.memory_error = self.memory_error or error
+            return np.empty(1, dtype.numpy)
         if not self.is_dry_run:
             # What a kernel leaves unwritten should be easy to spot.
             buffer[:] = np.nan if dtype.is_float else dtype.max
@@ -171,7 +177,10 @@ def interpret(
     """
     state = State(strict)
     with np.errstate(all="ignore"):
-        HostInterpreter(State(strict), is_dry_run=True).block(program.body, arguments)
+        dry_run = HostInterpreter(State(strict), is_dry_run=True)
+        dry_run.block(program.body, arguments)
+        if dry_run.memory_error:
+            raise dry_run.memory_error
         host = _ObservedInterpreter(state, observer) if observer else HostInterpreter(state, is_dry_run=False)
         views = host.block(program.body, arguments)
     if state.faults:

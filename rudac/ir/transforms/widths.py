@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rudac.errors import CompileError
-from rudac.ir.accessors import Access, TensorMap, TensorOp, TensorReduce, carried
+from rudac.ir.accessors import Access, Call, TensorMap, TensorOp, TensorReduce, bodies, carried
 from rudac.ir.core import Op, Program, Value, constant
 from rudac.ir.dtypes import BOOL, F32, F64, WEAK64, DType
 from rudac.ir.ops import REINDEXING, TENSOR_OPS
@@ -45,6 +45,8 @@ def _flows(op: Op) -> list[_Flow]:
         return [*reads, _Flow([map.out, map.value], [map.out])]
     if op.name in TENSOR_OPS:
         return [_Flow(op.args, [TensorOp(op).out])]
+    if op.name == "call":
+        return [_Flow([arg], [param]) for param, arg in Call(op).bindings.items()]
     if op.regions:
         return [_Flow(value.sources, value.receivers) for value in carried(op)]
     if op.name in ("write", "store", "atomic"):
@@ -96,7 +98,7 @@ class _Analysis:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.ops = list(program.body.walk())
+        self.ops = [op for body in bodies(program) for op in body.body.walk()]
         #: For each weak value, the weak values that it goes into.
         self.users: Graph = defaultdict(list)
         #: The reverse of `users`.
@@ -265,7 +267,9 @@ class _Retyping:
 
 def settle_widths(program: Program, has_f64: bool) -> None:
     """Replace every weak type by f32 or f64. On a device without f64, only what the host computes is exact."""
-    if any(value.dtype.is_weak for op in program.body.walk() for value in op.args + op.results):
-        on_host = hoist_weak_arithmetic(program)
+    weak = [body for body in bodies(program) if any(_weak(op.args + op.results) for op in body.body.walk())]
+    if weak:
+        on_host = {value for body in weak for value in hoist_weak_arithmetic(body)}
         wide = _Analysis(program).wide_values(on_host, has_f64)
-        _Retyping(program, on_host, wide).run()
+        for body in weak:
+            _Retyping(body, on_host, wide).run()

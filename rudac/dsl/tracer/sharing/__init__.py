@@ -1,0 +1,1 @@
+"""Tracing a kernel or a program once, as a function of the IR, however often a program calls it."""
