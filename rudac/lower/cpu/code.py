@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from rudac.ir.dtypes import I64, DType
+from rudac.ir.core import Op, Value
+from rudac.ir.dtypes import I64, U32, U64, DType
+from rudac.ir.ops import DIVISIONS
 from rudac.lower.mlir.code import Code, Register, likely
 
 
@@ -22,6 +24,21 @@ def every_lane(mask: Register) -> Register:
 def first_lane(mask: Register | None) -> int | Register:
     """The number of the first lane that is set. With no mask, all are."""
     return 0 if mask is None else _as_integer(mask).resize(I64).apply("math.cttz")
+
+
+def opaque(number: Register) -> Register:
+    """The same integer, of 32 or 64 bits. LLVM cannot see where it came from."""
+    return number.code.value(f'llvm.inline_asm "", "=r,0" {number} : ({number.type}) -> {number.type}', number.dtype)
+
+
+def hide_quotient(op: Op, scalars: dict[Value, Register]) -> None:
+    """LLVM computes an address anew in the innermost loop if it sees an unsigned division by a variable in it.
+
+    A cube's position is such a quotient.
+    """
+    if op.name in DIVISIONS and op.result.dtype in (U32, U64) and op.args[1].const is None:
+        quotient = scalars[op.result]
+        scalars[op.result] = quotient if quotient.lanes else opaque(quotient)
 
 
 class CpuCode(Code):

@@ -118,7 +118,7 @@ class StridedPointer:
         pointer = self._address(point)
         if mask is not None or pointer.lanes:
             raw = self._masked_load(pointer, point, mask, fill)
-        elif self._is_contiguous(point):
+        elif self.is_contiguous(point):
             raw = self._load("load", [pointer], self._access_length(point))
             raw = raw.shuffle([min(lane, raw.lanes) for lane in range(point.width)])
         else:
@@ -127,7 +127,7 @@ class StridedPointer:
 
     def write(self, point: Point, value: Register, mask: Register | None = None) -> None:
         pointer = self._address(point)
-        is_contiguous = self._is_contiguous(point)
+        is_contiguous = self.is_contiguous(point)
         raw = self._encode(value.broadcast(point.width) if is_contiguous or pointer.lanes else value)
         if mask is not None or pointer.lanes:
             self._masked_store(raw, pointer, point, mask)
@@ -146,7 +146,7 @@ class StridedPointer:
                 return step, stride
         return None
 
-    def _is_contiguous(self, point: Point) -> bool:
+    def is_contiguous(self, point: Point) -> bool:
         return self._lone_ramp(point) == (1, 1)
 
     def _lane_distance(self, point: Point) -> int:
@@ -156,7 +156,7 @@ class StridedPointer:
 
     def _address(self, point: Point) -> Register:
         """One pointer if the lanes are contiguous or equal, and otherwise a vector of pointers."""
-        is_contiguous = self._is_contiguous(point)
+        is_contiguous = self.is_contiguous(point)
         offset: Number = 0
         for index, stride in zip(point.indices, self.strides, strict=True):
             if isinstance(index, Ramp):
@@ -190,13 +190,13 @@ class StridedPointer:
             fill = code.constant(0, accumulator(self.dtype))
         passthrough = self._encode(fill.broadcast(point.width))
         operands = [pointer, self._enabled(point, mask), passthrough]
-        is_contiguous = self._is_contiguous(point)
+        is_contiguous = self.is_contiguous(point)
         code.charge(budget.MASKED_ACCESS if is_contiguous else budget.BY_LANE)
         return self._load("intr.masked.load" if is_contiguous else "intr.masked.gather", operands, point.width)
 
     def _masked_store(self, raw: Register, pointer: Register, point: Point, mask: Register | None) -> None:
         operands = [raw, pointer, self._enabled(point, mask)]
-        is_contiguous = self._is_contiguous(point)
+        is_contiguous = self.is_contiguous(point)
         self.pointer.code.charge(budget.MASKED_ACCESS if is_contiguous else budget.BY_LANE)
         self._store("intr.masked.store" if is_contiguous else "intr.masked.scatter", operands)
 

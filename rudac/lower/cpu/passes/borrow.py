@@ -10,6 +10,7 @@ from rudac.ir.accessors import Access, Launch, launches
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.effects import written_buffers
 from rudac.ir.ops import ELEMENTWISE, WRITES
+from rudac.lower.cpu.passes.conversions import is_conversion
 from rudac.lower.cpu.passes.nests import inputs_of, is_fused, needs_operands_in_memory, sources_of, tiles_in
 from rudac.targets.cpus import Cpu
 
@@ -24,7 +25,8 @@ def borrow_loads(program: Program, cpu: Cpu) -> None:
         for dot in products:
             lane_axis = dot.result.type.lanes or 0
             vector_operand, rows = dot.args[lane_axis], dot.result.shape[1 - lane_axis]
-            if is_borrowed(vector_operand) and rows > _MAX_BLOCKS_WITHOUT_PANEL * cpu.rows:
+            is_scattered = is_borrowed(vector_operand) and rows > _MAX_BLOCKS_WITHOUT_PANEL * cpu.rows
+            if is_scattered or (is_conversion(vector_operand) and rows > cpu.rows):
                 dot.attrs["pack_panel"] = True
 
 

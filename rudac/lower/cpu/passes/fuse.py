@@ -7,6 +7,7 @@ from rudac.ir.accessors import launches
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.ops import ELEMENTWISE
 from rudac.ir.rewriter import Rewriter, rewrite
+from rudac.lower.cpu.passes.conversions import converts_as_it_reads
 from rudac.lower.cpu.passes.nests import (
     count_elementwise,
     inputs_of,
@@ -94,8 +95,9 @@ class _SharedTiles:
 
     def _record_uses(self, op: Op, consumer: _Consumer) -> None:
         """`consumer` is where the op itself is computed."""
-        cannot_fuse = needs_operands_in_memory(op) or op.name in _REREADING
-        for arg in op.args:
+        for position, arg in enumerate(op.args):
+            rereads = op.name in _REREADING and not converts_as_it_reads(op, position)
+            cannot_fuse = rereads or needs_operands_in_memory(op)
             earlier = self._consumers.get(arg, consumer)
             is_shared = earlier.nest is not consumer.nest or earlier.through is not consumer.through
             nest = None if cannot_fuse or is_shared else consumer.nest

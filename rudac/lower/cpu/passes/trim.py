@@ -1,12 +1,11 @@
 """Puts a `trim` before each nest whose far rows or columns cannot reach memory, so that an edge tile skips them.
 
 Axes whose elements only ever meet those at the same index form a group. If nothing but stores reads along a group,
-what lies past the end of their tensors is never seen.
+what lies past the end of their tensors is never seen. A product's `trim` may have a third size, for its depth.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from rudac.ir.accessors import Access, Dot, axis_map, carried, launches
 from rudac.ir.builder import Builder
@@ -14,55 +13,52 @@ from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.ops import ELEMENTWISE, REINDEXING
 from rudac.ir.rewriter import Rewriter
 from rudac.ir.transforms.slicing import backward_slice
+from rudac.lower.cpu.passes.depths import Axis, DepthLimits
+from rudac.lower.cpu.passes.nests import product_in
 from rudac.lower.passes.disjoint_sets import DisjointSets
 
 #: The roots of the nests that can stop early. A store always stops at its tensor's end.
 _TRIMMABLE = frozenset({"materialise", "relayout", "load", "reduce"})
 
 
-class _Axis(NamedTuple):
-    tile: Value
-    number: int
+def _axes(values: list[Value]) -> list[Axis]:
+    return [Axis(value, number) for value in values if value.type.is_tile for number in range(len(value.shape))]
 
 
-def _axes(values: list[Value]) -> list[_Axis]:
-    return [_Axis(value, number) for value in values if value.type.is_tile for number in range(len(value.shape))]
-
-
-def _links(op: Op) -> Iterator[tuple[_Axis, _Axis]]:
+def _links(op: Op) -> Iterator[tuple[Axis, Axis]]:
     """Each axis that an op reads index by index, with the axis that those elements go to."""
     if op.name in ELEMENTWISE or op.name in ("materialise", "relayout", "store"):
         destination = Access(op).tile if op.name == "store" else op.result
         for axis in _axes(op.args):
-            yield axis, _Axis(destination, axis.number)
+            yield axis, Axis(destination, axis.number)
     elif op.name == "dot":
-        yield _Axis(Dot(op).left, 0), _Axis(op.result, 0)
-        yield _Axis(Dot(op).right, 1), _Axis(op.result, 1)
+        yield Axis(Dot(op).left, 0), Axis(op.result, 0)
+        yield Axis(Dot(op).right, 1), Axis(op.result, 1)
     elif op.name == "reduce":
         kept = [axis for axis in _axes(op.args) if axis.number != op.attrs["axis"]]
         yield from zip(kept, _axes(op.results), strict=True)
     elif op.name in REINDEXING and op.name != "slice":
         for number, source_number in enumerate(axis_map(op) or ()):
             if source_number is not None:
-                yield _Axis(op.args[0], source_number), _Axis(op.result, number)
+                yield Axis(op.args[0], source_number), Axis(op.result, number)
     for item in carried(op):
         for axis in _axes(item.values):
-            yield axis, _Axis(item.result, axis.number)
+            yield axis, Axis(item.result, axis.number)
 
 
-def _read_in_full(op: Op) -> list[_Axis]:
+def _read_in_full(op: Op) -> list[Axis]:
     """The axes along which an op may need any element, however much of its result is used."""
     if op.name == "dot":
-        return [_Axis(Dot(op).left, 1), _Axis(Dot(op).right, 0)]
+        return [Axis(Dot(op).left, 1), Axis(Dot(op).right, 0)]
     if op.name in ("store", "for", "yield"):
         return []
     linked = {axis for axis, _ in _links(op)}
     return [axis for axis in _axes(op.args) if axis not in linked]
 
 
-def _store_limits(body: Block, groups: DisjointSets[_Axis], prologue: Builder) -> dict[_Axis, list[Value]]:
+def _store_limits(body: Block, groups: DisjointSets[Axis], prologue: Builder) -> dict[Axis, list[Value]]:
     """For each group that only stores read along, the distance from each store's offset to its tensor's end."""
-    limits: defaultdict[_Axis, list[Value]] = defaultdict(list)
+    limits: defaultdict[Axis, list[Value]] = defaultdict(list)
     untrimmed = {groups.find(axis) for op in body.walk() for axis in _read_in_full(op)}
     captures = set(body.captures())
     copies: dict[Value, Value] = {}
@@ -81,14 +77,18 @@ def _store_limits(body: Block, groups: DisjointSets[_Axis], prologue: Builder) -
 
 
 def _trim(body: Block) -> None:
-    groups = DisjointSets[_Axis]()
+    groups = DisjointSets[Axis]()
     for op in body.walk():
         for source, destination in _links(op):
             groups.union(source, destination)
     prologue = Builder(Block())
     limits = _store_limits(body, groups, prologue)
 
-    def needed_size(axis: _Axis) -> Value:
+    depths = DepthLimits(body)
+
+    def needed_size(axis: Axis) -> Value:
+        if axis in depths.of_axes:
+            return depths.of_axes[axis]
         size = constant(axis.tile.shape[axis.number])
         farthest = constant(0)
         for limit in limits.get(groups.find(axis), [size]):
@@ -100,8 +100,10 @@ def _trim(body: Block) -> None:
         for op in rewriter:
             if op.name in _TRIMMABLE:
                 axes = _axes(op.args if op.name == "reduce" else op.results)
-                if any(groups.find(axis) in limits for axis in axes):
-                    rewriter.emit("trim", [needed_size(axis) for axis in axes])
+                dot = product_in(op) if op.name == "materialise" else None
+                depth = [depths.of_products[dot]] if dot in depths.of_products else []
+                if depth or any(groups.find(axis) in limits or axis in depths.of_axes for axis in axes):
+                    rewriter.emit("trim", [*map(needed_size, axes), *depth])
     start = Rewriter(body)
     for op in prologue.block.ops:
         start.insert(op)

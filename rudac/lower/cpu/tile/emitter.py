@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rudac.ir.accessors import axis_map, interleaves
 from rudac.ir.core import Op, Value
-from rudac.ir.dtypes import accumulator
+from rudac.ir.dtypes import I64, U64, accumulator
 from rudac.ir.ops import ELEMENTWISE
 from rudac.lower.cpu import loops
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer, start_of
@@ -115,15 +115,19 @@ class TileEmitter(KernelEmitter):
         return [moved.get(axis, 0) for axis in range(len(source.shape))]
 
     def _reshaped_indices(self, source_shape: tuple[int, ...], shape: tuple[int, ...], point: Point) -> list[Index]:
-        """Linearise the point in one shape, and delinearise it in the other."""
+        """Linearise the point in one shape, and delinearise it in the other. Equal leading axes are left out."""
+        if min(len(shape), len(source_shape)) > 1 and shape[0] == source_shape[0]:
+            rest = self._reshaped_indices(source_shape[1:], shape[1:], point.drop_axis(0))
+            return [point.indices[0], *rest]
         *outer, last = point.indices
         # An unsliced vector of the last axis stays within one row of the source, if both rows are whole vectors.
         rows_are_whole = source_shape[-1] % point.width == 0 and shape[-1] % point.width == 0
         stays_in_row = isinstance(last, Ramp) and last.aligned and rows_are_whole
-        flat: Number = 0
+        flat = self.code.integer(0)
         for axis, index in enumerate([*outer, start_of(last) if stays_in_row else last]):
             flat += point.register(self.code, index) * math.prod(shape[axis + 1 :])
+        flat = flat.bitcast(U64)  # Unsigned division is cheaper.
         *source_outer, source_last = (
-            flat // math.prod(source_shape[axis + 1 :]) % size for axis, size in enumerate(source_shape)
+            (flat // math.prod(source_shape[axis + 1 :]) % size).bitcast(I64) for axis, size in enumerate(source_shape)
         )
         return [*source_outer, Ramp(source_last) if stays_in_row else source_last]

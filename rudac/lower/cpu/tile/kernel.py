@@ -62,7 +62,7 @@ class _TileKernel(TileEmitter):
 
     def emit_prefetch(self, op: Op) -> None:
         """The next product does it, a little at a time between its multiplications."""
-        self._upcoming.append(UpcomingTile(tensors.tile_in_place(self, op), op.attrs["shape"]))
+        self._upcoming.append(tensors.upcoming_tile(self, op))
 
     def emit_materialise(self, op: Op) -> None:
         if dot := product_in(op):

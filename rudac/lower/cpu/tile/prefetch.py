@@ -20,6 +20,8 @@ class UpcomingTile(NamedTuple):
 
     memory: StridedPointer
     shape: tuple[int, ...]
+    #: Along each axis, the distance from the tile's start to the tensor's end.
+    room: list[Register]
 
 
 class Prefetcher:
@@ -36,8 +38,19 @@ class Prefetcher:
         lines_per_row = ceil_div(self._row_length - 1, self._line_length) + 1
         self._segments_per_row = ceil_div(lines_per_row, _MAX_SEGMENT_LINES)
         self._lines_per_segment = ceil_div(lines_per_row, self._segments_per_row)
-        self._segments = math.prod(self._outer_shape) * self._segments_per_row
-        self._segments_per_round = self._code.integer(rounds + (self._segments - 1)) // rounds
+        self._segments = self._rows_inside(tile.room) * self._segments_per_row
+        self._segments_per_round = (self._segments + (rounds - 1)) // rounds
+
+    def _rows_inside(self, room: list[Register]) -> Register:
+        """How many rows there are up to the last that may be in the tensor. Those beyond would only miss the TLB."""
+        rows = self._code.integer(math.prod(self._outer_shape))
+        for axis, size in enumerate(self._outer_shape):
+            if size > 1:
+                rows = select(room[axis] < size, room[axis] * math.prod(self._outer_shape[axis + 1 :]), rows)
+                break
+        for distance in room:
+            rows = select(distance > 0, rows, 0)
+        return rows
 
     def emit_round(self, number: Number) -> None:
         """Prefetching an address that holds nothing is no fault, so there are no checks."""

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 
 from rudac.ir.accessors import Dot
 from rudac.ir.core import Op, Value
+from rudac.lower.cpu.code import opaque
 from rudac.lower.cpu.loops import strip_mine, strip_mine_evenly
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.passes.borrow import is_borrowed
+from rudac.lower.cpu.passes.conversions import is_conversion, is_short_integer
 from rudac.lower.cpu.tile.emitter import TileEmitter
 from rudac.lower.cpu.tile.prefetch import Prefetcher, UpcomingTile
 from rudac.lower.mlir.code import Register, fma, select
@@ -23,6 +25,8 @@ _MAX_SHORT_HEIGHT = 16
 _SHORT_BLOCK_ROWS = 4
 #: The columns of a block of inner products.
 _INNER_BLOCK_COLUMNS = 4
+#: The steps in a trip of inner products that convert an operand. Quantised weights share a scale among so many.
+_CONVERTING_TRIP = 32
 #: The fewest steps along the depth between two rounds of prefetching.
 _MIN_PREFETCH_INTERVAL = 16
 
@@ -58,6 +62,7 @@ class _Product(ABC):
         self.depth = Dot(dot).left.shape[1]
         limits = emitter.limits(dot.result.shape)
         self.row_limit, self.column_limit = limits[row_axis], limits[self.column_axis]
+        self.depth_limit = limits[2] if len(limits) > 2 else self.depth
         self.prefetchers: list[Prefetcher] = []
         #: What the loops over blocks carry: how many rounds of prefetching the earlier blocks have made.
         self.rounds_made = [self.code.integer(0)]
@@ -86,11 +91,6 @@ class _Product(ABC):
         """Apply the epilogue to a vector of the product, and store it."""
         finished = self.emitter.value_at(self.nest.args[0], point, memo={(self.result, point): total})
         self.emitter.storage[self.nest.result].write(point, finished)
-
-
-def _opaque(row: Register) -> Register:
-    """Hide a row's number from LLVM. If it sees that rows are neighbours, it adds their stride up on every trip."""
-    return row.code.value(f'llvm.inline_asm "", "=r,0" {row} : (i64) -> i64', row.dtype)
 
 
 class _OuterProducts(_Product):
@@ -150,7 +150,8 @@ class _OuterProducts(_Product):
         points = [self._point(row, column) for row in rows for column in columns]
         is_first_block = rows[0] == 0
         if is_borrowed(self.row_operand):
-            rows = [_opaque(self.code.integer(row)) for row in rows]
+            # If LLVM sees that rows are neighbours, it adds their stride up on every trip.
+            rows = [opaque(self.code.integer(row)) for row in rows]
         sums = self.zeros(len(points))
         for step in self._depth_loop(interval, sums):
             vectors = self._column_vectors(step, columns, is_first_block)
@@ -163,9 +164,11 @@ class _OuterProducts(_Product):
 
     def _depth_loop(self, interval: int, sums: list[Register]) -> Iterator[Number]:
         """Each step along the depth, with a round of prefetching at the start of each interval."""
-        for first, _ in strip_mine(self.code, self.depth, interval, state=sums):
+        unroll = self.emitter.cpu.unroll
+        for first, _ in strip_mine(self.code, self.depth, interval, self.depth_limit, sums):
             self.prefetch(first // interval)
-            for start, steps in strip_mine(self.code, interval, self.emitter.cpu.unroll, state=sums, rolled=True):
+            limit = self.depth_limit - first if isinstance(self.depth_limit, Register) else interval
+            for start, steps in strip_mine(self.code, interval, unroll, limit, sums, rolled=True):
                 for offset in range(steps):
                     yield first + start + offset
 
@@ -208,6 +211,14 @@ def _horizontal_sums(vectors: list[Register]) -> Register:
     return vectors[0]
 
 
+def _add_products(left: Register, right: Register, sums: Register) -> Register:
+    """Operands of twice the width are added in pairs. LLVM makes one instruction of that, such as `vpmaddwd`."""
+    if left.lanes == sums.lanes:
+        return fma(left, right, sums)
+    products = left * right
+    return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
+
+
 class _InnerProducts(_Product):
     """The microkernel of a thin product: both operands give vectors along the depth, which are summed at the end."""
 
@@ -226,21 +237,31 @@ class _InnerProducts(_Product):
 
     def _block(self, rows: list[Number], left: Number, columns: int) -> None:
         sums = self.zeros(len(rows) * columns)
-        for start, count in strip_mine(self.code, self.depth, self.width, state=sums, rolled=True):
-            factors = [self._read(self.row_operand, row, Ramp(start), count) for row in rows]
+        for step, count in self._depth_loop(sums):
+            factors = [self._read(self.row_operand, row, step, count) for row in rows]
             for column in range(columns):
-                vector = self._read(self.column_operand, Ramp(start), left + column, count)
+                vector = self._read(self.column_operand, step, left + column, count)
                 for number, factor in enumerate(factors):
                     slot = number * columns + column
-                    sums[slot] = fma(factor, vector, sums[slot])
+                    sums[slot] = _add_products(factor, vector, sums[slot])
         totals = _horizontal_sums(sums)
         for number, row in enumerate(rows):
             point = Point(self.indices(row, Ramp(left, aligned=False)), columns, _INNER_BLOCK_COLUMNS)
             picks = [number * columns + min(lane, columns - 1) for lane in range(_INNER_BLOCK_COLUMNS)]
             self.store(point, totals.shuffle(picks))
 
+    def _depth_loop(self, sums: list[Register]) -> Iterator[tuple[Ramp, int]]:
+        """Each vector along the depth, with its count of elements. Short integers come two vectors at a time."""
+        pairs = all(map(is_short_integer, (self.row_operand, self.column_operand)))
+        width = 2 * self.width if pairs else self.width
+        trip = max(width, _CONVERTING_TRIP) if is_conversion(self.column_operand) else width
+        for start, length in strip_mine(self.code, self.depth, trip, self.depth_limit, sums, rolled=True):
+            step = width if length == trip else self.width
+            for offset in range(0, length, step):
+                yield Ramp(start + offset), min(step, length - offset)
+
     def _read(self, operand: Value, row: Index, column: Index, count: int) -> Register:
         """A vector along the depth, with zeros past its end."""
-        point = Point(self.indices(row, column), count, self.width)
+        point = Point(self.indices(row, column), count, max(count, self.width))
         vector = self.emitter.vector_at(operand, point)
-        return vector if count == self.width else select(point.mask(self.code), vector, 0)
+        return vector if count >= self.width else select(point.mask(self.code), vector, 0)

@@ -8,6 +8,7 @@ from rudac.ir.core import Op
 from rudac.ir.dtypes import accumulator
 from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, start_of
 from rudac.lower.cpu.tile.emitter import UNROLL, TileEmitter, unroll_factor
+from rudac.lower.cpu.tile.prefetch import UpcomingTile
 from rudac.lower.mlir.code import Register, likely, select
 
 
@@ -29,6 +30,10 @@ class _TensorAccess:
         """The tile where it lies, inside the tensor or not."""
         return self.tensor.starting_at(*self.offsets)
 
+    def room(self) -> list[Register]:
+        """Along each axis, the distance from the offset to the tensor's end."""
+        return [size - offset for size, offset in zip(self.sizes, self.offsets, strict=True)]
+
     def in_tensor(self, point: Point) -> Point:
         """Where a point of the tile is in the tensor."""
         return point.with_indices(*(index + offset for index, offset in zip(point.indices, self.offsets, strict=True)))
@@ -47,6 +52,18 @@ class _TensorAccess:
             inside &= (offset >= 0) & (offset <= size - extent)
         return inside
 
+    def contains_vector(self, point: Point) -> Register | None:
+        """Whether all lanes of a point are inside the tensor. None unless they are neighbours in memory."""
+        if not self.tensor.is_contiguous(point):
+            return None
+        inside = self.valid
+        for index, size in zip(point.indices, self.sizes, strict=True):
+            start = self._code.integer(start_of(index))
+            inside &= start.in_range(size)
+            if isinstance(index, Ramp):
+                inside &= size - start >= point.count
+        return inside
+
     def pulled_back(self, point: Point) -> Point:
         """The point, with 0 for an index wholly past the end. A masked access to an unmapped page is very slow."""
         starts = [self._code.integer(start_of(index)) for index in point.indices]
@@ -56,9 +73,31 @@ class _TensorAccess:
             indices.append(Ramp(start, aligned=False) if isinstance(index, Ramp) else start)
         return point.with_indices(*indices)
 
+    def read_clipped(self, point: Point, fill: Register) -> Register:
+        def masked() -> list[Register]:
+            return [self.tensor.read(self.pulled_back(point), self.contains(point), fill)]
 
-def tile_in_place(emitter: TileEmitter, op: Op) -> StridedPointer:
-    return _TensorAccess(emitter, op).tile_in_place()
+        is_whole = self.contains_vector(point)
+        if is_whole is None:
+            return masked()[0]
+        return self._code.if_else(likely(is_whole), lambda: [self.tensor.read(point)], masked)[0]
+
+    def write_clipped(self, point: Point, value: Register, mask: Register) -> None:
+        """A store with a mask is many times slower than one without, on AMD's processors."""
+
+        def masked() -> None:
+            self.tensor.write(point, value, self.contains(point) & mask)
+
+        is_whole = None if mask.lanes else self.contains_vector(point)
+        if is_whole is None:
+            masked()
+        else:
+            self._code.if_else(likely(is_whole & mask), lambda: self.tensor.write(point, value), masked)
+
+
+def upcoming_tile(emitter: TileEmitter, prefetch: Op) -> UpcomingTile:
+    access = _TensorAccess(emitter, prefetch)
+    return UpcomingTile(access.tile_in_place(), prefetch.attrs["shape"], access.room())
 
 
 def read(emitter: TileEmitter, op: Op) -> None:
@@ -105,9 +144,7 @@ def load(emitter: TileEmitter, op: Op) -> None:
 
     def edge() -> None:
         for point in emitter.points(tile):
-            source = access.in_tensor(point)
-            padding = emitter.scalar(fill)
-            scratch.write(point, access.tensor.read(access.pulled_back(source), access.contains(source), padding))
+            scratch.write(point, access.read_clipped(access.in_tensor(point), emitter.scalar(fill)))
 
     emitter.code.if_else(is_inside, interior, edge)
     if op.attrs.get("zero_copy"):
@@ -131,12 +168,10 @@ def store(emitter: TileEmitter, op: Op) -> None:
 
     def masked() -> None:
         for point in emitter.points(tile):
-            destination = access.in_tensor(point)
-            value = emitter.value_at(tile, point)
-            access.tensor.write(destination, value, access.contains(destination) & emitter.value_at(mask, point))
+            access.write_clipped(access.in_tensor(point), emitter.value_at(tile, point), emitter.value_at(mask, point))
 
     # The loops stop at the tensor's end, so only a row that is cut short needs masks.
-    emitter.trimmed = [size - offset for size, offset in zip(access.sizes, access.offsets, strict=True)]
+    emitter.trimmed = [*access.room()]
     if mask.type.is_tile:
         masked()
     else:

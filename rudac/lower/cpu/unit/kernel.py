@@ -11,7 +11,7 @@ from rudac.ir.accessors import Branch, Launch, Loop
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import U8, accumulator
 from rudac.ir.ops import ARRAYS, BARRIERS, ELEMENTWISE
-from rudac.lower.cpu.code import CpuCode
+from rudac.lower.cpu.code import CpuCode, hide_quotient
 from rudac.lower.cpu.loops import strip_mine
 from rudac.lower.cpu.memory import Number, Point, Ramp, StridedPointer, advance
 from rudac.lower.cpu.unit.accesses import PlaneAccess
@@ -222,6 +222,7 @@ class _UnitKernel(PlaneEmitter):
         # Lanes run in step, and arrays have their places already.
         if op.name not in BARRIERS and op.name not in ARRAYS:
             super().visit(op)
+            hide_quotient(op, self.scalars)
 
     def emit_cube_pos(self, op: Op) -> None:
         self.scalars[op.result] = self._cube
