@@ -5,14 +5,15 @@ from contextlib import contextmanager
 
 from rudac.ir.accessors import View
 from rudac.ir.core import Value
-from rudac.lower.tensor.products.product import Product, multiply_add, pick
+from rudac.lower.tensor.products.product import Product, multiply_add
 from rudac.lower.tensor.products.stacks import COLUMNS, ROWS, Stack, stretched, unravel, write
 from rudac.lower.tensor.writer import Expr, Operand, Writer, ceil_div
 
 #: The rows that a unit sums at once on a CPU. They share each vector of the right operand.
-_BLOCK_ROWS = 4
+_BLOCK_ROWS, _GATHERING_BLOCK_ROWS = 4, 8
 #: About how many steps of its innermost loop a cube takes on a CPU.
 _STEPS_PER_CUBE = 4096
+_MATRICES_PER_CUBE = 1024
 _GPU_UNITS = 128
 
 
@@ -46,13 +47,14 @@ def _each_block(writer: Writer, name: str, sizes: Sequence[Value], height: int, 
         right, bottom = (left + width).min(columns), (top + span).min(rows)
         with writer.loop(first, (first + count).min(matrices)) as number:
             matrix = unravel(number, batch)
-            with writer.loop(left + writer.unit_pos(), right, lanes) as column, writer.loop(top, bottom, height) as row:
+            with writer.loop(top, bottom, height) as row, writer.loop(left + writer.unit_pos(), right, lanes) as column:
                 yield [*matrix, row, column]
 
 
 def multiply_directly(writer: Writer, product: Product) -> None:
     """For matrices that are small or have a short depth, however many there are. Units run along the columns."""
-    height = 1 if writer.machine.is_gpu else min(product.rows.const or _BLOCK_ROWS, _BLOCK_ROWS)
+    most = _BLOCK_ROWS if product.right.contiguous_axis == COLUMNS else _GATHERING_BLOCK_ROWS
+    height = 1 if writer.machine.is_gpu else min(product.rows.const or most, most)
     with _each_block(writer, "matmul_direct", product.sizes, height, writer(product.depth) + 2) as place:
         *batch, top, column = place
         rows = [top, *((top + row).min(writer(product.rows) - 1) for row in range(1, height))]
@@ -61,8 +63,24 @@ def multiply_directly(writer: Writer, product: Product) -> None:
             (right,) = product.terms(writer, product.right, [[*batch, step, column]])
             lefts = product.terms(writer, product.left, [[*batch, row, step] for row in rows])
             sums[:] = [multiply_add(writer, left, right, total) for left, total in zip(lefts, sums, strict=True)]
-        with writer.loop(0, (writer(product.rows) - top).min(height)) as row:
-            product.put(writer, writer(0), [*batch, top + row, column], pick(writer, row, sums))
+        for row, total in product.each_sum(writer, sums, writer(product.rows) - top):
+            product.put(writer, writer(0), [*batch, top + row, column], total)
+
+
+def multiply_along_batch(writer: Writer, product: Product) -> None:
+    """For matrices so small that their rows would leave most of a CPU's lanes idle. A unit takes a whole matrix."""
+    lanes, matrices = writer.machine.plane_dim, writer.product(product.batch)
+    with writer.launch("matmul_batch", [ceil_div(matrices, _MATRICES_PER_CUBE)], units=lanes):
+        first = writer.cube_pos() * _MATRICES_PER_CUBE
+        with writer.loop(first + writer.unit_pos(), (first + _MATRICES_PER_CUBE).min(matrices), lanes) as number:
+            batch = unravel(number, product.batch)
+            with writer.loop(0, product.rows) as row, writer.loop(0, product.columns) as column:
+                sums = product.zeros(writer, 1)
+                with writer.loop(0, product.depth, state=sums) as step:
+                    (left,) = product.terms(writer, product.left, [[*batch, row, step]])
+                    (right,) = product.terms(writer, product.right, [[*batch, step, column]])
+                    sums[0] = multiply_add(writer, left, right, sums[0])
+                product.put(writer, writer(0), [*batch, row, column], sums[0])
 
 
 def finish_partials(writer: Writer, product: Product, partials: View) -> None:

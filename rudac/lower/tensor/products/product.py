@@ -1,6 +1,6 @@
 """A product as its kernels see it: two operands, a division of the depth, and somewhere to put the sums."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -97,6 +97,20 @@ class Product:
     def zeros(self, writer: Writer, count: int) -> list[Expr]:
         return [writer(0, self.sum_dtype)] * count
 
+    def each_sum(self, writer: Writer, sums: Sequence[Expr], count: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Repeat what is written for the first `count` sums, of which there is at least one. It gets the number too."""
+        if self.epilogue.body is None or len(sums) == 1:
+            for number, total in enumerate(sums):
+                with writer.when(number == 0 or count > number):
+                    yield writer(number), total
+            return
+        # A loop needs only one copy of the epilogue.
+        with writer.loop(0, count.min(len(sums))) as index:
+            chosen = sums[0]
+            for number, total in enumerate(sums[1:], start=1):
+                chosen = writer.select(index.equals(number), total, chosen)
+            yield index, chosen
+
     def finish(self, writer: Writer, place: Place, total: Expr) -> None:
         """Write the element of the result whose whole sum this is."""
         (element,) = self.epilogue.elements(writer, [place], [total.cast(self.dtype)])
@@ -132,11 +146,3 @@ class Product:
 
 def multiply_add(writer: Writer, left: Expr, right: Expr, total: Expr) -> Expr:
     return writer.apply("fma", left, right, total) if total.dtype.is_float else left * right + total
-
-
-def pick(writer: Writer, index: Expr, choices: Sequence[Expr]) -> Expr:
-    """`choices[index]`. A loop that picks from registers needs only one copy of an epilogue."""
-    chosen = choices[0]
-    for number, choice in enumerate(choices[1:], start=1):
-        chosen = writer.select(index.equals(number), choice, chosen)
-    return chosen

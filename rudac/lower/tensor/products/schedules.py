@@ -1,23 +1,30 @@
 """The host code of a product: it picks a kernel by the sizes. What static sizes rule out is never written."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from rudac.ir.accessors import View
 from rudac.ir.builder import Builder
 from rudac.ir.core import Op, Value
-from rudac.lower.tensor.products.direct import finish_partials, multiply_directly
+from rudac.lower.tensor.products.direct import finish_partials, multiply_along_batch, multiply_directly
 from rudac.lower.tensor.products.matching import describe
 from rudac.lower.tensor.products.product import Product, Split, Staging
-from rudac.lower.tensor.products.stacks import ROWS, Stack, allocate, contiguous_axis
+from rudac.lower.tensor.products.stacks import COLUMNS, ROWS, Stack, allocate, contiguous_axis
 from rudac.lower.tensor.products.thin import InnerProducts, ScaledRows, thin_schedule
 from rudac.lower.tensor.products.tiled import DEPTH_GRANULE, Tiles
 from rudac.lower.tensor.writer import Expr, Writer, ceil_div
 from rudac.targets.machine import Machine
 
-#: A product is direct if its depth is short, or if its matrices are no larger than this.
+#: A product is direct if its depth is shorter than this, or than a plane, or if its matrices are small.
 _SHORT_DEPTH = 8
-_SMALL_SIDE, _SMALL_DEPTH = 16, 32
+_SMALL_SIDE = 16
+#: A CPU reads the right operand again for every few rows, so that has to stay in the cache, and come as vectors.
+_SMALL_OPERAND, _NARROWEST = 2048, 16
+#: If it has to be gathered, it must be smaller.
+_SMALL_GATHERED_SIDE = 24
+#: On a CPU, lanes run along the batch if a matrix takes at most so many multiplications.
+_TINY_VOLUME = 16
 #: A long depth is split until there are about so many cubes. It does not follow the number of cores, so that neither
 #: do the bits of the result.
 _CPU_CUBES, _GPU_CUBES = 32, 256
@@ -47,9 +54,7 @@ def _merge_into_rows(host: Writer, product: Product, axis: int, is_allowed: Expr
         product.left.sizes[axis].const == 1
         or any(view.strides[axis].const != 0 for view in product.right.views)
         or any(contiguous_axis(view) == ROWS for view in views)
-        or any(
-            index is not None for stack in (product.left, product.epilogue, product.right) for index in stack.index_axes
-        )
+        or any(index is not None for index in product.epilogue.index_axes)
     ):
         return product
     count, rows = host(product.left.sizes[axis]), host(product.rows)
@@ -86,7 +91,22 @@ def _merge_into_rows(host: Writer, product: Product, axis: int, is_allowed: Expr
 
 def _is_direct(host: Writer, product: Product) -> Expr:
     rows, depth, columns = host(product.rows), host(product.depth), host(product.columns)
-    return (depth < _SHORT_DEPTH) | ((rows <= _SMALL_SIDE) & (columns <= _SMALL_SIDE) & (depth <= _SMALL_DEPTH))
+    is_short = depth < max(_SHORT_DEPTH, host.machine.plane_dim)
+    if host.machine.is_gpu:
+        return is_short | (rows.max(columns).max(depth) <= _SMALL_SIDE)
+    if product.right.contiguous_axis == COLUMNS:
+        return is_short | (depth * columns.max(_NARROWEST) <= _SMALL_OPERAND)
+    return is_short | (rows.max(columns).max(depth) <= _SMALL_GATHERED_SIDE)
+
+
+def _lower_direct(host: Writer, product: Product) -> None:
+    if product.columns.const == 1 or contiguous_axis(product.out) == ROWS:
+        product = product.transposed()
+    is_tiny = host(False)
+    if not host.machine.is_gpu:
+        is_many = host.product(product.batch) >= host.machine.plane_dim
+        is_tiny = is_many & (host.product([product.rows, product.depth, product.columns]) <= _TINY_VOLUME)
+    host.branch(is_tiny, partial(multiply_along_batch, host, product), partial(multiply_directly, host, product))
 
 
 def _choices(host: Writer, product: Product, is_direct: Expr) -> list[_Choice]:
@@ -147,9 +167,7 @@ def lower_product(
         product = replace(product, staging=Staging(is_staged, partials))
 
     with host.when(is_direct):
-        direct = product if is_broadcast.const is not False else replace(product, staging=None)
-        is_along_rows = product.columns.const == 1 or contiguous_axis(product.out) == ROWS
-        multiply_directly(host, direct.transposed() if is_along_rows else direct)
+        _lower_direct(host, replace(product, staging=None) if is_broadcast.const is False else product)
     for condition, schedule, is_transposed in choices:
         with host.when(condition):
             schedule.launch(product.transposed() if is_transposed else product, split)

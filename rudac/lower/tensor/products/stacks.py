@@ -127,9 +127,12 @@ class Stack:
 
     @property
     def contiguous_axis(self) -> int | None:
-        """That of the input that matters most: the first of those that vary along the most axes."""
-        largest = min(self.views, key=lambda view: sum(stride.const == 0 for stride in view.strides[ROWS:]))
-        return contiguous_axis(largest)
+        """That of the input that matters most: of those that vary along both axes, the one of the narrowest type."""
+
+        def rank(view: View) -> tuple[int, int]:
+            return sum(stride.const == 0 for stride in view.strides[ROWS:]), view.buffer.dtype.bits
+
+        return contiguous_axis(min(self.views, key=rank))
 
     def transposed(self) -> "Stack":
         swapped: dict[int | None, int] = {ROWS: COLUMNS, COLUMNS: ROWS}

@@ -2,18 +2,30 @@
 
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 from rudac.ir.accessors import View
 from rudac.ir.core import constant
 from rudac.ir.dtypes import BOOL
 from rudac.lower.tensor.products.direct import copy_operand
-from rudac.lower.tensor.products.product import Part, Product, Split, multiply_add, pick
+from rudac.lower.tensor.products.product import Part, Product, Split, multiply_add
 from rudac.lower.tensor.products.stacks import COLUMNS, Stack, allocate, read, write
 from rudac.lower.tensor.writer import Expr, Writer, ceil_div
 
 
+class _Columns(NamedTuple):
+    """Those of a block: from `first` on, at a distance of `spacing`, and before `stop`."""
+
+    first: Expr
+    spacing: Expr
+    stop: Expr
+
+
 class InnerProducts:
-    """For a right operand whose columns are contiguous, as in `x @ w.T`. A plane's units run along the depth."""
+    """For a right operand whose columns are contiguous, as in `x @ w.T`. A plane's units run along the depth.
+
+    The depth must be at least as long as a plane.
+    """
 
     #: A block of sums fills the 16 registers of AVX2, with the vectors that it multiplies.
     _BLOCK_ROWS, _BLOCK_COLUMNS = 3, 4
@@ -42,33 +54,44 @@ class InnerProducts:
             part, rows = product.part(writer, split), writer(product.rows)
             first = writer.cube_pos(0) * self._cube_columns
             stop = (first + self._cube_columns).min(product.columns)
-            with writer.loop(first, stop, self._block_columns) as left:
+            # A block's columns lie far apart, so that each goes on in memory where one of the block before ended.
+            spacing = ceil_div(stop - first, self._block_columns) if not writer.machine.is_gpu else writer(1)
+            with writer.loop(first, first + spacing) as left:
+                columns = _Columns(left, spacing, stop)
                 if rows.const != 1:
                     height = min(self._BLOCK_ROWS, rows.const or self._BLOCK_ROWS)
                     with writer.loop(0, rows - 1, self._BLOCK_ROWS) as top:
-                        self._block(product, part, top, height, left)
+                        self._block(product, part, top, height, columns)
                 with writer.when((rows % self._BLOCK_ROWS).equals(1)):
-                    self._block(product, part, rows - 1, 1, left)
+                    self._block(product, part, rows - 1, 1, columns)
 
-    def _block(self, product: Product, part: Part, top: Expr, height: int, left: Expr) -> None:
+    def _block(self, product: Product, part: Part, top: Expr, height: int, block: _Columns) -> None:
         """Rows and columns past the end repeat the last."""
         writer, batch, width = self._writer, part.batch, self._block_columns
         rows = [(top + row).min(writer(product.rows) - 1) for row in range(height)]
-        columns = [(left + column).min(writer(product.columns) - 1) for column in range(width)]
-        lane = writer.unit_pos()
+        left, spacing, stop = block
+        columns = [(left + spacing * column).min(stop - 1) for column in range(width)]
+        lane, lanes = writer.unit_pos(), writer.machine.plane_dim
         sums = product.zeros(writer, height * width)
-        with writer.loop(part.start + lane, part.stop, self._writer.machine.plane_dim, sums) as step:
+
+        def add_products(step: Expr, is_new: Expr) -> None:
             lefts = product.terms(writer, product.left, [[*batch, row, step] for row in rows])
             rights = product.terms(writer, product.right, [[*batch, step, column] for column in columns])
+            lefts, rights = ([writer.select(is_new, term, 0) for term in terms] for terms in (lefts, rights))
             for column, row in itertools.product(range(width), range(height)):
                 slot = row * width + column
                 sums[slot] = multiply_add(writer, lefts[row], rights[column], sums[slot])
+
+        last = part.stop - lanes
+        with writer.loop(part.start, last, lanes, sums) as step:
+            add_products(step + lane, is_new=writer(True))
+        # The last vector ends with the part, so it needs no mask. It leaves out what it shares with the one before.
+        add_products(last + lane, is_new=lane >= ((part.start - part.stop) & (lanes - 1)))
         totals = [self._plane_sums(sums[row * width : (row + 1) * width]) for row in range(height)]
-        with (
-            writer.loop(0, (writer(product.rows) - top).min(height)) as row,
-            writer.when(lane < (writer(product.columns) - left).min(width)),
-        ):
-            product.put(writer, part.number, [*batch, top + row, left + lane], pick(writer, row, totals))
+        column = left + lane * spacing
+        with writer.when((lane < width) & (column < stop)):
+            for row, total in product.each_sum(writer, totals, writer(product.rows) - top):
+                product.put(writer, part.number, [*batch, top + row, column], total)
 
     def _plane_sums(self, values: list[Expr]) -> Expr:
         """Lane `i` gets the plane's sum of `values[i]`. A butterfly, in which pairs of values share each exchange."""
@@ -126,8 +149,7 @@ class ScaledRows:
             left, unit = writer.cube_pos(0) * self._width, writer.unit_pos()
             width = (writer(product.columns) - left).min(self._width)
 
-            def add_rows(first: Expr, count: int) -> None:
-                steps = [first + step for step in range(count)]
+            def add_rows(steps: list[Expr]) -> None:
                 with writer.loop(0, product.rows) as row:
                     factors = product.terms(writer, product.left, [[*part.batch, row, step] for step in steps])
                     with writer.loop(unit, width, units) as column:
@@ -140,11 +162,12 @@ class ScaledRows:
 
             with writer.loop(0, product.rows) as row, writer.loop(unit, width, units) as column:
                 write(writer, sums, [row, column], *product.zeros(writer, 1))
-            rest = part.stop - (part.stop - part.start) % self._STEPS
-            with writer.loop(part.start, rest, self._STEPS) as step:
-                add_rows(step, self._STEPS)
-            with writer.loop(rest, part.stop) as step:
-                add_rows(step, 1)
+            # Rows that are added at once lie far apart, so that each goes on in memory where an earlier one ended.
+            spacing = (part.stop - part.start) // self._STEPS
+            with writer.loop(part.start, part.start + spacing) as step:
+                add_rows([step + spacing * number for number in range(self._STEPS)])
+            with writer.loop(part.start + spacing * self._STEPS, part.stop) as step:
+                add_rows([step])
             with writer.loop(0, product.rows) as row, writer.loop(unit, width, units) as column:
                 product.put(writer, part.number, [*part.batch, row, left + column], read(writer, sums, [row, column]))
 

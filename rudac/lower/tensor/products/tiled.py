@@ -21,6 +21,8 @@ def _unwidened(tile: Value) -> Value:
 
 
 class Tiles:
+    """A cube takes one tile of the result."""
+
     def __init__(self, writer: Writer, product: Product) -> None:
         self._writer = writer
         if not writer.machine.is_gpu:
@@ -63,10 +65,8 @@ class Tiles:
         if operand.is_zero_padded and operand.sizes[depth_axis].const != 1:
             return tile
         emit = Arithmetic(self._writer.builder)
-        is_inside = emit(
-            "lt", positions(self._writer, corner[depth_axis], shape, depth_axis), operand.sizes[depth_axis]
-        )
-        return emit("select", is_inside, tile, 0)
+        steps = positions(self._writer, corner[depth_axis], shape, depth_axis)
+        return emit("select", emit("lt", steps, operand.sizes[depth_axis]), tile, 0)
 
     def _dot(self, product: Product, operands: list[Value]) -> Expr:
         """Floats of 16 bits stay as they are, for the matrix units, if both are of one type."""
