@@ -41,8 +41,8 @@ class Profile:
             return f"{1e3 * seconds:.3f}", f"{seconds / total if total else 0:.1%}", str(count), name, place
 
         rows: list[tuple[str, ...]] = [("ms", "share", "launches", "kernel", "line")]
-        for (name, file, line), seconds in sorted(times.items(), key=lambda group: sum(group[1]), reverse=True):
-            rows.append(row(sum(seconds), len(seconds), name, f"{PurePath(file).name}:{line}"))
+        for (name, file, line), each in sorted(times.items(), key=lambda group: sum(group[1]), reverse=True):
+            rows.append(row(sum(each), len(each), name, f"{PurePath(file).name}:{line}"))
         rows.append(row(total, len(self.launches), "total", ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligned = (map("{:{}{}}".format, cells, ">>><<", widths) for cells in rows)

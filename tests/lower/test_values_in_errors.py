@@ -8,6 +8,11 @@ import pytest
 
 import rudac as rd
 from rudac import Mut, Tensor, f32, i64
+from rudac.ir.builder import Builder
+from rudac.ir.core import INDEX, Block, Program, Type, Value, constant
+from rudac.ir.interpret.interpreter import interpret
+from rudac.ir.transforms.lifting import lift
+from rudac.ir.verify import verify
 from tests.support.devices import present
 from tests.support.stock_iree import run_module
 
@@ -79,6 +84,23 @@ def test_the_index_and_the_line_belong_together_when_every_thread_faults(everywh
         message, (line, _) = failure(rd.KernelFault, embed, out, a, b, ids, row, device=everywhere)
         index, size = map(int, re.match(r"index (\S+) is out of range for size (\d+)", message).groups())
         assert index in ids and (size, line[:5]) == ((50, "first") if index > 0 else (70, "secon"))
+
+
+def test_a_check_that_is_lifted_to_tiles_shows_the_values_of_one_element():
+    element = Builder(Block([Value(INDEX)]))
+    (position,) = element.block.params
+    is_fine = element.apply("lt", position, constant(5))
+    element.emit("check", [is_fine, position, element.apply("neg", position), constant(3)], problem="{} {} {} in {}")
+    element.emit("yield", [])
+
+    kernel = Builder(Block())
+    lift(kernel, element.block, [kernel.value("iota", [], Type(i64, (8,)))], (8,))
+    kernel.emit("yield", [])
+    host = Builder(Block())
+    host.emit("launch", [constant(1)] * 3, [], [kernel.block], name="lifted")
+    host.emit("yield", [])
+    verify(program := Program("lifted", host.block))
+    assert failure(rd.KernelFault, interpret, program, [])[0].startswith("5 -5 3 in {}")
 
 
 def test_other_refusals_have_the_users_line(everywhere):
