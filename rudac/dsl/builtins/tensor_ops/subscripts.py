@@ -14,7 +14,7 @@ from rudac.dsl.values.kinds import TensorView, is_number, rank_error
 from rudac.dsl.values.shapes import expand_key, indexed_axes, limit_axes, subscript_items
 from rudac.errors import CompileError
 from rudac.ir.core import Value
-from rudac.ir.dtypes import BOOL, I64
+from rudac.ir.dtypes import BOOL, I64, U64
 from rudac.ir.faults import index_problem
 
 
@@ -84,6 +84,8 @@ class Gather:
         for axis, given, problem in zip(self.axes, ids, self.problems, strict=True):
             size = self.table.sizes[axis]
             index = tensors.from_start(given, size)
-            builder().emit("check", [tensors.is_inside(index, size), convert(given, I64), size], problem=problem)
+            # The read makes the same test without signs, so a back end needs only one for both.
+            is_inside = builder().apply("lt", *(builder().apply("bitcast", x, dtype=U64) for x in (index, size)))
+            builder().emit("check", [is_inside, convert(given, I64), size], problem=problem)
             indices.insert(axis, index)
         return accesses.read(self.table, indices)

@@ -131,9 +131,12 @@ class PlaneEmitter(KernelEmitter):
             self.check_lanes(op, self.lanes(condition))
             return
         faulty = self.active(~self.lanes(condition))
-        with self.code.when(~likely(~any_lane(faulty))):
+
+        def show_first() -> None:
             lane = first_lane(faulty)
             self.show_values(op, [self.lanes(value).broadcast(self.width).lane(lane) for value in values])
+
+        self.code.if_else(likely(~any_lane(faulty)), lambda: None, show_first)
 
     # Branches
 
