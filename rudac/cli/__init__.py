@@ -17,7 +17,7 @@ _COMMANDS = {
     "inspect": reports.inspect_file,
     "devices": reports.list_devices,
 }
-_STAGES = ("ir", "mlir", "assembly")
+_STAGES = ("ir", "linalg", "mlir", "assembly")
 #: The statuses that a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

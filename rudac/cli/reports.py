@@ -11,7 +11,6 @@ from rudac.ir.signature import Parameter, Signature
 from rudac.jit import building
 from rudac.runtime import devices
 from rudac.runtime.artifacts import description, files, loading
-from rudac.runtime.artifacts.artifact import Artifact
 from rudac.runtime.artifacts.description import Description, Target
 from rudac.runtime.drivers import registry
 from rudac.targets.machine import Machine
@@ -63,15 +62,14 @@ def _print_summary(described: Description) -> None:
         print(f"  runs here: {_runs_here(described, target)}")
 
 
-def _rebuilt(described: Description) -> Artifact:
-    """A file holds no MLIR and no assembly, so they are made again from its IR."""
+def _traces(described: Description) -> list[Traced]:
+    """A file holds only the IR, so the other stages are made again from that."""
     from rudac.ir.text.parser import parse  # It imports lark, which is slow, and no other command needs it.
 
-    traces = [
+    return [
         Traced(parse(target.ir), replace(described.signature, units=target.units), target.machine, Guards(), {})
         for target in described.targets
     ]
-    return building.build(traces, standalone=True)
 
 
 def inspect_file(options: Namespace) -> None:
@@ -79,8 +77,10 @@ def inspect_file(options: Namespace) -> None:
     described = description.read(files.read_file(options.file), options.file)
     if options.emit == "ir":
         print(described.ir.rstrip("\n"))
+    elif options.emit == "linalg":
+        print(building.export_linalg(_traces(described)).rstrip("\n"))
     elif options.emit:
-        print(getattr(_rebuilt(described), options.emit).rstrip("\n"))
+        print(getattr(building.build(_traces(described), standalone=True), options.emit).rstrip("\n"))
     else:
         _print_summary(described)
 

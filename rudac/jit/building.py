@@ -5,6 +5,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from rudac.dsl import entry
@@ -15,6 +16,7 @@ from rudac.errors import ArgumentError, CompileError, DeviceError
 from rudac.ir import faults
 from rudac.ir.accessors import bodies, launches
 from rudac.ir.demands import demands
+from rudac.ir.functions import copy_program
 from rudac.ir.text.printer import to_text
 from rudac.jit import progress, toolchain
 from rudac.jit.records.store import Call, Records
@@ -106,10 +108,22 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
     return Lowered(mlir, iree.flags_for([traced.machine.driver for traced in traces], kernel_size), described)
 
 
+def export_linalg(traces: Sequence[Traced]) -> str:
+    """The traces as linalg on tensors. Their launches are lowered for their machines."""
+    from rudac.lower import pipeline
+    from rudac.lower.tensor.linalg.module import export
+
+    signature = traces[0].signature
+    with progress.showing(f"exporting {signature.name} as linalg"):
+        return export({traced.machine: traced.program for traced in traces}, signature, pipeline.transform)
+
+
 def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
     """Lower the traces, and compile the result."""
     from rudac.lower import iree
 
+    # The passes change the programs, and the export starts from what was traced.
+    originals = [replace(traced, program=copy_program(traced.program)) for traced in traces if standalone]
     mlir, flags, described = lower(traces, standalone)
     compile_module = _compiler or iree.compile_module
     with progress.showing("running IREE"):
@@ -119,7 +133,7 @@ def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
     def disassemble() -> str:
         return iree.assembly(mlir, *flags)
 
-    return Artifact(data, described.ir, mlir, disassemble)
+    return Artifact(data, described.ir, mlir, disassemble, partial(export_linalg, originals))
 
 
 def _entry(traced: Traced) -> disk_cache.Entry:

@@ -28,7 +28,7 @@ GRID_ROW = 65535
 CONTROL_WORDS = 16
 #: On the CPU, the header's first two words count the cubes that workers have taken.
 COUNTER = 0
-#: The word after those has the distance in bytes back to the call's fault word.
+#: The word after those has the distance in bytes back to the call's fault word. It may be negative.
 FAULT_DISTANCE = 2
 
 #: What the fault word holds until a thread lowers it to the number of a site.

@@ -5,6 +5,7 @@ executable, so each has a variant for every target. A target that has fewer kern
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rudac.ir.accessors import Launch
@@ -15,10 +16,11 @@ from rudac.lower.mlir.code import Code
 from rudac.lower.mlir.syntax import braces
 from rudac.targets.machine import Machine
 
-#: IREE wants a way to compute each grid, although every dispatch here brings its own.
-_GRID = (
-    "count(%device: !hal.device, %x: index) -> (index, index, index) { hal.return %x, %x, %x : index, index, index }"
-)
+
+def _any_grid(machine: Machine) -> str:
+    """IREE wants a way to compute each grid, although host code brings its own."""
+    header = "count(%device: !hal.device, %x: index) -> (index, index, index)"
+    return f"{header} {{ hal.return %x, %x, %x : index, index, index }}"
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,24 @@ class _Kernel:
     code: Code = field(compare=False)
 
 
+def _letters(name: str) -> str:
+    """What a symbol can have of a name."""
+    return "".join(letter for letter in name if letter.isascii() and letter.isalnum())
+
+
 def _executable_name(kernel_name: str) -> str:
     return f"__{kernel_name}"
 
 
 class Executables:
-    """Collects the kernels of all targets, as their host code launches them."""
+    """Collects the kernels of all targets, as their host code launches them.
 
-    def __init__(self) -> None:
+    `prefix` opens each name, and `workgroup_count` gives the region of an export that computes its grid.
+    """
+
+    def __init__(self, prefix: str = "kernel", workgroup_count: Callable[[Machine], str] = _any_grid) -> None:
+        self._prefix = prefix
+        self._workgroup_count = workgroup_count
         self._kernels: dict[Machine, list[_Kernel]] = {}
         #: The targets' kernels at one position in their lists share an executable, and so a name.
         self._names: list[str] = []
@@ -64,15 +76,17 @@ class Executables:
             kernels.append(kernel)
         position = kernels.index(kernel)
         if position == len(self._names):
-            label = "".join(letter for letter in launch.name if letter.isascii() and letter.isalnum())
-            self._names.append(f"kernel{position}_{label}")
+            self._names.append(f"{_letters(self._prefix)}{position}_{_letters(launch.name)}")
         name = self._names[position]
         return KernelSymbol(_executable_name(name), machine.driver, name)
 
     def __str__(self) -> str:
         executables = []
         for position, name in enumerate(self._names):
-            variants = [_variant(name, self._kernel_at(position, machine), machine) for machine in self._kernels]
+            variants = [
+                _variant(name, self._kernel_at(position, machine), machine, self._workgroup_count(machine))
+                for machine in self._kernels
+            ]
             executables.append(braces(f"hal.executable private @{_executable_name(name)}", *variants))
         return "\n".join(executables)
 
@@ -81,10 +95,10 @@ class Executables:
         return kernels[position] if position < len(kernels) else replace(kernels[-1], body="", code=Code())
 
 
-def _variant(name: str, kernel: _Kernel, machine: Machine) -> str:
+def _variant(name: str, kernel: _Kernel, machine: Machine, grid: str) -> str:
     function = braces(f"func.func @{name}() attributes {{{kernel.attribute}}}", kernel.body, "return")
     return braces(
         f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
-        f"hal.executable.export public @{name} ordinal(0) layout({kernel.layout}) {_GRID}",
+        f"hal.executable.export public @{name} ordinal(0) layout({kernel.layout}) {grid}",
         braces("builtin.module", function, *kernel.code.module_ops(name)),
     )

@@ -5,13 +5,26 @@ from collections.abc import Callable, Iterator
 
 from rudac.errors import called_from
 from rudac.ir.accessors import Call, bodies, calls, host_ops
-from rudac.ir.core import Function, Op, Program, Value
+from rudac.ir.core import Block, Function, Op, Program, Value
 from rudac.ir.ops import TENSOR_OPS
 from rudac.ir.rewriter import rewrite_host
 from rudac.ir.transforms.folding import fold_constants
 
 #: A function with no more ops on whole tensors is worth inlining.
 _FEW_TENSOR_OPS = 16
+
+
+def copy_program(program: Program) -> Program:
+    """A copy that shares nothing with the program, not even the functions that it calls."""
+    copies: dict[Program, Program] = {}
+    for body in reversed(bodies(program)):
+        block = Block([Value(param.type) for param in body.body.params])
+        replacements = dict(zip(body.body.params, block.params, strict=True))
+        block.ops = [op.clone(replacements) for op in body.body.ops]
+        copies[body] = type(body)(body.name, block)
+        for call in calls(copies[body]):
+            call.op.attrs["callee"] = copies[call.callee]
+    return copies[program]
 
 
 def copy_of_callee(call: Call, replacements: dict[Value, Value]) -> Iterator[Op]:

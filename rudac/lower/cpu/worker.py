@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch
-from rudac.ir.dtypes import BOOL, I64, U8, U32
+from rudac.ir.dtypes import BOOL, I32, I64, U8, U32
 from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.lower.cpu.denormals import keeping_denormals
 from rudac.lower.cpu.memory import Point, StridedPointer, advance
@@ -76,7 +76,7 @@ class Worker:
             self._kernel.report_fault()
 
     def _fault_atomic(self, position: int, kind: str, *operands: Register) -> Register:
-        word = advance(self._control, -self._control_word(FAULT_DISTANCE).resize(I64), U8)
+        word = advance(self._control, -self._control_word(FAULT_DISTANCE).bitcast(I32).resize(I64), U8)
         return through_pointer(advance(word, position, U32), kind, *operands)
 
     @contextmanager

@@ -28,17 +28,27 @@ def check_destination(path: files.StrPath) -> None:
 
 
 class Artifact:
-    """What `rd.compile` returns. `ir`, `mlir` and `assembly` show the stages of the compilation as text."""
+    """What `rd.compile` returns. `ir`, `mlir` and `assembly` show the stages of the compilation as text.
 
-    def __init__(self, data: bytes, ir: str, mlir: str, disassemble: Callable[[], str]) -> None:
+    `linalg` is the same function as an input for stock `iree-compile`.
+    """
+
+    def __init__(
+        self, data: bytes, ir: str, mlir: str, disassemble: Callable[[], str], export: Callable[[], str]
+    ) -> None:
         self._data = data
         self._disassemble = disassemble
+        self._export = export
         self.ir = ir
         self.mlir = mlir
 
     @cached_property
     def assembly(self) -> str:
         return self._disassemble()
+
+    @cached_property
+    def linalg(self) -> str:
+        return self._export()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.vmfb`, atomically. A link is followed, and a pipe or a device is written into."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import runpy
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import rudac as rd
 from rudac.runtime.drivers.cpu import host_target
 from rudac.targets.cpus import CPUS
+from tests.support import stock_iree
 
 from . import JUDGED_IN_PYTHON
 
@@ -58,6 +60,27 @@ def _assert_same_faults(found, wanted):
         assert ours is None or ours.location in theirs.locations, f"the oracle does not fault here: {ours}"
 
 
+def _from_linalg(program, shares_sizes):
+    """A random program as stock `iree-compile` builds its linalg. With `shares_sizes`, it knows that `y` fits `x`."""
+    x, y = rd.Spec(("a", "b", "c"), rd.i64), rd.Spec(("b", "c") if shares_sizes else ("d", "e"), rd.i64)
+    function = stock_iree.load(stock_iree.iree_compile(stock_iree.linalg_of(program, x, y, rd.i64)), "program")
+
+    def call(x, y, n, device):
+        *results, changed = function(x, y, n)
+        np.testing.assert_array_equal(changed, x, err_msg="the Mut argument, as it is returned")
+        return results
+
+    return call
+
+
+def _assert_same_results(found, wanted, place):
+    """Any NaN equals any other, and the two zeros are equal. Nothing else does."""
+    for at, pair in enumerate(zip(found, wanted, strict=True)):
+        # NumPy's comparison does not know a NaN in bfloat16.
+        arrays = [array.astype(np.float32) if array.dtype.name == "bfloat16" else array for array in pair]
+        np.testing.assert_array_equal(*arrays, err_msg=f"result {at} on {place}")
+
+
 class Comparison:
     """The oracle is CPython for plain Python and the rules for numbers, and otherwise the interpreter."""
 
@@ -80,17 +103,20 @@ class Comparison:
         return self._wanted[width]
 
     def check(self, device, lanes=None):
-        """Any NaN equals any other, and the two zeros are equal. Nothing else does."""
         wanted, wanted_faults = self.wanted(device)
         if device.name == "interpret" and any(wanted_faults):
             device = rd.device(device, strict=False)
         with _with_lanes(lanes) if lanes and device.name == "cpu" else contextlib.nullcontext():
             found, faults = self.run(device)
         _assert_same_faults(faults, wanted_faults)
-        for at, pair in enumerate(zip(found, wanted, strict=True)):
-            # NumPy's comparison does not know a NaN in bfloat16.
-            arrays = [array.astype(np.float32) if array.dtype.name == "bfloat16" else array for array in pair]
-            np.testing.assert_array_equal(*arrays, err_msg=f"result {at} on {device.target or device.name}")
+        _assert_same_results(found, wanted, device.target or device.name)
+
+    def check_linalg(self, seed):
+        """Only for programs. A dense tensor cannot show how `x` lies in memory, so the oracle gets one too."""
+        source = re.sub(r"'\w+', \[\(\(", "'dense', [((", self.source)
+        names = _load(source)["run"].__globals__
+        names["program"] = _from_linalg(names["program"], shares_sizes=seed % 2)
+        _assert_same_results(names["run"](None), _in_python(source), "linalg")
 
 
 def lanes_for(kind, seed):

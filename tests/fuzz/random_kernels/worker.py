@@ -21,6 +21,7 @@ GPU_TARGETS = ("cuda:sm_80", None, None, None, "cuda:sm_80", None, None, None, "
 def places(kind, seed):
     """The interpreter is left out where it is the oracle."""
     names = [device.name for device in rd.devices() if device.name != "interpret" or kind in JUDGED_IN_PYTHON]
+    names += ["linalg"] * (kind == "program")
     return names + [target for target in [GPU_TARGETS[seed % len(GPU_TARGETS)]] if target and kind == "tile"]
 
 
@@ -31,8 +32,11 @@ def failures(kind, seed, source, names):
     for name in names:
         try:
             comparison = comparison or Comparison(kind, source)
-            device = rd.device("interpret", target=name) if name in GPU_TARGETS else rd.device(name)
-            comparison.check(device, lanes_for(kind, seed))
+            if name == "linalg":
+                comparison.check_linalg(seed)
+            else:
+                device = rd.device("interpret", target=name) if name in GPU_TARGETS else rd.device(name)
+                comparison.check(device, lanes_for(kind, seed))
         except Exception as error:
             found[name] = f"{type(error).__name__}: {str(error).strip()[:1000]}"
     faulthandler.cancel_dump_traceback_later()

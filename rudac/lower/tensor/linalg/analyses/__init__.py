@@ -1,0 +1,1 @@
+"""What the export has to know about sizes, views and buffers. Nothing here writes MLIR."""
