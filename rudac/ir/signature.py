@@ -11,6 +11,8 @@ from rudac.ir.dtypes import F64, DType, by_name
 SIZES_SUFFIX = "$sizes"
 #: The one with this suffix also takes a buffer for each result, and runs the program.
 STRIDED_SUFFIX = "$strided"
+#: The one with this suffix takes an address, through which a CPU's kernels then share their cubes with other threads.
+SEAT_SUFFIX = "$seat"
 #: This function of a module takes an i64. While that is not 0, the module times each launch.
 SET_PROFILING = "__set_profiling"
 
@@ -90,6 +92,8 @@ class Signature:
     units: int | None = None
     #: The tuples and structs that an artifact's parameters come from, beside its other run-time arguments.
     structure: tuple[Part, ...] = ()
+    #: The positions of the parameters that the results' sizes depend on. None stands for all of them.
+    sizing: tuple[int, ...] | None = None
 
     def to_json(self) -> JsonObject:
         return {
@@ -106,4 +110,6 @@ class Signature:
             parameters.append(Parameter(**{**fields, "dtype": by_name(fields["dtype"]), "shape": shape}))
         results = tuple((by_name(name), rank) for name, rank in data["results"])
         structure = tuple(map(Part.from_json, data.get("structure", ())))
-        return cls(**{**data, "parameters": tuple(parameters), "results": results, "structure": structure})
+        sizing = None if data.get("sizing") is None else tuple(data["sizing"])
+        parsed = {"parameters": tuple(parameters), "results": results, "structure": structure, "sizing": sizing}
+        return cls(**{**data, **parsed})

@@ -1,36 +1,23 @@
 """What every call does with its Python arguments: it splits them into run-time operands and the key of a variant."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from rudac.dsl.declare.definitions import Definition, StructInfo
 from rudac.dsl.declare.hints import Hint
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.errors import ArgumentError
 from rudac.ir.dtypes import DType
+from rudac.runtime import devices
+from rudac.runtime.calls.source import Source
+from rudac.runtime.devices import Device
 from rudac.runtime.interop.arrays import operand
-from rudac.runtime.operands import Layout
+from rudac.runtime.operands import Layout, numpy_operand
 
-#: Takes a call's arguments, and returns a value for each parameter in order.
-Binder: TypeAlias = Callable[..., tuple[object, ...]]
 #: An argument or a part of one: its value, its hint, and its name in errors. Every call makes these, so it is a tuple.
 Member: TypeAlias = tuple[object, Hint, str]
-
-
-def binder(definition: Definition) -> Binder:
-    """A function with the same parameters, which is ten times as fast as `Signature.bind`."""
-    parameters = [
-        parameter.replace(annotation=parameter.empty, default=parameter.empty)
-        for parameter in definition.signature.parameters.values()
-    ]
-    parameter_list = str(inspect.Signature(parameters)).removeprefix("(").removesuffix(")")
-    names = "".join(f"{parameter.name}, " for parameter in parameters)
-    bind = eval(f"lambda {parameter_list}: ({names})")
-    bind.__defaults__ = definition.function.__defaults__
-    bind.__kwdefaults__ = definition.function.__kwdefaults__
-    bind.__qualname__ = definition.name
-    return bind
 
 
 def struct_info(value: object) -> StructInfo | None:
@@ -95,3 +82,64 @@ def comptime_parts(value: object, hint: Hint, name: str) -> list[object]:
     if parts is None:
         return [value]
     return [leaf for part in parts for leaf in comptime_parts(*part)]
+
+
+def launch_key(units: object, elements: object, device: str | Device | None) -> Hashable:
+    """What the launch keywords add to the key of a variant."""
+    # Without `units=`, a call with `elements=` gets the device's default cube, and any other has no units.
+    units_key = elements is not None if units is None else (fingerprint(units),)
+    if device is None:
+        return units_key
+    return units_key, device if type(device) is str else devices.device(device)
+
+
+class Arguments:
+    """Functions with some of a definition's parameters, which are many times as fast as `inspect` and a loop."""
+
+    def __init__(self, definition: Definition, names: Sequence[str]) -> None:
+        all_parameters = definition.signature.parameters
+        parameters = [all_parameters[name] for name in names]
+        source = Source()
+        source.add(f"return ({''.join(f'v{at}, ' for at in range(len(names)))})")
+        self._values = source.function_like(definition.name, parameters)
+
+        source = Source(
+            flatten=flatten, fingerprint=fingerprint, ndarray=np.ndarray, from_numpy=numpy_operand, operand=operand
+        )
+        source.add("key = []", "operands = []")
+        for at, name in enumerate(names):
+            source.add(*_splitting(source, f"v{at}", definition.hints[name], name))
+        source.add("return key, operands")
+        #: Takes a call's arguments, and returns the key and the operands that `flatten` would make of them.
+        self.split: Callable[..., tuple[list[object], list[object]]] = source.function_like(definition.name, parameters)
+
+    def values(self, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+        """A value for each parameter, in order."""
+        try:
+            return self._values(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(str(error)) from None
+
+
+def _splitting(source: Source, value: str, hint: Hint, name: str) -> list[str]:
+    """Lines that do what `flatten` does. The commonest cases need no call of it."""
+    path = source.constant(name)
+    general = f"flatten({value}, {source.constant(hint)}, {path}, key, operands)"
+    if hint.kind == "tensor":
+        lines = [
+            f"tensor = from_numpy({value}, {path}) if type({value}) is ndarray else operand({value}, {path})",
+            f"layout = tensor.layout{'.flat' if hint.flat else ''}",
+            "if layout: operands.append(tensor); key.append(layout.key)",
+            f"else: {general}",
+        ]
+    elif hint.kind == "scalar" and isinstance(hint.of, DType):
+        lines = [f"operands.append({value})", "key.append('scalar')"]
+    elif hint.kind == "comptime":
+        lines = [f"key.append(fingerprint({value}))"]
+    else:
+        lines = [general]
+    return (
+        [f"if {value} is None: key.append(None)", "else:", *(f"    {line}" for line in lines)]
+        if hint.optional
+        else lines
+    )

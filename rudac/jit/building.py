@@ -20,6 +20,7 @@ from rudac.ir.functions import copy_program
 from rudac.ir.text.printer import to_text
 from rudac.jit import progress, toolchain
 from rudac.jit.records.store import Call, Records
+from rudac.jit.sizing import sizing_parameters
 from rudac.runtime.artifacts import cache as disk_cache
 from rudac.runtime.artifacts import description
 from rudac.runtime.artifacts.artifact import Artifact
@@ -101,6 +102,7 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
         parts.append(module.Part(program, machine, Tables(sites, kernels)))
         refusals |= {op.attrs["message"] for body in bodies(program) for op in body.body.walk() if op.name == "require"}
 
+    signature = replace(signature, sizing=sizing_parameters([traced.program for traced in traces], signature))
     described = Description(description.iree_version(), targets, signature, sorted(refusals))
     with progress.showing("writing MLIR"):
         mlir = module.emit_module(parts, signature, described.to_text(), standalone)

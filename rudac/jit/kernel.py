@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, overload
+from typing import Any, Protocol, TypeAlias, overload
 
 from rudac.dsl import entry
 from rudac.dsl.declare.definitions import Decorated
@@ -11,18 +11,26 @@ from rudac.dsl.declare.hints import Hint
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.errors import ArgumentError, DeviceError
 from rudac.jit import building, inputs, progress
-from rudac.jit.arguments import Binder, binder, comptime_parts, flatten
+from rudac.jit.arguments import Arguments, comptime_parts, flatten, launch_key
+from rudac.jit.bound import Bound, Partial
 from rudac.jit.variants import Pin, Variant, Variants
 from rudac.runtime import devices, sections
 from rudac.runtime.artifacts.artifact import Artifact
 from rudac.runtime.devices import Device
-from rudac.runtime.launcher import Launcher
 from rudac.runtime.operands import Operand
 from rudac.targets.machine import Machine
 
 #: To a type checker, the launch keywords and the many kinds of array leave nothing of a function's own signature.
 KernelFunction: TypeAlias = Callable[..., None]
 ProgramFunction: TypeAlias = Callable[..., Any]
+
+
+class Compiled(Protocol):
+    """What the decorators return."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def bind(self, *args: Any, **kwargs: Any) -> "Compiled": ...
 
 
 def device_for(operands: Sequence[object], named: str | Device | None) -> Device:
@@ -37,29 +45,26 @@ def device_for(operands: Sequence[object], named: str | Device | None) -> Device
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
-    __slots__ = ("_binder", "_parameters", "_variants")
+    __slots__ = ("_arguments", "_parameters", "_variants")
 
     def __init__(self, function: object, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         super().__init__(function, role, checked, flush_denormals)
         self._variants = Variants()
         #: The position, hint and name of each.
         self._parameters: list[tuple[int, Hint, str]] = []
-        self._binder: Binder | None = None
+        self._arguments: Arguments | None = None
 
-    def _read_parameters(self) -> Binder:
+    def _read_parameters(self) -> Arguments:
         """This waits for the first call, since annotations may name what is defined later."""
         with sections.compiling.entered():
-            self._parameters = [(at, hint, name) for at, (name, hint) in enumerate(self._definition.hints.items())]
-            self._binder = binder(self._definition)
-        return self._binder
+            hints = self._definition.hints
+            self._parameters = [(at, hint, name) for at, (name, hint) in enumerate(hints.items())]
+            self._arguments = Arguments(self._definition, list(hints))
+        return self._arguments
 
     def _bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
         """A value for each parameter, in order."""
-        bind = self._binder or self._read_parameters()
-        try:
-            return bind(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentError(str(error)) from None
+        return (self._arguments or self._read_parameters()).values(args, kwargs)
 
     def _trace(self, values: tuple[object, ...], machine: Machine, units: object, ahead_of_time: bool) -> entry.Traced:
         return building.trace(self, inputs.describe(self._definition, values, ahead_of_time), machine, units)
@@ -73,27 +78,42 @@ class Kernel(Decorated):
         device: str | Device | None = None,
         **kwargs: object,
     ) -> Any:
-        launcher, operands = self._prepare(self._bind(args, kwargs), units, elements, device)
-        return launcher(operands, cubes, elements)
+        split = (self._arguments or self._read_parameters()).split
+        try:
+            key, operands = split(*args, **kwargs)
+        except TypeError:
+            self._bind(args, kwargs)  # This raises our own error, if the call does not fit the parameters.
+            raise
+        key.append(launch_key(units, elements, device))
+        variant = self._variants.find(tuple(key), operands)
+        if variant is None:
+            variant, operands = self._prepare(self._bind(args, kwargs), units, elements, device)
+        return variant.run(operands, cubes, elements)
+
+    def bind(self, /, *args: object, **kwargs: object) -> Partial:
+        """A function that takes the other arguments. These are checked and imported once, and kept alive.
+
+        The launch keywords can be bound too.
+        """
+        if not self._arguments:
+            self._read_parameters()
+        return Bound(self, self._definition, args, kwargs, self._prepare)
 
     def _prepare(
         self, values: tuple[object, ...], units: object, elements: object, device: str | Device | None
-    ) -> tuple[Launcher, list[object]]:
+    ) -> tuple[Variant, list[object]]:
         """What runs the call, and its run-time arguments."""
-        device_key = device if device is None or type(device) is str else devices.device(device)
-        # Without `units=`, a call with `elements=` gets the device's default cube, and any other has no units.
-        units_key = (fingerprint(units),) if units is not None else elements is not None
-        parts: list[object] = [device_key, units_key]
+        parts: list[object] = []
         operands: list[object] = []
         for at, hint, name in self._parameters:
             flatten(values[at], hint, name, parts, operands)
-        key = tuple(parts)
+        key = *parts, launch_key(units, elements, device)
         variant = self._variants.find(key, operands)
         if variant is None:
             specialise = partial(self._specialise, values, operands, device, units, elements)
             with progress.showing(f"compiling {self._definition.name}"):
                 variant = self._variants.make(key, operands, specialise)
-        return variant.launcher, operands
+        return variant, operands
 
     def _specialise(
         self,
@@ -131,11 +151,14 @@ class _Wrapped(Kernel):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._call(*args, **kwargs)
 
+    def bind(self, /, *args: object, **kwargs: object) -> Partial:
+        return Partial(self, self._definition, args, kwargs)
+
 
 @overload
-def launch(function: KernelFunction, *, checked: bool = True, flush_denormals: bool = False) -> KernelFunction: ...
+def launch(function: KernelFunction, *, checked: bool = True, flush_denormals: bool = False) -> Compiled: ...
 @overload
-def launch(*, checked: bool = True, flush_denormals: bool = False) -> Callable[[KernelFunction], KernelFunction]: ...
+def launch(*, checked: bool = True, flush_denormals: bool = False) -> Callable[[KernelFunction], Compiled]: ...
 def launch(function: KernelFunction | None = None, *, checked: bool = True, flush_denormals: bool = False) -> object:
     """Make a kernel, called with `cubes=`, and for a unit kernel `units=`, or with `elements=`.
 
@@ -148,9 +171,9 @@ def launch(function: KernelFunction | None = None, *, checked: bool = True, flus
 
 
 @overload
-def program(function: ProgramFunction, *, wrapper: ProgramFunction | None = None) -> ProgramFunction: ...
+def program(function: ProgramFunction, *, wrapper: ProgramFunction | None = None) -> Compiled: ...
 @overload
-def program(*, wrapper: ProgramFunction | None = None) -> Callable[[ProgramFunction], ProgramFunction]: ...
+def program(*, wrapper: ProgramFunction | None = None) -> Callable[[ProgramFunction], Compiled]: ...
 def program(function: ProgramFunction | None = None, *, wrapper: ProgramFunction | None = None) -> object:
     """Make a program: checks, allocations and launches, compiled into one module.
 

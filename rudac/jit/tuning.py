@@ -15,6 +15,7 @@ from rudac.errors import ArgumentError, CompileError, DeviceError, RudacError
 from rudac.ir.dtypes import DType
 from rudac.jit import progress
 from rudac.jit.arguments import flatten
+from rudac.jit.bound import Partial
 from rudac.jit.kernel import Kernel, device_for
 from rudac.jit.timing import benchmark
 from rudac.runtime import profiling
@@ -66,7 +67,7 @@ class Tuned(Kernel):
         self._definition = kernel._definition
         self._variants = kernel._variants
         self._parameters = kernel._parameters
-        self._binder = kernel._binder
+        self._arguments = kernel._arguments
 
         self.kernel = kernel
         self._name = kernel._definition.name
@@ -80,6 +81,9 @@ class Tuned(Kernel):
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.kernel(*args, **self._configured(self.best(*args, **kwargs), args, kwargs))
+
+    def bind(self, /, *args: object, **kwargs: object) -> Partial:
+        return Partial(self, self._definition, args, kwargs)
 
     def best(self, *args: object, **kwargs: Any) -> Keywords:
         """The configuration that this call would use. Nothing is written to its arguments."""
@@ -164,15 +168,15 @@ class Tuned(Kernel):
         """Each run works on fresh copies of the `Mut` arguments. The best is what other processes disturb least."""
         cubes, elements = keywords.get("cubes"), keywords.get("elements")
         values = self._values(args, keywords)
-        launcher, given = self._prepare(values, keywords.get("units"), elements, keywords.get("device"))
+        variant, given = self._prepare(values, keywords.get("units"), elements, keywords.get("device"))
         operands = list(given)
 
         def copy_mutable() -> None:
             for at, original in enumerate(given):
-                if isinstance(original, Operand) and launcher.signature.parameters[at].mutable:
+                if isinstance(original, Operand) and variant.launcher.signature.parameters[at].mutable:
                     operands[at] = clone(original)
 
-        return benchmark(lambda: launcher(operands, cubes, elements), self._seconds, setup=copy_mutable).best
+        return benchmark(lambda: variant.run(operands, cubes, elements), self._seconds, setup=copy_mutable).best
 
 
 def autotune(configs: Iterable[Keywords], *, seconds: float = 0.1) -> Callable[[object], Tuned]:

@@ -1,7 +1,7 @@
 """The compiled variants of one kernel or program: finding the one for a call, and keeping their number bounded."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Lock, RLock
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.dsl.state.guards import Guards, Snapshot
 from rudac.runtime import sections
+from rudac.runtime.calls.direct import Run
 from rudac.runtime.launcher import Launcher
 from rudac.runtime.operands import Operand
 from rudac.runtime.scalars import scalar
@@ -36,6 +37,10 @@ class Variant:
     launcher: Launcher
     #: How many variants had been made when this one was last used.
     last_used: int = 0
+    run: Run = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.run = self.launcher.bind({}).fastest()
 
     def matches_pins(self, operands: list[object]) -> bool:
         for position, axis, pinned in self.pins:

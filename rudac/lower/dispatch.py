@@ -30,6 +30,8 @@ CONTROL_WORDS = 16
 COUNTER = 0
 #: The word after those has the distance in bytes back to the call's fault word. It may be negative.
 FAULT_DISTANCE = 2
+#: The last two have the address of a seat in the runtime's team of threads, or 0 if IREE's own threads run the kernel.
+SEAT = 14
 
 #: What the fault word holds until a thread lowers it to the number of a site.
 NO_FAULT = 2**31 - 1
@@ -87,11 +89,15 @@ class Interface:
         return (1 + spilled_lines) * CONTROL_WORDS * WORD_BYTES
 
     @property
+    def constants(self) -> int:
+        """The number of words that go as IREE's constants."""
+        return 0 if self.spills else self._words
+
+    @property
     def layout(self) -> str:
         """IREE's attribute for the interface."""
-        constants = 0 if self.spills else self._words
         bindings = commas(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
-        return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
+        return f"#hal.pipeline.layout<constants = {self.constants}, bindings = [{bindings}]>"
 
     def binding(self, number: int) -> str:
         """The instruction that gives a kernel one of its buffers, but for the result's type."""
@@ -111,12 +117,13 @@ class Interface:
                 words.append(register.bitcast(U32))
         return words
 
-    def unpack(self, code: Code, read_control_word: Callable[[int], Register]) -> dict[Value, Register]:
+    def constant(self, code: Code, number: int) -> Register:
+        return code.value(f"hal.interface.constant.load layout({self.layout}) ordinal({number}) : i32", U32)
+
+    def unpack(
+        self, read_constant: Callable[[int], Register], read_control_word: Callable[[int], Register]
+    ) -> dict[Value, Register]:
         """The register of each scalar, in a kernel."""
-
-        def read_constant(number: int) -> Register:
-            return code.value(f"hal.interface.constant.load layout({self.layout}) ordinal({number}) : i32", U32)
-
         words = map(read_control_word, count(CONTROL_WORDS)) if self.spills else map(read_constant, count())
         registers = {}
         for value in self.scalars:

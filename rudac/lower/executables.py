@@ -29,7 +29,7 @@ class _Kernel:
 
     layout: str
     attribute: str
-    body: str
+    text: tuple[str, ...]
     code: Code = field(compare=False)
 
 
@@ -67,7 +67,8 @@ class Executables:
         """Emit a launch's kernel. Launches that come to the same code share it."""
         with budget.refusing(f"the kernel '{launch.name}'", launch.op.location):
             code = emit_kernel(launch, interface, machine)
-        kernel = _Kernel(interface.layout, kernel_attribute(launch, machine), str(code), code)
+        attribute = kernel_attribute(launch, machine)
+        kernel = _Kernel(interface.layout, attribute, tuple(code.module_ops("kernel", attribute)), code)
         kernels = self._kernels.setdefault(machine, [])
         if kernel in kernels:
             self.charge(machine, code.size // budget.REPEAT_DISCOUNT)
@@ -92,13 +93,12 @@ class Executables:
 
     def _kernel_at(self, position: int, machine: Machine) -> _Kernel:
         kernels = self._kernels[machine]
-        return kernels[position] if position < len(kernels) else replace(kernels[-1], body="", code=Code())
+        return kernels[position] if position < len(kernels) else replace(kernels[-1], text=(), code=Code())
 
 
 def _variant(name: str, kernel: _Kernel, machine: Machine, grid: str) -> str:
-    function = braces(f"func.func @{name}() attributes {{{kernel.attribute}}}", kernel.body, "return")
     return braces(
         f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
         f"hal.executable.export public @{name} ordinal(0) layout({kernel.layout}) {grid}",
-        braces("builtin.module", function, *kernel.code.module_ops(name)),
+        braces("builtin.module", *kernel.code.module_ops(name, kernel.attribute)),
     )

@@ -6,6 +6,8 @@ Each line imports only those above it:
     scalars, operands     the arguments of a launch
     drivers/              finding devices, and running a module on one
     devices, device_arrays
+    interop/              other libraries' arrays and threads
+    calls/                generated code for the usual calls, and what bound calls need
     launcher              checks a call against a signature
-    interop/, artifacts/  other libraries' arrays; saved files and the disk cache
+    artifacts/            saved files and the disk cache
 """

@@ -1,22 +1,22 @@
 """Checks a call against a signature, copies the arrays that compiled code cannot address, and runs it."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from rudac.errors import ArgumentError, KernelFault
+from rudac.errors import ArgumentError, KernelFault, RudacError
 from rudac.ir.dtypes import I64
 from rudac.ir.signature import Parameter, Signature
+from rudac.runtime.calls.direct import Run, direct_call, expected_key
+from rudac.runtime.calls.overlaps import find_overlap
 from rudac.runtime.device_arrays import DeviceArray, copy_to_device
 from rudac.runtime.devices import Device
+from rudac.runtime.drivers.cpu_calls import CpuExecutor
 from rudac.runtime.drivers.interface import Argument, Executor
 from rudac.runtime.interop import torch_profiler
 from rudac.runtime.operands import GpuArray, Operand, numpy_operand
 from rudac.runtime.scalars import scalar
-
-#: The effort that NumPy may spend on finding whether two arrays share an element.
-_OVERLAP_EFFORT = 100_000
 
 
 class _Staged(NamedTuple):
@@ -46,84 +46,29 @@ def _dense_copy(given: Operand, unit_axis: int | None, name: str) -> Operand:
     return numpy_operand(copy, name)
 
 
-def _share_an_element(first: Operand, second: Operand) -> bool:
-    if first.gpu_array or second.gpu_array:
-        return first.gpu_array is second.gpu_array
-    if first.owner is second.owner:
-        return True
-    try:
-        return np.shares_memory(first.as_numpy(), second.as_numpy(), _OVERLAP_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _extent(tensor: Operand) -> tuple[int, int]:
-    """Where its bytes start and end. A buffer on a GPU has no address, and stands at a negative one of its own."""
-    if tensor.gpu_array:
-        return -id(tensor.gpu_array), -id(tensor.gpu_array) + min(tensor.layout.span, 1)
-    start = tensor.address + tensor.layout.low
-    return start, start + tensor.layout.span
-
-
-def _meeting_spans(tensors: list[Operand], is_written: list[bool]) -> Iterator[tuple[int, int]]:
-    """The positions of each written tensor and another whose spans meet, by one sweep over the addresses."""
-    reads: list[tuple[int, int]] = []
-    writes: list[tuple[int, int]] = []
-    for (start, end), at in sorted((_extent(tensor), at) for at, tensor in enumerate(tensors) if tensor.layout.span):
-        writes = [(until, other) for until, other in writes if until > start]
-        for _, other in writes:
-            yield (min(at, other), max(at, other)) if is_written[at] else (other, at)
-        if is_written[at]:
-            reads = [(until, other) for until, other in reads if until > start]
-            yield from ((at, other) for _, other in reads)
-        (writes if is_written[at] else reads).append((end, at))
-
-
 class Launcher:
-    """One compiled variant on one device. A small launch spends much of its time here, so this computes little."""
+    """One compiled variant on one device. It takes any call. `bind` gives what is quicker for the usual ones."""
 
     def __init__(self, signature: Signature, execute: Executor, device: Device) -> None:
         self.signature = signature
         self._execute = execute
         self._device = device
-        #: Each parameter and its position, with the `Layout.key` of the host's arrays that the code takes as they are.
-        self._expected = [
-            (at, parameter, (parameter.dtype, len(parameter.shape or ()), parameter.unit_axis, None))
-            for at, parameter in enumerate(signature.parameters)
-        ]
+        self._keys = [expected_key(parameter) for parameter in signature.parameters]
         self._tensors = [parameter for parameter in signature.parameters if parameter.shape is not None]
-        #: The positions in `_tensors` of those that are `Mut`.
-        self._written = [at for at, parameter in enumerate(self._tensors) if parameter.mutable]
+
+    def bind(self, fixed: Mapping[int, object]) -> "BoundLauncher":
+        """`fixed` has some of the operands, by their positions."""
+        return BoundLauncher(self, fixed)
 
     def __call__(self, operands: Sequence[object], cubes: object = None, elements: object = None) -> object:
         """`operands` holds an `Operand` for each tensor, and the caller's own value for each scalar."""
         signature = self.signature
-        arguments: list[Argument] = []
-        tensors: list[Operand] = []
         staged: list[_Staged] = []
-        size = 0
-        for at, parameter, key in self._expected:
-            given = operands[at]
-            if parameter.shape is None:
-                arguments.append(scalar(given, parameter.dtype, parameter.name))
-                continue
-            assert isinstance(given, Operand)
-            tensors.append(given)
-            layout = given.layout
-            size += layout.count
-            if parameter.mutable and (not given.is_writable or layout.may_repeat):
-                problem = "has elements that share memory" if given.is_writable else "is read-only"
-                raise ArgumentError(f"'{parameter.name}' is Mut, but the array {problem}", "pass a copy")
-            seen = layout.flat if parameter.flat else layout
-            if seen is None or seen.key != key or not seen.is_native or given.address & layout.alignment_mask:
-                arguments.append(self._adapt(parameter, given, staged))
-            else:
-                arguments.append(given if seen is layout else given.with_layout(seen))
-        if self._written:
-            self._refuse_overlaps(tensors)
-
+        arguments = self._check(enumerate(operands), staged)
+        tensors = [given for given in operands if isinstance(given, Operand)]
+        size = sum([tensor.layout.count for tensor in tensors])
         if signature.is_kernel:
-            x, y, z = self._cube_counts(cubes) if elements is None else self._covering(cubes, elements)
+            x, y, z = self._grid(cubes, elements)
             arguments += x, y, z
             size += x * y * z
         elif cubes is not None or elements is not None:
@@ -135,17 +80,44 @@ class Launcher:
                     results = self._execute(arguments, size)
             else:
                 results = self._execute(arguments, size)
-        except ArgumentError as error:
-            error.remedy = self._describe_shapes(tensors)
-            raise
-        except KernelFault:
-            self._finish_writes(tensors, staged)
+        except RudacError as error:
+            self._note_failure(error, tensors, staged)
             raise
         self._finish_writes(tensors, staged)
 
         if signature.returns_tuple:
             return tuple([self._converted(result, tensors) for result in results])
         return self._converted(results[0], tensors) if results else None
+
+    def _check(self, operands: Iterable[tuple[int, object]], staged: list[_Staged]) -> list[Argument]:
+        """The operands at some positions, as the code takes them."""
+        arguments: list[Argument] = []
+        tensors: list[Operand] = []
+        declared: list[Parameter] = []
+        for at, given in operands:
+            parameter = self.signature.parameters[at]
+            if parameter.shape is None:
+                arguments.append(scalar(given, parameter.dtype, parameter.name))
+                continue
+            assert isinstance(given, Operand)
+            tensors.append(given)
+            declared.append(parameter)
+            layout = given.layout
+            if parameter.mutable and (not given.is_writable or layout.may_repeat):
+                problem = "has elements that share memory" if given.is_writable else "is read-only"
+                raise ArgumentError(f"'{parameter.name}' is Mut, but the array {problem}", "pass a copy")
+            seen = layout.flat if parameter.flat else layout
+            if seen is None or seen.direct_key != self._keys[at] or given.address & layout.alignment_mask:
+                arguments.append(self._adapt(parameter, given, staged))
+            else:
+                arguments.append(given if seen is layout else given.with_layout(seen))
+        is_written = [parameter.mutable for parameter in declared]
+        if any(is_written) and (pair := find_overlap(tensors, is_written)):
+            written, other = (declared[at].name for at in pair)
+            raise ArgumentError(
+                f"'{written}' is Mut, and overlaps '{other}'", "pass a copy, or take the array once as Mut"
+            )
+        return arguments
 
     def _adapt(self, parameter: Parameter, given: Operand, staged: list[_Staged]) -> Operand:
         """Refuse an array of the wrong device, type or rank. One that is only laid out wrongly gets a dense copy."""
@@ -173,13 +145,8 @@ class Launcher:
         assert copy.layout.flat
         return copy.with_layout(copy.layout.flat)
 
-    def _refuse_overlaps(self, tensors: list[Operand]) -> None:
-        for written, other in _meeting_spans(tensors, [parameter.mutable for parameter in self._tensors]):
-            if _share_an_element(tensors[written], tensors[other]):
-                raise ArgumentError(
-                    f"'{self._tensors[written].name}' is Mut, and overlaps '{self._tensors[other].name}'",
-                    "pass a copy, or take the array once as Mut",
-                )
+    def _grid(self, cubes: object, elements: object) -> Sequence[int]:
+        return self._cube_counts(cubes) if elements is None else self._covering(cubes, elements)
 
     def _cube_counts(self, cubes: object) -> Sequence[int]:
         if type(cubes) is int and 0 <= cubes <= I64.max:
@@ -220,12 +187,18 @@ class Launcher:
         ]
         return f"the shapes are {', '.join(shapes)}" if shapes else None
 
+    def _note_failure(self, error: RudacError, tensors: list[Operand], staged: list[_Staged]) -> None:
+        if isinstance(error, ArgumentError):
+            error.remedy = self._describe_shapes(tensors)
+        elif isinstance(error, KernelFault):
+            self._finish_writes(tensors, staged)
+
     def _finish_writes(self, tensors: list[Operand], staged: list[_Staged]) -> None:
         for array in staged:
             array.copy_back()
-        for at in self._written:
-            if library := tensors[at].layout.library:
-                library.note_write(tensors[at])
+        for parameter, tensor in zip(self._tensors, tensors, strict=True):
+            if parameter.mutable and tensor.layout.library:
+                tensor.layout.library.note_writes([tensor])
 
     def _converted(self, result: object, tensors: list[Operand]) -> object:
         """A result as an array of the same kind as the first tensor argument."""
@@ -243,3 +216,42 @@ class Launcher:
         if first.layout.library and not first.layout.device:
             return first.layout.library.from_numpy(result)
         return result
+
+
+class BoundLauncher:
+    """A launcher with some of its operands, or none. Its methods take the others, in order."""
+
+    def __init__(self, launcher: Launcher, fixed: Mapping[int, object]) -> None:
+        self._launcher = launcher
+        self._fixed = fixed
+        positions = range(len(launcher.signature.parameters))
+        self._operands = [fixed.get(at) for at in positions]
+        self._free = [at for at in positions if at not in fixed]
+        self.grid = launcher._grid
+
+    def merge(self, operands: Sequence[object]) -> list[object]:
+        merged = self._operands.copy()
+        for at, given in zip(self._free, operands, strict=True):
+            merged[at] = given
+        return merged
+
+    def run(self, operands: Sequence[object], cubes: object, elements: object) -> object:
+        return self._launcher(self.merge(operands), cubes, elements)
+
+    def note_failure(self, error: RudacError, operands: Sequence[object]) -> None:
+        tensors = [given for given in self.merge(operands) if isinstance(given, Operand)]
+        self._launcher._note_failure(error, tensors, [])
+
+    def fastest(self) -> Run:
+        """Check the bound operands, and return what does the same as `run` in the least time."""
+        launcher, fixed = self._launcher, self._fixed
+        arguments = dict(zip(fixed, launcher._check(fixed.items(), []), strict=True))
+        # An array that is copied needs a new copy for each call, and a `DeviceArray` may need results like it.
+        is_direct = all(
+            given.owner is cast(Operand, arguments[at]).owner and not given.layout.device
+            for at, given in fixed.items()
+            if isinstance(given, Operand)
+        )
+        if is_direct and isinstance(launcher._execute, CpuExecutor):
+            return direct_call(launcher.signature, launcher._execute, arguments, self)
+        return self.run if fixed else launcher

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import os
-from collections.abc import Callable
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -18,12 +19,15 @@ from rudac.runtime import process
 from rudac.runtime.process import USE_SPAWN, IreeObject
 
 #: Every byte from address 1 on. Slicing this is several times as fast as making a ctypes array for each call.
-_ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
+ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
+#: Every aligned pointer from address 8 on, and where an array's `data` is among them: just after its Python header.
+_WORDS = ADDRESS_SPACE.cast("B")[7:-1].cast("Q")
+_DATA_OFFSET = object.__basicsize__ - 8
 
 
 def memory(address: int, size: int) -> memoryview:
     """Raw bytes. IREE imports only what is writable and dense, and a strided array's whole span is both."""
-    return _ADDRESS_SPACE[address - 1 : address - 1 + size]
+    return ADDRESS_SPACE[address - 1 : address - 1 + size]
 
 
 class Home(Protocol):
@@ -42,8 +46,8 @@ class ArrayLibrary(Protocol):
     def can_allocate(self) -> bool:
         """Whether a new array on the host would have real memory just now."""
 
-    def allocate_on_host(self, dtype: DType, shape: tuple[int, ...], size: int) -> tuple[object, memoryview]:
-        """A new array of `size` bytes that starts on a cache line, and its bytes."""
+    def allocate_on_host(self, dtype: DType, shape: tuple[int, ...], size: int) -> tuple[object, int]:
+        """A new array of `size` bytes that starts on a cache line, and its address."""
 
     def allocate_on_gpu(self, dtype: DType, shape: tuple[int, ...], gpu: int) -> tuple[object, int]:
         """A new array, and its address."""
@@ -58,8 +62,8 @@ class ArrayLibrary(Protocol):
 
     def copy_back(self, copy: "Operand", original: "Operand") -> None: ...
 
-    def note_write(self, written: "Operand") -> None:
-        """Called once a launch has written to the array."""
+    def note_writes(self, written: Sequence["Operand"]) -> None:
+        """Called once a launch has written to the arrays."""
 
     def synchronize(self, gpu: int) -> None:
         """Wait for the work that the library has queued."""
@@ -129,6 +133,10 @@ class Layout:
         self.unit_axis = _unit_axis(shape, strides, self.is_native)
         #: All that decides which variant of a kernel it needs.
         self.key = (dtype, len(shape), self.unit_axis, device)
+        #: The key, if the code can take it with neither a copy nor a stand-in for its empty memory.
+        self.direct_key = self.key if self.is_native and self.count else None
+        #: What the CPU's list of arguments is set from, after the address. IREE takes no empty buffer.
+        self.packed = struct.pack(f"{2 + len(self.numbers)}q", self.low, self.span or itemsize, *self.numbers)
         #: Whether two indices might reach one element, as in a broadcast array.
         self.may_repeat = _may_repeat(axes, itemsize)
         #: The same elements in C order as one axis, if one stride reaches them all.
@@ -174,6 +182,8 @@ class Operand:
     #: The array itself, which keeps the memory alive.
     owner: object
     gpu_array: GpuArray | None = None
+    #: Whether `owner` is a copy of the caller's array, and so does not follow it.
+    is_copy: bool = False
 
     def with_layout(self, layout: Layout) -> "Operand":
         return Operand(layout, self.address, self.is_writable, self.owner, self.gpu_array)
@@ -200,16 +210,13 @@ def _numpy_layout(stored: np.dtype, shape: tuple[int, ...], steps: tuple[int, ..
     return Layout(dtype, stored, shape, steps) if dtype else None
 
 
-_address_of = ctypes.addressof
-_first_byte: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
+def data_address(array: np.ndarray) -> int:
+    """This reads the array's pointer as NumPy's C macro does, which is twenty times as fast as `.ctypes.data`."""
+    return _WORDS[(id(array) + _DATA_OFFSET) >> 3]
 
 
 def numpy_operand(array: np.ndarray, name: str) -> Operand:
     layout = _numpy_layout(array.dtype, array.shape, array.strides)
     if layout is None:
         raise unsupported_dtype(name, array.dtype)
-    try:
-        # Three times as fast as `.ctypes`, but only for what is dense and writable.
-        return Operand(layout, _address_of(_first_byte(array)), True, array)
-    except (TypeError, ValueError):
-        return Operand(layout, array.ctypes.data, array.flags.writeable, array)
+    return Operand(layout, _WORDS[(id(array) + _DATA_OFFSET) >> 3], array.flags.writeable, array)

@@ -10,7 +10,7 @@ from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, DType
 
 #: The least magnitude that rounds to infinity: half a step past the largest number.
 #: A 16-bit float may be rounded by way of f32, which brings its limit half a step of f32 nearer.
-_OVERFLOW = {
+OVERFLOW = {
     F16: (2 - 2**-11 - 2**-24) * 2.0**15,
     BF16: (2 - 2**-8 - 2**-24) * 2.0**127,
     F32: (2 - 2**-24) * 2.0**127,
@@ -23,7 +23,7 @@ def fits(number: float, dtype: DType) -> bool:
     if not dtype.is_float:
         return dtype.min <= number <= dtype.max
     try:
-        return abs(float(number)) < _OVERFLOW[dtype] or abs(number) == math.inf or math.isnan(number)
+        return abs(float(number)) < OVERFLOW[dtype] or abs(number) == math.inf or math.isnan(number)
     except OverflowError:
         return False
 
@@ -49,7 +49,7 @@ def scalar(value: object, dtype: DType, name: str) -> int | float:
     number = value if type(value) is int or type(value) is float else _real(value, name)
     if dtype.is_float:
         # The first test settles nearly every call, and is several times as fast as the second.
-        if (type(number) is float and abs(number) < _OVERFLOW[dtype]) or fits(number, dtype):
+        if (type(number) is float and abs(number) < OVERFLOW[dtype]) or fits(number, dtype):
             return float(number)
         raise _too_large(number, dtype, name)
     try:

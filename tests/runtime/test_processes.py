@@ -112,7 +112,7 @@ def test_the_number_of_workers(threads):
         works()
     os.environ["RUDAC_THREADS"] = str(threads)
     assert works()
-    assert sum("worker" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")) == threads
+    assert sum("worker" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")) == threads - 1
 
 
 @isolated

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from rudac.runtime.drivers import workers
-from rudac.runtime.drivers.workers import ALL_WORKERS, CALLING_THREAD, Scheduler
 from rudac.runtime.interop import torch_threads
 
 torch = pytest.importorskip("torch")
@@ -61,7 +60,7 @@ def test_a_forked_child_does_not_wait_for_torchs_threads(two_threads):
 def test_no_more_workers_than_torch_has_threads(monkeypatch):
     monkeypatch.delenv("RUDAC_THREADS", raising=False)
     monkeypatch.setattr(workers, "thread_count", lambda: 8)
-    chosen = [workers.scheduler_beside(threads) for threads in (1, 3, 8, 16)]
-    assert chosen == [CALLING_THREAD, Scheduler("local-task", 3), ALL_WORKERS, ALL_WORKERS]
+    monkeypatch.setattr(workers, "_default_count", workers._default_count.__wrapped__)
+    assert [workers.count_beside(threads) for threads in (1, 3, 8, 16)] == [1, 3, 8, 8]
     monkeypatch.setenv("RUDAC_THREADS", "8")
-    assert workers.scheduler_beside(1) == ALL_WORKERS
+    assert workers.count_beside(1) is None

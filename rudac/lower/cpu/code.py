@@ -5,7 +5,9 @@ from collections.abc import Callable
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import I64, U32, U64, DType
 from rudac.ir.ops import DIVISIONS
-from rudac.lower.mlir.code import Code, Register, likely
+from rudac.lower.cpu.entry import BodyParameters, Entry
+from rudac.lower.mlir.code import Code, Register, declared, likely
+from rudac.lower.mlir.syntax import braces
 
 
 def _as_integer(mask: Register) -> Register:
@@ -42,6 +44,19 @@ def hide_quotient(op: Op, scalars: dict[Value, Register]) -> None:
 
 
 class CpuCode(Code):
+    """It is the body of a function that each worker calls. IREE calls `entry`, which a `Worker` sets."""
+
+    entry: Entry
+
+    def __init__(self, flush_denormals: bool = False) -> None:
+        super().__init__(flush_denormals)
+        self.parameters = BodyParameters(self.fresh(I64), self.fresh(I64), self.fresh(I64))
+
+    def module_ops(self, name: str, attribute: str) -> list[str]:
+        body = f"{name}_cubes"
+        header = f"func.func private @{body}({declared(self.parameters)}) attributes {{{attribute}, no_inline}}"
+        return [*self.entry.module_ops(name, body, attribute), braces(header, str(self), "return")]
+
     def fast_path(self, is_rare: Register, usual: Callable[[], Register], general: Callable[[], Register]) -> Register:
         (result,) = self.if_else(likely(~any_lane(is_rare)), lambda: [usual()], lambda: [general()])
         return result

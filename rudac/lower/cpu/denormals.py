@@ -1,4 +1,4 @@
-"""IREE's runtime sets each thread that runs a kernel to flush denormal numbers. A kernel undoes that while it runs."""
+"""IREE's threads flush denormal numbers, and others do not. A kernel sets the mode that it wants while it runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,15 +49,17 @@ class _Fpcr:
 
 
 @contextmanager
-def keeping_denormals(code: Code, cpu: Cpu) -> Iterator[None]:
+def denormal_mode(code: Code, cpu: Cpu) -> Iterator[None]:
     control = _Mxcsr(code) if cpu.architecture == "x86_64" else _Fpcr(code)
     original = control.read()
+    keeping = original & (original.dtype.max ^ control.FLUSH_BITS)
+    wanted = original | control.FLUSH_BITS if code.flush_denormals else keeping
 
     def set_mode(mode: Register) -> None:
         # It is set in a branch, because LLVM would move arithmetic across it within a block.
-        with code.when((original & control.FLUSH_BITS).differs(0)):
+        with code.when(original.differs(wanted)):
             control.write(mode)
 
-    set_mode(original & (original.dtype.max ^ control.FLUSH_BITS))
+    set_mode(wanted)
     yield
     set_mode(original)

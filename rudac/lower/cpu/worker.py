@@ -1,25 +1,26 @@
 """The prologue and outer loop of every CPU kernel. Each worker calls it once, and runs cubes until none is left."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch
 from rudac.ir.dtypes import BOOL, I32, I64, U8, U32
 from rudac.ir.signature import MAX_SCRATCH_BYTES
-from rudac.lower.cpu.denormals import keeping_denormals
+from rudac.lower.cpu.code import CpuCode
+from rudac.lower.cpu.denormals import denormal_mode
+from rudac.lower.cpu.entry import Entry, Frame
 from rudac.lower.cpu.memory import Point, StridedPointer, advance
+from rudac.lower.cpu.pointers import as_pointer
 from rudac.lower.dispatch import FAULT_DISTANCE, Interface
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir.atomics import through_pointer
 from rudac.lower.mlir.code import Register, select
-from rudac.lower.mlir.syntax import POINTER
 from rudac.lower.rounding import ceil_div
-from rudac.targets.cpus import CACHE_LINE, Cpu
+from rudac.targets.cpus import Cpu
 
 #: A worker's even share of the remaining cubes is cut into so many chunks, of which it takes one at a time.
 _CHUNKS_PER_SHARE = 16
-_BINDING_TYPE = "memref<1xi8>"
 
 
 class Worker:
@@ -27,22 +28,16 @@ class Worker:
 
     def __init__(self, kernel: KernelEmitter, launch: Launch, interface: Interface, cpu: Cpu) -> None:
         self._kernel = kernel
+        assert isinstance(kernel.code, CpuCode)
         self._code = kernel.code
         self._launch = launch
         self._interface = interface
         self._cpu = cpu
-        *buffers, self._control = [self._binding(number) for number in range(interface.bindings)]
-        self.arguments = interface.unpack(self._code, self._control_word)
+        self._code.entry = Entry(interface, cpu)
+        frame = Frame(self._code.parameters.frame, interface)
+        *buffers, self._control = map(frame.binding, range(interface.bindings))
+        self.arguments = interface.unpack(frame.constant, self._control_word)
         self.arguments.update(zip(interface.buffers, buffers, strict=True))
-
-    def _binding(self, number: int) -> Register:
-        address = self._address(f"{self._interface.binding(number)} : {_BINDING_TYPE}", _BINDING_TYPE)
-        return address.convert("llvm.inttoptr", POINTER)
-
-    def _address(self, definition: str, type: str) -> Register:
-        """Memory is reached through plain pointers, because IREE takes a memref to be aligned to 64 bytes."""
-        memref = self._code.handle(definition)
-        return self._code.from_index(f"memref.extract_aligned_pointer_as_index {memref} : {type} -> index")
 
     def _control_word(self, position: int) -> Register:
         return StridedPointer(self._control, U32, (1,)).read(Point.scalar(position))
@@ -57,20 +52,15 @@ class Worker:
                 f"use smaller {what}, and loop over them",
                 self._launch.op.location,
             )
-        if size == 0:
-            return self._control  # Any pointer will do.
-        type = f"memref<{size + CACHE_LINE}xi8, #iree_codegen.workgroup_local>"
-        address = self._address(f"memref.alloc() : {type}", type)
-        aligned = (address + (CACHE_LINE - 1)) & -CACHE_LINE
-        return aligned.convert("llvm.inttoptr", POINTER)
+        self._code.entry.scratch_bytes = size
+        return as_pointer(self._code.parameters.scratch)
 
     @contextmanager
     def each_cube(self) -> Iterator[Register]:
         """What is emitted inside runs for each cube that this worker takes. Gives the cube's number."""
         if self._interface.can_fault:
             self._kernel.watch_for_faults(self._fault_atomic, self.arguments.get(self._interface.first_site))
-        float_mode = nullcontext() if self._code.flush_denormals else keeping_denormals(self._code, self._cpu)
-        with float_mode, self._take_cubes() as cube:
+        with denormal_mode(self._code, self._cpu), self._take_cubes() as cube:
             yield cube
         if self._interface.can_fault:
             self._kernel.report_fault()
@@ -87,7 +77,8 @@ class Worker:
         """
         code = self._code
         total = self.arguments[self._interface.cubes]
-        chunks = code.from_index("hal.interface.workgroup.count[0] : index") * _CHUNKS_PER_SHARE
+        workers = code.parameters.workers
+        chunks = select(workers > 1, workers * _CHUNKS_PER_SHARE, 1)
         state = [code.constant(True, BOOL), total]
         with code.while_loop(state):
             _, remaining = state

@@ -65,7 +65,8 @@ class GpuKernel(KernelEmitter, ABC):
         self.memrefs = {buffer: self._binding(number, buffer.dtype) for number, buffer in enumerate(interface.buffers)}
         if interface.has_control:
             self._control = self._binding(len(interface.buffers), U32)
-        self.scalars.update(interface.unpack(code, lambda position: self._load(self._control, position)))
+        read_constant = partial(interface.constant, code)
+        self.scalars.update(interface.unpack(read_constant, lambda position: self._load(self._control, position)))
         for op in launch.body.walk():
             if op.name in ARRAYS:
                 self.memrefs[op.result] = self._allocate(op)

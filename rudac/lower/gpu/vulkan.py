@@ -5,13 +5,14 @@ from rudac.lower.gpu.spirv import SpirvCode, SpirvKernel
 
 
 class _VulkanCode(SpirvCode):
-    def module_ops(self, function: str) -> list[str]:
+    def module_ops(self, name: str, attribute: str) -> list[str]:
         """Without these a driver may take every float to be finite, and Mesa makes 0 of inf * 0 and of inf - inf."""
-        return [
-            f'spirv.ExecutionMode @{function} "SignedZeroInfNanPreserve", {dtype.bits}'
+        modes = [
+            f'spirv.ExecutionMode @{name} "SignedZeroInfNanPreserve", {dtype.bits}'
             for dtype in (F16, F32, F64)
             if dtype in self.dtypes
         ]
+        return [*super().module_ops(name, attribute), *modes]
 
 
 class VulkanKernel(SpirvKernel):

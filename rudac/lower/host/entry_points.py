@@ -6,7 +6,15 @@ from itertools import islice
 
 from rudac.ir.core import Value
 from rudac.ir.dtypes import I64, DType
-from rudac.ir.signature import MAX_KEPT_BYTES, SET_PROFILING, SIZES_SUFFIX, STRIDED_SUFFIX, TRIM_SUFFIX, Signature
+from rudac.ir.signature import (
+    MAX_KEPT_BYTES,
+    SEAT_SUFFIX,
+    SET_PROFILING,
+    SIZES_SUFFIX,
+    STRIDED_SUFFIX,
+    TRIM_SUFFIX,
+    Signature,
+)
 from rudac.lower.dispatch import NO_FAULT
 from rudac.lower.host.arena import NO_RECORD
 from rudac.lower.host.batches import profiling_flag
@@ -32,6 +40,7 @@ def entry_points(
     if has_arena:
         functions[signature.name + TRIM_SUFFIX] = VmFunction.write([I64], partial(_trim_entry, host))
     functions[SET_PROFILING] = VmFunction.write([I64], partial(_set_profiling_entry, host))
+    functions[signature.name + SEAT_SUFFIX] = VmFunction.write([I64], host.batches.take_seat)
     if dense:
         functions[signature.name] = _dense_entry(signature, host.machine)
     return functions

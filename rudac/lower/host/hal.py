@@ -164,8 +164,10 @@ class Hal:
 
     # Commands. They are recorded in a command buffer, and each waits for the one before.
 
-    def new_command_buffer(self) -> Register:
-        kind = f'mode("OneShot") categories("Transfer|Dispatch") {self._any_queue}'
+    def new_command_buffer(self, is_inline: bool = False) -> Register:
+        """On the device `local-sync`, an inline one runs each command as it is recorded."""
+        mode = "OneShot|AllowInlineExecution" if is_inline else "OneShot"
+        kind = f'mode("{mode}") categories("Transfer|Dispatch") {self._any_queue}'
         text = f"hal.command_buffer.create device({self._device}) {kind} : {COMMAND_BUFFER}"
         return self._code.value(text, COMMAND_BUFFER)
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from rudac.ir.dtypes import BOOL, I64, DType
 from rudac.lower import budget
-from rudac.lower.mlir.syntax import POINTER, commas, literal, type_name
+from rudac.lower.mlir.syntax import POINTER, braces, commas, literal, type_name
 
 #: A Python number stands for a constant of the other operands' type.
 Operand: TypeAlias = "Register | int | float"
@@ -258,9 +258,9 @@ class Code:
         ends_of_nests = ["scf.yield }" for _ in self._blocks[0].nests]
         return "\n".join([*constants, *self._lines, *ends_of_nests])
 
-    def module_ops(self, function: str) -> list[str]:
-        """The ops that have to stand beside the function of this name, in its module."""
-        return []
+    def module_ops(self, name: str, attribute: str) -> list[str]:
+        """The module of a kernel with this code: its function, and any ops that have to stand beside that."""
+        return [braces(f"func.func @{name}() attributes {{{attribute}}}", str(self), "return")]
 
     def charge(self, size: int) -> None:
         """Count towards the limit on a function's size."""

@@ -6,12 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rudac.errors import ArgumentError, ArtifactError, DeviceError
-from rudac.runtime.artifacts import files, structure
+from rudac.errors import ArtifactError, DeviceError
+from rudac.runtime.artifacts import files
+from rudac.runtime.artifacts.loaded import Loaded
 from rudac.runtime.artifacts.loading import open_module
 from rudac.runtime.devices import Device
-from rudac.runtime.interop.arrays import operand
-from rudac.runtime.launcher import Launcher
 
 _INPUT_SUFFIXES = {".py", ".npy", ".npz", ".safetensors"}
 
@@ -28,9 +27,10 @@ def check_destination(path: files.StrPath) -> None:
 
 
 class Artifact:
-    """What `rd.compile` returns. `ir`, `mlir` and `assembly` show the stages of the compilation as text.
+    """What `rd.compile` returns. It can be saved, or called as a loaded one is.
 
-    `linalg` is the same function as an input for stock `iree-compile`.
+    `ir`, `mlir` and `assembly` show the stages of the compilation as text. `linalg` is the same function as an input
+    for stock `iree-compile`.
     """
 
     def __init__(
@@ -50,42 +50,21 @@ class Artifact:
     def linalg(self) -> str:
         return self._export()
 
+    @cached_property
+    def _loaded(self) -> Loaded:
+        return Loaded(open_module(self._data, "the artifact", None))
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self._loaded(*args, **kwargs)
+
+    def bind(self, /, *args: object, **kwargs: object) -> Loaded:
+        """A function that takes the other arguments. These are checked and imported once, and kept alive."""
+        return self._loaded.bind(*args, **kwargs)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.vmfb`, atomically. A link is followed, and a pipe or a device is written into."""
         check_destination(path)
         files.write_files({os.fspath(path): self._data})
-
-
-class Loaded:
-    """A loaded artifact. It takes the run-time arguments of the original, by position or by name.
-
-    Those are tuples and structs where the original had them, or else all that is inside those, one by one.
-    """
-
-    def __init__(self, launcher: Launcher) -> None:
-        self.signature = launcher.signature
-        self._launcher = launcher
-        self._names = [parameter.name for parameter in launcher.signature.parameters]
-
-    def __call__(self, *args: object, cubes: object = None, elements: object = None, **kwargs: object) -> Any:
-        is_nested = bool(self.signature.structure) and any(map(structure.has_parts, (*args, *kwargs.values())))
-        names = [part.name for part in self.signature.structure] if is_nested else self._names
-        by_name = names[len(args) :]
-        if len(args) > len(names) or kwargs.keys() != set(by_name):
-            given = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
-            raise ArgumentError(f"{self!r} needs each of its arguments once, but was given {given}")
-        values = [*args, *(kwargs[name] for name in by_name)]
-        if is_nested:
-            values = structure.leaves(self.signature.structure, values)
-        operands = [
-            value if parameter.shape is None else operand(value, parameter.name)
-            for parameter, value in zip(self.signature.parameters, values, strict=True)
-        ]
-        return self._launcher(operands, cubes, elements)
-
-    def __repr__(self) -> str:
-        names = [part.name for part in self.signature.structure] or self._names
-        return f"{self.signature.name}({', '.join(names)})"
 
 
 def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Loaded:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from rudac.errors import ArgumentError
 from rudac.ir.dtypes import DType
 from rudac.ir.signature import Part
+from rudac.runtime.calls.watch import Watch
 
 _ABSENT = object()
 
@@ -31,31 +33,59 @@ def has_parts(value: object) -> bool:
     return isinstance(value, tuple | list | Mapping | SimpleNamespace) or dataclasses.is_dataclass(value)
 
 
-def leaves(parts: Sequence[Part], values: Sequence[object]) -> list[object]:
-    """The values of the signature's parameters that these arguments hold, in order."""
-    found: list[object] = []
-    for part, value in zip(parts, values, strict=True):
-        _collect(part, value, found)
-    return found
+def leaves(parts: Mapping[str, Part], given: Mapping[str, object], watch: Watch | None = None) -> dict[str, object]:
+    """The value of each of the signature's parameters that these arguments hold, by name and in order.
+
+    `parts` describes those that are tuples or structs. The `watch` is told of all that was read in them.
+    """
+    collector = _Collector(watch)
+    for name, value in given.items():
+        collector.collect(parts.get(name) or Part("parameter", name), value)
+    return collector.found
 
 
-def _collect(part: Part, value: object, found: list[object]) -> None:
-    if part.kind == "fixed":
-        if value is not _ABSENT and part.text is not None and fixed_text(value) != part.text:
+class _Collector:
+    def __init__(self, watch: Watch | None) -> None:
+        self.found: dict[str, object] = {}
+        self._watch = watch
+
+    def collect(self, part: Part, value: object) -> None:
+        if part.kind == "fixed":
+            self._check_fixed(part, value)
+        elif part.kind == "struct":
+            self._collect_fields(part, value)
+        elif value is _ABSENT:
+            raise ArgumentError(f"'{part.name}' is missing", "pass a struct or a dict with all its run-time fields")
+        elif part.kind == "parameter":
+            self.found[part.name] = value
+        elif isinstance(value, tuple | list) and len(value) == len(part.parts):
+            if self._watch and isinstance(value, list):
+                self._watch.add_container(value)
+            for item_part, item in zip(part.parts, value, strict=True):
+                self.collect(item_part, item)
+        else:
+            raise ArgumentError(
+                f"'{part.name}' must be a tuple or a list of {len(part.parts)}, as rd.compile was given"
+            )
+
+    def _check_fixed(self, part: Part, value: object) -> None:
+        if value is _ABSENT or part.text is None:
+            return
+        if fixed_text(value) != part.text:
             raise ArgumentError(
                 f"'{part.name}' must be {part.text}, which was baked in",
                 "compile it again; a scalar that is given as a type stays an argument",
             )
-    elif part.kind == "struct":
+        if self._watch and isinstance(value, list | np.ndarray):
+            self._watch.add_result(partial(fixed_text, value))
+
+    def _collect_fields(self, part: Part, struct: object) -> None:
+        own = struct if isinstance(struct, Mapping) else getattr(struct, "__dict__", {})
+        if self._watch and own:
+            self._watch.add_container(own.values())
         for field in part.parts:
             name = field.name.rpartition(".")[2]
-            held = value.get(name, _ABSENT) if isinstance(value, Mapping) else getattr(value, name, _ABSENT)
-            _collect(field, held, found)
-    elif value is _ABSENT:
-        raise ArgumentError(f"'{part.name}' is missing", "pass a struct or a dict with all its run-time fields")
-    elif part.kind == "parameter":
-        found.append(value)
-    elif isinstance(value, tuple | list) and len(value) == len(part.parts):
-        found += leaves(part.parts, value)
-    else:
-        raise ArgumentError(f"'{part.name}' must be a tuple or a list of {len(part.parts)}, as rd.compile was given")
+            value = own.get(name, _ABSENT) if own is struct else getattr(struct, name, _ABSENT)
+            if self._watch and own is not struct and name not in own:
+                self._watch.add_identity(partial(getattr, struct, name, _ABSENT))
+            self.collect(field, value)

@@ -1,15 +1,28 @@
-"""Whether a call on the CPU runs on the caller's thread or on the workers.
+"""Whether a call on the CPU runs on the caller's thread alone, or with other workers.
 
-Waking the workers, and being woken by them, costs from 30 to 300 microseconds, depending on the machine and on what
-else runs there. So for calls of about that length, both ways are timed.
+What the others cost depends on the machine, on whether they are asleep, and on what else runs there. So for calls of
+about that length, both ways are timed.
 """
 
 import math
+from typing import NamedTuple
 
-#: In seconds. Shorter calls never gain from the workers, and those that take the workers longer always do.
-_BRIEF, _LONG = 80e-6, 600e-6
-#: What the workers cost beyond the timed call: the Python that follows it runs with cold caches.
-_COLD_CACHES = 30e-6
+
+class Costs(NamedTuple):
+    """Of one kind of workers, in seconds."""
+
+    #: Shorter calls never gain from them, and those that take them longer than `long` always do.
+    brief: float
+    long: float
+    #: What they cost beyond the timed call: the Python that follows it runs with cold caches.
+    cold_caches: float
+
+
+#: The caller works too, and waits for no helper that is late.
+TEAM = Costs(15e-6, 150e-6, 1e-6)
+#: The caller wakes them, sleeps, and is woken by them.
+IREE_WORKERS = Costs(80e-6, 600e-6, 30e-6)
+
 #: A round of timing ends when its best call has stood for so many. Data can take ten calls to settle in the caches.
 _ROUND = 4
 #: The slower way is tried again once the faster has run for as long as so many of its shortest rounds would take.
@@ -21,7 +34,8 @@ _SMALL = 1 << 14
 class Placement:
     """The choice for one module's calls of about one size. Costs are in seconds for each element."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, costs: Costs) -> None:
+        self.brief, self._long, self._cold_caches = costs
         self.on_caller = size <= _SMALL
         #: The least cost in this round, and the calls for which it has stood.
         self._best = math.inf
@@ -32,20 +46,20 @@ class Placement:
 
     def record(self, seconds: float, size: int) -> None:
         size = max(size, 1)
-        cost = (seconds if self.on_caller else seconds + _COLD_CACHES) / size
+        cost = (seconds if self.on_caller else seconds + self._cold_caches) / size
         self._spent += cost
         if cost < self._best:
             self._best = cost
             self._calls_since_best = 0
         self._calls_since_best += 1
         # One very long call is evidence enough.
-        if self._calls_since_best >= _ROUND or seconds >= 4 * _LONG:
+        if self._calls_since_best >= _ROUND or seconds >= 4 * self._long:
             self._end_round(size)
 
     def _end_round(self, size: int) -> None:
         cost = self._best
         self._best = math.inf
-        may_gain = cost * size > _BRIEF if self.on_caller else cost * size < _LONG
+        may_gain = cost * size > self.brief if self.on_caller else cost * size < self._long
         is_due = self._spent > _RETRY_AFTER * _ROUND * self._other_cost
         if may_gain and (self._other_cost < cost or is_due):
             self.on_caller = not self.on_caller

@@ -1,20 +1,19 @@
-"""The threads that run a call on the CPU: how many there are, and which of IREE's schedulers has them."""
+"""The threads that run a call on the CPU: how many there are, and whose they are."""
 
 import os
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, Protocol
 
 from rudac.errors import DeviceError
-from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.runtime import process
 from rudac.runtime.drivers import cgroups
+from rudac.runtime.drivers.native import WORKER_BYTES
 from rudac.runtime.process import IreeObject
 
 #: IREE's scheduler takes no more.
 _MAX_WORKERS = 64
-#: A kernel asks for a little more than its scratch memory, in order to align it, and IREE counts in pages.
-_WORKER_MEMORY = MAX_SCRATCH_BYTES + 4096
 
 
 def usable_cpus() -> int:
@@ -44,34 +43,43 @@ class Scheduler(NamedTuple):
         driver = process.current.hal_driver(
             self.driver,
             f"--task_topology_group_count={self.workers or thread_count()}",
-            f"--task_worker_local_memory={_WORKER_MEMORY}",
+            f"--task_worker_local_memory={WORKER_BYTES}",
         )
         return driver.create_default_device()
 
 
 CALLING_THREAD = Scheduler("local-sync")
-ALL_WORKERS = Scheduler("local-task")
 
 
-class Team(Protocol):
-    """Another library's pool of threads, with which our workers take turns on the cores."""
+class Pool(Protocol):
+    """Another library's threads, which spin between its own operations. Ours would have to compete with them."""
 
-    threads: int
+    @property
+    def threads(self) -> int: ...
+
+    def can_lend(self) -> bool: ...
+
+    def lend(self, function: int, argument: int, call: Callable[[], None], release: Callable[[], object]) -> None:
+        """Make a call while the other threads run the C function at an address. `release` makes that return."""
 
     def while_parked(self, call: Callable[[], None]) -> None:
-        """Make a call while the team's threads sleep."""
+        """Make a call while the other threads sleep."""
 
 
 class _Caller(threading.local):
-    #: The team whose work this thread's launches are part of.
-    team: Team | None = None
+    #: The pool whose work this thread's launches are part of.
+    pool: Pool | None = None
 
 
 caller = _Caller()
 
 
-def scheduler_beside(team_threads: int) -> Scheduler:
-    """No more workers than a team has threads, unless `RUDAC_THREADS` says how many."""
-    if team_threads >= thread_count() or os.environ.get("RUDAC_THREADS"):
-        return ALL_WORKERS
-    return CALLING_THREAD if team_threads == 1 else Scheduler("local-task", team_threads)
+@cache
+def _default_count(_: process.Process) -> int:
+    """0 if `RUDAC_THREADS` has set it."""
+    return 0 if os.environ.get("RUDAC_THREADS") else thread_count()
+
+
+def count_beside(pool_threads: int) -> int | None:
+    """No more workers than a pool has threads. It is None if `RUDAC_THREADS` says how many."""
+    return min(pool_threads, _default_count(process.current)) or None

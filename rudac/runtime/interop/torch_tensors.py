@@ -3,8 +3,9 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
@@ -13,13 +14,16 @@ from rudac.errors import ArgumentError, DeviceError
 from rudac.ir import dtypes
 from rudac.ir.dtypes import BF16, DType
 from rudac.runtime import devices
-from rudac.runtime.operands import ArrayLibrary, Layout, Operand, memory, unsupported_dtype
+from rudac.runtime.operands import ArrayLibrary, Layout, Operand, unsupported_dtype
 
 #: A `torch.Tensor`. torch is optional, so the type checker does not see it.
 Tensor: TypeAlias = Any
 
 #: From this size on NumPy asks for huge pages. torch does not, and fresh memory would fault at every small one.
 _HUGE_PAGES_FROM = 4 << 20
+
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -101,8 +105,42 @@ def operand(tensor: Tensor, name: str) -> Operand:
         # torch has only noted the negation, and the memory holds the numbers before it. So the launch reads a copy.
         negated = operand(tensor.resolve_neg(), name)
         negated.is_writable = False
+        negated.is_copy = True
         return negated
     return Operand(layout, address, True, tensor)
+
+
+class Snapshot:
+    """The tensors of a bound call. torch can resize one in place, free its storage, or point it at other memory."""
+
+    def __init__(self, operands: Sequence[Operand]) -> None:
+        self._torch = sys.modules["torch"]
+        self._forward_ad = sys.modules["torch.autograd.forward_ad"]
+        self._has_copies = any(given.is_copy for given in operands)
+        self._tensors: list[Tensor] = [given.owner for given in operands]
+        # This keeps each storage alive, so no other can come to have its address.
+        self._storages = list(dict.fromkeys(tensor.untyped_storage() for tensor in self._tensors))
+        self._state = self._read()
+
+    def _read(self) -> list[object]:
+        tensor, tensors = self._torch.Tensor, self._tensors
+        return [
+            *map(tensor.data_ptr, tensors),
+            *map(_SHAPE_AND_DTYPE, tensors),
+            *map(tensor.stride, tensors),
+            *map(self._torch.UntypedStorage.nbytes, self._storages),
+        ]
+
+    def is_current(self) -> bool:
+        """Whether `operand` would take each of them, and give the same as before."""
+        if self._has_copies or self._forward_ad._current_level >= 0:
+            return False
+        if self._torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, self._tensors)):
+            return False
+        try:
+            return self._read() == self._state
+        except RuntimeError:
+            return False
 
 
 @cache
@@ -123,7 +161,7 @@ class _Torch(ArrayLibrary):
         state = sys.modules["torch"]._C
         return not (state._len_torch_dispatch_stack() or state._are_functorch_transforms_active())
 
-    def allocate_on_host(self, dtype: DType, shape: tuple[int, ...], size: int) -> tuple[Tensor, memoryview]:
+    def allocate_on_host(self, dtype: DType, shape: tuple[int, ...], size: int) -> tuple[Tensor, int]:
         try:
             tensor = sys.modules["torch"].empty(size=shape, **_host_options(dtype))
         except RuntimeError as error:
@@ -132,7 +170,7 @@ class _Torch(ArrayLibrary):
         if size >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
             to_next_page = -address % mmap.PAGESIZE
             _madvise()(address + to_next_page, size - to_next_page, mmap.MADV_HUGEPAGE)
-        return tensor, memory(address, size)
+        return tensor, address
 
     def allocate_on_gpu(self, dtype: DType, shape: tuple[int, ...], gpu: int) -> tuple[Tensor, int]:
         torch = sys.modules["torch"]
@@ -160,10 +198,12 @@ class _Torch(ArrayLibrary):
         tensor: Tensor = original.owner
         tensor[...] = copy.owner
 
-    def note_write(self, written: Operand) -> None:
+    def note_writes(self, written: Sequence[Operand]) -> None:
         # Autograd notices that a saved tensor was changed only through this counter. A clone on the host is NumPy's.
-        if is_tensor(written.owner):
-            sys.modules["torch"].autograd.graph.increment_version(written.owner)
+        torch = sys.modules["torch"]
+        for given in written:
+            if isinstance(given.owner, torch.Tensor):
+                torch.autograd.graph.increment_version(given.owner)
 
     def synchronize(self, gpu: int) -> None:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()

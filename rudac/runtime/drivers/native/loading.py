@@ -1,0 +1,46 @@
+"""Loading the native code, once in each process."""
+
+import ctypes
+import platform
+from functools import partial
+
+from rudac.runtime import process
+from rudac.runtime.drivers import native
+from rudac.runtime.drivers.workers import CALLING_THREAD
+from rudac.runtime.operands import ADDRESS_SPACE
+from rudac.runtime.process import IreeObject
+
+
+class NativeCode:
+    def __init__(self) -> None:
+        iree, instance, device = process.iree(), process.current.instance, CALLING_THREAD.hal_device()
+        architecture = "aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"
+        module = iree.VmModule.copy_buffer(instance, native.path(architecture).read_bytes())
+        self._invoke = iree.VmContext(instance, [iree.create_hal_module(instance, device), module]).invoke
+        self._assign = module.lookup_function("assign")
+        memory_type = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
+        usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
+        #: Each array is a part of this buffer, so that no call has to import any.
+        self._memory = device.allocator.import_host_allocation(ADDRESS_SPACE, memory_type, usage)
+
+        self.functions = native.Functions()
+        arguments = iree.VmVariantList(1)
+        arguments.push_ref(
+            device.allocator.import_host_allocation(memoryview(self.functions).cast("B"), memory_type, usage)
+        )
+        self._invoke(module.lookup_function("locate"), arguments, iree.VmVariantList(0))
+        self.dismiss = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(self.functions.dismiss)
+
+    def assignment(self, target: IreeObject, plan: IreeObject, values: IreeObject) -> partial[None]:
+        """A function that sets items of the list `target`, as `tools/native/module.py` describes."""
+        iree = process.iree()
+        arguments = iree.VmVariantList(4)
+        arguments.push_list(target)
+        for buffer in plan, values, self._memory:
+            arguments.push_ref(buffer)
+        return partial(self._invoke, self._assign, arguments, iree.VmVariantList(0))
+
+
+def native_code() -> NativeCode:
+    """It is never freed, since threads run it until the process ends."""
+    return process.current.open_once(NativeCode, NativeCode)

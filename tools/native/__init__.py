@@ -1,0 +1,1 @@
+"""The source of the runtime's native code, which `rudac.runtime.drivers.native` describes."""
