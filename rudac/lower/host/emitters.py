@@ -5,7 +5,7 @@ from functools import partial
 
 from rudac.ir.accessors import Call, Constant
 from rudac.ir.core import Function, Op
-from rudac.ir.ops import ELEMENTWISE
+from rudac.ir.ops import DIVISIONS, ELEMENTWISE
 from rudac.lower.host.arena import NO_RECORD, Arena
 from rudac.lower.host.batches import Batches
 from rudac.lower.host.failures import Failures
@@ -45,6 +45,10 @@ class Host:
         return [emitter.scalar(value) for value in function.body.yields]
 
 
+def _divide(op: Op, code: Code, *operands: Register) -> list[Register]:
+    return [compute_on_host(op, list(operands))]
+
+
 class StageEmitter(Emitter):
     #: What its functions are named after.
     stage: str
@@ -57,7 +61,12 @@ class StageEmitter(Emitter):
         return [self.scalar(arg) for arg in op.args]
 
     def visit(self, op: Op) -> None:
-        if op.name in ELEMENTWISE:
+        if op.name in DIVISIONS:
+            # Rounding down, and a divisor of 0 or -1, take many instructions. In place, IREE would also simplify
+            # x * n / n to x, although the product may wrap.
+            name = f"{op.name}.{op.result.dtype}"
+            self.bind(op.results, self.host.library.call(self.code, name, self.operands(op), partial(_divide, op)))
+        elif op.name in ELEMENTWISE:
             self.scalars[op.result] = compute_on_host(op, self.operands(op))
         else:
             super().visit(op)

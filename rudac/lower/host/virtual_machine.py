@@ -11,7 +11,7 @@ from typing import Self
 
 from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, F32, F64, I64, U64, UNSIGNED, DType
-from rudac.ir.ops import DIVISIONS, TRANSCENDENTALS
+from rudac.ir.ops import TRANSCENDENTALS
 from rudac.lower.host.hal import BUFFER
 from rudac.lower.mlir.arithmetic import compute
 from rudac.lower.mlir.code import Arm, Code, Register, declared, initialised, select, types_of
@@ -60,10 +60,6 @@ def _cast(x: Register, dtype: DType) -> Register:
 
 def compute_on_host(op: Op, operands: list[Register]) -> Register:
     """Emit an element-wise op."""
-    if op.name in DIVISIONS:
-        # IREE simplifies x * n / n to x, although the product may wrap.
-        dividend, divisor = operands
-        return compute(op, [_opaque(dividend), divisor])
     if not any(value.dtype.is_float for value in (*op.args, op.result)):
         return compute(op, operands)
     # IREE simplifies the VM's floats as if they were integers: x != x to false, and x * 0 to 0.
