@@ -31,6 +31,28 @@ def unfusable(x: Tensor[f32], w: Tensor[f32], rounds: Comptime[int]) -> Tensor[f
     return x
 
 
+_MAPS = (rd.tanh, rd.sin, rd.cos, abs, rd.erf, rd.floor)
+#: A random sequence of operations.
+_CHOICES = tuple(np.random.default_rng(0).integers(0, 14, 1000).tolist())
+
+
+@rd.program
+def mixed(x: Tensor[f32], w: Tensor[f32], rounds: Comptime[int]) -> Tensor[f32]:
+    """Operations in no pattern, so that few of the kernels that they fuse into are alike."""
+    for choice in _CHOICES[: 5 * rounds]:
+        if choice < len(_MAPS):
+            x = _MAPS[choice](x)
+        elif choice < 8:
+            x = x @ w
+        elif choice < 10:
+            x = x - x.max(axis=choice % 2, keepdims=True)
+        elif choice < 13:
+            x = x + w if choice == 10 else x * w if choice == 11 else x * 0.5
+        else:
+            x = rd.cumsum(x, axis=0)
+    return x
+
+
 @rd.struct
 class Layer:
     attention_norm: Tensor[f32]
@@ -102,7 +124,7 @@ def prepare(name: str, size: int) -> Callable[[], object]:
         arguments = llama_arguments(size)
         return lambda: llama_step(*arguments)
     rng = np.random.default_rng(0)
-    program = {"fusable": fusable, "unfusable": unfusable}[name]
+    program = {"fusable": fusable, "unfusable": unfusable, "mixed": mixed}[name]
     x, y = _random(rng, 37, 37), _random(rng, 37, 37)
     return lambda: program(x, y, size // 5)
 

@@ -126,16 +126,17 @@ class Uniformity:
 
     def _scope_of(self, form: Form) -> Scope:
         """The scope in which both the base and the offsets are uniform."""
+        scope = max(form.scope, self._scope_of_offsets(form))
+        return Scope.CUBE if scope is Scope.PLANE and self.planes == 1 else scope
+
+    def _scope_of_offsets(self, form: Form) -> Scope:
+        if form.offsets.size == 1:
+            return Scope.CUBE
         # Bits are compared, so that a NaN equals itself and the two zeros differ.
         bits = self._by_plane(form).view(f"u{form.offsets.itemsize}")
         if (bits == bits[0, 0]).all():
-            offsets_scope = Scope.CUBE
-        elif (bits == bits[:, :1]).all():
-            offsets_scope = Scope.PLANE
-        else:
-            offsets_scope = Scope.UNIT
-        scope = max(form.scope, offsets_scope)
-        return Scope.CUBE if scope is Scope.PLANE and self.planes == 1 else scope
+            return Scope.CUBE
+        return Scope.PLANE if (bits == bits[:, :1]).all() else Scope.UNIT
 
     # The form of an op's result
 
