@@ -94,6 +94,9 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
             raise CompileError(f"'{program.name}' has different results on {first.machine} and {machine}")
         ir = to_text(program)
         sites = faults.Sites(program).table
+        if signature.is_kernel:
+            # Its launch stands at its `def`, but a profile shows the line that called it.
+            sites = [site for site in sites if site.kind is not faults.SiteKind.LINE]
         needs = _transform(traced)
         cpu_features = () if machine.is_gpu else machine.cpu.required_features
         kernels = sorted({launch.name for body in bodies(program) for launch in launches(body)})

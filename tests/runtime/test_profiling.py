@@ -101,6 +101,14 @@ def test_a_kernel_or_an_op_that_python_calls_has_that_line(device):
     assert {launch.file for launch in profile.launches} == {__file__}
 
 
+def test_a_bound_call_is_profiled(device):
+    bound = step.bind(x=zeros(), device=device)
+    bound(count=2, at=3)
+    with rd.profile() as profile:
+        bound(count=2, at=3)
+    assert_lists_step(profile)
+
+
 def test_launches_before_an_error_are_kept_and_the_next_call_is_right(device):
     with pytest.raises(rd.KernelFault), rd.profile() as failed:
         step(zeros(), 2, 99, device=device)
@@ -202,15 +210,18 @@ def test_calls_show_by_name_in_torchs_profiler():
     torch = pytest.importorskip("torch")
     x = zeros()
     loaded = rd.load(ROOT / "tests" / "fixtures" / "format1.vmfb", "cpu") if "x86-64-v3" in runnable_targets() else None
+    bound = step.bind(x=x)
+    bound(count=2, at=3)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         bump(x, 0, cubes=1)
         with pytest.raises(rd.KernelFault):
             bump(x, 9, cubes=1)
         step(x, 2, 3, device="interpret")
+        bound(count=2, at=3)
         rd.ops.sigmoid_gate(x, x)
         if loaded:
             loaded(np.ones((3, 64), np.float32), np.ones((64, 32), np.float32))
-    names = ["bump", "bump", "step", "sigmoid_gate", *([loaded.signature.name] if loaded else [])]
+    names = ["bump", "bump", "step", "step", "sigmoid_gate", *([loaded.signature.name] if loaded else [])]
     events = [event for event in profile.events() if event.name.startswith("rudac")]
     assert [event.name for event in events] == [f"rudac.{name}" for name in names]
     assert all(event.cpu_parent is None for event in events)

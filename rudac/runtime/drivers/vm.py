@@ -105,8 +105,7 @@ class Context:
             self._set_profiling(False)
             numbers = iter(self._launches)
             for kernel, site, nanoseconds in zip(numbers, numbers, numbers, strict=True):
-                is_called_from_python = site == UNNUMBERED or self._signature.is_kernel
-                location = None if is_called_from_python else self._module.sites[site].location
+                location = None if site == UNNUMBERED else self._module.sites[site].location
                 if kernel != UNNUMBERED:
                     profiling.record(self._module.kernels[kernel], nanoseconds / 1e9, location)
             self._launches.clear()
