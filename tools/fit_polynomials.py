@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from decimal import Context, Decimal, localcontext
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,9 +96,10 @@ def _erf(square: Decimal) -> Decimal:
     return _scaled_erf(square) / square.exp() - 1
 
 
-def _erfc(t: Decimal) -> Decimal:
-    x = 4 / (t + 1) - 2
-    return (x * x).exp() - x * _scaled_erf(x * x)
+def _erf_slope(offset: Decimal, limit: int) -> Decimal:
+    """The slope of the chord of erf from x to the limit, where x is that far beyond the middle of 1 and the limit."""
+    x, end = offset + Decimal(1 + limit) / 2, Decimal(limit)
+    return (end * (_erf(end * end) + 1) - x * (_erf(x * x) + 1)) / (end - x)
 
 
 def _atanh(square: Decimal) -> Decimal:
@@ -116,7 +118,7 @@ def _cos(square: Decimal) -> Decimal:
 class Polynomial(NamedTuple):
     #: How the polynomial P is used.
     formula: str
-    function: Function
+    function: Function | dict[DType, Function]
     #: The arguments that P gets in each type.
     intervals: dict[DType, Interval]
 
@@ -131,9 +133,9 @@ POLYNOMIALS = {
     "TANH": Polynomial("tanh(x) = x + x**3 P(x**2), for |x| up to 0.625", _tanh, _in_both_types(0, 0.4)),
     "ERF": Polynomial("erf(x) = x + x P(x**2), for |x| up to 1", _erf, _in_both_types(0, 1)),
     "ERFC": Polynomial(
-        "1 - erf(x) = exp(-x**2) P(4 / (x + 2) - 1), for x from 1 to ERF_LIMIT",
-        _erfc,
-        {dtype: (4 / (limit + 2) - 1, 1 / 3) for dtype, limit in ERF_LIMITS.items()},
+        "1 - erf(x) = (ERF_LIMIT - x) P(x - (1 + ERF_LIMIT) / 2), for x from 1 to ERF_LIMIT",
+        {dtype: partial(_erf_slope, limit=limit) for dtype, limit in ERF_LIMITS.items()},
+        {dtype: ((1 - limit) / 2, (limit - 1) / 2) for dtype, limit in ERF_LIMITS.items()},
     ),
     "ATANH": Polynomial(
         "2 atanh(x) = 2 x + x**3 P(x**2), for |x| up to 3 - 2 sqrt(2)", _atanh, _in_both_types(0, 0.0295)
@@ -219,7 +221,8 @@ def source() -> str:
     """The text of the module."""
     parts = [_HEADER]
     for name, (formula, function, intervals) in POLYNOMIALS.items():
-        fitted = {dtype: fit(function, interval, dtype) for dtype, interval in intervals.items()}
+        functions = function if isinstance(function, dict) else dict.fromkeys(intervals, function)
+        fitted = {dtype: fit(functions[dtype], interval, dtype) for dtype, interval in intervals.items()}
         parts.append(_definition(name, formula, _for_each_type(fitted)))
     erf_limits = f"{{F32: {ERF_LIMITS[F32]}, F64: {ERF_LIMITS[F64]}}}"
     ln2 = {dtype: pieces(LN2, dtype, 2) for dtype in (F32, F64)}

@@ -18,6 +18,9 @@ class Cpu:
     columns: int
     #: The steps that a product's inner loop takes at a time. With more steps of a large block, LLVM spills registers.
     unroll: int
+    #: The smallest elements that a masked load takes, if there is one, and whether masked stores are fast everywhere.
+    masked_read_bytes: int | None = None
+    has_masked_writes: bool = False
 
     #: LLVM's names for the instruction set, the processor, its further features and its data layout.
     architecture: str
@@ -36,6 +39,8 @@ CPUS = {
         rows=6,
         columns=4,
         unroll=1,
+        masked_read_bytes=1,
+        has_masked_writes=True,
         architecture="x86_64",
         cpu="x86-64-v4",
         data_layout=_X86_LAYOUT,
@@ -46,6 +51,7 @@ CPUS = {
         rows=6,
         columns=2,
         unroll=4,
+        masked_read_bytes=4,
         architecture="x86_64",
         cpu="x86-64-v3",
         data_layout=_X86_LAYOUT,

@@ -63,6 +63,15 @@ def _polynomial(x: Register, table: dict[DType, list[float]]) -> Register:
     return total
 
 
+def _long_polynomial(x: Register, table: dict[DType, list[float]]) -> Register:
+    """The even and the odd powers are summed apart, so that a core does not wait for one long chain of products."""
+    terms, square = table[x.dtype], x * x
+    odd_start = len(terms) % 2
+    odd = _polynomial(square, {x.dtype: terms[odd_start::2]})
+    even = _polynomial(square, {x.dtype: terms[1 - odd_start :: 2]})
+    return fma(odd, x, even)
+
+
 def _clamp(x: Register, low: float, high: float) -> Register:
     """A NaN stays a NaN."""
     x = select(x < low, low, x)
@@ -188,12 +197,13 @@ def tanh(x: Register) -> Register:
 
 
 def erf(x: Register) -> Register:
-    magnitude = _clamp(abs(x), 0, coefficients.ERF_LIMIT[x.dtype])
+    limit = coefficients.ERF_LIMIT[x.dtype]
+    magnitude = select(abs(x) > limit, limit, abs(x))
     square = magnitude * magnitude
     near_zero = fma(magnitude, _polynomial(square, coefficients.ERF), magnitude)
-    scaled_erfc = _polynomial(4 / (magnitude + 2) - 1, coefficients.ERFC)
+    slope = _long_polynomial(magnitude - (1 + limit) / 2, coefficients.ERFC)
     is_near_zero = magnitude < 1
-    elsewhere = fma(-exp(-square, may_underflow=False), scaled_erfc, 1)
+    elsewhere = fma(magnitude - limit, slope, 1)
     return with_sign(select(is_near_zero, near_zero, elsewhere), x)
 
 

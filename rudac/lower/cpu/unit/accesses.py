@@ -7,8 +7,9 @@ from rudac.ir.accessors import Access
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
 from rudac.lower.cpu.code import every_lane, first_lane
-from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance
+from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, start_of
 from rudac.lower.cpu.unit.emitter import PlaneEmitter
+from rudac.lower.cpu.unit.tails import has_masked_reads, read_first, write_first
 from rudac.lower.mlir.atomics import atomic, through_pointer
 from rudac.lower.mlir.code import Register, likely, select
 
@@ -97,6 +98,14 @@ class PlaneAccess:
         self._plane.check_lanes(self._op, in_bounds)
         return self._plane.active(in_bounds)
 
+    def _needs_no_test(self) -> bool:
+        is_plain = self._is_uniform or (self._is_contiguous and self._plane.mask is None)
+        return is_plain and self._op.attrs.get("in_bounds", False)
+
+    def _tail(self) -> Register | None:
+        """The number of elements, if they are the first few of a run, and are all in range."""
+        return self._plane.tail if self._is_contiguous and self._op.attrs.get("in_bounds") else None
+
     # The three ops
 
     def read(self) -> Register:
@@ -112,10 +121,14 @@ class PlaneAccess:
             self._plane.note_fault(self._op)
             return [zero]
 
-        if self._is_uniform:
+        if self._needs_no_test():
+            (result,) = unmasked()
+        elif self._is_uniform:
             (result,) = self._code.if_else(likely(self._lanes_in_bounds()), unmasked, out_of_bounds)
         elif self._is_contiguous and self._plane.mask is None:
             (result,) = self._code.if_else(self._all_in_bounds(), unmasked, masked)
+        elif (tail := self._tail()) and not has_masked_reads(self._plane.cpu, self._dtype):
+            result = read_first(self._memory, start_of(self._position), tail, self._plane.width)
         else:
             (result,) = masked()
         return result
@@ -136,10 +149,16 @@ class PlaneAccess:
         def masked() -> None:
             store(value, self._enabled_lanes())
 
-        if self._is_uniform:
+        if self._needs_no_test() and self._is_uniform:
+            uniform()
+        elif self._needs_no_test():
+            store(value)
+        elif self._is_uniform:
             self._code.if_else(likely(self._lanes_in_bounds()), uniform, lambda: self._plane.note_fault(self._op))
         elif self._is_contiguous and mask is None:
             self._code.if_else(self._all_in_bounds(), lambda: store(value), masked)
+        elif (tail := self._tail()) and not self._plane.cpu.has_masked_writes:
+            write_first(self._memory, start_of(self._position), tail, value.broadcast(self._plane.width))
         else:
             masked()
 

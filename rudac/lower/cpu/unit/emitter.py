@@ -11,17 +11,21 @@ from typing import NamedTuple
 
 from rudac.ir.accessors import Branch, Loop
 from rudac.ir.core import Block, Op, Value
-from rudac.ir.dtypes import I64, accumulator
+from rudac.ir.dtypes import I64, U64, accumulator
 from rudac.ir.ops import ELEMENTWISE
 from rudac.lower.cpu.code import any_lane, every_lane, first_lane
+from rudac.lower.cpu.unit.tails import first_lanes
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir.arithmetic import compute
 from rudac.lower.mlir.code import Code, Register, likely, select
 from rudac.lower.passes.uniformity import Scope, Uniformity
+from rudac.targets.cpus import Cpu
 
 #: A divergent branch or loop gets a second copy, without masks, for when all lanes agree. Only so many may nest,
 #: because each doubles the code.
 _MAX_DIVERGENCE_DEPTH = 3
+#: With a step up to this, a lane whose first index has wrapped would make more trips than anyone can wait for.
+_MAX_RUN_STEP = 1 << 16
 
 
 class _MaskedLoopState(NamedTuple):
@@ -43,12 +47,15 @@ class _MaskedLoopState(NamedTuple):
 
 
 class PlaneEmitter(KernelEmitter):
-    def __init__(self, code: Code, uniformity: Uniformity) -> None:
+    def __init__(self, code: Code, uniformity: Uniformity, cpu: Cpu) -> None:
         super().__init__(code)
+        self.cpu = cpu
         self.uniformity = uniformity
         self.width = uniformity.plane_dim
         #: The lanes that are active, of which there is always at least one. None if all are.
         self.mask: Register | None = None
+        #: The number of active lanes, if they are known to be the first few.
+        self.tail: Register | None = None
         self._divergence_depth = 0
 
     # Values
@@ -108,14 +115,14 @@ class PlaneEmitter(KernelEmitter):
         return flags.broadcast(self.width) if self.mask is None else self.mask & flags
 
     @contextmanager
-    def _diverged(self, mask: Register | None) -> Iterator[None]:
+    def _diverged(self, mask: Register | None, tail: Register | None = None) -> Iterator[None]:
         """Emit one copy of a divergent branch or loop, under this mask."""
-        outer_mask = self.mask
-        self.mask = mask
+        outer = self.mask, self.tail
+        self.mask, self.tail = mask, tail
         self._divergence_depth += 1
         yield
         self._divergence_depth -= 1
-        self.mask = outer_mask
+        self.mask, self.tail = outer
 
     def _may_add_unmasked_copy(self) -> bool:
         return self.mask is None and self._divergence_depth < _MAX_DIVERGENCE_DEPTH
@@ -196,8 +203,40 @@ class PlaneEmitter(KernelEmitter):
             return
         loop = Loop(op)
         params = [self.scalar(loop.start), *self.pass_values(loop.inits, loop.params)]
-        params = self._unmasked_trips(loop, params)
-        self.bind(op.results, self._masked_trips(loop, params))
+        if self._takes_runs(loop):
+            self.bind(op.results, self._runs(loop, params))
+        else:
+            self.bind(op.results, self._masked_trips(loop, self._unmasked_trips(loop, params)))
+
+    def _is_counted(self, loop: Loop) -> bool:
+        return loop.condition.const is True and self.is_uniform(loop.stop) and self._may_add_unmasked_copy()
+
+    def _takes_runs(self, loop: Loop) -> bool:
+        """Whether each trip takes consecutive indices that no other does, so that only the last can be partial."""
+        is_run = self.uniformity.lane_offsets(loop.start) == list(range(self.width))
+        return is_run and self._is_counted(loop) and 1 < self.width <= loop.step.const <= _MAX_RUN_STEP
+
+    def _runs(self, loop: Loop, params: list[Register]) -> list[Register]:
+        """The whole trips, and then one for the tail. Returns the loop's results."""
+        code, step = self.code, loop.step.const
+        start, *state = params
+        stop = self.scalar(loop.stop)
+        length = select(start < stop, stop - start, 0).bitcast(U64)
+        trips = select(length >= self.width, (length - self.width) // step + 1, 0).bitcast(I64)
+        with self._diverged(None), code.for_loop(0, trips, state=state) as trip:
+            _, *state[:] = self.visit_iteration(loop.op, [start + trip * step, *state])
+        self.bind(loop.params, state)
+        before = self.pass_values(loop.params, loop.results)
+        tail = length.bitcast(I64) - trips * step
+
+        def last_trip() -> list[Register]:
+            mask = first_lanes(tail, self.width)
+            with self._diverged(mask, tail):
+                self.visit_iteration(loop.op, [start + trips * step, *state])
+            after = self.pass_values(loop.updates, loop.results)
+            return [select(mask, new, old) for new, old in zip(after, before, strict=True)]
+
+        return code.if_else(tail > 0, last_trip, lambda: before)
 
     def _unmasked_trips(self, loop: Loop, params: list[Register]) -> list[Register]:
         """Until the last lane reaches the end, or its next index would wrap, a loop with no `break` needs no mask.
@@ -205,8 +244,7 @@ class PlaneEmitter(KernelEmitter):
         Takes and returns the index and the loop's parameters.
         """
         offsets = self.uniformity.lane_offsets(loop.start)
-        is_counted = loop.condition.const is True and self.is_uniform(loop.stop)
-        if not (self._may_add_unmasked_copy() and is_counted and offsets and min(offsets) == 0):
+        if not (self._is_counted(loop) and offsets and min(offsets) == 0):
             return params
         last_lane, highest = max(offsets), I64.max - loop.step.const
         stop = self.scalar(loop.stop)
