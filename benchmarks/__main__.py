@@ -26,7 +26,7 @@ from benchmarks.gpu import gpu
 from benchmarks.matmul import matmul
 from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
 from benchmarks.overheads import overheads
-from benchmarks.programs import programs
+from benchmarks.programs import fusion, programs, short_axes
 from benchmarks.publish import publish
 from benchmarks.timing import Row, report
 from benchmarks.units import units
@@ -56,6 +56,8 @@ GROUPS = {
         matmul,
         units,
         programs,
+        fusion,
+        short_axes,
         overheads,
         gpu,
     )

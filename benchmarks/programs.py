@@ -1,15 +1,20 @@
-"""Programs on whole tensors, with run-time sizes, beside NumPy."""
+"""Programs on whole tensors, with run-time sizes, beside NumPy and torch."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 import rudac as rd
 from benchmarks.timing import Row, race
 from examples.delta_rule import delta_rule, sample
 from rudac import Tensor, f32
+
+EPSILON = 1e-5
 
 
 @rd.program
@@ -21,6 +26,58 @@ def product(a: Tensor[f32], b: Tensor[f32]) -> Tensor[f32]:
 def softmax(x: Tensor[f32]) -> Tensor[f32]:
     weights = rd.exp(x - x.max(axis=1, keepdims=True))
     return weights / weights.sum(axis=1, keepdims=True)
+
+
+@rd.program
+def layer_norm(x: Tensor[f32], weight: Tensor[f32], bias: Tensor[f32]) -> Tensor[f32]:
+    centred = x - x.mean(axis=-1, keepdims=True)
+    variance = (centred * centred).mean(axis=-1, keepdims=True)
+    return centred / rd.sqrt(variance + EPSILON) * weight + bias
+
+
+@rd.program
+def rms_norm(x: Tensor[f32], weight: Tensor[f32]) -> Tensor[f32]:
+    return x / rd.sqrt((x * x).mean(axis=-1, keepdims=True) + EPSILON) * weight
+
+
+@rd.program
+def gelu(x: Tensor[f32]) -> Tensor[f32]:
+    return 0.5 * x * (1 + rd.erf(x * math.sqrt(0.5)))
+
+
+@rd.program
+def activations(x: Tensor[f32]) -> Tensor[f32]:
+    y = rd.tanh(x)
+    return rd.maximum(y / (1 + rd.exp(-y)), 0.0) * x
+
+
+@rd.program
+def difference(x: Tensor[f32], y: Tensor[f32]) -> Tensor[f32]:
+    return x - y
+
+
+def torch_layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, EPSILON)
+
+
+def torch_rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return functional.rms_norm(x, x.shape[-1:], weight, EPSILON)
+
+
+def torch_softmax(x: torch.Tensor) -> torch.Tensor:
+    return functional.softmax(x, dim=1)
+
+
+def torch_gelu(x: torch.Tensor) -> torch.Tensor:
+    return functional.gelu(x)
+
+
+def torch_activations(x: torch.Tensor) -> torch.Tensor:
+    return functional.relu(functional.silu(torch.tanh(x))) * x
+
+
+def torch_difference(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x - y
 
 
 def numpy_softmax(x: np.ndarray) -> np.ndarray:
@@ -39,3 +96,50 @@ def programs(seconds: float) -> Iterator[Row]:
     short, long = (partial(delta_rule, *sample(1, 4, tokens, 64, 64), 0.125) for tokens in (2048, 16384))
     row = race("program: delta rule, 8 times the tokens", short, long, seconds, None)
     yield replace(row, ceiling=10)
+
+
+def _beside_torch(
+    case: str,
+    ours: Callable[..., object],
+    peer: Callable[..., torch.Tensor],
+    arguments: tuple[torch.Tensor, ...],
+    seconds: float,
+    floor: float,
+) -> Iterator[Row]:
+    """A row beside torch's own op, and one beside `torch.compile` of it, which is made for these very sizes."""
+    ours(*arguments)
+    with rd.profile() as profile:
+        result = torch.as_tensor(ours(*arguments))
+    if len(profile.launches) != 1:
+        raise AssertionError(f"{case} takes {len(profile.launches)} launches")
+    expected = peer(*(x.double() for x in arguments))
+    torch.testing.assert_close(result.double(), expected, atol=1e-5, rtol=1e-5)
+    error = float((result - expected).abs().max())
+    call = partial(ours, *arguments)
+    yield replace(race(case, call, partial(peer, *arguments), seconds / 2, floor), error=error)
+    torch.compiler.reset()
+    compiled = torch.compile(peer, dynamic=False)
+    yield race(f"{case}, beside torch.compile", call, partial(compiled, *arguments), seconds / 2, None)
+
+
+def fusion(seconds: float) -> Iterator[Row]:
+    """Each program is plain operations, and has to come to one launch."""
+    for rows, width in (300, 770), (1500, 1000), (20000, 100), (3000, 4100):
+        x, (weight, bias) = torch.randn(rows, width), torch.randn(2, width)
+        for name, ours, peer, arguments in (
+            ("layer norm", layer_norm, torch_layer_norm, (x, weight, bias)),
+            ("RMS norm", rms_norm, torch_rms_norm, (x, weight)),
+            ("softmax", softmax, torch_softmax, (x,)),
+            ("GELU", gelu, torch_gelu, (x,)),
+            ("tanh, SiLU, ReLU and a product", activations, torch_activations, (x,)),
+        ):
+            yield from _beside_torch(f"{name}, {rows:,} by {width:,}", ours, peer, arguments, seconds, 1.0)
+
+
+def short_axes(seconds: float) -> Iterator[Row]:
+    for width in 2, 3, 5, 20:
+        rows = 1_500_000 // width
+        x = torch.randn(rows, width)
+        for other in (rows, width), (width,), (rows, 1):
+            case = f"x{[rows, width]} - y{list(other)}"
+            yield from _beside_torch(case, difference, torch_difference, (x, torch.randn(other)), seconds, 0.9)

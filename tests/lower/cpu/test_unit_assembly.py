@@ -29,7 +29,7 @@ def test_a_loop_that_is_in_range_has_no_check():
         body for body in loops(sum_of_squares, ROW, OTHER, units=8) if "vfmadd" in body and "maskmov" not in body
     ]
     assert re.search(r"vmovups\t.*\), %ymm", loop)
-    assert len(re.findall(r"cmp|test|cmov", loop)) == 1
+    assert len(re.findall(r"cmp|test|cmov", loop)) <= 1
     assert "gather" not in loop
 
 

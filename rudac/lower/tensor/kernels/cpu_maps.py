@@ -4,6 +4,8 @@ The arithmetic only ever sees whole vectors of neighbouring elements. If rows ar
 taken end to end, as one run. An operand that does not lie that way in memory is copied to or from scratch memory.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -17,11 +19,11 @@ from rudac.lower.tensor.writer import Expr, Writer, ceil_div
 
 #: The elements of a block. Those of several operands fit in the first cache.
 _BLOCK = 2048
-#: The width of a block if an operand is transposed.
-_SQUARE = 64
-#: Shorter rows are packed. Up to the second length they are if that needs hardly any copying.
-_SHORT_ROW = 12
-_MEDIUM_ROW = 64
+#: If an operand is transposed, a block has several cache lines along both its sides.
+_TRANSPOSED_BLOCK = 10240
+_TRANSPOSED_WIDTH = 160
+#: Shorter rows are packed, unless they are whole vectors. Longer ones lose little in their last vector.
+_SHORT_ROW = 64
 #: A cube takes so many blocks, one below the other. It copies an operand that is the same in all rows only once.
 _BLOCKS_PER_CUBE = 8
 
@@ -47,26 +49,28 @@ class _MapKernel:
         self._scratch: dict[Operand, Value] = {}
 
     def _should_pack(self) -> Expr:
-        w, rows, columns = self._w, self._rows, self._columns
-        is_cheap = w.all(stride.equals(columns.size) | stride.equals(0) for stride in rows.strides.values())
-        return columns.size < w.select(is_cheap, _MEDIUM_ROW, _SHORT_ROW)
+        length = self._columns.size
+        return (length < _SHORT_ROW) & (length & (self._plane_dim - 1)).differs(0)
 
     def launch(self) -> None:
         w, rows, columns = self._w, self._rows, self._columns
-        widest = w.select(rows.size > 1, _SQUARE, _BLOCK) if self._is_transposed else _BLOCK
+        capacity = _TRANSPOSED_BLOCK if self._is_transposed else _BLOCK
+        widest = w.select(rows.size > 1, _TRANSPOSED_WIDTH, capacity) if self._is_transposed else capacity
         width = w.on_host(columns.size.min(widest).max(1))
         # A packed block is whole vectors.
-        height = w.on_host(w.select(self._is_packed, (_BLOCK // width) & -self._plane_dim, _BLOCK // width))
-        blocks_per_cube = 1 if rows.size.const == 1 else _BLOCKS_PER_CUBE
-        cubes = grid(w, ceil_div(columns.size, width), ceil_div(rows.size, height * blocks_per_cube), self._outer)
+        height = w.on_host(w.select(self._is_packed, (capacity // width) & -self._plane_dim, capacity // width))
+        blocks = w.on_host(ceil_div(rows.size, height))
+        blocks_per_cube = 1 if rows.size.const == 1 or self._is_transposed else _BLOCKS_PER_CUBE
+        cubes = grid(w, ceil_div(columns.size, width), ceil_div(blocks, blocks_per_cube), self._outer)
         with w.launch(self._group.name, cubes, self._plane_dim, self._plane_dim):
             everything = [*self._inputs, *self._outputs]
+            size = capacity + w.machine.plane_dim
             for operand in everything:
                 if self._is_copied(operand).const is not False:
-                    self._scratch[operand] = w.array("shared", _BLOCK, operand.dtype, uninitialised=True)
+                    self._scratch[operand] = w.array("shared", size, operand.dtype, uninitialised=True)
             starts = cube_offsets(w, self._outer, everything)
             left, first = w.cube_pos(0) * width, w.cube_pos(1) * blocks_per_cube
-            with w.loop(first, ceil_div(rows.size, height).min(first + blocks_per_cube)) as number:
+            with w.loop(first, blocks.min(first + blocks_per_cube)) as number:
                 top = number * height
                 corners = {x: start + top * rows.strides[x] + left * columns.strides[x] for x, start in starts.items()}
                 block = _Block(corners, (rows.size - top).min(height), (columns.size - left).min(width))
@@ -104,10 +108,46 @@ class _MapKernel:
                     self._copy(operand, block)
 
     def _copy(self, operand: Operand, block: _Block) -> None:
-        """Element by element, with the inner loop along the block's longer side, or along a transposed operand."""
+        w, across = self._w, self._columns.strides[operand]
+        is_run = across.equals(1) & (block.width >= w.machine.plane_dim)
+        by_vectors = partial(
+            w.branch, is_run, partial(self._copy_rows, operand, block), partial(self._copy_elements, operand, block)
+        )
+        w.branch(across.equals(0) & (operand in self._inputs), partial(self._fill_rows, operand, block), by_vectors)
+
+    def _move(self, operand: Operand, position: Expr, in_scratch: Expr) -> None:
         w, scratch = self._w, self._scratch[operand]
+        if operand in self._inputs:
+            w.write(scratch, in_scratch, operand.read(w, position))
+        else:
+            operand.write(w, position, w.read(scratch, in_scratch))
+
+    @contextmanager
+    def _each_register(self, operand: Operand, block: _Block) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Gives where a row starts, in the operand and in scratch memory, and a column. One register's lanes work."""
+        w, lanes = self._w, self._w.machine.plane_dim
+        with w.loop(0, block.width, lanes) as column, w.loop(0, block.height) as row:
+            with w.when(w.unit_pos() < lanes):
+                yield block.corners[operand] + row * self._rows.strides[operand], row * block.width, column
+            w.do("sync_plane")
+
+    def _copy_rows(self, operand: Operand, block: _Block) -> None:
+        """A row's last register overlaps the one before it."""
+        with self._each_register(operand, block) as (start, in_scratch, column):
+            at = column.min(block.width - self._w.machine.plane_dim) + self._w.unit_pos()
+            self._move(operand, start + at, in_scratch + at)
+
+    def _fill_rows(self, operand: Operand, block: _Block) -> None:
+        """If rows are shorter than a register, each spills into the next ones, which are filled later."""
+        with self._each_register(operand, block) as (start, in_scratch, column):
+            at = column.min(block.width - self._w.machine.plane_dim).max(0) + self._w.unit_pos()
+            self._move(operand, start, in_scratch + at)
+
+    def _copy_elements(self, operand: Operand, block: _Block) -> None:
+        """Element by element, with the inner loop along the block's longer side, or along a transposed operand."""
+        w = self._w
         down, across = self._rows.strides[operand], self._columns.strides[operand]
-        goes_down = (block.height > block.width) | (down.equals(1) & (block.height > _SHORT_ROW))
+        goes_down = (block.height > block.width) | (down.equals(1) & (block.height >= w.machine.plane_dim))
 
         def inner_and_outer(of_rows: Expr, of_columns: Expr) -> tuple[Expr, Expr]:
             return w.select(goes_down, of_rows, of_columns), w.select(goes_down, of_columns, of_rows)
@@ -117,11 +157,7 @@ class _MapKernel:
         scratch_step, scratch_line_step = inner_and_outer(block.width, w(1))
         with w.when(w.unit_pos().equals(0)), w.loop(0, count) as line, w.loop(0, length) as at:
             position = block.corners[operand] + line * line_step + at * step
-            in_scratch = line * scratch_line_step + at * scratch_step
-            if operand in self._inputs:
-                w.write(scratch, in_scratch, operand.read(w, position))
-            else:
-                operand.write(w, position, w.read(scratch, in_scratch))
+            self._move(operand, position, line * scratch_line_step + at * scratch_step)
 
     def _compute(self, starts: dict[Operand, Expr], at: Expr, in_scratch: Expr) -> None:
         w = self._w
