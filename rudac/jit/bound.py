@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Protocol
 from rudac.dsl.declare.definitions import LAUNCH_KEYWORDS, Definition
 from rudac.dsl.declare.hints import Hint
 from rudac.dsl.state.fingerprints import can_change, fingerprint, is_frozen_dataclass
+from rudac.dsl.state.guards import Guards
 from rudac.errors import ArgumentError
+from rudac.ir.signature import Parameter
 from rudac.jit.arguments import Arguments, flatten, launch_key, members
-from rudac.jit.variants import MAX_VARIANTS, Variant
+from rudac.jit.variants import MAX_VARIANTS, Pin, Variant, match_pins
 from rudac.runtime.calls.direct import Run
 from rudac.runtime.calls.watch import Watch
 from rudac.runtime.devices import Device
@@ -81,10 +83,11 @@ class Partial:
 class _Entry(NamedTuple):
     """A variant, with the bound arguments in place."""
 
-    variant: Variant
+    guards: Guards
     run: Run
-    #: Gives all the operands, from those that are not bound.
-    merge: Callable[[Sequence[object]], list[object]]
+    #: The parameters that are not bound, and the pins on those.
+    parameters: list[Parameter]
+    pins: list[Pin]
 
 
 def _watch_parts(value: object, hint: Hint, name: str, watch: Watch) -> None:
@@ -155,14 +158,14 @@ class Bound(Partial):
             self._arguments.values(args, kwargs)
             raise
         key = launch_key(units, elements, device), *parts
-        for variant, run, merge in entries.get(key, ()):
-            if variant.guards.hold() and (not variant.pins or variant.matches_pins(merge(operands))):
+        for guards, run, parameters, pins in entries.get(key, ()):
+            if (not pins or match_pins(pins, parameters, operands)) and guards.hold():
                 return run(operands, cubes, elements)
 
         entry = self._make_entry(self._arguments.values(args, kwargs), units, elements, device)
         if sum(map(len, list(entries.values()))) >= MAX_VARIANTS:
             entries.clear()
-        entries[key] = entry, *(other for other in entries.get(key, ()) if other.variant.guards.hold())
+        entries[key] = entry, *(other for other in entries.get(key, ()) if other.guards.hold())
         return entry.run(operands, cubes, elements)
 
     def _with_bound_keywords(self, *given: object) -> tuple[Any, ...]:
@@ -178,10 +181,13 @@ class Bound(Partial):
         given = self._given | dict(zip(self.__signature__.parameters, free, strict=True))
         hints = self._definition.hints
         variant, operands = self._prepare(tuple(given[name] for name in hints), units, elements, device)
+        parameters = variant.launcher.signature.parameters
         # A run-time parameter's name starts with that of the argument that it is part of.
-        owners = [re.split(r"[.\[]", parameter.name)[0] for parameter in variant.launcher.signature.parameters]
-        bound = variant.launcher.bind({at: operands[at] for at, owner in enumerate(owners) if owner in self._given})
-        return _Entry(variant, bound.fastest(), bound.merge)
+        owners = [re.split(r"[.\[]", parameter.name)[0] for parameter in parameters]
+        fixed = {at: operands[at] for at, owner in enumerate(owners) if owner in self._given}
+        others = [at for at in range(len(parameters)) if at not in fixed]
+        pins = [pin._replace(position=others.index(pin.position)) for pin in variant.pins if pin.position not in fixed]
+        return _Entry(variant.guards, variant.launcher.bind(fixed), [parameters[at] for at in others], pins)
 
 
 def _bind_again(function: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

@@ -1,6 +1,6 @@
 """The compiled variants of one kernel or program: finding the one for a call, and keeping their number bounded."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from threading import Lock, RLock
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.dsl.state.guards import Guards, Snapshot
+from rudac.ir.signature import Parameter
 from rudac.runtime import sections
 from rudac.runtime.calls.direct import Run
 from rudac.runtime.launcher import Launcher
@@ -40,19 +41,20 @@ class Variant:
     run: Run = field(init=False)
 
     def __post_init__(self) -> None:
-        self.run = self.launcher.bind({}).fastest()
+        self.run = self.launcher.bind({})
 
-    def matches_pins(self, operands: list[object]) -> bool:
-        for position, axis, pinned in self.pins:
-            parameter, given = self.launcher.signature.parameters[position], operands[position]
-            if axis is None:
-                value = fingerprint(scalar(given, parameter.dtype, parameter.name))
-            else:
-                assert isinstance(given, Operand)
-                value = given.layout.count if parameter.flat else given.layout.shape[axis]
-            if value != pinned:
-                return False
-        return True
+
+def match_pins(pins: list[Pin], parameters: Sequence[Parameter], operands: list[object]) -> bool:
+    for position, axis, pinned in pins:
+        parameter, given = parameters[position], operands[position]
+        if axis is None:
+            value = fingerprint(scalar(given, parameter.dtype, parameter.name))
+        else:
+            assert isinstance(given, Operand)
+            value = given.layout.count if parameter.flat else given.layout.shape[axis]
+        if value != pinned:
+            return False
+    return True
 
 
 class Variants:
@@ -71,7 +73,10 @@ class Variants:
 
     def find(self, key: Hashable, operands: list[object]) -> Variant | None:
         for variant in self._by_key.get(key, ()):
-            if (not variant.pins or variant.matches_pins(operands)) and variant.guards.hold():
+            pins = variant.pins
+            if (
+                not pins or match_pins(pins, variant.launcher.signature.parameters, operands)
+            ) and variant.guards.hold():
                 variant.last_used = self._made
                 return variant
         return None

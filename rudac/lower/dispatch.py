@@ -48,6 +48,8 @@ class KernelSymbol(NamedTuple):
     executable: str
     variant: str
     export: str
+    #: Another that does the same in less time, but needs a seat in the runtime's team.
+    seated_export: str | None = None
 
     def __str__(self) -> str:
         return f"@{self.executable}::@{self.variant}::@{self.export}"
@@ -56,8 +58,12 @@ class KernelSymbol(NamedTuple):
 class Interface:
     """The arguments of one launch. Host code calls `pack`, and the kernel `unpack`."""
 
-    def __init__(self, launch: Launch, machine: Machine, is_in_function: bool = False) -> None:
+    def __init__(
+        self, launch: Launch, machine: Machine, is_in_function: bool = False, may_have_seat: bool = True
+    ) -> None:
         captures = launch.body.captures()
+        #: Whether rudac's runtime may run it. IREE's earlier phases refuse the code for a seat, so an export has none.
+        self.may_have_seat = may_have_seat
         #: Stands for the count of cubes, which every kernel gets.
         self.cubes = Value(INDEX)
         #: Stands for what is added to the numbers of its fault sites. Only a kernel in a function gets that.

@@ -79,7 +79,7 @@ class Executables:
         if position == len(self._names):
             self._names.append(f"{_letters(self._prefix)}{position}_{_letters(launch.name)}")
         name = self._names[position]
-        return KernelSymbol(_executable_name(name), machine.driver, name)
+        return KernelSymbol(_executable_name(name), machine.driver, *code.exports(name))
 
     def __str__(self) -> str:
         executables = []
@@ -99,6 +99,9 @@ class Executables:
 def _variant(name: str, kernel: _Kernel, machine: Machine, grid: str) -> str:
     return braces(
         f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
-        f"hal.executable.export public @{name} ordinal(0) layout({kernel.layout}) {grid}",
+        *(
+            f"hal.executable.export public @{export} ordinal({number}) layout({kernel.layout}) {grid}"
+            for number, export in enumerate(kernel.code.exports(name))
+        ),
         braces("builtin.module", *kernel.code.module_ops(name, kernel.attribute)),
     )

@@ -56,9 +56,9 @@ class Launcher:
         self._keys = [expected_key(parameter) for parameter in signature.parameters]
         self._tensors = [parameter for parameter in signature.parameters if parameter.shape is not None]
 
-    def bind(self, fixed: Mapping[int, object]) -> "BoundLauncher":
-        """`fixed` has some of the operands, by their positions."""
-        return BoundLauncher(self, fixed)
+    def bind(self, fixed: Mapping[int, object]) -> Run:
+        """Check some of the operands, which are given by their positions. The result takes the others, in order."""
+        return _BoundLauncher(self, fixed).fastest()
 
     def __call__(self, operands: Sequence[object], cubes: object = None, elements: object = None) -> object:
         """`operands` holds an `Operand` for each tensor, and the caller's own value for each scalar."""
@@ -218,7 +218,7 @@ class Launcher:
         return result
 
 
-class BoundLauncher:
+class _BoundLauncher:
     """A launcher with some of its operands, or none. Its methods take the others, in order."""
 
     def __init__(self, launcher: Launcher, fixed: Mapping[int, object]) -> None:

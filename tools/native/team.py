@@ -10,10 +10,12 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from rudac.ir.dtypes import BOOL, I32, I64, DType
-from rudac.lower.cpu.pointers import as_pointer, call_address, stack_words, trampoline
+from rudac.lower.cpu.pointers import as_pointer, call_address, stack_words, store_word, trampoline
+from rudac.lower.cpu.scheduling import CHUNKS_PER_SHARE, Schedule
 from rudac.lower.mlir.code import Code, Register, declared, select, types_of
 from rudac.lower.mlir.syntax import ROLLED, braces, commas
 from rudac.runtime.drivers.native import JOBS, WORKER_BYTES, Job, Seat, TeamState
+from rudac.targets.cpus import CACHE_LINE
 
 #: Long enough for host code, and a little Python, between two launches. Waking a thread takes a fifth of this.
 SPIN_NANOSECONDS = 250_000
@@ -82,6 +84,7 @@ class _Writer:
     def __init__(self, architecture: str) -> None:
         self.code = Code()
         self._system = _SYSTEMS[architecture]
+        self._schedule_room = stack_words(self.code, len(Schedule._fields))
 
     def _call(self, name: str, *arguments: Register) -> None:
         self.code.emit(f"func.call @{name}({commas(arguments)}) : ({types_of(arguments)}) -> ()")
@@ -132,16 +135,24 @@ class _Writer:
     # The thread that runs a launch
 
     def fork(self, seat: Register, body: Register, frame: Register, scratch: Register, cubes: Register) -> None:
-        """Run `body(frame, scratch, workers)` on this thread, and on any helpers that come in time."""
+        """Run `body(frame, scratch, schedule)` on this thread, and on any helpers that come in time."""
         code = self.code
         team = _Word.of(seat, Seat.team).load()
-        none = code.integer(0)
+        scratch = select(scratch.differs(0), scratch, _Word.of(seat, Seat.scratch).load())
+        none, one = code.integer(0), code.integer(1)
+        counter = stack_words(code, 1)
+        store_word(counter, none)
+        alone = Schedule(counter, queues=one, home=none, parts=one)
         (job,) = code.if_else(team.differs(0) & (cubes > 1), lambda: [self._take_job(team)], lambda: [none])
         code.if_else(
             job.differs(0),
             partial(self._lead, team, job, body, frame, scratch, cubes),
-            partial(call_address, body, [frame, scratch, code.integer(1)]),
+            partial(call_address, body, [frame, scratch, alone.store(self._schedule_room)]),
         )
+
+    def _schedule(self, job: Register, workers: Register, home: Register) -> Register:
+        schedule = Schedule(job + Job.counters.offset, workers, home, self.code.integer(CHUNKS_PER_SHARE))
+        return schedule.store(self._schedule_room)
 
     def _take_job(self, team: Register) -> Register:
         """The address of a job that was free, or 0."""
@@ -162,6 +173,8 @@ class _Writer:
         workers = select(cubes <= helpers, cubes, helpers + 1)
         for field, value in (Job.body, body), (Job.frame, frame), (Job.workers, workers):
             _Word.of(job, field).store(value)
+        with code.for_loop(0, workers, attributes=ROLLED) as queue:
+            store_word(job + Job.counters.offset + queue * CACHE_LINE, code.integer(0))
         job_state, epoch = _Word.of(job, Job.state), _Word.of(team, TeamState.epoch)
         job_state.update("_or", _OPEN)
         epoch.update("add", 1)
@@ -170,7 +183,7 @@ class _Writer:
         with code.when(missing > 0):
             self._wake(team, epoch, missing)
 
-        call_address(body, [frame, scratch, workers])
+        call_address(body, [frame, scratch, self._schedule(job, workers, code.integer(0))])
 
         seen = job_state.update("_and", ~_OPEN) & ~_OPEN
         state = [(seen & _COUNT).differs(0), seen]
@@ -192,7 +205,7 @@ class _Writer:
 
         def help_once(seen: Register) -> None:
             with code.for_loop(0, JOBS, attributes=ROLLED) as at:
-                self._join(team, self._job(team, at), scratch)
+                self._join(team, self._job(team, at), scratch, number)
             self._wait(team, epoch, seen, _Word.of(team, TeamState.sleepers))
 
         sleep = partial(self._syscall, team, self._system.futex, dismissed.address, _FUTEX_WAIT, 0, 0)
@@ -204,7 +217,7 @@ class _Writer:
             seen = epoch.load()
             state[:] = dismissed.load().equals(0), seen
 
-    def _join(self, team: Register, job: Register, scratch: Register) -> None:
+    def _join(self, team: Register, job: Register, scratch: Register, number: Register) -> None:
         code = self.code
         job_state = _Word.of(job, Job.state)
         with code.when((job_state.load() & _OPEN).differs(0)):
@@ -214,7 +227,8 @@ class _Writer:
             has_room = (before & _COUNT).resize(I64) + 1 < workers
             with code.when((before & _OPEN).differs(0) & has_room):
                 frame = _Word.of(job, Job.frame).load()
-                call_address(_Word.of(job, Job.body).load(), [frame, scratch, workers])
+                schedule = self._schedule(job, workers, number % (workers - 1) + 1)
+                call_address(_Word.of(job, Job.body).load(), [frame, scratch, schedule])
             job_state.update("sub", 1)
             with code.when(_Word.of(job, Job.sleepers).load().differs(0)):
                 self._wake(team, job_state, 1)

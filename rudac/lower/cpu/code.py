@@ -52,6 +52,9 @@ class CpuCode(Code):
         super().__init__(flush_denormals)
         self.parameters = BodyParameters(self.fresh(I64), self.fresh(I64), self.fresh(I64))
 
+    def exports(self, name: str) -> list[str]:
+        return self.entry.exports(name)
+
     def module_ops(self, name: str, attribute: str) -> list[str]:
         body = f"{name}_cubes"
         header = f"func.func private @{body}({declared(self.parameters)}) attributes {{{attribute}, no_inline}}"

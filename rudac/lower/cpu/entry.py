@@ -1,7 +1,8 @@
 """The function that IREE calls for a CPU kernel. It gathers the arguments in a frame, and runs the body on that.
 
 Under IREE's own scheduler, each of its workers does so. rudac's runtime calls it on one thread, and gives it a seat in
-a team. A seat opens with the address of `fork(seat, body, frame, scratch, cubes)`, which shares the body out.
+a team. A seat opens with the address of `fork(seat, body, frame, scratch, cubes)`, which shares the body out. With
+0 for `scratch`, it finds the memory itself.
 """
 
 from dataclasses import dataclass
@@ -17,13 +18,16 @@ from rudac.lower.cpu.pointers import (
     store_word,
     trampoline,
 )
-from rudac.lower.dispatch import SEAT, WORD_BYTES, Interface
+from rudac.lower.cpu.scheduling import CHUNKS_PER_SHARE, Schedule
+from rudac.lower.dispatch import COUNTER, SEAT, WORD_BYTES, Interface
 from rudac.lower.mlir.code import Code, Register, types_of
 from rudac.lower.mlir.syntax import braces, commas
 from rudac.lower.rounding import ceil_div
 from rudac.targets.cpus import CACHE_LINE, Cpu
 
 _ADDRESS_BYTES = 8
+#: Zeroing more scratch memory than this would slow a short launch, and empty the cache.
+_MAX_ZEROED_BYTES = 4096
 _BINDING_TYPE = "memref<1xi8>"
 
 
@@ -31,8 +35,8 @@ class BodyParameters(NamedTuple):
     frame: Register
     #: The address of memory that is this worker's own, on a cache line.
     scratch: Register
-    #: How many threads may run the body at once.
-    workers: Register
+    #: The address of its `Schedule`.
+    schedule: Register
 
 
 class Frame(NamedTuple):
@@ -66,9 +70,19 @@ class Entry:
     cpu: Cpu
     scratch_bytes: int = 0
 
+    def exports(self, name: str) -> list[str]:
+        """IREE zeroes new scratch memory for each launch on the calling thread. A second export uses the seat's."""
+        has_second = self.interface.may_have_seat and self.scratch_bytes > _MAX_ZEROED_BYTES
+        return [name, f"{name}_seated"] if has_second else [name]
+
     def module_ops(self, name: str, body: str, attribute: str) -> list[str]:
-        function = braces(f"func.func @{name}() attributes {{{attribute}}}", str(self._write(body)), "return")
-        return [function, trampoline(self.cpu.architecture)]
+        functions = [
+            braces(
+                f"func.func @{export}() attributes {{{attribute}}}", str(self._write(body, export != name)), "return"
+            )
+            for export in self.exports(name)
+        ]
+        return [*functions, trampoline(self.cpu.architecture)] if self.interface.may_have_seat else functions
 
     def _scratch(self, code: Code) -> Register:
         if not self.scratch_bytes:
@@ -76,7 +90,7 @@ class Entry:
         type = f"memref<{self.scratch_bytes + CACHE_LINE}xi8, #iree_codegen.workgroup_local>"
         return (_address(code, "memref.alloc()", type) + (CACHE_LINE - 1)) & -CACHE_LINE
 
-    def _write(self, body: str) -> Code:
+    def _write(self, body: str, is_seated: bool) -> Code:
         code, interface = Code(), self.interface
         frame = Frame(stack_words(code, interface.bindings + ceil_div(interface.constants, 2)), interface)
         bindings = [_address(code, interface.binding(number), _BINDING_TYPE) for number in range(interface.bindings)]
@@ -84,7 +98,8 @@ class Entry:
             store_word(frame.binding_place(number), binding)
         for number in range(interface.constants):
             store_word(frame.constant_place(number), interface.constant(code, number))
-        control, scratch = bindings[-1], self._scratch(code)
+        control, scratch = bindings[-1], code.integer(0) if is_seated else self._scratch(code)
+        room = stack_words(code, len(Schedule._fields))
         seat = load_word(control + SEAT * WORD_BYTES)
 
         def fork() -> None:
@@ -94,8 +109,16 @@ class Entry:
 
         def call() -> None:
             workers = code.from_index("hal.interface.workgroup.count[0] : index")
-            arguments = BodyParameters(frame.address, scratch, workers)
+            # They share one queue. IREE's own way, eight cubes at a time, idles cores when cubes are few and long.
+            counter = control + COUNTER * WORD_BYTES
+            schedule = Schedule(counter, code.integer(1), code.integer(0), workers * CHUNKS_PER_SHARE)
+            arguments = BodyParameters(frame.address, scratch, schedule.store(room))
             code.emit(f"func.call @{body}({commas(arguments)}) : ({types_of(arguments)}) -> ()")
 
-        code.if_else(seat.differs(0), fork, call)
+        if is_seated:
+            fork()
+        elif interface.may_have_seat:
+            code.if_else(seat.differs(0), fork, call)
+        else:
+            call()
         return code

@@ -5,22 +5,20 @@ from contextlib import contextmanager
 
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch
-from rudac.ir.dtypes import BOOL, I32, I64, U8, U32
+from rudac.ir.dtypes import I32, I64, U8, U32
 from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.lower.cpu.code import CpuCode
 from rudac.lower.cpu.denormals import denormal_mode
 from rudac.lower.cpu.entry import Entry, Frame
 from rudac.lower.cpu.memory import Point, StridedPointer, advance
 from rudac.lower.cpu.pointers import as_pointer
+from rudac.lower.cpu.scheduling import Schedule, take_cubes
 from rudac.lower.dispatch import FAULT_DISTANCE, Interface
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir.atomics import through_pointer
-from rudac.lower.mlir.code import Register, select
+from rudac.lower.mlir.code import Register
 from rudac.lower.rounding import ceil_div
 from rudac.targets.cpus import Cpu
-
-#: A worker's even share of the remaining cubes is cut into so many chunks, of which it takes one at a time.
-_CHUNKS_PER_SHARE = 16
 
 
 class Worker:
@@ -60,7 +58,8 @@ class Worker:
         """What is emitted inside runs for each cube that this worker takes. Gives the cube's number."""
         if self._interface.can_fault:
             self._kernel.watch_for_faults(self._fault_atomic, self.arguments.get(self._interface.first_site))
-        with denormal_mode(self._code, self._cpu), self._take_cubes() as cube:
+        schedule, total = Schedule.load(self._code.parameters.schedule), self.arguments[self._interface.cubes]
+        with denormal_mode(self._code, self._cpu), take_cubes(schedule, total) as cube:
             yield cube
         if self._interface.can_fault:
             self._kernel.report_fault()
@@ -68,23 +67,3 @@ class Worker:
     def _fault_atomic(self, position: int, kind: str, *operands: Register) -> Register:
         word = advance(self._control, -self._control_word(FAULT_DISTANCE).bitcast(I32).resize(I64), U8)
         return through_pointer(advance(word, position, U32), kind, *operands)
-
-    @contextmanager
-    def _take_cubes(self) -> Iterator[Register]:
-        """Guided self-scheduling: chunks come off a shared counter, and shrink so that workers finish together.
-
-        IREE would hand out eight at a time, which leaves cores idle when cubes are few and long.
-        """
-        code = self._code
-        total = self.arguments[self._interface.cubes]
-        workers = code.parameters.workers
-        chunks = select(workers > 1, workers * _CHUNKS_PER_SHARE, 1)
-        state = [code.constant(True, BOOL), total]
-        with code.while_loop(state):
-            _, remaining = state
-            count = remaining // chunks + 1
-            first = code.value(f"llvm.atomicrmw add {self._control}, {count} monotonic : !llvm.ptr, i64", I64)
-            remaining = total - first - count
-            with code.for_loop(first, select(remaining < 0, total, first + count)) as cube:
-                yield cube
-            state[:] = remaining > 0, remaining

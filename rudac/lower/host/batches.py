@@ -210,7 +210,8 @@ class Batches:
                 if spilled:
                     hal.update(commands, control, _HEADER_BYTES, spilled)
                 bindings.append(hal.span(control, 0, interface.control_bytes))
-            hal.dispatch(commands, dispatch.kernel, self._workgroups(hal, cubes), constants, bindings)
+            has_seat = self._inline_commands(code).length().differs(0) if dispatch.kernel.seated_export else None
+            hal.dispatch(commands, dispatch.kernel, self._workgroups(hal, cubes), constants, bindings, has_seat)
             self._advance(code, name, line)
 
     def _workgroups(self, hal: Hal, cubes: Register) -> list[Register]:

@@ -210,6 +210,7 @@ class Hal:
         workgroups: list[Register],
         constants: list[Register],
         bindings: list[str],
+        has_seat: Register | None,
     ) -> None:
         """Run a kernel on a grid of up to three axes. Each binding is a `span`."""
         code = self._code
@@ -217,7 +218,11 @@ class Hal:
             f"hal.executable.lookup device({self._device}) executable(@{kernel.executable}) : !hal.executable"
         )
         target = f"target({executable} : !hal.executable)"
-        function = code.handle(f"hal.executable.lookup.function {target} function({kernel}) : i64")
+        function = code.value(f"hal.executable.lookup.function {target} function({kernel}) : i64", I64)
+        if kernel.seated_export and has_seat:
+            symbol = kernel._replace(export=kernel.seated_export)
+            seated = code.value(f"hal.executable.lookup.function {target} function({symbol}) : i64", I64)
+            function = select(has_seat, seated, function)
         grid = [code.to_index(count) for count in workgroups]
         grid += [code.to_index(1)] * (3 - len(grid))
         words = f"constants([{commas(constants)}])" if constants else ""

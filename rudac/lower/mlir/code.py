@@ -258,6 +258,10 @@ class Code:
         ends_of_nests = ["scf.yield }" for _ in self._blocks[0].nests]
         return "\n".join([*constants, *self._lines, *ends_of_nests])
 
+    def exports(self, name: str) -> list[str]:
+        """The functions among `module_ops` that can be dispatched."""
+        return [name]
+
     def module_ops(self, name: str, attribute: str) -> list[str]:
         """The module of a kernel with this code: its function, and any ops that have to stand beside that."""
         return [braces(f"func.func @{name}() attributes {{{attribute}}}", str(self), "return")]

@@ -44,7 +44,7 @@ class Loaded:
             if parameter.name in values
         }
         watch.add_operands(list(fixed.values()))
-        return watch, self._launcher.bind(fixed).fastest()
+        return watch, self._launcher.bind(fixed)
 
     def _names_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[str]:
         is_nested = self._nested_names and any(map(structure.has_parts, (*args, *kwargs.values())))

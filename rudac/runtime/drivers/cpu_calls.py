@@ -59,10 +59,10 @@ class _Loaded:
 
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._seat = native.Seat(native_code().functions.fork)
+        self.seat = native.Seat(native_code().functions.fork)
         self.context = vm.Context(module, CALLING_THREAD.hal_device())
         #: Elsewhere, and for an artifact that was saved before there were teams, IREE's own threads do the work.
-        self._has_seat = sys.platform == "linux" and self.context.take_seat(ctypes.addressof(self._seat))
+        self._has_seat = sys.platform == "linux" and self.context.take_seat(ctypes.addressof(self.seat))
         self.costs = TEAM if self._has_seat else IREE_WORKERS
         self._scheduled: dict[Scheduler, vm.Context] = {}
         #: One for each power of two of a call's size.
@@ -85,10 +85,10 @@ class _Loaded:
 
     def _run_in_team(self, arguments: IreeObject, team: int) -> None:
         try:
-            self._seat.team = team
+            self.seat.team = team
             self.context.run(arguments)
         finally:
-            self._seat.team = 0
+            self.seat.team = 0
 
     def _run_on_own_threads(self, arguments: IreeObject, count: int | None) -> None:
         if self._has_seat:
@@ -209,6 +209,7 @@ class PreparedCall:
                 results = call.allocate_results(library, values) if call.has_results else []
                 call.pack(*values)
                 call.assign()
+                loaded.seat.scratch = teams.scratch.address or teams.scratch.reserve()
                 start = perf_counter()
                 if placement.on_caller:
                     context.run(call.items)

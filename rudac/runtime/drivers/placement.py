@@ -19,7 +19,7 @@ class Costs(NamedTuple):
 
 
 #: The caller works too, and waits for no helper that is late.
-TEAM = Costs(15e-6, 150e-6, 1e-6)
+TEAM = Costs(25e-6, 150e-6, 1e-6)
 #: The caller wakes them, sleeps, and is woken by them.
 IREE_WORKERS = Costs(80e-6, 600e-6, 30e-6)
 

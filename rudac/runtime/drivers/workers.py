@@ -9,11 +9,8 @@ from typing import NamedTuple, Protocol
 from rudac.errors import DeviceError
 from rudac.runtime import process
 from rudac.runtime.drivers import cgroups
-from rudac.runtime.drivers.native import WORKER_BYTES
+from rudac.runtime.drivers.native import MAX_WORKERS, WORKER_BYTES
 from rudac.runtime.process import IreeObject
-
-#: IREE's scheduler takes no more.
-_MAX_WORKERS = 64
 
 
 def usable_cpus() -> int:
@@ -27,7 +24,7 @@ def thread_count() -> int:
     setting = os.environ.get("RUDAC_THREADS")
     if setting and not (setting.isdecimal() and int(setting) > 0):
         raise DeviceError(f"RUDAC_THREADS must be a positive integer, not {setting!r}")
-    return min(int(setting or usable_cpus()), _MAX_WORKERS)
+    return min(int(setting or usable_cpus()), MAX_WORKERS)
 
 
 class Scheduler(NamedTuple):

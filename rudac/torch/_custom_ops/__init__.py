@@ -5,6 +5,6 @@ Importing a module of ops registers them.
 
 from rudac.torch._custom_ops import attention, convolution, delta_rule, gates  # noqa: F401
 from rudac.torch._custom_ops.packing import packed_labels
-from rudac.torch._custom_ops.registry import invoke
+from rudac.torch._custom_ops.registry import invoke, is_watched
 
-__all__ = ["invoke", "packed_labels"]
+__all__ = ["invoke", "is_watched", "packed_labels"]

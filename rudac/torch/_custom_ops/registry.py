@@ -101,22 +101,23 @@ def _register_autograd(
     op.register_autograd(backward, setup_context=save)
 
 
-def _is_watched(values: Iterable[object]) -> bool:
+def is_watched(values: Iterable[object]) -> bool:
     """Whether anything in torch might have a use for seeing a call."""
+    if torch.compiler.is_compiling():
+        return True
+    records_gradients = torch.is_grad_enabled()
+    for x in values:
+        if x is not None and isinstance(x, Tensor):
+            if type(x) not in _PLAIN_TENSORS or x.is_meta or (records_gradients and x.requires_grad):
+                return True
+    state = torch._C
     return (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd._profiler_enabled()
-        or torch.jit.is_tracing()
-        or any(_is_special(x) for x in values if x is not None and isinstance(x, Tensor))
+        state._len_torch_dispatch_stack() > 0
+        or state._is_torch_function_mode_enabled()
+        or state._are_functorch_transforms_active()
+        or state._autograd._profiler_enabled()
+        or state._is_tracing()
     )
-
-
-def _is_special(x: Tensor) -> bool:
-    return type(x) not in _PLAIN_TENSORS or x.is_meta
 
 
 def invoke(name: str, /, **arguments: object) -> Any:
@@ -124,6 +125,6 @@ def invoke(name: str, /, **arguments: object) -> Any:
 
     The dispatcher takes as long as a step of decoding, so it is left out where it would do nothing.
     """
-    if _is_watched(arguments.values()):
+    if is_watched(arguments.values()):
         return getattr(torch.ops.rudac, name).default(**arguments)
     return _KERNELS[name](**arguments)

@@ -1,14 +1,21 @@
 """torch's `scaled_dot_product_attention`."""
 
+import inspect
 import math
 import sys
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
+import rudac as rd
+from rudac.runtime.interop.torch_threads import following_torch
 from rudac.torch import ops
 from rudac.torch._arguments import Arguments, autocast, number, require, require_tensors
+from rudac.torch._custom_ops import is_watched
 
 
 def _with_axes(x: Tensor, count: int) -> Tensor:
@@ -95,6 +102,43 @@ def _nested(query: Tensor, key: Tensor, value: Tensor, options: Arguments) -> Te
     return torch.nested.nested_tensor_from_jagged(rows, query.offsets()).transpose(1, 2)
 
 
+@cache
+def _plain_attention(causal: bool, layout: str) -> Callable[..., Tensor]:
+    """The op as a function of `q`, `k`, `v` and `scale`."""
+    free = "q", "k", "v", "scale"
+    parameters = inspect.signature(rd.ops.attention).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items() if name not in free}
+    return rd.ops.attention.bind(**defaults | {"causal": causal, "layout": layout, "align": "top_left"})
+
+
+def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    """Whether the op takes the tensors as they are, and torch has no part in the call."""
+    if not (type(q) is type(k) is type(v) is Tensor) or is_watched((q, k, v)) or torch._C._is_any_autocast_enabled():
+        return False
+    if q.is_nested or k.is_nested or v.is_nested or not (q.layout is k.layout is v.layout is torch.strided):
+        return False
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    return (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (grouped or q_shape[1] == k_shape[1])
+        and q_shape[3] > 0
+        and v_shape[3] > 0
+        and forward_ad._current_level < 0
+    )
+
+
+def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
+    """The general way gives the same, but its Python takes longer than attention on a few tokens."""
+    strides = q.stride()
+    with following_torch():
+        if strides[1] >= strides[2]:
+            return _plain_attention(causal, "bhsd")(q, k, v, scale=scale)
+        out = _plain_attention(causal, "bshd")(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale=scale)
+    return out.transpose(1, 2)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -112,6 +156,9 @@ def scaled_dot_product_attention(
     is True, and one of floats is added to the scores. A query that sees no key gives 0.
     """
     dropout_p = number(dropout_p, "dropout_p")
+    has_options = attn_mask is not None or dropout_p != 0 or not (scale is None or type(scale) is float)
+    if not has_options and _is_plain(query, key, value, enable_gqa):
+        return _attend_plainly(query, key, value, bool(is_causal), scale)
     if all(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
         require(attn_mask is None, "'attn_mask' cannot go with nested tensors")
         for_each = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}

@@ -9,10 +9,13 @@ from enum import IntEnum
 from pathlib import Path
 
 from rudac.ir.signature import MAX_SCRATCH_BYTES
+from rudac.targets.cpus import CACHE_LINE
 
 #: So many launches can have a team's help at one time. Any more run on their own threads alone.
 JOBS = 8
-#: The scratch memory of each helper. A kernel asks for a little more than it uses, to align it.
+#: IREE's scheduler takes no more either.
+MAX_WORKERS = 64
+#: The scratch memory of each worker. A kernel asks for a little more than it uses, to align it.
 WORKER_BYTES = MAX_SCRATCH_BYTES + 4096
 
 _Address = ctypes.c_int64
@@ -29,7 +32,7 @@ class Functions(ctypes.Structure):
 
 
 class Job(ctypes.Structure):
-    """A launch that helpers may join. It fills a cache line."""
+    """A launch that helpers may join. After its first cache line, each worker's queue of cubes has one."""
 
     _fields_ = (
         ("state", ctypes.c_int32),
@@ -38,6 +41,7 @@ class Job(ctypes.Structure):
         ("frame", _Address),
         ("workers", ctypes.c_int64),
         ("padding", ctypes.c_byte * 32),
+        ("counters", ctypes.c_byte * (CACHE_LINE * MAX_WORKERS)),
     )
 
 
@@ -64,8 +68,8 @@ class TeamState(ctypes.Structure):
 class Seat(ctypes.Structure):
     """What a module's kernels are given the address of. They call `fork`, and the rest is for that to read."""
 
-    #: With no team, a launch runs on the calling thread alone.
-    _fields_ = (("fork", _Address), ("team", _Address))
+    #: With no team, a launch runs on the calling thread alone. The scratch memory is that thread's.
+    _fields_ = (("fork", _Address), ("team", _Address), ("scratch", _Address))
 
 
 class Item(IntEnum):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,9 +12,37 @@ from rudac.runtime.drivers import native
 from rudac.runtime.drivers.native.loading import native_code
 from rudac.runtime.drivers.workers import Pool, thread_count
 
+_STATE_BYTES = (ctypes.sizeof(native.TeamState) // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+#: Callers on several cores would otherwise move the helpers at each call.
+_MOVE_AT_MOST_EVERY_SECONDS = 2e-3
+#: The C library's `cpu_set_t`.
+_CpuSet = ctypes.c_uint8 * 128
+
 
 def _address(function: object) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]
+
+
+def _reserve(size: int) -> mmap.mmap:
+    """Its pages take no memory until a kernel touches them."""
+    try:
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"there is no room for {size} bytes of scratch memory") from error
+
+
+class _Scratch(threading.local):
+    """Each calling thread has its own."""
+
+    address = 0
+
+    def reserve(self) -> int:
+        self._memory = ctypes.c_char.from_buffer(_reserve(native.WORKER_BYTES))
+        self.address = ctypes.addressof(self._memory)
+        return self.address
+
+
+scratch = _Scratch()
 
 
 class _Team:
@@ -21,38 +50,53 @@ class _Team:
         """One of the workers is the caller."""
         libc = ctypes.CDLL(None)
         helpers = workers - 1
-        try:
-            # Its pages take no memory until a kernel touches them.
-            self._memory = mmap.mmap(-1, mmap.PAGESIZE + helpers * native.WORKER_BYTES, mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError(f"there is no room for {helpers} threads' scratch memory") from error
-        self.state = native.TeamState.from_buffer(self._memory)
+        self.state = native.TeamState.from_buffer(_reserve(_STATE_BYTES + helpers * native.WORKER_BYTES))
         self.address = ctypes.addressof(self.state)
         self.state.syscall = _address(libc.syscall)
         self.state.clock_gettime = _address(libc.clock_gettime)
-        self.state.scratch = self.address + mmap.PAGESIZE
+        self.state.scratch = self.address + _STATE_BYTES
         self.state.helpers = helpers
 
 
-def _start_team(workers: int | None) -> _Team:
-    team = _Team(workers or thread_count())
-    libc = ctypes.CDLL(None)
-    serve, thread = ctypes.c_void_p(native_code().functions.serve), ctypes.c_void_p()
-    for started in range(team.state.helpers):
-        if libc.pthread_create(ctypes.byref(thread), None, serve, ctypes.c_void_p(team.address)):
-            # The process may have no more threads. Launches do not depend on any.
-            team.state.helpers = started
-            break
-        libc.pthread_setname_np(thread, b"rudac-worker")
-    return team
+class _OwnTeam(_Team):
+    """Its threads never end."""
+
+    def __init__(self, workers: int | None) -> None:
+        super().__init__(workers or thread_count())
+        self._libc = ctypes.PyDLL(None)
+        self._threads: list[ctypes.c_void_p] = []
+        self._avoided_cpu = -1
+        self._moved_at = 0.0
+        serve = ctypes.c_void_p(native_code().functions.serve)
+        for _ in range(self.state.helpers):
+            thread = ctypes.c_void_p()
+            if self._libc.pthread_create(ctypes.byref(thread), None, serve, ctypes.c_void_p(self.address)):
+                # The process may have no more threads. Launches do not depend on any.
+                self.state.helpers = len(self._threads)
+                break
+            self._libc.pthread_setname_np(thread, b"rudac-worker")
+            self._threads.append(thread)
+
+    def avoid_callers_cpu(self) -> None:
+        """In a virtual machine, Linux often wakes a thread on its waker's core, while others stay idle."""
+        libc = self._libc
+        cpu = libc.sched_getcpu()
+        if cpu == self._avoided_cpu or time.monotonic() < self._moved_at + _MOVE_AT_MOST_EVERY_SECONDS:
+            return
+        self._avoided_cpu, self._moved_at = cpu, time.monotonic()
+        allowed = _CpuSet()
+        size = ctypes.c_size_t(len(allowed))
+        if cpu >= 0 and libc.sched_getaffinity(0, size, allowed) == 0:
+            allowed[cpu // 8] &= ~(1 << cpu % 8)
+            for thread in self._threads if any(allowed) else ():
+                libc.pthread_setaffinity_np(thread, size, allowed)
 
 
 def own_team(workers: int | None) -> int:
-    """The address of a team that the whole process shares. By default it has `thread_count()` workers.
-
-    Its threads start at the first use, and never end.
-    """
-    return process.current.open_once((_Team, workers), partial(_start_team, workers)).address
+    """The address of a team that the whole process shares. By default it has `thread_count()` workers."""
+    team: _OwnTeam = process.current.open_once((_OwnTeam, workers), partial(_OwnTeam, workers))
+    team.avoid_callers_cpu()
+    return team.address
 
 
 class _Borrowed(threading.local):

@@ -1,0 +1,1 @@
+"""What benchmarks of calls need besides rudac."""
