@@ -26,7 +26,7 @@ from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
 from rudac.lower.passes.uniformity import refuse_divergence
-from rudac.lower.tensor.fusion.passes import merge_maps, outline_groups
+from rudac.lower.tensor.fusion.sharing import fuse_and_share
 from rudac.lower.tensor.lowering import lower_tensor_ops
 from rudac.targets.machine import Machine
 
@@ -46,8 +46,7 @@ def steps(machine: Machine) -> list[Step]:
     pipeline = [
         Step("number fault sites", number_sites, is_global=True),
         Step("inline what may fuse", inline_for_fusion, is_global=True),
-        Step("merge chains of maps", partial(merge_maps, machine=machine)),
-        Step("share equal groups of tensor ops", partial(outline_groups, machine=machine), is_global=True),
+        Step("share equal groups of tensor ops", partial(fuse_and_share, machine=machine), is_global=True),
         Step("simplify calls", simplify_calls, is_global=True),
         Step("lower tensor ops", partial(lower_tensor_ops, machine=machine)),
         Step("clear new tensors", clear_tensors, is_global=True),

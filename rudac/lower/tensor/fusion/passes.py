@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from rudac.ir.accessors import bodies, host_ops, view_of
+from rudac.ir.accessors import host_ops
 from rudac.ir.builder import Builder
-from rudac.ir.core import INDEX, Block, Op, Program, Type, Value
-from rudac.ir.functions import Outliner
+from rudac.ir.core import INDEX, Block, Program, Type, Value
 from rudac.ir.ops import CONTROL_FLOW, TENSOR_OPS
 from rudac.ir.rewriter import Rewriter
 from rudac.lower.tensor.fusion.grouping import find_groups
-from rudac.lower.tensor.fusion.groups import Group, Use, dense_strides
+from rudac.lower.tensor.fusion.groups import Group, Use
 from rudac.lower.tensor.fusion.ordering import find_aliases
 from rudac.lower.tensor.kernels.elements import Elements, Operand, Operands
 from rudac.lower.tensor.writer import Expr, Writer
@@ -77,43 +76,3 @@ def _merge_chain(builder: Builder, group: Group, machine: Machine) -> None:
 def merge_maps(program: Program, machine: Machine) -> None:
     """Make one map of each chain that has one result. A product can then take it as a prologue or an epilogue."""
     replace_groups(program, machine, partial(_merge_chain, machine=machine), fuses_products=False)
-
-
-# Sharing equal groups
-
-
-def _private_buffers(group: Group) -> list[Value]:
-    in_memory = group.buffers()
-    written = dict.fromkeys(member.out.buffer for member in group.members)
-    return [buffer for buffer in written if buffer not in in_memory and buffer.defined_by("alloc")]
-
-
-def _self_contained(group: Group) -> list[Op]:
-    """Copies of the group's ops, and of what shows which temporaries are its own and which views are dense."""
-    ops = []
-    copies: dict[Value, Value] = {}
-
-    def copy(value: Value) -> None:
-        if value.op is not None and value not in copies:
-            ops.append(value.op.clone(copies))
-
-    views = [view for member in group.members for view in member.op.args]
-    sizes = {size for view in views for size in view_of(view).sizes}
-    for view in views:
-        for stride in dense_strides(view_of(view)):
-            if stride not in sizes:
-                copy(stride)
-    for value in (*_private_buffers(group), *views):
-        copy(value)
-    return [*ops, *(member.op.clone(copies) for member in group.members)]
-
-
-def outline_groups(program: Program, machine: Machine) -> None:
-    """Make a function of each group. Equal groups share one, so their kernels are written and compiled once."""
-    outliner = Outliner()
-
-    def outline(builder: Builder, group: Group) -> None:
-        outliner.outline(builder, group.name, _self_contained(group), lift_floats=True)
-
-    for body in bodies(program):
-        replace_groups(body, machine, outline)
