@@ -21,6 +21,7 @@ from benchmarks.attention import (
     decode,
     real_layer,
 )
+from benchmarks.compile_time import compile_time
 from benchmarks.delta import delta, delta_decode, delta_training, gates
 from benchmarks.gpu import gpu
 from benchmarks.matmul import matmul
@@ -59,6 +60,7 @@ GROUPS = {
         fusion,
         short_axes,
         overheads,
+        compile_time,
         gpu,
     )
 }

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import rudac as rd
+from benchmarks import compile_time
 from rudac import Array, Comptime, Mut
+from rudac.dsl.state import trace
 from rudac.dsl.tracer import statements
+from rudac.jit import building
 from rudac.lower import budget
 from rudac.targets import cpus
 from tests.fuzz.mutant_corpus import subject_of
@@ -153,6 +156,36 @@ def test_a_program_has_limited_instructions_unless_the_user_allows_more(monkeypa
         compile_for(program, {}, "cpu")
     monkeypatch.setenv("RUDAC_CODE_LIMIT", "20")
     compile_for(program, {}, "cpu")
+
+
+def test_a_program_has_limited_operations(monkeypatch):
+    monkeypatch.setattr(trace, "MAX_OPERATIONS", 40)
+    compile_for(kernel(unrolled(20, body="out += x * _"), "program"), {}, "cpu")
+    with pytest.raises(rd.CompileError, match=r"(?s)more than 40 operations.*hint: loop"):
+        compile_for(kernel(unrolled(21, body="out += x * _"), "program"), {}, "cpu")
+
+
+def test_calls_of_a_shared_program_count_as_statements():
+    source = "@rd.program\ndef split(depth: Comptime[int]):\n    if depth: split(depth - 1); split(depth - 1)"
+    with watchdog(60), pytest.raises(rd.CompileError, match="more than 100000 statements"):
+        compile_for(define(subject_of("program", "\n    split(30)", source)), {}, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("mixed", 300), *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in ("mixed", "fusable", "unfusable"))],
+)
+def test_a_long_program_has_few_kernels(name, size, monkeypatch):
+    class Lowered(Exception):
+        pass
+
+    def stop(mlir, *flags):
+        assert mlir.count("hal.executable private") < 60
+        raise Lowered
+
+    monkeypatch.setattr(building, "_compiler", stop)
+    with pytest.raises(Lowered):
+        compile_time.prepare(name, size)()
 
 
 def test_a_long_row_of_branches_keeps_what_a_loop_carries():

@@ -14,6 +14,7 @@ from rudac.ir.dtypes import DType
 from rudac.targets.machine import Machine
 
 MAX_CALL_DEPTH = 32
+MAX_OPERATIONS = 15_000
 
 #: Something that an assignment can change: a variable of a frame, or a field of a struct. It is its owner and its name.
 Cell = tuple[object, str]
@@ -75,6 +76,8 @@ class Trace:
     #: How many tensor parameters and allocations there have been.
     buffer_count: int = 0
     statement_count: int = 0
+    #: How many ops on whole tensors, launches and calls of shared functions there have been.
+    operation_count: int = 0
     #: How many items comprehensions have gone through.
     item_count: int = 0
 
@@ -102,6 +105,18 @@ def in_program() -> bool:
 
 def builder() -> Builder:
     return current().builder
+
+
+def operation_builder() -> Builder:
+    """The builder, for an op on whole tensors, a launch or a call. A program can have only so many."""
+    trace = current()
+    trace.operation_count += 1
+    if trace.operation_count > MAX_OPERATIONS:
+        raise CompileError(
+            f"the program has more than {MAX_OPERATIONS} operations on whole tensors and launches",
+            "loop with range, or move what repeats into an @rd.program, whose calls count as one each",
+        )
+    return trace.builder
 
 
 def kernel_builder(what: str) -> Builder:

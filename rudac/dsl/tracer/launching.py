@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from rudac.dsl.declare.definitions import Definition
-from rudac.dsl.state.trace import Cells, builder, current
+from rudac.dsl.state.trace import Cells, builder, current, operation_builder
 from rudac.dsl.tracer.control import region
 from rudac.dsl.values.comptime import comptime_int
 from rudac.dsl.values.conversion import as_index
@@ -171,7 +171,7 @@ def launch(name: str, grid: Grid, body: Callable[[], object], checked: bool, flu
         attrs.update(units=math.prod(grid.units), plane_dim=current().machine.plane_dim)
     if flush_denormals:
         attrs["flush_denormals"] = True
-    builder().emit("launch", grid.cubes, [], [block], **attrs)
+    operation_builder().emit("launch", grid.cubes, [], [block], **attrs)
 
 
 def launch_kernel(

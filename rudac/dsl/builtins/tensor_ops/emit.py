@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rudac.dsl.builtins.tensor_ops.shapes import aligned, common_sizes, preferred_sizes
 from rudac.dsl.builtins.tensor_ops.subscripts import Gather, index_items
-from rudac.dsl.state.trace import builder, current
+from rudac.dsl.state.trace import builder, current, operation_builder
 from rudac.dsl.tracer.language import Rule
 from rudac.dsl.values import tensors
 from rudac.dsl.values.accesses import readable
@@ -64,7 +64,7 @@ def _trace_region(rule: IndexedRule, rank: int, operands: Sequence[object]) -> B
 
 def _emit_map(out: TensorView, inputs: list[TensorView], body: Block, what: str) -> None:
     views = [readable(x) for x in (out, *(aligned(x, out.sizes, what) for x in inputs))]
-    builder().emit("tensor_map", views, [], [body])
+    operation_builder().emit("tensor_map", views, [], [body])
 
 
 def generate(name: str, sizes: Sizes, rule: IndexedRule, operands: Sequence[object] = ()) -> TensorView:
@@ -139,13 +139,17 @@ def reduce(kind: str, x: TensorView, axes: Sequence[int]) -> TensorView:
     sizes = tuple(constant(1) if axis in axes else size for axis, size in enumerate(whole))
     tensors.require_allocatable(x.name, sizes, within=whole)
     out = allocate(x.name, sizes, I64 if kind in ("argmin", "argmax") else x.dtype)
-    builder().emit("tensor_reduce", [readable(out), readable(replace(x, sizes=whole))], kind=kind, axes=tuple(axes))
+    operation_builder().emit(
+        "tensor_reduce", [readable(out), readable(replace(x, sizes=whole))], kind=kind, axes=tuple(axes)
+    )
     return out
 
 
 def scan(kind: str, x: TensorView, axis: int) -> TensorView:
     out = allocate(x.name, preferred_sizes(x), x.dtype)
-    builder().emit("tensor_scan", [readable(out), readable(replace(x, sizes=out.sizes))], kind=kind, axis=axis)
+    operation_builder().emit(
+        "tensor_scan", [readable(out), readable(replace(x, sizes=out.sizes))], kind=kind, axis=axis
+    )
     return out
 
 
@@ -162,6 +166,6 @@ def matmul(left: object, right: object) -> TensorView:
     a, b = aligned(a, (*batch, rows, depth), what), aligned(b, (*batch, depth, columns), what)
     # Booleans are counted, and the count is then compared with 0.
     out = allocate(left.name, (*batch, rows, columns), I64 if dtype is BOOL else dtype)
-    builder().emit("tensor_matmul", [readable(x) for x in (out, a, b)])
+    operation_builder().emit("tensor_matmul", [readable(x) for x in (out, a, b)])
     added = [axis for axis, x in enumerate((left, right), start=len(batch)) if x.rank == 1]
     return tensors.as_result(tensors.without_axes(converted(out, dtype), added))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rudac.dsl.state.facts import Facts
-from rudac.dsl.state.trace import MAX_CALL_DEPTH, builder, current
+from rudac.dsl.state.trace import MAX_CALL_DEPTH, builder, current, operation_builder
 from rudac.dsl.tracer.sharing.arguments import Arguments, Inside, Role
 from rudac.dsl.tracer.sharing.constants import is_indifferent_to
 from rudac.dsl.tracer.sharing.redirecting import Redirection, redirect
@@ -204,13 +204,13 @@ class SharedFunctions:
 
     def _try_function(self, group: _Group, call: _Call, passed: set[int]) -> _Shared | None:
         trace = current()
-        counts = trace.statement_count, trace.item_count
+        counts = trace.statement_count, trace.item_count, trace.operation_count
         # A recursive call is traced in place.
         group.may_share = False
         try:
             shared = call.trace_function(passed)
         except (Unshareable, RudacError):
-            trace.statement_count, trace.item_count = counts
+            trace.statement_count, trace.item_count, trace.operation_count = counts
             return None
         finally:
             group.may_share = True
@@ -239,7 +239,7 @@ class SharedFunctions:
         copies = {param: arguments.values[position] for position, param in shared.params.items()}
         shared.results.prepare(copies)
         new_buffers = [copies[buffer] for buffer in shared.results.allocs]
-        builder().insert(shared.call(arguments.values, new_buffers, builder().location))
+        operation_builder().insert(shared.call(arguments.values, new_buffers, builder().location))
         return shared.results.in_caller(copies, arguments.tensors)
 
     def finish(self, program: Program) -> None:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rudac as rd
-from benchmarks.large_programs import HEAD_SIZE, HEADS, KEY_HEADS, llama_arguments, llama_step
+from benchmarks.compile_time import HEAD_SIZE, HEADS, KEY_HEADS, llama_arguments, llama_step
 from rudac import Array, Comptime, Mut, Tensor, f16, f32, i8, i32
 from rudac.dsl import entry
 from rudac.dsl.tracer import calls
