@@ -189,11 +189,12 @@ def test_a_fixed_set_runs(backend, name, sizes, tmp_path):
         present("vulkan")
     (path := tmp_path / "module.vmfb").write_bytes(iree_compile(fixed_text(name, sizes), backend))
     arguments = normal(6, 4), normal(4, 4), np.array([5, -1, 0], np.int32)
-    found = stock_iree.run_module(
-        path, name, *arguments, outputs=3, device=backend if backend == "vulkan" else "local-task"
-    )
+    x, state, ids = map(np.copy, arguments)
+    expected = [*in_numpy(FIXED[name])(x, state, ids), *[state] * (name == "recurrence")]
+    device = "vulkan" if backend == "vulkan" else "local-task"
+    found = stock_iree.run_module(path, name, *arguments, outputs=len(expected), device=device)
     assert not isinstance(found, str), found
-    for result, wanted in zip(found, in_numpy(FIXED[name])(*arguments), strict=True):
+    for result, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-5)
 
 
