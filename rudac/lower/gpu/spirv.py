@@ -70,6 +70,10 @@ class SpirvKernel(GpuKernel):
 
     def native_atomic(self, memref: Memref, position: Register, kind: str, *operands: Register) -> Register:
         code = self.code
+        if self.interface.has_control and memref is self._control and kind == "min":
+            # A fault is reported with a standard op. An export to linalg cannot hold the cast below.
+            place = f"{memref.name}[{code.to_index(position)}]"
+            return code.value(f"memref.atomic_rmw minu {operands[0]}, {place} : (i32, {memref.type}) -> i32", U32)
         if memref.space is Space.SHARED:
             array, storage, scope = f"!spirv.array<{memref.size} x i32>", "Workgroup", "Workgroup"
         else:

@@ -41,6 +41,9 @@ def lower_launches(program: Program, transform: Transform) -> dict[Op, list[Site
         sites = Sites(alone)
         key = to_text(alone), *sites.numbers.values()
         if key not in lowered:
+            for check in alone.body.walk():
+                if check.name == "check":
+                    del check.args[1:]  # IREE's errors have no room for values.
             transform(alone)
             lowered[key] = alone
         copies = dict(zip(lowered[key].body.params, arguments, strict=True))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from rudac.errors import CompileError
 from rudac.ir.accessors import host_ops, launches, view_of
 from rudac.ir.core import Block, Program, Value
 from rudac.ir.dtypes import F64, DType
@@ -123,6 +124,14 @@ def _is_dynamic(program: Program, arguments: list[Argument]) -> bool:
     return any(size.const is None for size in sizes)
 
 
+def _refuse_spirv_atomics(program: Program, machine: Machine) -> None:
+    """They need a cast that IREE does not take in its input."""
+    for launch in launches(program) if machine.driver in ("vulkan", "metal") else ():
+        if any(op.name == "atomic" for op in launch.body.walk()):
+            problem = f"'{launch.name}' has atomics, and for {machine.driver} those cannot be exported as linalg"
+            raise CompileError(problem, "save the artifact instead, or export for another target", launch.op.location)
+
+
 def _functions(
     traced: Program, signature: Signature, name: str, target: Target, transform: Transform
 ) -> list[_Function]:
@@ -133,6 +142,7 @@ def _functions(
     checks = _checks(program, arguments, sites, f"{name}$checks")
     _sink_narrow_scalars(program)
     kernel_sites = lower_launches(program, lambda alone: transform(alone, target.machine))
+    _refuse_spirv_atomics(program, target.machine)
 
     tensors, parameters = _begin(program, arguments)
     inputs = {
@@ -219,7 +229,7 @@ def export(programs: dict[Machine, Program], signature: Signature, transform: Tr
         helpers += entries.values()
 
     flags = []
-    if any(F64 in function.code.dtypes for function in [public, *helpers]):
+    if has_launches or any(F64 in function.code.dtypes for function in [public, *helpers]):
         flags.append("--iree-input-demote-f64-to-f32=false")
     if has_launches:
         flags.append("--iree-hal-link-executables=false")

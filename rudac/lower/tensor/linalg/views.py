@@ -6,7 +6,15 @@ from typing import NamedTuple
 from rudac.ir.accessors import View
 from rudac.ir.core import INDEX, Value
 from rudac.lower.mlir.code import Register, select
-from rudac.lower.tensor.linalg.analyses.polynomials import ONE, Polynomial, Shape, dense_strides, product
+from rudac.lower.tensor.linalg.analyses.polynomials import (
+    ONE,
+    ZERO,
+    Polynomial,
+    Shape,
+    dense_strides,
+    product,
+    squeezed,
+)
 from rudac.lower.tensor.linalg.analyses.windows import Span, Window, find_window
 from rudac.lower.tensor.linalg.tensors import Indexed, Tensor, Tensors
 
@@ -55,6 +63,10 @@ class Views:
         contents = self.contents[buffer]
         return contents.shape if isinstance(contents, Tensor) else contents
 
+    def _is_empty(self, view: View) -> bool:
+        """MLIR refuses any slice of a tensor that it knows to be empty."""
+        return ZERO in (*self.shape(view), *map(self.tensors.facts.normal, self._buffer_shape(view.buffer)))
+
     def _window(self, view: View) -> Window | None:
         return find_window(view, self._buffer_shape(view.buffer), self.tensors.facts)
 
@@ -72,12 +84,15 @@ class Views:
 
     def sliced(self, view: View) -> Indexed | None:
         """A view as a tensor, with the view's axis for each of its own. None if it has no window."""
+        shape = self.shape(view)
+        if self._is_empty(view):
+            axes = [axis for axis, size in enumerate(shape) if size != ONE]
+            return Indexed(self.tensors.empty(squeezed(shape), view.buffer.dtype), axes)
         if (window := self._window(view)) is None:
             return None
         x = self.held(view.buffer)
         if not window.is_whole:
             x = self.tensors.extract_slice(self.tensors.reshape(x, window.frame), self._spans(view, window))
-        shape = self.shape(view)
         return Indexed(self.tensors.reshape(x, tuple(shape[axis] for axis in window.axes)), window.axes)
 
     def reader(self, view: View) -> Reader:
@@ -136,6 +151,8 @@ class Views:
 
     def write(self, view: View, compute: Callable[[list[int]], Tensor]) -> None:
         """`compute` takes the view's axes that are not of size 1, in some order, and gives the values in that order."""
+        if self._is_empty(view):
+            return
         shape = self.shape(view)
         axes = [axis for axis, size in enumerate(shape) if size != ONE]
         window = self._window(view)

@@ -80,3 +80,12 @@ def test_the_first_line_has_the_flags_that_are_needed():
 
     assert linalg_of(scaled, np.ones(3, np.float32), 2.0).startswith("module")
     assert linalg_of(scaled, np.ones(3, np.float32), f32).startswith("// iree-compile needs --iree-input-demote-f64")
+
+
+def test_atomics_are_refused_for_vulkan():
+    @rd.launch
+    def count(total: rd.Mut[Tensor[rd.i32]]):
+        rd.atomic_add(total, 0, 1)
+
+    with pytest.raises(rd.CompileError, match="'count' has atomics"):
+        linalg_of(count, rd.Spec((1,), rd.i32), target="vulkan:plane32", units=32)
