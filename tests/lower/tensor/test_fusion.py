@@ -138,6 +138,13 @@ def test_a_reduction_is_not_repeated_for_rows_that_may_broadcast_it(run):
 
     assert run(shifted, whole(1, 4), whole(3, 2)) == ["sum", "map"]
 
+    @rd.program
+    def checked(x: T, y: T) -> T:
+        rd.require(len(x) == len(y), "the rows must agree")
+        return x.sum(axis=1, keepdims=True) + y
+
+    assert run(checked, whole(3, 4), whole(3, 2)) == ["sum+map"]
+
 
 def test_a_product_takes_a_prologue_and_an_epilogue(run):
     @rd.program

@@ -1,5 +1,6 @@
 """The kernels of maps, reductions and scans, at sizes and layouts that reach each of their schedules."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from rudac.lower.tensor.kernels import reductions, row_schedules
 from tests.support.devices import present
 
 
-@pytest.fixture(params=["cpu", "vulkan"])
+@pytest.fixture(params=["cpu", pytest.param("vulkan", marks=pytest.mark.slow)])
 def device(request):
     return present(request.param)
 
@@ -57,6 +58,22 @@ def test_maps_of_transposed_and_stepped_views(device, shape):
     np.testing.assert_array_equal(stepped, x[:, ::3] * 2)
     np.testing.assert_array_equal(out.T[::2], x[::-2] + 1)
     assert not out.T[1::2].any()
+
+
+@rd.program
+def narrow(x: Tensor[rd.bf16], mask: Tensor[bool], table: Tensor[rd.u8]) -> tuple[Tensor[rd.bf16], Tensor[rd.u8]]:
+    kept = rd.where(mask, x, 0.0)
+    return kept - kept.max(axis=1, keepdims=True), table[rd.arange(len(table))[::-1]] + 1
+
+
+@pytest.mark.parametrize("width", [5, 31, 63, 95, 100])
+def test_the_last_vector_of_a_row_of_narrow_elements(device, width):
+    x, table = whole(9, width).astype(ml_dtypes.bfloat16), abs(whole(4, width)).astype(np.uint8)
+    mask = whole(9, width + 1)[:, 1:] > 0
+    centred, rows = narrow(x, mask, table, device=device)
+    kept = np.where(mask, x.astype(np.float32), 0)
+    np.testing.assert_array_equal(centred.astype(np.float32), kept - kept.max(axis=1, keepdims=True))
+    np.testing.assert_array_equal(rows, table[::-1] + 1)
 
 
 @rd.program

@@ -178,7 +178,7 @@ class Group:
         """What it does, for a profile: "map", say, or "max+sum+map"."""
         words = []
         for member in self.members:
-            word = member.op.attrs.get("kind", member.op.name.removeprefix("tensor_"))
+            word: str = member.op.attrs.get("kind", member.op.name.removeprefix("tensor_"))
             word = {"add": "sum", "mul": "prod"}.get(word, word)
             if member is self.last or not member.is_map:
                 words.append(f"cum{word}" if member.op.name == "tensor_scan" else word)

@@ -110,10 +110,10 @@ class _MapKernel:
     def _copy(self, operand: Operand, block: _Block) -> None:
         w, across = self._w, self._columns.strides[operand]
         is_run = across.equals(1) & (block.width >= w.machine.plane_dim)
-        by_vectors = partial(
+        copy = partial(
             w.branch, is_run, partial(self._copy_rows, operand, block), partial(self._copy_elements, operand, block)
         )
-        w.branch(across.equals(0) & (operand in self._inputs), partial(self._fill_rows, operand, block), by_vectors)
+        w.branch(across.equals(0) & (operand in self._inputs), partial(self._fill_rows, operand, block), copy)
 
     def _move(self, operand: Operand, position: Expr, in_scratch: Expr) -> None:
         w, scratch = self._w, self._scratch[operand]
@@ -144,7 +144,7 @@ class _MapKernel:
             self._move(operand, start, in_scratch + at)
 
     def _copy_elements(self, operand: Operand, block: _Block) -> None:
-        """Element by element, with the inner loop along the block's longer side, or along a transposed operand."""
+        """The inner loop goes along the block's longer side, or along a transposed operand."""
         w = self._w
         down, across = self._rows.strides[operand], self._columns.strides[operand]
         goes_down = (block.height > block.width) | (down.equals(1) & (block.height >= w.machine.plane_dim))

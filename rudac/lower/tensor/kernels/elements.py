@@ -102,16 +102,16 @@ class Elements:
         w: Writer,
         operands: Operands,
         fetch: Callable[[Operand], Expr],
-        known: dict[Member | Operand, Expr] | None = None,
+        known: Iterable[tuple[Member | Operand, Expr]] = (),
     ) -> None:
         self._w = w
         self._operands = operands
         self._fetch = fetch
-        self.known = dict(known or {})
+        self.known = dict(known)
 
     def copy(self) -> "Elements":
         """For the arm of a branch, whose values must not be used after it."""
-        return Elements(self._w, self._operands, self._fetch, self.known)
+        return Elements(self._w, self._operands, self._fetch, self.known.items())
 
     def get(self, source: Member | Operand | None) -> Expr:
         if source is None:

@@ -96,7 +96,7 @@ class _ReductionKernel(RowKernel):
         """The values at one place in a pass. What is kept is read from an earlier pass, or left for a later one."""
         w, walk = self.w, self.rows.passes[number]
         known = {source: value for source, value in per_row.known.items() if isinstance(source, Member)}
-        elements = Elements(w, self.rows.operands, partial(self.read, walk, block, at), {**known})
+        elements = Elements(w, self.rows.operands, partial(self.read, walk, block, at), known.items())
         slot = at * self.schedule.teams + w.unit_pos() if self.schedule.team.const == 1 else at
         earlier = {member for member, first in self._kept.items() if first < number}
         members = cone(walk.sinks, known={*known, *earlier})

@@ -67,6 +67,11 @@ class RowKernel(ABC):
         #: Whether a plane's lanes take neighbouring rows. Otherwise they take neighbouring elements of one.
         self._lanes_take_rows = schedule.team.const == 1
 
+    #: These are set as the kernel is written: the launch's phase, the cube's piece, and whether the team has a row.
+    phase: Expr
+    piece: Expr
+    has_row: Expr
+
     @abstractmethod
     def take_row(self) -> None: ...
 
