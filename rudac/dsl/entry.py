@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rudac.dsl.builtins.table import LANGUAGE
 from rudac.dsl.declare import binding
-from rudac.dsl.declare.definitions import Definition
+from rudac.dsl.declare.definitions import Definition, struct_info
 from rudac.dsl.state.guards import Guards
 from rudac.dsl.state.log import Log
 from rudac.dsl.state.trace import Trace, active_trace
@@ -152,6 +152,11 @@ class _ProgramTracer:
 
     # Results
 
+    def _tensors_of(self, struct: StructValue) -> tuple[TensorView, ...]:
+        """All of a struct that can leave a module."""
+        fields = [self.trace.cells[struct, name] for name in struct_info(struct.cls).hints]
+        return tuple(value for value in fields if isinstance(value, TensorView))
+
     def _results(self, returned: object) -> list[Value]:
         views: list[Value] = []
         for tensor in () if returned is None else map(lift_array, as_tuple(returned)):
@@ -201,6 +206,8 @@ class _ProgramTracer:
                 self._launch_kernel(arguments, cube, body)
             else:
                 returned = body()
+            if isinstance(returned, StructValue):
+                returned = self._tensors_of(returned)
             results = self._results(returned)
         except CompileError as error:
             error.location = error.location or definition.location

@@ -25,6 +25,11 @@ def struct_info(value: object) -> StructInfo | None:
     return None if isinstance(value, type) else getattr(value, "__rudac_struct__", None)
 
 
+def settled(value: object, hint: Hint) -> Hint:
+    """The hint that decides how the value is passed, which is never a union."""
+    return hint.option(is_struct=struct_info(value) is not None)
+
+
 def members(value: object, hint: Hint, name: str) -> list[Member] | None:
     """The parts of a tuple or a struct, which may hold run-time values. For any other argument, None."""
     if hint.kind == "tuple":
@@ -55,6 +60,8 @@ def flatten(value: object, hint: Hint, name: str, key: list[object], operands: l
     kind = hint.kind
     if value is None and hint.optional:
         key.append(None)
+    elif kind == "union":
+        flatten(value, settled(value, hint), name, key, operands)
     elif kind == "tensor":
         tensor = operand(value, name)
         operands.append(tensor)
@@ -76,7 +83,7 @@ def flatten(value: object, hint: Hint, name: str, key: list[object], operands: l
 
 def comptime_parts(value: object, hint: Hint, name: str) -> list[object]:
     """The parts of an argument whose fingerprints `flatten` adds to the key."""
-    if hint.kind in ("tensor", "scalar") or value is None:
+    if settled(value, hint).kind in ("tensor", "scalar") or value is None:
         return []
     parts = members(value, hint, name)
     if parts is None:

@@ -12,7 +12,7 @@ from rudac.dsl.state.fingerprints import can_change, fingerprint, is_frozen_data
 from rudac.dsl.state.guards import Guards
 from rudac.errors import ArgumentError
 from rudac.ir.signature import Parameter
-from rudac.jit.arguments import Arguments, flatten, launch_key, members
+from rudac.jit.arguments import Arguments, flatten, launch_key, members, settled
 from rudac.jit.variants import MAX_VARIANTS, Pin, Variant, match_pins
 from rudac.runtime.calls.direct import Run
 from rudac.runtime.calls.watch import Watch
@@ -91,7 +91,7 @@ class _Entry(NamedTuple):
 
 
 def _watch_parts(value: object, hint: Hint, name: str, watch: Watch) -> None:
-    if hint.kind in ("tensor", "scalar") or value is None:
+    if settled(value, hint).kind in ("tensor", "scalar") or value is None:
         return
     parts = members(value, hint, name)
     if parts is None:

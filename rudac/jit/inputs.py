@@ -14,7 +14,7 @@ from rudac.errors import ArgumentError, CompileError
 from rudac.ir import dtypes
 from rudac.ir.core import Value, constant
 from rudac.ir.signature import Parameter, Part
-from rudac.jit.arguments import compiled_layout, members, shadowing_attributes, struct_info
+from rudac.jit.arguments import compiled_layout, members, settled, shadowing_attributes, struct_info
 from rudac.runtime.artifacts.structure import fixed_text
 from rudac.runtime.interop.arrays import operand
 from rudac.runtime.scalars import scalar
@@ -62,6 +62,7 @@ def structure(definition: Definition, values: tuple[object, ...]) -> tuple[Part,
 def _part(value: object, hint: Hint, name: str) -> Part:
     if value is None:
         return Part("fixed", name, fixed_text(value))
+    hint = settled(value, hint)
     if hint.kind == "tensor" or (hint.kind == "scalar" and dtypes.lookup(value)):
         return Part("parameter", name)
     parts = members(value, hint, name)
@@ -81,6 +82,7 @@ class _Describer:
         """A scalar of a generic type follows the tensors of that type, or else the other scalars, wherever they are."""
         if value is None and hint.optional:
             return
+        hint = settled(value, hint)
         if hint.kind == "tensor":
             # This binds the hint's `TypeVar`. The tracer reports a mismatch.
             hints.mismatch(hint.of, self._tensor(value, hint, name).parameter.dtype, self._bindings)
@@ -93,6 +95,7 @@ class _Describer:
     def argument(self, value: object, hint: Hint, name: str) -> object:
         if value is None and hint.optional:
             return None
+        hint = settled(value, hint)
         if hint.kind == "tensor":
             return self._tensor(value, hint, name)
         if hint.kind == "scalar":

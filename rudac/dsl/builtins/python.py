@@ -6,13 +6,23 @@ Each has the parameters of the builtin that it stands for, so that a wrong call 
 from collections.abc import Iterable
 from functools import partial, reduce
 
+from rudac.dsl.declare.hints import is_struct_class
 from rudac.dsl.state.trace import current, kernel_builder
 from rudac.dsl.tracer.containers import items
 from rudac.dsl.tracer.operations import operate, truth
 from rudac.dsl.values import totals
 from rudac.dsl.values.comptime import comptime_int, evaluate, evaluate_operator, is_run_time, to_python
 from rudac.dsl.values.conversion import as_index, cast
-from rudac.dsl.values.kinds import List, RunTimeRange, RunTimeText, StructValue, as_number, is_number, is_tile
+from rudac.dsl.values.kinds import (
+    List,
+    RunTimeRange,
+    RunTimeText,
+    StructValue,
+    TensorView,
+    as_number,
+    is_number,
+    is_tile,
+)
 from rudac.dsl.values.operators import apply, ceil_div, select
 from rudac.dsl.values.promotion import common_dtype, working_dtype
 from rudac.errors import CompileError
@@ -151,6 +161,8 @@ def zip_(*sequences: object, strict: bool = False) -> object:
 def isinstance_(value: object, classes: object, /) -> object:
     if isinstance(value, StructValue):
         return evaluate(issubclass, value.cls, classes)
+    if isinstance(value, TensorView) and isinstance(classes, type) and is_struct_class(classes):
+        return False
     if isinstance(value, List):
         value = []
     elif not isinstance(value, tuple):

@@ -121,6 +121,10 @@ def _conform_instance(value: object, hint: Hint, bindings: Bindings, name: str) 
     return value
 
 
+def _conform_union(value: object, hint: Hint, bindings: Bindings, name: str) -> object:
+    return conform(value, hint.option(isinstance(value, StructValue)), bindings, name)
+
+
 _CONFORMERS: dict[str, Callable[[object, Hint, Bindings, str], object]] = {
     "comptime": _conform_comptime,
     "tensor": _conform_tensor,
@@ -128,6 +132,7 @@ _CONFORMERS: dict[str, Callable[[object, Hint, Bindings, str], object]] = {
     "scalar": _conform_scalar,
     "tuple": _conform_tuple,
     "class": _conform_instance,
+    "union": _conform_union,
 }
 
 

@@ -24,10 +24,10 @@ Namespace = dict[str, object]
 class Hint:
     """What a parameter or a field takes."""
 
-    kind: Literal["scalar", "tile", "tensor", "comptime", "tuple", "class", "any"]
+    kind: Literal["scalar", "tile", "tensor", "comptime", "tuple", "class", "union", "any"]
     #: For a scalar, a tile or a tensor, its element types. For other kinds, the class if there is one.
     of: Pattern = None
-    #: The hints of a tuple's items.
+    #: The hints of a tuple's items. A union has two: a tensor's, and a struct's.
     parts: tuple["Hint", ...] = ()
     #: Whether a tuple, or a list, has any number of items, which all have its one part as their hint.
     repeats: bool = False
@@ -43,6 +43,13 @@ class Hint:
         if self.repeats:
             return self.parts * count
         return self.parts if len(self.parts) == count else None
+
+    def option(self, is_struct: bool) -> "Hint":
+        """The member of a union that an argument has to match. Any other hint is its own."""
+        if self.kind != "union":
+            return self
+        tensor, struct = self.parts
+        return replace(struct if is_struct else tensor, optional=self.optional)
 
     @property
     def wanted_tuple(self) -> str:
@@ -95,7 +102,13 @@ def _is_element_type(annotation: object) -> bool:
 
 def _parse_union(members: tuple[object, ...], namespace: Namespace) -> Hint:
     options = [member for member in members if member is not NoneType]
-    hint = parse(options[0], namespace) if len(options) == 1 else ANY
+    parsed = [parse(option, namespace) for option in options]
+    tensors = [hint for hint in parsed if hint.kind == "tensor"]
+    structs = [hint for hint in parsed if hint.kind == "class"]
+    if len(parsed) == 2 and tensors and structs:
+        hint = Hint("union", parts=(*tensors, *structs))
+    else:
+        hint = parsed[0] if len(parsed) == 1 else ANY
     return replace(hint, optional=len(options) < len(members))
 
 

@@ -126,7 +126,7 @@ def _refuse_changed_structs(definition: Definition, arguments: Mapping[str, obje
     """Each cube works on its own copy of a struct's fields, which is not what `Mut` promises."""
     after = current().cells
     for name, struct in arguments.items():
-        if not (isinstance(struct, StructValue) and definition.hints[name].mutable):
+        if not (isinstance(struct, StructValue) and definition.hints[name].option(is_struct=True).mutable):
             continue
         if any(owner is struct and after[owner, field] is not held for (owner, field), held in before.items()):
             raise CompileError(
