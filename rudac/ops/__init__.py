@@ -23,9 +23,11 @@ from rudac.ops._gates import (
     split_q_gate,
     split_q_gate_backward,
 )
+from rudac.ops._linear import Quantized, dequantize, linear, quantize
 from rudac.ops._norm import gated_rms_norm, gated_rms_norm_backward
 
 __all__ = [
+    "Quantized",
     "attention",
     "attention_backward",
     "attention_backward_step",
@@ -36,11 +38,14 @@ __all__ = [
     "causal_conv1d_backward",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "dequantize",
     "gated_delta_rule",
     "gated_delta_rule_backward",
     "gated_delta_rule_update",
     "gated_rms_norm",
     "gated_rms_norm_backward",
+    "linear",
+    "quantize",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "softplus_gate",

@@ -1,0 +1,62 @@
+"""Linear layers, with weights that are floats or quantised: out = x w^T + bias."""
+
+from collections.abc import Callable
+from typing import Any
+
+import rudac.language as rd
+from rudac.language import Comptime, Float, Integer, Tensor, f16, f32, i32
+from rudac.ops._common.numerics import compute_type
+from rudac.ops._common.shapes import as_rows
+from rudac.ops._linear.conversion import decode_rows, encode
+from rudac.ops._linear.format import BLOCK, PANEL, Quantized, check_format, check_quantized, codes_per_word
+from rudac.ops._linear.schedule import multiply_quantized
+
+__all__ = ["Quantized", "dequantize", "linear", "quantize"]
+
+
+@rd.program
+def linear(x: Tensor[Float], w: Tensor[Float] | Quantized, bias: Tensor[Float] | None = None) -> Tensor[Float]:
+    """x @ w.T + bias, of the type of `x`, which may have any leading axes."""
+    rd.require(x.ndim > 0, "'x' must have at least 1 axis")
+    rd.require(len(w.shape) == 2, "'w' must have 2 axes")
+    features, depth = w.shape
+    rd.require(x.shape[-1] == depth, "the last axis of 'x' must be as long as a row of 'w'")
+    if bias is not None:
+        rd.require(
+            bias.ndim == 1 and len(bias) == features, "'bias' must have 1 axis, with an element for each row of 'w'"
+        )
+    if isinstance(w, Quantized):
+        check_quantized(w)
+        out = rd.empty((*x.shape[:-1], features), x.dtype, clear=False)
+        multiply_quantized(as_rows(x), w, bias, as_rows(out))
+        return out
+    products = x.astype(compute_type(x.dtype, w.dtype)) @ w.T
+    return (products if bias is None else products + bias).astype(x.dtype)
+
+
+def _as_struct(run: Callable[..., Any], w: Any, format: str, **options: object) -> Quantized:
+    words, scales = run(w, format, **options)
+    rows, depth = w.shape
+    return Quantized(words, scales, (rows, depth), format)
+
+
+@rd.program(wrapper=_as_struct)
+def quantize(w: Tensor[Float], format: Comptime[str]) -> Quantized:
+    """A matrix in GGUF's format "q8_0" or "q4_0". Its rows must be whole blocks of 32 weights."""
+    check_format(format)
+    rd.require(w.ndim == 2, "'w' must have 2 axes")
+    rows, depth = w.shape
+    rd.require(depth % BLOCK == 0, f"the length of a row of 'w' must be a multiple of {BLOCK}")
+    panels, blocks = rd.cdiv(rows, PANEL), depth // BLOCK
+    words = rd.empty((panels, depth // codes_per_word(format), PANEL), i32, clear=False)
+    scales = rd.empty((panels, blocks, PANEL), f16, clear=False)
+    encode(w, words, scales, format, cubes=(blocks, panels))
+    return Quantized(words, scales, (rows, depth), format)
+
+
+@rd.program
+def dequantize(w: Quantized, rows: Tensor[Integer] | None = None) -> Tensor[f32]:
+    """The matrix in f32, which holds its weights exactly, or only `matrix[rows]`."""
+    check_quantized(w)
+    numbers = rd.arange(w.shape[0])
+    return decode_rows(w, numbers if rows is None else numbers[rows])
