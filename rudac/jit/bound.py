@@ -62,7 +62,7 @@ class Partial:
             given = self._given | self.__signature__.bind_partial(*args, **named).arguments
         except TypeError as error:
             raise ArgumentError(f"{self!r}: {error}") from None
-        merged = inspect.BoundArguments(self._definition.signature, given)  # type: ignore[arg-type]
+        merged = inspect.BoundArguments(self._definition.signature, given)
         return list(merged.args), merged.kwargs | self._keywords | keywords
 
     def _refuse_bound(self, kwargs: Mapping[str, object]) -> None:

@@ -4,12 +4,14 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import rudac as rd
 from rudac import Array, Mut, f32, i32
+from rudac.runtime.drivers import vm
 from rudac.runtime.interop.torch_threads import following_torch
 from tests.support.isolation import isolated, linux_only
 
@@ -20,7 +22,7 @@ SIZE = 1 << 17
 @rd.launch
 def reverse(x: Array[i32], out: Mut[Array[i32]]):
     """Each cube reads what another wrote in the launch before, and passes it through its scratch memory."""
-    held = rd.shared(256, i32)
+    held = rd.shared(2048, i32)
     held[rd.UNIT_POS] = x[len(x) - 1 - rd.ABSOLUTE_POS] + 1
     rd.sync_cube()
     out[rd.CUBE_POS * 256 + 255 - rd.UNIT_POS] = held[255 - rd.UNIT_POS]
@@ -58,6 +60,15 @@ def test_more_callers_and_workers_than_there_are_cores():
         # Each tag is a module of its own, so these run at once, and are more than the team has jobs.
         assert all(pool.map(is_right, [SIZE, 1 << 14, 768] * 8, [30] * 24, [*range(12)] * 2))
     assert len(helpers()) == 6 and all_fall_asleep()
+
+
+@isolated
+def test_a_module_without_a_seat_runs_on_irees_workers():
+    os.environ["RUDAC_THREADS"] = "3"
+    with mock.patch.object(vm.Context, "take_seat", return_value=False):
+        assert is_right() and not helpers()
+        with pytest.raises(rd.KernelFault, match="out of range"):
+            relay(np.zeros(SIZE, np.int32), np.zeros(SIZE // 2, np.int32), 1)
 
 
 @rd.launch(flush_denormals=True)

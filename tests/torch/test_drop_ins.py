@@ -378,3 +378,18 @@ def test_drop_ins_compile_once_for_all_lengths(backend):
         with torch.compiler.set_stance(stance):
             found = plain.results_and_gradients(compiled, inputs)
         torch.testing.assert_close(found, plain.results_and_gradients(every_drop_in, inputs))
+
+
+@pytest.mark.parametrize("tokens_first", [False, True])
+def test_sdpa_without_gradients_gives_the_same(tokens_first):
+    """Such a call takes a shorter way."""
+    q, k, v = torch.randn(2, 4, 5, 16), *torch.randn(2, 2, 2, 7, 16)
+    if tokens_first:
+        q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    options = {"is_causal": True, "scale": 0.3, "enable_gqa": True}
+    out = scaled_dot_product_attention(q, k, v, **options)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
+    torch.testing.assert_close(out, expected.float())
+    assert out.stride() == q.stride()
+    with pytest.raises(rd.ArgumentError, match="must divide"):
+        scaled_dot_product_attention(q[:, :3], k, v, **options)

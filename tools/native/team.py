@@ -14,7 +14,8 @@ from rudac.lower.cpu.pointers import as_pointer, call_address, stack_words, stor
 from rudac.lower.cpu.scheduling import CHUNKS_PER_SHARE, Schedule
 from rudac.lower.mlir.code import Code, Register, declared, select, types_of
 from rudac.lower.mlir.syntax import ROLLED, braces, commas
-from rudac.runtime.drivers.native import JOBS, WORKER_BYTES, Job, Seat, TeamState
+from rudac.runtime.drivers.native import JOBS, Job, Seat, TeamState
+from rudac.runtime.drivers.workers import WORKER_BYTES
 from rudac.targets.cpus import CACHE_LINE
 
 #: Long enough for host code, and a little Python, between two launches. Waking a thread takes a fifth of this.

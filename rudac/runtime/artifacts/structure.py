@@ -85,7 +85,7 @@ class _Collector:
             self._watch.add_container(own.values())
         for field in part.parts:
             name = field.name.rpartition(".")[2]
-            value = own.get(name, _ABSENT) if own is struct else getattr(struct, name, _ABSENT)
+            value = struct.get(name, _ABSENT) if isinstance(struct, Mapping) else getattr(struct, name, _ABSENT)
             if self._watch and own is not struct and name not in own:
                 self._watch.add_identity(partial(getattr, struct, name, _ABSENT))
             self.collect(field, value)

@@ -71,14 +71,15 @@ class _Loaded:
     def run_with_help(self, arguments: IreeObject) -> bool:
         """Returns whether other threads could take part."""
         pool = workers.caller.pool
-        count = workers.count_beside(pool.threads) if pool else None
+        if pool is None:
+            self._run_on_own_threads(arguments, None)
+            return True
+        count = workers.count_beside(pool.threads)
         if count == 1:
             self.context.run(arguments)
             return False
-        if self._has_seat and pool and count and pool.can_lend():
+        if self._has_seat and count and pool.can_lend():
             teams.with_borrowed_team(pool, count, partial(self._run_in_team, arguments))
-        elif not pool:
-            self._run_on_own_threads(arguments, count)
         else:
             pool.while_parked(partial(self._run_on_own_threads, arguments, count))
         return True

@@ -7,10 +7,15 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 from rudac.errors import DeviceError
+from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.runtime import process
 from rudac.runtime.drivers import cgroups
-from rudac.runtime.drivers.native import MAX_WORKERS, WORKER_BYTES
 from rudac.runtime.process import IreeObject
+
+#: IREE's scheduler takes no more.
+MAX_WORKERS = 64
+#: The scratch memory of each. A kernel asks for a little more than it uses, to align it, and IREE counts in pages.
+WORKER_BYTES = MAX_SCRATCH_BYTES + 4096
 
 
 def usable_cpus() -> int:

@@ -101,15 +101,18 @@ def _register_autograd(
     op.register_autograd(backward, setup_context=save)
 
 
+def _is_special(x: Tensor, records_gradients: bool) -> bool:
+    return type(x) not in _PLAIN_TENSORS or x.is_meta or (records_gradients and x.requires_grad)
+
+
 def is_watched(values: Iterable[object]) -> bool:
     """Whether anything in torch might have a use for seeing a call."""
     if torch.compiler.is_compiling():
         return True
     records_gradients = torch.is_grad_enabled()
     for x in values:
-        if x is not None and isinstance(x, Tensor):
-            if type(x) not in _PLAIN_TENSORS or x.is_meta or (records_gradients and x.requires_grad):
-                return True
+        if x is not None and isinstance(x, Tensor) and _is_special(x, records_gradients):
+            return True
     state = torch._C
     return (
         state._len_torch_dispatch_stack() > 0

@@ -8,15 +8,11 @@ import ctypes
 from enum import IntEnum
 from pathlib import Path
 
-from rudac.ir.signature import MAX_SCRATCH_BYTES
+from rudac.runtime.drivers.workers import MAX_WORKERS
 from rudac.targets.cpus import CACHE_LINE
 
 #: So many launches can have a team's help at one time. Any more run on their own threads alone.
 JOBS = 8
-#: IREE's scheduler takes no more either.
-MAX_WORKERS = 64
-#: The scratch memory of each worker. A kernel asks for a little more than it uses, to align it.
-WORKER_BYTES = MAX_SCRATCH_BYTES + 4096
 
 _Address = ctypes.c_int64
 

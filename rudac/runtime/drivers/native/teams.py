@@ -5,12 +5,12 @@ import mmap
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from rudac.runtime import process
 from rudac.runtime.drivers import native
 from rudac.runtime.drivers.native.loading import native_code
-from rudac.runtime.drivers.workers import Pool, thread_count
+from rudac.runtime.drivers.workers import WORKER_BYTES, Pool, thread_count
 
 _STATE_BYTES = (ctypes.sizeof(native.TeamState) // mmap.PAGESIZE + 1) * mmap.PAGESIZE
 #: Callers on several cores would otherwise move the helpers at each call.
@@ -37,7 +37,7 @@ class _Scratch(threading.local):
     address = 0
 
     def reserve(self) -> int:
-        self._memory = ctypes.c_char.from_buffer(_reserve(native.WORKER_BYTES))
+        self._memory = ctypes.c_char.from_buffer(_reserve(WORKER_BYTES))
         self.address = ctypes.addressof(self._memory)
         return self.address
 
@@ -50,7 +50,7 @@ class _Team:
         """One of the workers is the caller."""
         libc = ctypes.CDLL(None)
         helpers = workers - 1
-        self.state = native.TeamState.from_buffer(_reserve(_STATE_BYTES + helpers * native.WORKER_BYTES))
+        self.state = native.TeamState.from_buffer(_reserve(_STATE_BYTES + helpers * WORKER_BYTES))
         self.address = ctypes.addressof(self.state)
         self.state.syscall = _address(libc.syscall)
         self.state.clock_gettime = _address(libc.clock_gettime)
@@ -92,9 +92,14 @@ class _OwnTeam(_Team):
                 libc.pthread_setaffinity_np(thread, size, allowed)
 
 
+@cache
+def _open_team(owner: process.Process, workers: int | None) -> _OwnTeam:
+    return owner.open_once((_OwnTeam, workers), partial(_OwnTeam, workers))
+
+
 def own_team(workers: int | None) -> int:
     """The address of a team that the whole process shares. By default it has `thread_count()` workers."""
-    team: _OwnTeam = process.current.open_once((_OwnTeam, workers), partial(_OwnTeam, workers))
+    team = _open_team(process.current, workers)
     team.avoid_callers_cpu()
     return team.address
 
