@@ -12,8 +12,8 @@ from rudac.runtime.calls.direct import Run, direct_call, expected_key
 from rudac.runtime.calls.overlaps import find_overlap
 from rudac.runtime.device_arrays import DeviceArray, copy_to_device
 from rudac.runtime.devices import Device
-from rudac.runtime.drivers.cpu_calls import CpuExecutor
 from rudac.runtime.drivers.interface import Argument, Executor
+from rudac.runtime.drivers.native.calls import CpuExecutor
 from rudac.runtime.interop import torch_profiler
 from rudac.runtime.operands import GpuArray, Operand, numpy_operand
 from rudac.runtime.scalars import scalar

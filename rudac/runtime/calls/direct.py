@@ -13,8 +13,8 @@ from rudac.ir.dtypes import I64
 from rudac.ir.signature import Parameter, Signature
 from rudac.runtime.calls.overlaps import Spans, find_overlap
 from rudac.runtime.calls.source import Source
-from rudac.runtime.drivers.cpu_calls import CpuExecutor
 from rudac.runtime.drivers.interface import Argument
+from rudac.runtime.drivers.native.calls import CpuExecutor
 from rudac.runtime.interop import torch_profiler
 from rudac.runtime.operands import Operand
 from rudac.runtime.scalars import OVERFLOW, scalar

@@ -7,8 +7,8 @@ from functools import cache
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from rudac.errors import DeviceError
-from rudac.runtime.drivers.cpu_calls import CpuExecutor
 from rudac.runtime.drivers.interface import DeviceInfo, Driver, Executor, Module
+from rudac.runtime.drivers.native.calls import CpuExecutor
 from rudac.targets.cpus import CPUS
 from rudac.targets.named import NAMED
 
