@@ -33,8 +33,15 @@ def _prefetch_in(loop: Loop) -> None:
     for op in blocks:
         if op in products:
             product, is_in_previous_trip = op, False
-        elif op.name == "load":
+        elif op.name == "load" and not _is_streamed(Access(op), loop, product):
             _insert_prefetch(Rewriter(blocks[product], before=product), Access(op), loop, is_in_previous_trip)
+
+
+def _is_streamed(load: Access, loop: Loop, product: Op) -> bool:
+    """Whether inner products read the tile, and each trip goes on along its rows. Hardware prefetches that better."""
+    dot = product_in(product)
+    moving = [axis for axis, index in enumerate(load.indices) if loop.index in backward_slice([index]).inputs]
+    return dot is not None and bool(dot.attrs.get("inner_product")) and moving == [load.view.unit_axis]
 
 
 def _insert_prefetch(rewriter: Rewriter, load: Access, loop: Loop, for_next_trip: bool) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rudac.ir.accessors import Dot
 from rudac.ir.core import Op, Value
 from rudac.lower.cpu.code import opaque
-from rudac.lower.cpu.loops import strip_mine, strip_mine_evenly
+from rudac.lower.cpu.loops import Strip, strip_mine, strip_mine_evenly
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.passes.borrow import is_borrowed
 from rudac.lower.cpu.passes.conversions import is_conversion, is_short_integer
@@ -75,9 +75,14 @@ class _Product(ABC):
         """In the order of the axes. In an operand, the depth takes the place of the row or column that it lacks."""
         return (row, column) if self.column_axis == 1 else (column, row)
 
-    def prefetch(self, round_in_block: Number) -> None:
-        for prefetcher in self.prefetchers:
-            prefetcher.emit_round(self.rounds_made[0] + round_in_block)
+    def depth_strips(self, interval: int, trip: int, sums: list[Register]) -> Iterator[Strip]:
+        """The trips along the depth, with a round of prefetching at the start of each interval."""
+        for first, _ in strip_mine(self.code, self.depth, interval, self.depth_limit, sums):
+            for prefetcher in self.prefetchers:
+                prefetcher.emit_round(self.rounds_made[0] + first // interval)
+            limit = self.depth_limit - first if isinstance(self.depth_limit, Register) else interval
+            for start, steps in strip_mine(self.code, interval, trip, limit, sums, rolled=True):
+                yield Strip(first + start, steps)
 
     def zeros(self, count: int) -> list[Register]:
         """On AVX-512, LLVM may share its zero with an instruction that reaches only 16 registers, and the sums too."""
@@ -163,14 +168,9 @@ class _OuterProducts(_Product):
             self.store(point, total)
 
     def _depth_loop(self, interval: int, sums: list[Register]) -> Iterator[Number]:
-        """Each step along the depth, with a round of prefetching at the start of each interval."""
-        unroll = self.emitter.cpu.unroll
-        for first, _ in strip_mine(self.code, self.depth, interval, self.depth_limit, sums):
-            self.prefetch(first // interval)
-            limit = self.depth_limit - first if isinstance(self.depth_limit, Register) else interval
-            for start, steps in strip_mine(self.code, interval, unroll, limit, sums, rolled=True):
-                for offset in range(steps):
-                    yield first + start + offset
+        for start, steps in self.depth_strips(interval, self.emitter.cpu.unroll, sums):
+            for offset in range(steps):
+                yield start + offset
 
     def _column_vectors(self, step: Number, columns: list[Ramp], is_first_block: bool) -> list[Register]:
         """With a panel, a strip's first block packs the operand there as it goes, and the other blocks read that."""
@@ -231,7 +231,6 @@ class _InnerProducts(_Product):
         state = self.rounds_made
         for left, columns in strip_mine(self.code, self.columns, _INNER_BLOCK_COLUMNS, self.column_limit, state):
             for top, height in strip_mine(self.code, self.rows, max_rows, self.row_limit, state):
-                self.prefetch(0)
                 self._block([top + row for row in range(height)], left, columns)
                 self.rounds_made[0] += 1
 
@@ -255,7 +254,7 @@ class _InnerProducts(_Product):
         pairs = all(map(is_short_integer, (self.row_operand, self.column_operand)))
         width = 2 * self.width if pairs else self.width
         trip = max(width, _CONVERTING_TRIP) if is_conversion(self.column_operand) else width
-        for start, length in strip_mine(self.code, self.depth, trip, self.depth_limit, sums, rolled=True):
+        for start, length in self.depth_strips(self.depth, trip, sums):
             step = width if length == trip else self.width
             for offset in range(0, length, step):
                 yield Ramp(start + offset), min(step, length - offset)

@@ -60,8 +60,8 @@ def multiply_directly(writer: Writer, product: Product) -> None:
         rows = [top, *((top + row).min(writer(product.rows) - 1) for row in range(1, height))]
         sums = product.zeros(writer, height)
         with writer.loop(0, product.depth, state=sums) as step:
-            (right,) = product.terms(writer, product.right, [[*batch, step, column]])
-            lefts = product.terms(writer, product.left, [[*batch, row, step] for row in rows])
+            (right,) = product.terms(writer, product.right, [[*batch, step, column]], COLUMNS)
+            lefts = product.terms(writer, product.left, [[*batch, row, step] for row in rows], None)
             sums[:] = [multiply_add(writer, left, right, total) for left, total in zip(lefts, sums, strict=True)]
         for row, total in product.each_sum(writer, sums, writer(product.rows) - top):
             product.put(writer, writer(0), [*batch, top + row, column], total)
@@ -77,8 +77,8 @@ def multiply_along_batch(writer: Writer, product: Product) -> None:
             with writer.loop(0, product.rows) as row, writer.loop(0, product.columns) as column:
                 sums = product.zeros(writer, 1)
                 with writer.loop(0, product.depth, state=sums) as step:
-                    (left,) = product.terms(writer, product.left, [[*batch, row, step]])
-                    (right,) = product.terms(writer, product.right, [[*batch, step, column]])
+                    (left,) = product.terms(writer, product.left, [[*batch, row, step]], None)
+                    (right,) = product.terms(writer, product.right, [[*batch, step, column]], None)
                     sums[0] = multiply_add(writer, left, right, sums[0])
                 product.put(writer, writer(0), [*batch, row, column], sums[0])
 
@@ -96,4 +96,4 @@ def finish_partials(writer: Writer, product: Product, partials: View) -> None:
 
 def copy_operand(writer: Writer, product: Product, operand: Stack, target: View) -> None:
     with _each_block(writer, "matmul_pack", operand.sizes, 1, 1) as place:
-        write(writer, target, place, *product.terms(writer, operand, [place]))
+        write(writer, target, place, *product.terms(writer, operand, [place], COLUMNS))

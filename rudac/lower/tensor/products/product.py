@@ -8,7 +8,7 @@ from rudac.ir.accessors import View
 from rudac.ir.core import Value
 from rudac.ir.dtypes import I32, I64, DType, accumulator
 from rudac.lower.tensor.products.stacks import COLUMNS, ROWS, Place, Stack, matrix_at, transposed, unravel, write
-from rudac.lower.tensor.writer import Expr, Writer
+from rudac.lower.tensor.writer import Expr, Operand, Writer
 
 
 class Staging(NamedTuple):
@@ -82,17 +82,21 @@ class Product:
             staging=self.staging and self.staging._replace(partials=transposed(self.staging.partials)),
         )
 
+    def grid(self, split: Split, across: Expr, down: Operand = 1) -> list[Operand]:
+        """The last axis counts the parts of the whole batch."""
+        return [across, down, across.writer.product(self.batch) * split.parts]
+
     # In a kernel
 
     def part(self, writer: Writer, split: Split) -> Part:
-        """The cube's part. The last axis of the grid counts the parts of the whole batch."""
+        """The cube's part, in a launch over `grid`."""
         *batch, number = unravel(writer.cube_pos(2), [*self.batch, split.parts])
         start = number * split.length
         return Part(number, batch, start, (start + split.length).min(self.depth))
 
-    def terms(self, writer: Writer, operand: Stack, places: Sequence[Place]) -> list[Expr]:
+    def terms(self, writer: Writer, operand: Stack, places: Sequence[Place], lane_axis: int | None) -> list[Expr]:
         """Elements of an operand, in the type of the sums."""
-        return [element.cast(self.sum_dtype) for element in operand.elements(writer, places)]
+        return [element.cast(self.sum_dtype) for element in operand.elements(writer, places, lane_axis=lane_axis)]
 
     def zeros(self, writer: Writer, count: int) -> list[Expr]:
         return [writer(0, self.sum_dtype)] * count

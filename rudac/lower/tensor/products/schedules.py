@@ -27,11 +27,15 @@ _SMALL_GATHERED_SIDE = 24
 _TINY_VOLUME = 16
 #: A long depth is split until there are about so many cubes. It does not follow the number of cores, so that neither
 #: do the bits of the result.
-_CPU_CUBES, _GPU_CUBES = 32, 256
+_CPU_CUBES = 32
 
 
 class _Choice(NamedTuple):
-    """A schedule, and when it is taken. The conditions of a product's choices exclude each other."""
+    """A schedule, and when it is taken. The conditions of a product's choices exclude each other.
+
+    A schedule has `cubes` for each matrix, and `gpu_cubes` of them fill a GPU. It takes no less than `min_part` of
+    the depth.
+    """
 
     condition: Expr
     schedule: InnerProducts | ScaledRows | Tiles
@@ -130,16 +134,16 @@ def _choices(host: Writer, product: Product, is_direct: Expr) -> list[_Choice]:
 
 def _split(host: Writer, product: Product, choices: list[_Choice]) -> Split:
     depth, matrices = host(product.depth), host.product(product.batch)
-    wanted = _GPU_CUBES if host.machine.is_gpu else _CPU_CUBES
     parts = host(1)
     for condition, schedule, _ in choices:
+        wanted = schedule.gpu_cubes if host.machine.is_gpu else _CPU_CUBES
         most = depth // schedule.min_part
         useful = host(wanted) // (schedule.cubes * matrices).max(1)
         if not any(limit.const in (0, 1) for limit in (most, useful)):
             parts = host.select(condition, most.min(useful).max(1), parts)
     if parts.const == 1:
         return Split(parts, depth)
-    length = (ceil_div(depth, parts * DEPTH_GRANULE)).max(1) * DEPTH_GRANULE
+    length = ceil_div(depth, parts * DEPTH_GRANULE).max(1) * DEPTH_GRANULE
     return Split(host.on_host(ceil_div(depth, length).max(1)), host.on_host(length))
 
 

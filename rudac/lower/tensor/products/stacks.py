@@ -126,13 +126,17 @@ class Stack:
         return [view for view in self.inputs if view is not None]
 
     @property
-    def contiguous_axis(self) -> int | None:
-        """That of the input that matters most: of those that vary along both axes, the one of the narrowest type."""
+    def _main_view(self) -> View:
+        """The input that matters most: of those that vary along both axes, the one of the narrowest type."""
 
         def rank(view: View) -> tuple[int, int]:
             return sum(stride.const == 0 for stride in view.strides[ROWS:]), view.buffer.dtype.bits
 
-        return contiguous_axis(min(self.views, key=rank))
+        return min(self.views, key=rank)
+
+    @property
+    def contiguous_axis(self) -> int | None:
+        return contiguous_axis(self._main_view)
 
     def transposed(self) -> "Stack":
         swapped: dict[int | None, int] = {ROWS: COLUMNS, COLUMNS: ROWS}
@@ -147,9 +151,31 @@ class Stack:
         """The axis along which only the run tells whether an input is broadcast."""
         return next((axis for axis in (COLUMNS, ROWS) if view.sizes[axis].key != self.sizes[axis].key), None)
 
+    def usual_cases(self, writer: Writer, axis: int) -> list[tuple[Expr, "Stack"]]:
+        """Stacks that leave no doubt about broadcasting along an axis, each with when it is equal to this one.
+
+        Either no input is broadcast, or all but the main one are. At most one of the conditions holds.
+        """
+        doubtful = [view for view in self.views if self._doubtful_axis(view) == axis]
+
+        def case(broadcast_views: list[View]) -> tuple[Expr, Stack]:
+            holds, inputs = writer(True), list(self.inputs)
+            for number, view in enumerate(inputs):
+                if view is None or view not in doubtful:
+                    continue
+                is_whole = writer(view.sizes[axis]).equals(self.sizes[axis])
+                holds &= ~is_whole if view in broadcast_views else is_whole
+                strides = list(view.strides)
+                strides[axis] = constant(0 if view in broadcast_views else 1)
+                inputs[number] = view._replace(sizes=self.sizes, strides=strides)
+            return holds, replace(self, inputs=inputs)
+
+        others = [view for view in doubtful if view != self._main_view]
+        return [case([]), case(others)] if others else [case([])]
+
     # Elements
 
-    def _read(self, writer: Writer, view: View, places: Sequence[Place]) -> list[Expr]:
+    def _read(self, writer: Writer, view: View, places: Sequence[Place], lane_axis: int | None) -> list[Expr]:
         def read_all(fixed_axis: int | None = None) -> list[Expr]:
             elements = []
             for place in places:
@@ -160,11 +186,23 @@ class Stack:
         axis = self._doubtful_axis(view)
         if axis is None:
             return read_all()
-        return writer.branch(writer(view.sizes[axis]).equals(1), partial(read_all, axis), read_all)
+        is_broadcast = writer(view.sizes[axis]).equals(1)
+        if axis == lane_axis:
+            return writer.branch(is_broadcast, partial(read_all, axis), read_all)
+        strides = list(view.strides)
+        strides[axis] = writer.select(is_broadcast, 0, 1).value
+        return [read(writer, view._replace(strides=strides), place) for place in places]
 
-    def elements(self, writer: Writer, places: Sequence[Place], products: Sequence[Expr] = ()) -> list[Expr]:
-        """The element at each place. `products` has the product's, if that is an input."""
-        by_input = [list(products) if view is None else self._read(writer, view, places) for view in self.inputs]
+    def elements(
+        self, writer: Writer, places: Sequence[Place], products: Sequence[Expr] = (), lane_axis: int | None = COLUMNS
+    ) -> list[Expr]:
+        """The element at each place. `products` has the product's, if that is an input.
+
+        Reads keep a constant stride along the `lane_axis`, so that units that are neighbours there can read a vector.
+        """
+        by_input = [
+            list(products) if view is None else self._read(writer, view, places, lane_axis) for view in self.inputs
+        ]
         if self.body is None:
             return by_input[0]
         results = []

@@ -43,11 +43,12 @@ class Tiles:
         self._grid = [ceil_div(writer(product.columns), self._width), ceil_div(writer(product.rows), self._height)]
         self.cubes = writer.product(self._grid)
         self.min_part = 512 if writer.machine.is_gpu else 1024
+        self.gpu_cubes = 256
 
     def launch(self, product: Product, split: Split) -> None:
         writer = self._writer
         shape = self._height, self._width
-        with writer.launch("matmul_tiles", [*self._grid, writer.product(product.batch) * split.parts]):
+        with writer.launch("matmul_tiles", product.grid(split, *self._grid)):
             part = product.part(writer, split)
             top, left = writer.cube_pos(1) * self._height, writer.cube_pos(0) * self._width
             sums = [writer(broadcast(writer.builder, constant(0, product.sum_dtype), shape))]

@@ -1,6 +1,7 @@
 """Prologues and epilogues, in each schedule. The elements are small integers, so that every sum is exact."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import rudac as rd
@@ -54,6 +55,18 @@ def test_prologues_and_epilogues_as_lowered_for_cuda():
 
 
 @rd.program
+def scaled_rows(x: Tensor, w: Tensor, scale: Tensor) -> Tensor:
+    return x @ (w.astype(f32) * scale)
+
+
+def test_rows_are_dequantised_whichever_input_is_broadcast():
+    x = integers(301)
+    for w_columns, scale_columns in (77, 77), (77, 1), (1, 77), (1, 1):
+        w, scale = integers(301, w_columns, dtype=np.int8), integers(301, scale_columns)
+        assert_array_equal(scaled_rows(x, w, scale), x @ (w * scale))
+
+
+@rd.program
 def accumulate(total: Mut[Tensor], a: Tensor, b: Tensor) -> None:
     total += (a @ b).mT * 2
 
@@ -74,6 +87,7 @@ def causal_scores(q: Tensor, k: Tensor) -> Tensor:
     return rd.where(rd.arange(len(q))[:, None] >= rd.arange(len(k)), q @ k.T, -1.0)
 
 
+@pytest.mark.slow
 def test_an_epilogue_knows_its_indices():
     for rows, depth, columns in SIZES:
         q, k = integers(rows, depth), integers(columns, depth)

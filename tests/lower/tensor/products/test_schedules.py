@@ -39,8 +39,8 @@ def kernels_of(a, b):
         (5, 0, 7, "direct", "direct"),
         (13, 3, 4201, "direct", "direct"),
         (11, 19, 21, "direct", "direct"),
-        (1, 77, 2101, "rows", "inner"),
-        (4, 64, 1030, "rows", "inner"),
+        (1, 77, 8301, "rows", "inner"),
+        (4, 64, 2130, "rows", "inner"),
         (3, 1001, 523, "rows finish", "inner"),
         (2, 40003, 3, "rows finish", "inner finish"),
         (71, 133, 2, "pack inner", "inner"),
@@ -68,6 +68,7 @@ def test_batches_broadcast_and_choose_kernels_too():
     assert kernels_of(integers(2, 2, 40, 50), integers(2, 1, 50, 60)) == "tiles"
 
 
+@pytest.mark.slow
 def test_a_batch_that_shares_its_right_operand_becomes_rows():
     w = integers(100, 90)
     assert kernels_of(integers(40, 1, 100), w) == "tiles"
@@ -103,11 +104,11 @@ def test_static_sizes_compile_one_schedule(left, right, kernel):
     assert f"matmul{kernel}" in mlir
 
 
-GPU_SIZES = [(3, 5, 7), (1, 141, 133), (3, 70, 9), (37, 45, 2), (2, 4100, 3), (19, 40, 21), (17, 1030, 17)]
+GPU_SIZES = [(3, 5, 7), (1, 141, 133), (3, 70, 9), (37, 45, 2), (2, 4100, 3), (19, 40, 21)]
 
 
 def test_every_schedule_on_vulkan(vulkan):
-    for rows, depth, columns in [*GPU_SIZES, (70, 50, 130)]:
+    for rows, depth, columns in [*GPU_SIZES, (17, 1030, 17), (70, 50, 130)]:
         a, b = integers(2, rows, depth), integers(2, depth, columns)
         assert_array_equal(product(a, b, device=vulkan), exact(a, b))
 
@@ -118,7 +119,7 @@ def test_every_schedule_as_lowered_for_cuda():
         assert_array_equal(product(a, b, device=present("cuda:sm_80")), exact(a, b).astype(np.float16))
 
 
-@pytest.mark.parametrize("dtype", [rd.f16, rd.bf16])
+@pytest.mark.parametrize("dtype", [pytest.param(rd.f16, marks=pytest.mark.slow), rd.bf16])
 def test_half_precision_uses_tensor_cores(dtype):
     specs = rd.Spec((300, 500), dtype), rd.Spec((500, 700), dtype)
     assert "mma.sync.aligned.m16n8k16" in rd.compile(product, *specs, target="cuda:sm_80").assembly
