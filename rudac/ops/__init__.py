@@ -24,7 +24,8 @@ from rudac.ops._gates import (
     split_q_gate_backward,
 )
 from rudac.ops._linear import Quantized, dequantize, linear, quantize
-from rudac.ops._norm import gated_rms_norm, gated_rms_norm_backward
+from rudac.ops._norm import gated_rms_norm, gated_rms_norm_backward, rms_norm
+from rudac.ops._rope import rope
 
 __all__ = [
     "Quantized",
@@ -46,6 +47,8 @@ __all__ = [
     "gated_rms_norm_backward",
     "linear",
     "quantize",
+    "rms_norm",
+    "rope",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "softplus_gate",

@@ -1,6 +1,6 @@
-"""The gated RMS norm that follows the delta rule.
+"""The RMS norm, and the gated one that follows the delta rule.
 
-For each row, with dX for the gradient of X:
+For each row, with dX for the gradient of X, and with no silu(gate) in the plain norm:
 
     r       = 1 / sqrt(mean(x x) + eps)
     n       = r x
@@ -92,6 +92,21 @@ def checked_features(x: Tensor[Float], gate: Tensor[Float], weight: Tensor[Float
     rd.require(weight.ndim == 1 and len(weight) == features, "'weight' must have 1 axis, as long as the last of 'x'")
     rd.require(eps >= 0 and rd.isfinite(eps), "'eps' must be finite, and not negative")
     return features
+
+
+@rd.program
+def rms_norm(x: Tensor[Float], weight: Tensor[Float] | None = None, *, eps: f64 = 1e-6) -> Tensor[Float]:
+    """x / sqrt(mean(x * x) + eps) * weight, with the mean along the last axis. The compiler fuses it into a launch."""
+    rd.require(x.ndim > 0, "'x' must have at least 1 axis")
+    rd.require(eps >= 0 and rd.isfinite(eps), "'eps' must be finite, and not negative")
+    compute = compute_type(x.dtype, x.dtype if weight is None else weight.dtype)
+    rows = x.astype(compute)
+    normed = rows * rd.rsqrt((rows * rows).mean(axis=-1, keepdims=True) + rd.cast(eps, compute))
+    if weight is not None:
+        problem = "'weight' must have 1 axis, as long as the last of 'x'"
+        rd.require(weight.ndim == 1 and len(weight) == x.shape[-1], problem)
+        normed = normed * rd.broadcast_to(weight, x.shape).astype(compute)
+    return normed.astype(x.dtype)
 
 
 @rd.program
