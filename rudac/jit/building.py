@@ -3,7 +3,9 @@
 `rudac.lower` is imported where it is used, so that a process that finds everything in the cache never loads it.
 """
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -74,6 +76,19 @@ def _transform(traced: Traced) -> Demands:
     return needs
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Lowering makes millions of objects that last, and the garbage collector would take a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
     """One module with each trace's code, for its machine. The passes change the traces' programs.
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from textwrap import indent
 
 import numpy as np
 
@@ -47,4 +46,5 @@ def commas(items: Iterable[object]) -> str:
 
 def braces(opening: str, *parts: str) -> str:
     """An op with one region, in which the parts are indented."""
-    return "\n".join([f"{opening} {{", *(indent(part, "  ") for part in parts), "}"])
+    body = "\n".join(["", *filter(None, parts)]).replace("\n", "\n  ")
+    return f"{opening} {{{body}\n}}"

@@ -3,9 +3,14 @@
 from rudac.ir.accessors import Launch, launches
 from rudac.ir.core import INDEX, Op, Program, Value, constant
 from rudac.ir.dtypes import F32, F64, I64, U32
+from rudac.ir.host_limits import HostValues
 from rudac.ir.rewriter import Rewriter, rewrite_host
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.targets.machine import Machine
+
+#: A kernel takes results from the host if computing them again would need so many ops, or so many more arguments.
+_MAX_SUNK_OPS = 200
+_MAX_MORE_INPUTS = 16
 
 
 def _position_from_number(launch: Launch) -> None:
@@ -62,14 +67,24 @@ def _stays_on_host(op: Op) -> bool:
     return source.op is None and source.dtype is F64 and op.result.dtype is F32
 
 
+def _ops_to_sink(launch: Launch, on_host: HostValues) -> list[Op]:
+    captures = launch.body.captures()
+    most = backward_slice(captures, stop_at=_stays_on_host)
+    least = backward_slice(captures, stop_at=lambda op: op.name != "view" and op.result in on_host)
+    # Late in a long program, a size may have come through every layer.
+    is_long = len(most.ops) > len(least.ops) + _MAX_SUNK_OPS or len(most.inputs) > len(least.inputs) + _MAX_MORE_INPUTS
+    return least.ops if is_long else most.ops
+
+
 def sink_scalars(program: Program) -> None:
     """Copy into each kernel the views and the arithmetic that it uses.
 
     The host then passes few words, and computes only grids, sizes and checks.
     """
+    on_host = HostValues()
     for launch in launches(program):
         copies: dict[Value, Value] = {}
         prologue = Rewriter(launch.body)
-        for op in backward_slice(launch.body.captures(), stop_at=_stays_on_host).ops:
+        for op in _ops_to_sink(launch, on_host):
             prologue.clone(op, copies)
         launch.body.replace(copies)

@@ -11,8 +11,8 @@ import numpy as np
 
 from rudac.errors import DeviceError, KernelFault
 from rudac.ir.dtypes import DType
-from rudac.runtime import process, sections
-from rudac.runtime.drivers import arenas, vm
+from rudac.runtime import arenas, process, sections
+from rudac.runtime.drivers import vm
 from rudac.runtime.drivers.interface import Argument, DeviceInfo, Driver, Executor, Module
 from rudac.runtime.operands import ArrayLibrary, GpuArray, Operand
 from rudac.runtime.process import USE_SPAWN, IreeObject

@@ -7,7 +7,7 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, i32
-from rudac.runtime.drivers import arenas
+from rudac.runtime import arenas
 from tests.support.devices import present
 
 MIB = 1 << 20

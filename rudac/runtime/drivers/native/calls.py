@@ -11,8 +11,8 @@ import numpy as np
 
 from rudac.errors import RudacError
 from rudac.ir.dtypes import DType
-from rudac.runtime import process, sections
-from rudac.runtime.drivers import arenas, native, vm, workers
+from rudac.runtime import arenas, process, sections
+from rudac.runtime.drivers import native, vm, workers
 from rudac.runtime.drivers.interface import Argument, Module
 from rudac.runtime.drivers.native import teams
 from rudac.runtime.drivers.native.lists import GRID_AXES, ArgumentList

@@ -1,11 +1,20 @@
 """Bounds the memory that modules keep between calls. Each holds on to the arena of its temporaries."""
 
 import threading
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from rudac.ir.signature import MAX_KEPT_BYTES
 from rudac.runtime import process
-from rudac.runtime.drivers.vm import Context
+
+
+class Context(Protocol):
+    """A loaded module, as `drivers.vm` has it."""
+
+    lock: threading.Lock
+    has_arena: bool
+
+    def trim_arena(self, limit: int) -> int: ...
 
 
 class _KeptArenas:
