@@ -8,7 +8,7 @@ from rudac.ir.dtypes import I64, DType
 from rudac.lower.mlir.code import Code, Register, declared, initialised, types_of
 from rudac.lower.mlir.syntax import commas, opaque_type, quoted, type_name
 from rudac.lower.tensor.linalg.analyses.facts import Facts
-from rudac.lower.tensor.linalg.analyses.polynomials import ONE, Shape, product
+from rudac.lower.tensor.linalg.analyses.polynomials import ONE, ZERO, Shape, product
 from rudac.lower.tensor.linalg.analyses.windows import Span
 from rudac.lower.tensor.linalg.scalars import Scalars
 
@@ -138,6 +138,8 @@ class Tensors:
 
     def fill(self, shape: Shape, value: Register) -> Tensor:
         out = self.empty(shape, value.dtype)
+        if ZERO in shape:
+            return out
         text = f"linalg.fill ins({value} : {value.type}) outs({out.typed}) -> {out.register.type}"
         return out._replace(register=self.code.value(text, out.register.dtype), is_uniform=True)
 
@@ -226,12 +228,14 @@ class Tensors:
         text = f"tensor.insert_slice {part.register} into {x.register}{self._slice(spans)} : {part.register.type} into "
         return self._new(text, x.dtype, x.shape, x.may_be_argument)
 
-    # Loop nests
+    # Loop nests. IREE's compiler crashes on one that it knows to be empty.
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if list(order) == sorted(order):
             return x
         out = self.empty(tuple(x.shape[axis] for axis in order), x.dtype)
+        if ZERO in x.shape:
+            return out
         text = f"linalg.transpose ins({x.typed}) outs({out.typed}) permutation = {list(order)}"
         return x._replace(register=self.code.value(text, out.register.dtype), shape=out.shape)
 
@@ -239,6 +243,8 @@ class Tensors:
         """A loop for each axis of the result. The body can use only the scalars that have been computed before it."""
         code = self.code
         out = self.empty(shape, dtype)
+        if ZERO in shape:
+            return out
         rank = len(shape)
         maps = commas(_affine_map(rank, loops) for loops in [*(x.loops for x in inputs), range(rank)])
         traits = f"{{indexing_maps = [{maps}], iterator_types = [{commas([quoted('parallel')] * rank)}]}}"
@@ -266,6 +272,8 @@ class Tensors:
             return x
         code = self.code
         out = self.fill(tuple(size for axis, size in enumerate(x.shape) if axis not in axes), initial)
+        if ZERO in x.shape:
+            return out
         result = code.fresh(out.register.dtype)
         element, total = code.fresh(x.dtype), code.fresh(x.dtype)
         header = f"linalg.reduce ins({x.typed}) outs({out.typed}) dimensions = {list(axes)}"
@@ -276,5 +284,7 @@ class Tensors:
     def matmul(self, left: Tensor, right: Tensor, shape: Shape, dtype: DType) -> Tensor:
         """Of two matrices, or of two batches of them."""
         out = self.fill(shape, self.code.constant(0, dtype))
+        if ZERO in (*left.shape, *right.shape):
+            return out
         name = "linalg.matmul" if len(shape) == 2 else "linalg.batch_matmul"
         return self._new(f"{name} {_operands('ins', [left, right])}outs({out.typed}) -> ", dtype, shape, False)

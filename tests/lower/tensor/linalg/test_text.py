@@ -89,3 +89,8 @@ def test_atomics_are_refused_for_vulkan():
 
     with pytest.raises(rd.CompileError, match="'count' has atomics"):
         linalg_of(count, rd.Spec((1,), rd.i32), target="vulkan:plane32", units=32)
+
+
+def test_nothing_walks_a_view_that_is_known_to_be_empty(tmp_path):
+    ops = ops_in(update_through("x[4:, 1]", rd.Spec((4, 6), f32), tmp_path))
+    assert not ops & {"tensor.extract_slice", "tensor.insert_slice", "arith.addf"}

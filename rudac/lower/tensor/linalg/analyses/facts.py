@@ -14,7 +14,7 @@ from rudac.lower.tensor.linalg.analyses.polynomials import ONE, ZERO, Monomial, 
 #: A sum or a product with more terms or factors than this stays a variable. Expanding it could take exponential time.
 _MAX_EXPANSION = 12
 #: The steps that one proof may take.
-_MAX_STEPS = 400
+_MAX_STEPS = 200
 
 
 class Consequences(NamedTuple):
@@ -155,7 +155,8 @@ class Facts:
     def is_not_negative(self, goal: Polynomial, given: Sequence[Polynomial] = ()) -> bool:
         """False if that could not be proved."""
         self._steps = _MAX_STEPS
-        return self._prove(self.normal(goal), list(given))
+        goal = self.normal(goal)
+        return self._prove(goal, list(given)) or self._prove_product(goal, list(given))
 
     def _prove(self, goal: Polynomial, given: list[Polynomial]) -> bool:
         if goal.const is not None:
@@ -169,15 +170,13 @@ class Facts:
             is_useful = bound.terms and bound.leading.factors == factors and bound.leading.coefficient * coefficient > 0
             if is_useful and self._prove(goal * abs(bound.leading.coefficient) - bound * abs(coefficient), given):
                 return True
-        if len(factors) > 1 and self._prove_product(goal, given):
-            return True
         cases = self._cases(newest)
         return bool(cases) and all(self._prove(goal.substitute({newest: x}), given + more) for x, more in cases)
 
     def _prove_product(self, goal: Polynomial, given: list[Polynomial]) -> bool:
         """Multiply a bound on one factor of the leading term by the others, as for `(n - 1) * m`."""
         factors, coefficient = goal.leading
-        for at, factor in enumerate(factors):
+        for at, factor in enumerate(factors if len(factors) > 1 else ()):
             others = factors[:at] + factors[at + 1 :]
             if not all(self._prove(Polynomial.of(other), given) for other in others):
                 continue

@@ -83,7 +83,7 @@ def _spans(frame: Shape, runs: list[_Run], offset: Polynomial, facts: Facts, giv
     remaining = list(runs)
     for size, stride in zip(frame, dense_strides(frame), strict=True):
         start, offset = divmod(offset, stride)
-        if not facts.is_not_negative(offset, given) and facts.is_not_negative(offset + stride, given):
+        if offset.terms and offset.leading.coefficient < 0 and facts.is_not_negative(offset + stride, given):
             # The last of n columns in row i is at (i + 1) * n - 1.
             start, offset = start - 1, offset + stride
         steps = remaining[0].stride.over(stride) if remaining else None
