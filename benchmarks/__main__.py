@@ -24,7 +24,7 @@ from benchmarks.attention import (
 from benchmarks.compile_time import compile_time
 from benchmarks.delta import delta, delta_decode, delta_training, gates
 from benchmarks.gpu import gpu
-from benchmarks.matmul import matmul
+from benchmarks.matmul import batched_products, matmul, square_products, thin_products
 from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
 from benchmarks.overheads import overheads
 from benchmarks.programs import fusion, programs, short_axes
@@ -55,6 +55,9 @@ GROUPS = {
         smol_decode,
         alternating,
         matmul,
+        thin_products,
+        batched_products,
+        square_products,
         units,
         programs,
         fusion,
