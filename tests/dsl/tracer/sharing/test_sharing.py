@@ -243,7 +243,7 @@ def sum_of_two(size: int, count: int, value: f32):
 
 
 @pytest.mark.parametrize("name", ["cpu", "vulkan"])
-def test_nested_functions_clear_and_name_each_caller(name):
+def test_nested_functions_clear_and_name_each_caller(name, traces):
     @rd.program
     def three(size: int, a: int, b: int, c: int, value: f32):
         first = sum_of_two(size, a, value + 1)
@@ -259,6 +259,7 @@ def test_nested_functions_clear_and_name_each_caller(name):
 
     device = present(name)
     assert three(9, 1, 9, 2, 3, device=device).tolist() == [4, 27, 4]
+    assert traces[1]["fill_first"] <= 2
     for position, variable in enumerate(["first", "second", "third"]):
         with pytest.raises(rd.KernelFault) as fault:
             three(9, *(10 if at == position else 1 for at in range(3)), 3, device=device)
