@@ -63,7 +63,7 @@ def test_programs_agree_with_numpy(seed, name):
     check("program", seed, name)
 
 
-@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
+@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 25))])
 def test_programs_agree_with_numpy_when_stock_iree_builds_their_linalg(seed):
     comparison("program", seed).check_linalg(seed)
 

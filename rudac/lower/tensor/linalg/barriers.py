@@ -1,4 +1,4 @@
-"""The two places where standard ops alone would be silently wrong on IREE, and its barriers have to stand.
+"""The places where standard ops alone would be silently wrong on IREE, and its barriers have to stand.
 
 A barrier hides a value from the compiler, and costs nothing at run time.
 """
@@ -35,6 +35,13 @@ class Barriers:
         """A copy that IREE cannot leave out. It does not see that a barrier's result shares its operand's memory."""
         always = _hidden(self._tensors.code.constant(True, BOOL))
         return self._tensors.elementwise(x, x.dtype, lambda element: select(always, element, 0))
+
+    def writable(self, x: Tensor) -> Tensor:
+        """A tensor of which a part is about to be replaced.
+
+        In place of copying the result of a dispatch that reads nothing, IREE runs it twice, and then merges the two.
+        """
+        return self._copy(x)._replace(is_generated=False) if x.is_generated else x
 
     # Arguments
 

@@ -25,7 +25,6 @@ from rudac.lower.mlir.code import Register, select
 from rudac.lower.mlir.syntax import quoted, type_name
 from rudac.lower.tensor.linalg.analyses.buffers import Buffers, written_by
 from rudac.lower.tensor.linalg.analyses.polynomials import Polynomial, Shape
-from rudac.lower.tensor.linalg.barriers import Barriers
 from rudac.lower.tensor.linalg.dispatches import Target, dispatch
 from rudac.lower.tensor.linalg.operations import Operations
 from rudac.lower.tensor.linalg.tensors import Indexed, Tensor, Tensors, tensor_type
@@ -132,7 +131,6 @@ class Body(_HostWalk):
     def __init__(
         self,
         views: Views,
-        barriers: Barriers,
         sites: Sequence[Site],
         buffers: Buffers,
         target: Target,
@@ -140,8 +138,8 @@ class Body(_HostWalk):
     ) -> None:
         super().__init__(views.tensors, sites)
         self._views = views
-        self._operations = Operations(views, barriers)
-        self._barriers = barriers
+        self._operations = Operations(views)
+        self._barriers = views.barriers
         self._buffers = buffers
         self._target = target
         self._kernel_sites = kernel_sites

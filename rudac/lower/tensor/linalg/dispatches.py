@@ -78,6 +78,7 @@ def dispatch(launch: Launch, target: Target, views: Views) -> Register | None:
     words = interface.pack(lambda value: scalars.register(cubes if value is interface.cubes else value))
     constants = [] if interface.spills else words
     bound: dict[Value | None, Tensor] = {buffer: views.held(buffer) for buffer in interface.buffers}
+    bound.update({buffer: views.barriers.writable(bound[buffer]) for buffer in written})
     if interface.has_control:
         bound[None] = _control_block(tensors, target.machine, words if interface.spills else [])
     tied = {buffer: x for buffer, x in bound.items() if buffer is None or buffer in written}
@@ -91,7 +92,9 @@ def dispatch(launch: Launch, target: Target, views: Views) -> Register | None:
     code.emit(f"flow.dispatch {kernel}[{workload}]({operands}) : ({types}) -> ({result_types})", list(results.values()))
     for buffer in written:
         views.may_change_argument |= bound[buffer].may_be_argument
-        views.contents[buffer] = bound[buffer]._replace(register=results[buffer], may_be_argument=False)
+        views.contents[buffer] = bound[buffer]._replace(
+            register=results[buffer], may_be_argument=False, is_uniform=False
+        )
     if not interface.can_fault:
         return None
     return tensors.extract(bound[None]._replace(register=results[None]), [code.integer(_fault_word(target.machine))])

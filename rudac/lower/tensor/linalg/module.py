@@ -152,9 +152,9 @@ def _functions(
     }
     mutable = [argument.value for argument in arguments if argument.parameter and argument.parameter.mutable]
     buffers = Buffers(program, {buffer: x.shape for buffer, x in inputs.items()}, mutable, tensors.facts)
-    views = Views(tensors)
     barriers = Barriers(tensors, _is_dynamic(program, arguments))
-    body = Body(views, barriers, sites, buffers, target, kernel_sites)
+    views = Views(tensors, barriers)
+    body = Body(views, sites, buffers, target, kernel_sites)
     for buffer, x in inputs.items():
         body.define(buffer, x)
     if checks:

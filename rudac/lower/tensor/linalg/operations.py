@@ -10,7 +10,6 @@ from rudac.ir.dtypes import F32, I32, I64, DType, accumulator
 from rudac.lower.dispatch import NO_FAULT
 from rudac.lower.mlir.code import Register, select
 from rudac.lower.tensor.linalg.analyses.polynomials import ONE, Shape, product
-from rudac.lower.tensor.linalg.barriers import Barriers
 from rudac.lower.tensor.linalg.elements import ElementEmitter, cast, combine, widen
 from rudac.lower.tensor.linalg.tensors import Indexed, Tensor
 from rudac.lower.tensor.linalg.views import Views
@@ -24,8 +23,8 @@ def _long_axes(shape: Shape) -> list[int]:
 
 
 class Operations:
-    def __init__(self, views: Views, barriers: Barriers) -> None:
-        self._barriers = barriers
+    def __init__(self, views: Views) -> None:
+        self._barriers = views.barriers
         self._views = views
         self._tensors = views.tensors
         self._code = views.tensors.code

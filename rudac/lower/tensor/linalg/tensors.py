@@ -24,6 +24,8 @@ class Tensor(NamedTuple):
     may_be_argument: bool = True
     #: Whether IREE may find that all its elements are equal.
     is_uniform: bool = False
+    #: Whether IREE may compute it in a dispatch that reads no tensor.
+    is_generated: bool = False
 
     @property
     def typed(self) -> str:
@@ -56,6 +58,10 @@ def type_of(shape: Shape, dtype: DType) -> DType:
 
 def _affine_map(rank: int, loops: Sequence[int]) -> str:
     return f"affine_map<({commas(f'd{loop}' for loop in range(rank))}) -> ({commas(f'd{loop}' for loop in loops)})>"
+
+
+def _are_generated(tensors: Sequence[Tensor]) -> bool:
+    return all(x.is_uniform or x.is_generated for x in tensors)
 
 
 def _operands(keyword: str, tensors: Sequence[Tensor]) -> str:
@@ -221,7 +227,8 @@ class Tensors:
 
     def extract_slice(self, x: Tensor, spans: Sequence[Span]) -> Tensor:
         text = f"tensor.extract_slice {x.register}{self._slice(spans)} : {x.register.type} to "
-        return self._new(text, x.dtype, tuple(span.length for span in spans), x.may_be_argument)
+        part = self._new(text, x.dtype, tuple(span.length for span in spans))
+        return x._replace(register=part.register, shape=part.shape)
 
     def insert_slice(self, part: Tensor, x: Tensor, spans: Sequence[Span]) -> Tensor:
         part = self.reshape(part, tuple(span.length for span in spans))
@@ -237,7 +244,8 @@ class Tensors:
         if ZERO in x.shape:
             return out
         text = f"linalg.transpose ins({x.typed}) outs({out.typed}) permutation = {list(order)}"
-        return x._replace(register=self.code.value(text, out.register.dtype), shape=out.shape)
+        register = self.code.value(text, out.register.dtype)
+        return x._replace(register=register, shape=out.shape, is_generated=_are_generated([x]))
 
     def generic(self, shape: Shape, dtype: DType, inputs: Sequence[Indexed], body: Body) -> Tensor:
         """A loop for each axis of the result. The body can use only the scalars that have been computed before it."""
@@ -259,7 +267,9 @@ class Tensors:
             code.emit(f"^body({declared([*elements, code.fresh(dtype)])}):")
             value = body(index, elements)
             code.emit(f"linalg.yield {value} : {value.type}")
-        return Tensor(result, dtype, shape, is_uniform=bool(inputs) and all(x.tensor.is_uniform for x in inputs))
+        sources = [x.tensor for x in inputs]
+        is_uniform = bool(sources) and all(x.is_uniform for x in sources)
+        return Tensor(result, dtype, shape, is_uniform=is_uniform, is_generated=_are_generated(sources))
 
     def elementwise(self, x: Tensor, dtype: DType, rule: Callable[[Register], Register]) -> Tensor:
         return self.generic(x.shape, dtype, [Indexed(x, range(len(x.shape)))], lambda _, elements: rule(*elements))
@@ -279,7 +289,7 @@ class Tensors:
         header = f"linalg.reduce ins({x.typed}) outs({out.typed}) dimensions = {list(axes)}"
         with code.region(f"{header} ({declared([element, total])})", [result]):
             code.emit(f"linalg.yield {combine(element, total)} : {total.type}")
-        return Tensor(result, x.dtype, out.shape)
+        return Tensor(result, x.dtype, out.shape, is_generated=_are_generated([x]))
 
     def matmul(self, left: Tensor, right: Tensor, shape: Shape, dtype: DType) -> Tensor:
         """Of two matrices, or of two batches of them."""
@@ -287,4 +297,5 @@ class Tensors:
         if ZERO in (*left.shape, *right.shape):
             return out
         name = "linalg.matmul" if len(shape) == 2 else "linalg.batch_matmul"
-        return self._new(f"{name} {_operands('ins', [left, right])}outs({out.typed}) -> ", dtype, shape, False)
+        result = self._new(f"{name} {_operands('ins', [left, right])}outs({out.typed}) -> ", dtype, shape, False)
+        return result._replace(is_generated=_are_generated([left, right]))

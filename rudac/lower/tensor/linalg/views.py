@@ -16,6 +16,7 @@ from rudac.lower.tensor.linalg.analyses.polynomials import (
     squeezed,
 )
 from rudac.lower.tensor.linalg.analyses.windows import Span, Window, find_window
+from rudac.lower.tensor.linalg.barriers import Barriers
 from rudac.lower.tensor.linalg.tensors import Indexed, Tensor, Tensors
 
 #: Takes an index for each axis of a view, and gives the element there. It is for use inside a loop nest.
@@ -44,8 +45,9 @@ def _by_falling_stride(axes: list[_Axis]) -> list[_Axis]:
 class Views:
     """`contents` has the tensor that each buffer holds at this point, or only its shape if nothing has written it."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, barriers: Barriers) -> None:
         self.tensors = tensors
+        self.barriers = barriers
         self.contents: dict[Value, Tensor | Shape] = {}
         #: Whether part of a tensor has been replaced that IREE may take for an argument, and then change in place.
         self.may_change_argument = False
@@ -167,7 +169,7 @@ class Views:
             # IREE cannot compile the fill of a slice whose size comes from a scalar.
             new = self._scatter(view, axes, values)
         else:
-            old = self.held(view.buffer)
+            old = self.barriers.writable(self.held(view.buffer))
             self.may_change_argument |= old.may_be_argument
             frame = self.tensors.reshape(old, window.frame)
             new = self.tensors.insert_slice(values, frame, self._spans(view, window))

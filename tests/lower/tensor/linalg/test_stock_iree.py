@@ -266,3 +266,15 @@ def test_the_command_line_exports_a_function_and_a_file(tmp_path, capsys):
     x, gate = normal(9), normal(9)
     (found,) = stock_iree.load(iree_compile(capsys.readouterr().out), "sigmoid_gate")(x, gate)
     np.testing.assert_allclose(found, x / (1 + np.exp(-gate)), rtol=1e-5)
+
+
+@rd.program
+def twins(n: i64):
+    first, second, third = rd.arange(n) * 3, rd.arange(n) * 3, rd.arange(n) * 3
+    second[1] = -1
+    third[2:] += 1
+    return first + second, first - third
+
+
+def test_a_write_does_not_reach_a_tensor_that_was_computed_alike():
+    assert_like_numpy(built(twins, i64), twins, 5)
