@@ -4,8 +4,8 @@ from functools import partial
 
 from rudac.ir.builder import Builder
 from rudac.ir.core import Op, Program
-from rudac.lower.tensor.fusion.groups import Group
 from rudac.lower.tensor.fusion.passes import replace_groups
+from rudac.lower.tensor.groups import Group
 from rudac.lower.tensor.kernels import cpu_maps, gpu_maps
 from rudac.lower.tensor.kernels.reductions import launch_reductions
 from rudac.lower.tensor.kernels.scans import launch_scan

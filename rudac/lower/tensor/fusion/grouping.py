@@ -7,8 +7,8 @@ bounded, so the time is linear in the block's.
 from rudac.ir.accessors import TensorOp, view_of
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.ops import TENSOR_OPS
-from rudac.lower.tensor.fusion.groups import Axes, Group, Member, start_group
 from rudac.lower.tensor.fusion.ordering import Aliases, LaterUses, buffers_used
+from rudac.lower.tensor.groups import Axes, Group, Member, start_group
 from rudac.lower.tensor.products.matching import can_fuse_epilogue, can_fuse_prologue
 from rudac.targets.machine import Machine
 

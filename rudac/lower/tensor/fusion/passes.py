@@ -9,8 +9,8 @@ from rudac.ir.core import INDEX, Block, Program, Type, Value
 from rudac.ir.ops import CONTROL_FLOW, TENSOR_OPS
 from rudac.ir.rewriter import Rewriter
 from rudac.lower.tensor.fusion.grouping import find_groups
-from rudac.lower.tensor.fusion.groups import Group, Use
 from rudac.lower.tensor.fusion.ordering import find_aliases
+from rudac.lower.tensor.groups import Group, Use
 from rudac.lower.tensor.kernels.elements import Elements, Operand, Operands
 from rudac.lower.tensor.writer import Expr, Writer
 from rudac.targets.machine import Machine

@@ -12,8 +12,8 @@ from rudac.ir.core import Function, Op, Program, Value
 from rudac.ir.functions import Outliner
 from rudac.ir.ops import TENSOR_OPS
 from rudac.ir.rewriter import rewrite_host
-from rudac.lower.tensor.fusion.groups import Group, dense_strides, start_group
 from rudac.lower.tensor.fusion.passes import merge_maps, replace_groups
+from rudac.lower.tensor.groups import Group, dense_strides, start_group
 from rudac.targets.machine import Machine
 
 #: About how many instructions the kernels of a group have, over all its schedules, by the op that decides those.

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rudac.ir.core import Value
-from rudac.lower.tensor.fusion.groups import Group
+from rudac.lower.tensor.groups import Group
 from rudac.lower.tensor.kernels.axes import cube_offsets, grid
 from rudac.lower.tensor.kernels.elements import Elements, Operand, Operands
 from rudac.lower.tensor.kernels.maps import as_matrices

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rudac.ir.accessors import TensorMap, view_of
 from rudac.ir.core import Value, constant
 from rudac.ir.dtypes import I64, DType
-from rudac.lower.tensor.fusion.groups import Group, Member, Use, dense_strides
+from rudac.lower.tensor.groups import Group, Member, Use, dense_strides
 from rudac.lower.tensor.writer import Expr, Writer
 
 

@@ -1,7 +1,7 @@
 """A group of maps on a GPU. A cube takes a block of a matrix, whose elements go to its units in turn."""
 
 from rudac.ir.dtypes import I64, U32
-from rudac.lower.tensor.fusion.groups import Group
+from rudac.lower.tensor.groups import Group
 from rudac.lower.tensor.kernels.axes import cube_offsets, grid
 from rudac.lower.tensor.kernels.elements import Elements, Operand, Operands
 from rudac.lower.tensor.kernels.maps import as_matrices

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rudac.lower.tensor.fusion.groups import Group
+from rudac.lower.tensor.groups import Group
 from rudac.lower.tensor.kernels.axes import Axis, contiguous_axis, group_axis, merge, with_last
 from rudac.lower.tensor.kernels.elements import Operand, Operands
 from rudac.lower.tensor.writer import Writer

@@ -1,6 +1,6 @@
 """How wide a plane is in a CPU's kernel."""
 
-from rudac.lower.tensor.fusion.groups import Group
+from rudac.lower.tensor.groups import Group
 from rudac.targets.machine import Machine
 
 #: A plane takes several registers, so that a core has independent instructions while others wait for their operands.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rudac.ir.arithmetic import identity
 from rudac.ir.dtypes import I64, DType
-from rudac.lower.tensor.fusion.groups import Member
+from rudac.lower.tensor.groups import Member
 from rudac.lower.tensor.writer import Expr, Writer
 
 #: A running result. That of an argmin or an argmax is the extreme and its index.

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from rudac.ir.core import Value
-from rudac.lower.tensor.fusion.groups import Group, Member
+from rudac.lower.tensor.groups import Group, Member
 from rudac.lower.tensor.kernels import row_schedules
 from rudac.lower.tensor.kernels.elements import Elements, cone
 from rudac.lower.tensor.kernels.reducers import Reducer, Total

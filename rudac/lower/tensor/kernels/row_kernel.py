@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rudac.ir.core import Value
 from rudac.ir.dtypes import DType
-from rudac.lower.tensor.fusion.groups import Member
+from rudac.lower.tensor.groups import Member
 from rudac.lower.tensor.kernels.axes import cube_offsets, grid, offsets
 from rudac.lower.tensor.kernels.elements import Operand
 from rudac.lower.tensor.kernels.reducers import Reducer, Total

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from rudac.lower.tensor.fusion.groups import Group, Member
+from rudac.lower.tensor.groups import Group, Member
 from rudac.lower.tensor.kernels.axes import Axis, contiguous_axis, group_axis, merge, with_last
 from rudac.lower.tensor.kernels.elements import Operand, Operands, cone
 from rudac.lower.tensor.writer import Expr, Writer, ceil_div

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from rudac.lower.tensor.fusion.groups import Group
+from rudac.lower.tensor.groups import Group
 from rudac.lower.tensor.kernels import row_schedules
 from rudac.lower.tensor.kernels.elements import Elements
 from rudac.lower.tensor.kernels.reducers import Reducer, Total
