@@ -2,7 +2,7 @@
 
 from rudac import language as _language
 from rudac import ops
-from rudac.jit.inputs import Spec
+from rudac.jit.inputs import Parameters, Spec
 from rudac.jit.kernel import compile
 from rudac.jit.timing import Timing, benchmark
 from rudac.jit.tuning import autotune
@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Artifact",
     "DeviceArray",
+    "Parameters",
     "Profile",
     "Spec",
     "Timing",

@@ -94,6 +94,8 @@ class Signature:
     structure: tuple[Part, ...] = ()
     #: The positions of the parameters that the results' sizes depend on. None stands for all of them.
     sizing: tuple[int, ...] | None = None
+    #: The names of the tensors that the entry for IREE's own tools does not take, but reads from a parameter archive.
+    archived: tuple[str, ...] = ()
 
     def to_json(self) -> JsonObject:
         return {
@@ -112,4 +114,4 @@ class Signature:
         structure = tuple(map(Part.from_json, data.get("structure", ())))
         sizing = None if data.get("sizing") is None else tuple(data["sizing"])
         parsed = {"parameters": tuple(parameters), "results": results, "structure": structure, "sizing": sizing}
-        return cls(**{**data, **parsed})
+        return cls(**{**data, **parsed, "archived": tuple(data.get("archived", ()))})

@@ -25,6 +25,7 @@ from rudac.jit.records.store import Call, Records
 from rudac.jit.sizing import sizing_parameters
 from rudac.runtime.artifacts import cache as disk_cache
 from rudac.runtime.artifacts import description
+from rudac.runtime.artifacts.archive import Weights
 from rudac.runtime.artifacts.artifact import Artifact
 from rudac.runtime.artifacts.description import Description, Target
 from rudac.runtime.devices import Device
@@ -138,7 +139,7 @@ def export_linalg(traces: Sequence[Traced]) -> str:
         return export({traced.machine: traced.program for traced in traces}, signature, pipeline.transform)
 
 
-def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
+def build(traces: Sequence[Traced], standalone: bool = False, weights: Weights | None = None) -> Artifact:
     """Lower the traces, and compile the result."""
     from rudac.lower import iree
 
@@ -153,7 +154,7 @@ def build(traces: Sequence[Traced], standalone: bool = False) -> Artifact:
     def disassemble() -> str:
         return iree.assembly(mlir, *flags)
 
-    return Artifact(data, described.ir, mlir, disassemble, partial(export_linalg, originals))
+    return Artifact(data, described.ir, mlir, disassemble, partial(export_linalg, originals), weights or {})
 
 
 def _entry(traced: Traced) -> disk_cache.Entry:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rudac.dsl.declare import binding, hints
 from rudac.dsl.declare.definitions import Definition
@@ -37,6 +38,37 @@ class Spec:
             raise ArgumentError(f"a Spec's dtype is a type such as rd.f32, not {self.dtype!r}")
         object.__setattr__(self, "shape", tuple(size if isinstance(size, str) else int(size) for size in sizes))
         object.__setattr__(self, "dtype", dtype)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Marks an argument of `rd.compile` whose arrays are weights. IREE's tools read them from a parameter archive."""
+
+    value: object
+
+
+def archived(definition: Definition, values: tuple[object, ...]) -> dict[str, NDArray[Any]]:
+    """The arrays inside the arguments that are `Parameters`, by name."""
+    arrays: dict[str, NDArray[Any]] = {}
+
+    def collect(value: object, hint: Hint, name: str) -> None:
+        if value is None:
+            return
+        hint = settled(value, hint)
+        if hint.kind != "tensor":
+            for member in members(value, hint, name) or ():
+                collect(*member)
+        elif hint.mutable:
+            raise ArgumentError(f"'{name}' is Mut, so it cannot be among rd.Parameters")
+        elif not isinstance(value, np.ndarray):
+            raise ArgumentError(f"'{name}' is among rd.Parameters, so it must be a NumPy array")
+        else:
+            arrays[name] = value
+
+    for value, (name, hint) in zip(values, definition.hints.items(), strict=True):
+        if isinstance(value, Parameters):
+            collect(value.value, hint, name)
+    return arrays
 
 
 def describe(definition: Definition, values: tuple[object, ...], ahead_of_time: bool) -> dict[str, object]:

@@ -208,9 +208,13 @@ def compile(
             f"a list of targets needs one for each driver, not {target!r}",
             "IREE picks by driver, so save one file for each",
         )
-    values = function._bind(args, kwargs)
+    marked = function._bind(args, kwargs)
+    weights = inputs.archived(function._definition, marked)
+    values = tuple(value.value if isinstance(value, inputs.Parameters) else value for value in marked)
     with progress.showing(f"compiling {function._definition.name}"), sections.compiling.entered():
         traces = [function._trace(values, machine, units, ahead_of_time=True) for machine in machines]
         structure = inputs.structure(function._definition, values)
-        traces = [replace(traced, signature=replace(traced.signature, structure=structure)) for traced in traces]
-        return building.build(traces, standalone=True)
+        for at, traced in enumerate(traces):
+            signature = replace(traced.signature, structure=structure, archived=tuple(weights))
+            traces[at] = replace(traced, signature=signature)
+        return building.build(traces, standalone=True, weights=weights)

@@ -19,8 +19,9 @@ from rudac.lower.dispatch import NO_FAULT
 from rudac.lower.host.arena import NO_RECORD
 from rudac.lower.host.batches import profiling_flag
 from rudac.lower.host.emitters import Check, Host, Plan, Run, StageEmitter
-from rudac.lower.host.functions import VmFunction, call, name_for_target
+from rudac.lower.host.functions import Library, VmFunction, call, name_for_target
 from rudac.lower.host.hal import BUFFER, BUFFER_VIEW, Hal, is_device_of, load_device, tensor_bytes, tensor_memory
+from rudac.lower.host.parameters import fixed_shape, load_parameters
 from rudac.lower.host.stages import Stage, Stages
 from rudac.lower.mlir.code import Code, Register
 from rudac.targets.machine import Machine
@@ -42,7 +43,7 @@ def entry_points(
     functions[SET_PROFILING] = VmFunction.write([I64], partial(_set_profiling_entry, host))
     functions[signature.name + SEAT_SUFFIX] = VmFunction.write([I64], host.batches.take_seat)
     if dense:
-        functions[signature.name] = _dense_entry(signature, host.machine)
+        functions[signature.name] = _dense_entry(signature, host.library, host.machine)
     return functions
 
 
@@ -99,27 +100,32 @@ def _dense_layout(code: Code, shape: list[Register]) -> tuple[Register, list[Reg
     return count, strides
 
 
-def _dense_entry(signature: Signature, machine: Machine) -> VmFunction:
+def _dense_entry(signature: Signature, library: Library, machine: Machine) -> VmFunction:
     """For IREE's own tools. It takes dense tensors, and returns the results and then the `Mut` arguments."""
     code = Code()
     hal = Hal(code)
     parameters: list[Register] = []
     arguments: list[Register] = []  # Those of the other two entry points.
     mutated: list[Register] = []
+    archived = [parameter for parameter in signature.parameters if parameter.name in signature.archived]
+    loaded = iter(load_parameters(library, code, archived, machine) if archived else ())
     for parameter in signature.parameters:
         if parameter.shape is None:
             scalar = code.fresh(parameter.types[0].dtype)
             parameters.append(scalar)
             arguments.append(scalar)
             continue
-        view = code.fresh(BUFFER_VIEW)
-        parameters.append(view)
-        buffer, shape = hal.unwrap(view, len(parameter.shape), parameter.dtype, parameter.name)
+        if parameter.name in signature.archived:
+            buffer, shape = next(loaded), [code.integer(size) for size in fixed_shape(parameter)]
+        else:
+            view = code.fresh(BUFFER_VIEW)
+            parameters.append(view)
+            buffer, shape = hal.unwrap(view, len(parameter.shape), parameter.dtype, parameter.name)
+            if parameter.mutable:
+                mutated.append(view)
         offset = code.integer(0)
         _, strides = _dense_layout(code, shape)
         arguments += [buffer, offset, *shape, *strides]
-        if parameter.mutable:
-            mutated.append(view)
 
     results = []
     if signature.results:

@@ -16,6 +16,7 @@ from rudac.targets.machine import Machine
 BUFFER = opaque_type("!hal.buffer")
 BUFFER_VIEW = opaque_type("!hal.buffer_view")
 COMMAND_BUFFER = opaque_type("!hal.command_buffer")
+FENCE = opaque_type("!hal.fence")
 #: The global that holds the device on which the module was loaded.
 DEVICE = "@__device"
 #: The most that one command can write from the host's memory.
@@ -233,12 +234,19 @@ class Hal:
         """Run the commands, and wait for them."""
         code = self._code
         code.emit(f"hal.command_buffer.finalize<{_typed(commands)}>")
-        done = code.handle(f'hal.fence.create device({self._device}) flags("None") : !hal.fence')
+        done = self.new_fence()
         no_fence = code.handle("util.null : !hal.fence")
         code.emit(
             f"hal.device.queue.execute<{self._device}> {self._any_queue} wait({no_fence}) signal({done})"
             f' commands({commands}) flags("None")'
         )
+        self.wait(done, "a kernel failed")
+
+    def new_fence(self) -> Register:
+        return self._code.value(f'hal.fence.create device({self._device}) flags("None") : {FENCE.name}', FENCE)
+
+    def wait(self, done: Register, failure: str) -> None:
+        code = self._code
         forever = code.constant(-1, I32)
         status = code.handle(f'hal.fence.await until([{done}]) timeout_millis({forever}) flags("None") : i32')
-        code.emit(f'util.status.check_ok {status}, "a kernel failed"')
+        code.emit(f"util.status.check_ok {status}, {quoted(failure)}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from rudac.errors import ArtifactError, DeviceError
 from rudac.runtime.artifacts import files
+from rudac.runtime.artifacts.archive import Weights, archive_of
 from rudac.runtime.artifacts.loaded import Loaded
 from rudac.runtime.artifacts.loading import open_module
 from rudac.runtime.devices import Device
@@ -34,9 +35,16 @@ class Artifact:
     """
 
     def __init__(
-        self, data: bytes, ir: str, mlir: str, disassemble: Callable[[], str], export: Callable[[], str]
+        self,
+        data: bytes,
+        ir: str,
+        mlir: str,
+        disassemble: Callable[[], str],
+        export: Callable[[], str],
+        weights: Weights,
     ) -> None:
         self._data = data
+        self._weights = weights
         self._disassemble = disassemble
         self._export = export
         self.ir = ir
@@ -65,6 +73,13 @@ class Artifact:
         """Write the `.vmfb`, atomically. A link is followed, and a pipe or a device is written into."""
         check_destination(path)
         files.write_files({os.fspath(path): self._data})
+
+    def save_parameters(self, path: str | os.PathLike[str]) -> None:
+        """Write the arrays that were given as `rd.Parameters` to an `.irpa` file, as `save` writes the code."""
+        if not self._weights:
+            raise ArtifactError("the artifact has no parameters", "give rd.compile its weights as rd.Parameters(...)")
+        check_destination(path)
+        files.write_files({os.fspath(path): archive_of(self._weights)})
 
 
 def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Loaded:
