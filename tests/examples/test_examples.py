@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rudac as rd
-from tests.support import ROOT
+from tests.support import ROOT, SELF_CONTAINED_EXAMPLES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -41,7 +41,7 @@ def links(page):
         yield target, anchor
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SELF_CONTAINED_EXAMPLES, ids=lambda path: path.name)
 def test_example(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out

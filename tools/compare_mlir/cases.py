@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from tests.fuzz.random_kernels import WRITERS
 from tests.fuzz.random_kernels.search import drawn
+from tests.support import SELF_CONTAINED_EXAMPLES
 
 ROOT = Path(__file__).parents[2]
 STORE = ROOT / "build" / "compare_mlir"
@@ -100,7 +101,7 @@ def _op_cases() -> Iterator[Case]:
 
 
 def _example_cases() -> Iterator[Case]:
-    for path in sorted(ROOT.glob("examples/*.py")):
+    for path in SELF_CONTAINED_EXAMPLES:
         yield Case("example", f"example {path.stem}", path.read_text(), "cpu")
 
 
