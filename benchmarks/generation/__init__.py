@@ -1,0 +1,1 @@
+"""Whole language models beside llama.cpp."""
