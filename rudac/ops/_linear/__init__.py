@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import rudac.language as rd
-from rudac.language import Comptime, Float, Integer, Tensor, f16, f32, i32
+from rudac.language import Comptime, Float, Integer, Tensor, f16, f32, i32, i64
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.shapes import as_rows
 from rudac.ops._linear.conversion import decode_rows, encode
 from rudac.ops._linear.format import BLOCK, PANEL, Quantized, check_format, check_quantized, codes_per_word
-from rudac.ops._linear.schedule import multiply_quantized
+from rudac.ops._linear.schedule import multiply_on_cpu, multiply_on_gpu
 
 __all__ = ["Quantized", "dequantize", "linear", "quantize"]
 
@@ -22,13 +24,12 @@ def linear(x: Tensor[Float], w: Tensor[Float] | Quantized, bias: Tensor[Float] |
     features, depth = w.shape
     rd.require(x.shape[-1] == depth, "the last axis of 'x' must be as long as a row of 'w'")
     if bias is not None:
-        rd.require(
-            bias.ndim == 1 and len(bias) == features, "'bias' must have 1 axis, with an element for each row of 'w'"
-        )
+        rd.require(bias.ndim == 1 and len(bias) == features, "'bias' must have one element for each row of 'w'")
     if isinstance(w, Quantized):
         check_quantized(w)
         out = rd.empty((*x.shape[:-1], features), x.dtype, clear=False)
-        multiply_quantized(as_rows(x), w, bias, as_rows(out))
+        multiply = multiply_on_gpu if rd.ON_GPU else multiply_on_cpu
+        multiply(as_rows(x), w, bias, as_rows(out))
         return out
     products = x.astype(compute_type(x.dtype, w.dtype)) @ w.T
     return (products if bias is None else products + bias).astype(x.dtype)
@@ -58,5 +59,10 @@ def quantize(w: Tensor[Float], format: Comptime[str]) -> Quantized:
 def dequantize(w: Quantized, rows: Tensor[Integer] | None = None) -> Tensor[f32]:
     """The matrix in f32, which holds its weights exactly, or only `matrix[rows]`."""
     check_quantized(w)
-    numbers = rd.arange(w.shape[0])
-    return decode_rows(w, numbers if rows is None else numbers[rows])
+    count = w.shape[0]
+    if rows is None:
+        return decode_rows(w, rd.arange(count))
+    # Indexing this checks the rows. The words would let through those that pad the last panel.
+    zeros = rd.broadcast_to(np.zeros(1, np.int64), (count,))
+    numbers = rows.astype(i64)
+    return decode_rows(w, zeros[rows] + rd.where(numbers < 0, numbers + count, numbers))

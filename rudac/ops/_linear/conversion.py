@@ -13,7 +13,7 @@ from rudac.ops._linear.format import BLOCK, PANEL, Quantized, code_bits, codes_p
 
 @rd.func
 def divided(weights: Tile[f32], d: Tile[f32]) -> Tile[f32]:
-    """The choice comes last, so that the product is rounded before anything is added to it."""
+    """Clipping keeps the product from fusing with a later sum, which would round it differently."""
     return rd.clip(rd.where(d == 0, 0.0, weights * (1 / d)), -128.0, 128.0)
 
 

@@ -13,70 +13,80 @@ from rudac.ops._linear.format import BLOCK, PANEL, Quantized, code_bits, codes_p
 
 #: A word is taken in halves, so that the masks are few enough to stay in registers.
 HALF_BITS = 16
-#: So many blocks of x are prepared at a time.
+#: So many blocks of x are staged at a time.
 STAGED_BLOCKS = 64
-#: A cube takes at least so many weights, or one panel.
-CUBE_WEIGHTS = 1 << 14
+#: Multiply-adds wait for each other unless they go into so many sums in turn. More would spill on AVX2.
+MIN_SUMS = 4
 
 
 @rd.func
 def stage(x: Tensor[Float], inputs: Mut[Tensor[Float]], offsets: Mut[Tensor[Float]], format: Comptime[str]) -> None:
     """Fill `inputs` with x over the powers of two, and `offsets` with -zero times the sum of each block."""
-    shift = i32(rd.UNIT_POS) * code_bits(format) % HALF_BITS
-    factor = 1 / f32(1 << shift)
+    factor = 1 / f32(1 << i32(rd.UNIT_POS) * code_bits(format) % HALF_BITS)
     for block in range(len(x) // BLOCK):
-        places = [block * BLOCK + first + rd.UNIT_POS for first in rd.unroll(0, BLOCK, rd.CUBE_DIM)]
-        values = [rd.cast(x[place], inputs.dtype) for place in places]
-        for place, value in zip(places, values):
-            inputs[place] = value * factor
-        total = rd.plane_sum(sum(values))
+        total = rd.cast(0, inputs.dtype)
+        for first in rd.unroll(0, BLOCK, rd.CUBE_DIM):
+            value = rd.cast(x[block * BLOCK + first + rd.UNIT_POS], inputs.dtype)
+            inputs[block * BLOCK + first + rd.UNIT_POS] = value * factor
+            total += value
+        total = rd.plane_sum(total)
         if rd.UNIT_POS == 0:
             offsets[block] = -zero_code(format) * total
 
 
+@rd.func
+def add_words(
+    words: Tensor[i32], word: int, inputs: Tensor[Float], sums: Mut[Tensor[Float]], format: Comptime[str]
+) -> None:
+    """Add the products of a word from each row of a panel to `sums[turn, row of x, vector]`."""
+    turns, height, vectors = sums.shape
+    bits = code_bits(format)
+    packed = [words[word, vector * rd.CUBE_DIM + rd.UNIT_POS] for vector in rd.unroll(vectors)]
+    for position in rd.unroll(codes_per_word(format)):
+        shift = position * bits % HALF_BITS
+        for vector in rd.unroll(vectors):
+            half = packed[vector] >> (position * bits - shift)
+            code = rd.cast(half & (((1 << bits) - 1) << shift), sums.dtype)
+            for row in rd.unroll(height):
+                slot = position % turns, row, vector
+                sums[slot] = rd.fma(inputs[row, word * codes_per_word(format) + position], code, sums[slot])
+
+
 @rd.launch(checked=False, flush_denormals=True)
-def multiply(
+def multiply_rows(
     x: Tensor[Float], w: Quantized, bias: Tensor[Float] | None, out: Mut[Tensor[Float]], height: Comptime[int]
 ) -> None:
-    """A cube is one plane, and takes `height` rows of x and one panel."""
-    compute, bits, per_word = compute_type(x.dtype), code_bits(w.format), codes_per_word(w.format)
-    vectors = PANEL // rd.CUBE_DIM
+    """A cube is one plane. It takes `height` rows of x, and one panel."""
+    compute, per_word = compute_type(x.dtype), codes_per_word(w.format)
     top, panel = rd.CUBE_POS_X * height, rd.CUBE_POS_Y
+    vectors = PANEL // rd.CUBE_DIM
+    turns = rd.cdiv(MIN_SUMS, height * vectors)
     inputs = rd.shared((height, STAGED_BLOCKS * BLOCK), compute)
     offsets = rd.shared((height, STAGED_BLOCKS), compute)
-    totals, sums = rd.local((height, vectors), compute), rd.local((height, vectors), compute)
+    totals, sums = rd.local((height, vectors), compute), rd.local((turns, height, vectors), compute)
     slots = [(row, vector) for row in rd.unroll(height) for vector in rd.unroll(vectors)]
     for slot in slots:
         totals[slot] = 0
-    blocks = w.scales.shape[1]
-    for first in range(0, blocks, STAGED_BLOCKS):
-        count = min(STAGED_BLOCKS, blocks - first)
+
+    for first in range(0, w.scales.shape[1], STAGED_BLOCKS):
+        scales = w.scales[panel, first : first + STAGED_BLOCKS]
+        words = w.words[panel, first * (BLOCK // per_word) :]
         for row in range(height):
-            stage(
-                x[min(top + row, len(x) - 1), first * BLOCK : (first + count) * BLOCK],
-                inputs[row],
-                offsets[row],
-                w.format,
-            )
+            part = x[min(top + row, len(x) - 1), first * BLOCK : (first + STAGED_BLOCKS) * BLOCK]
+            stage(part, inputs[row], offsets[row], w.format)
         rd.sync_plane()
-        for block in range(count):
+        for block in range(len(scales)):
             for row, vector in slots:
-                sums[row, vector] = offsets[row, block]
-            for word in range(block * (BLOCK // per_word), (block + 1) * (BLOCK // per_word)):
-                words = [
-                    w.words[panel, first * (BLOCK // per_word) + word, vector * rd.CUBE_DIM + rd.UNIT_POS]
-                    for vector in rd.unroll(vectors)
-                ]
-                for position in rd.unroll(per_word):
-                    half, shift = divmod(position * bits, HALF_BITS)
-                    for vector in rd.unroll(vectors):
-                        code = rd.cast((words[vector] >> half * HALF_BITS) & (((1 << bits) - 1) << shift), compute)
-                        for row in rd.unroll(height):
-                            sums[row, vector] = rd.fma(inputs[row, word * per_word + position], code, sums[row, vector])
+                for turn in rd.unroll(turns):
+                    sums[turn, row, vector] = offsets[row, block] if turn == 0 else 0
+            for number in range(BLOCK // per_word):
+                word = block * (BLOCK // per_word) + number
+                add_words(words, word, inputs, sums, w.format)
             for row, vector in slots:
-                scale = rd.cast(w.scales[panel, first + block, vector * rd.CUBE_DIM + rd.UNIT_POS], compute)
-                totals[row, vector] = rd.fma(scale, sums[row, vector], totals[row, vector])
+                block_sum = sum([sums[turn, row, vector] for turn in rd.unroll(1, turns)], sums[0, row, vector])
+                totals[row, vector] += block_sum * scales[block, vector * rd.CUBE_DIM + rd.UNIT_POS]
         rd.sync_plane()
+
     for row, vector in slots:
         column = panel * PANEL + vector * rd.CUBE_DIM + rd.UNIT_POS
         if top + row < len(x) and column < out.shape[1]:

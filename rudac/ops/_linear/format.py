@@ -39,17 +39,17 @@ def check_format(format: Comptime[str]) -> None:
 
 
 @rd.func
-def code_bits(format: Comptime[str]) -> int:
+def code_bits(format: Comptime[str]) -> Comptime[int]:
     return CODE_BITS[format]
 
 
 @rd.func
-def codes_per_word(format: Comptime[str]) -> int:
+def codes_per_word(format: Comptime[str]) -> Comptime[int]:
     return WORD_BITS // code_bits(format)
 
 
 @rd.func
-def zero_code(format: Comptime[str]) -> int:
+def zero_code(format: Comptime[str]) -> Comptime[int]:
     """The code of a weight of 0."""
     return 1 << (code_bits(format) - 1)
 
