@@ -28,7 +28,8 @@ def linear(x: Tensor[Float], w: Tensor[Float] | Quantized, bias: Tensor[Float] |
     if isinstance(w, Quantized):
         check_quantized(w)
         out = rd.empty((*x.shape[:-1], features), x.dtype, clear=False)
-        multiply = multiply_on_gpu if rd.ON_GPU else multiply_on_cpu
+        # Only the interpreter can be a CPU whose vectors are wider than a panel.
+        multiply = multiply_on_gpu if rd.ON_GPU or rd.PLANE_DIM > PANEL else multiply_on_cpu
         multiply(as_rows(x), w, bias, as_rows(out))
         return out
     products = x.astype(compute_type(x.dtype, w.dtype)) @ w.T

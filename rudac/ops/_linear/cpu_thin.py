@@ -22,12 +22,12 @@ MIN_SUMS = 4
 @rd.func
 def stage(x: Tensor[Float], inputs: Mut[Tensor[Float]], offsets: Mut[Tensor[Float]], format: Comptime[str]) -> None:
     """Fill `inputs` with x over the powers of two, and `offsets` with -zero times the sum of each block."""
-    factor = 1 / f32(1 << i32(rd.UNIT_POS) * code_bits(format) % HALF_BITS)
     for block in range(len(x) // BLOCK):
         total = rd.cast(0, inputs.dtype)
         for first in rd.unroll(0, BLOCK, rd.CUBE_DIM):
             value = rd.cast(x[block * BLOCK + first + rd.UNIT_POS], inputs.dtype)
-            inputs[block * BLOCK + first + rd.UNIT_POS] = value * factor
+            shift = i32(first + rd.UNIT_POS) * code_bits(format) % HALF_BITS
+            inputs[block * BLOCK + first + rd.UNIT_POS] = value * (1 / f32(1 << shift))
             total += value
         total = rd.plane_sum(total)
         if rd.UNIT_POS == 0:

@@ -39,6 +39,12 @@ def test_other_types_and_layouts(x, format):
     check_linear(x, 5, format, "interpret", has_bias=False)
 
 
+@pytest.mark.parametrize("width", [2, 4, 16, 64])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_other_vector_widths(width, rows):
+    check_linear(normal(rows, 32), 3, "q4_0", rd.device("interpret", plane_dim=width))
+
+
 @pytest.mark.parametrize(("name", "format"), [("cuda:sm_80", "q8_0"), ("vulkan:plane32", "q4_0")])
 @pytest.mark.parametrize("rows", [2, 9])
 def test_as_lowered_for_gpus(name, format, rows):
