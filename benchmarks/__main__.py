@@ -24,6 +24,7 @@ from benchmarks.attention import (
 from benchmarks.compile_time import compile_time
 from benchmarks.delta import delta, delta_decode, delta_training, gates
 from benchmarks.generation.groups import generation, generation_hybrid
+from benchmarks.generation.linear import linear
 from benchmarks.gpu import gpu
 from benchmarks.matmul import batched_products, matmul, square_products, thin_products
 from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
@@ -57,6 +58,7 @@ GROUPS = {
         alternating,
         generation,
         generation_hybrid,
+        linear,
         matmul,
         thin_products,
         batched_products,
