@@ -1,13 +1,13 @@
 """Matrix products beside torch's: the example's tile kernel, and `@` in programs, whose sizes are run-time values."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import torch
 
 import rudac as rd
+from benchmarks.programs import race_torch
 from benchmarks.timing import Row, race
 from examples.matmul import matmul as kernel
 from rudac import Tensor, f32
@@ -15,8 +15,6 @@ from rudac import Tensor, f32
 T = TypeVar("T")
 
 TILE = 128
-#: A product of less than a millisecond is called so many times in a row, so that waking the cores counts for little.
-_CALLS = 8
 
 
 @rd.program
@@ -37,11 +35,6 @@ def torch_scaled_product(w: torch.Tensor, scale: torch.Tensor, x: torch.Tensor) 
     return (w.float() * scale[:, None]) @ x
 
 
-def _repeated(function: Callable[..., object], arguments: tuple[torch.Tensor, ...]) -> None:
-    for _ in range(_CALLS):
-        function(*arguments)
-
-
 def _compare(
     case: str,
     functions: tuple[Callable[..., object], Callable[..., torch.Tensor]],
@@ -49,19 +42,10 @@ def _compare(
     seconds: float,
     floor: float | None,
 ) -> Row:
-    """Against torch's eager mode. The note also has `torch.compile`, specialised on the sizes."""
     ours, eager = functions
     wanted = eager(*arguments)
     torch.testing.assert_close(ours(*arguments), wanted, atol=1e-4 * float(wanted.abs().max()), rtol=0)
-    torch.compiler.reset()
-    our_calls, eager_calls, compiled_calls = (
-        partial(_repeated, function, arguments) for function in (ours, eager, torch.compile(eager))
-    )
-    row = race(case, our_calls, eager_calls, seconds, floor)
-    compiled = race(case, our_calls, compiled_calls, seconds / 2, None)
-    assert row.ours is not None and row.peer is not None
-    row = replace(row, ours=row.ours / _CALLS, peer=row.peer / _CALLS)
-    return replace(row, note=f"{row.ours:.2f} against {row.peer:.2f} ms; {compiled.figure:.2f}x torch.compile")
+    return race_torch(case, ours, eager, arguments, seconds, floor)
 
 
 def _race(case: str, a: torch.Tensor, b: torch.Tensor, seconds: float, floor: float | None = None) -> Row:

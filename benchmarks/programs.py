@@ -15,6 +15,7 @@ from examples.delta_rule import delta_rule, sample
 from rudac import Tensor, f32
 
 EPSILON = 1e-5
+_CALLS_IN_A_ROW = 8
 
 
 @rd.program
@@ -98,28 +99,45 @@ def programs(seconds: float) -> Iterator[Row]:
     yield replace(row, ceiling=10)
 
 
-def _beside_torch(
+def _in_a_row(call: Callable[[], object]) -> None:
+    for _ in range(_CALLS_IN_A_ROW):
+        call()
+
+
+def race_torch(
+    case: str,
+    ours: Callable[..., object],
+    peer: Callable[..., torch.Tensor],
+    arguments: tuple[torch.Tensor, ...],
+    seconds: float,
+    floor: float | None,
+) -> Row:
+    """Beside torch's eager mode. The note also has calls in a row, and `torch.compile` made for these very sizes."""
+    torch.compiler.reset()
+    call, eager = partial(ours, *arguments), partial(peer, *arguments)
+    compiled = partial(torch.compile(peer, dynamic=False), *arguments)
+    row = race(case, call, eager, seconds, floor)
+    in_a_row = race(case, partial(_in_a_row, call), partial(_in_a_row, eager), seconds / 2, None)
+    beside_compiled = race(case, call, compiled, seconds / 2, None)
+    others = f"{in_a_row.figure:.2f}x in a row; {beside_compiled.figure:.2f}x torch.compile"
+    return replace(row, note=f"{row.ours:.2f} against {row.peer:.2f} ms; {others}")
+
+
+def _one_launch(
     case: str,
     ours: Callable[..., object],
     peer: Callable[..., torch.Tensor],
     arguments: tuple[torch.Tensor, ...],
     seconds: float,
     floor: float,
-) -> Iterator[Row]:
-    """A row beside torch's own op, and one beside `torch.compile` of it, which is made for these very sizes."""
-    ours(*arguments)
+) -> Row:
     with rd.profile() as profile:
         result = torch.as_tensor(ours(*arguments))
     if len(profile.launches) != 1:
         raise AssertionError(f"{case} takes {len(profile.launches)} launches")
     expected = peer(*(x.double() for x in arguments))
     torch.testing.assert_close(result.double(), expected, atol=1e-5, rtol=1e-5)
-    error = float((result - expected).abs().max())
-    call = partial(ours, *arguments)
-    yield replace(race(case, call, partial(peer, *arguments), seconds / 2, floor), error=error)
-    torch.compiler.reset()
-    compiled = torch.compile(peer, dynamic=False)
-    yield race(f"{case}, beside torch.compile", call, partial(compiled, *arguments), seconds / 2, None)
+    return race_torch(case, ours, peer, arguments, seconds, floor)
 
 
 def fusion(seconds: float) -> Iterator[Row]:
@@ -133,7 +151,7 @@ def fusion(seconds: float) -> Iterator[Row]:
             ("GELU", gelu, torch_gelu, (x,)),
             ("tanh, SiLU, ReLU and a product", activations, torch_activations, (x,)),
         ):
-            yield from _beside_torch(f"{name}, {rows:,} by {width:,}", ours, peer, arguments, seconds, 1.0)
+            yield _one_launch(f"{name}, {rows:,} by {width:,}", ours, peer, arguments, seconds, 1.0)
 
 
 def short_axes(seconds: float) -> Iterator[Row]:
@@ -142,4 +160,4 @@ def short_axes(seconds: float) -> Iterator[Row]:
         x = torch.randn(rows, width)
         for other in (rows, width), (width,), (rows, 1):
             case = f"x{[rows, width]} - y{list(other)}"
-            yield from _beside_torch(case, difference, torch_difference, (x, torch.randn(other)), seconds, 0.9)
+            yield _one_launch(case, difference, torch_difference, (x, torch.randn(other)), seconds, 0.9)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 from rudac.dsl import entry
 from rudac.dsl.declare.definitions import Decorated
@@ -25,12 +25,8 @@ KernelFunction: TypeAlias = Callable[..., None]
 ProgramFunction: TypeAlias = Callable[..., Any]
 
 
-class Compiled(Protocol):
-    """What the decorators return."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-
-    def bind(self, *args: Any, **kwargs: Any) -> "Compiled": ...
+#: What the decorators return. If this named a class, editors would show its `__call__` and not the function's parameters.
+Compiled: TypeAlias = Any
 
 
 def device_for(operands: Sequence[object], named: str | Device | None) -> Device:
