@@ -126,6 +126,7 @@ def test_irees_runner_decodes_with_the_export(name, weights, request, tmp_path):
         np.save(tmp_path / "ids.npy", IDS[start:end])
         command = [shutil.which("iree-run-module", path=Path(sys.executable).parent), "--device=local-task"]
         command += ["--module=model.vmfb", "--parameters=model.irpa", "--function=forward"]
+        command += ["--task_worker_local_memory=8392704"]
         command += ["--input=@ids.npy", f"--input={start}", *(f"--input=@{file}" for file in parts)]
         subprocess.run([*command, *(f"--output=@{file}" for file in ["logits.npy", *parts])], cwd=tmp_path, check=True)
     assert_allclose(np.load(tmp_path / "logits.npy"), logits_of(rounded(reference, weights), IDS)[-1], atol=2e-4)
