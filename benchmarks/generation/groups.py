@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.generation import llama_cpp_peer
 from benchmarks.generation.limits import fma_limit, memory_limit
 from benchmarks.models import QWEN
 from benchmarks.timing import Row
@@ -92,9 +93,6 @@ def _take_turns(steps: list[Step], calls: list[tuple[np.ndarray, int]], turn: in
 def _compare(
     name: str, config: dict, tensors: dict[str, np.ndarray], weights: str, seconds: float, floor: float | None
 ) -> Iterator[Row]:
-    # The other groups run without llama.cpp, which takes long to build.
-    from benchmarks.generation import llama_cpp_peer
-
     path = STORE / f"{name}-{weights}.gguf"
     if not path.exists():
         STORE.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ KernelFunction: TypeAlias = Callable[..., None]
 ProgramFunction: TypeAlias = Callable[..., Any]
 
 
-#: What the decorators return. If this named a class, editors would show its `__call__` and not the function's parameters.
+#: What the decorators return. Were it a class, editors would show its `__call__` in place of the parameters.
 Compiled: TypeAlias = Any
 
 

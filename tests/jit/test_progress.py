@@ -107,7 +107,8 @@ def test_ctrl_c_erases_the_line_before_the_command_reports_it(open_terminal, mon
 
     def interrupt():
         terminal.wait_for("compiling copied, running IREE")
-        signal.raise_signal(signal.SIGINT)
+        # A shell's background job ignores the signal itself.
+        signal.default_int_handler(signal.SIGINT, None)
 
     run_first(monkeypatch, iree, "compile_module", interrupt)
     source = tmp_path / "interrupted.py"
