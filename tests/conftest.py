@@ -40,8 +40,9 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache."""
-    os.environ["RUDAC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """Tests neither read nor fill the user's cache. xdist's workers share one, which is beside their own folders."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["RUDAC_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 
 @pytest.fixture
