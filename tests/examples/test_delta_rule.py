@@ -33,6 +33,7 @@ def check(tensors, device, **options):
     assert_right(example.delta_rule(*tensors, SCALE, device=device, **options), tensors)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rows", [(2, 3, 150), (1, 2, 0), (2, 1, 1), (1, 1, 63), (1, 1, 64), (3, 2, 65)], ids=str)
 def test_any_batch_heads_and_length(rows, device):
     tensors = example.sample(*rows, KEY, VALUE)

@@ -38,6 +38,7 @@ def test_mutated_source(rng):
     assert {*check_source(source, grid, rng.choice(GPUS))} <= OUTCOMES
 
 
+@pytest.mark.long
 @examples(4)
 @given(RANDOMS)
 def test_iree_compiles_a_mutant_that_is_accepted(rng):

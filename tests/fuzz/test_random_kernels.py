@@ -30,6 +30,7 @@ def check(kind, seed, name):
     comparison(kind, seed).check(device, lanes_for(kind, seed))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", dict.fromkeys(["cpu", "vulkan", *GPUS]))
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("kind", ["unit", "tile", "plain"])
@@ -58,11 +59,13 @@ def test_the_rules_for_numbers_agree_with_cpython(seed, name):
     check("numbers", seed, name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("seed", "name"), [*((seed, "interpret") for seed in range(6)), (0, "cpu")])
 def test_programs_agree_with_numpy(seed, name):
     check("program", seed, name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 25))])
 def test_programs_agree_with_numpy_when_stock_iree_builds_their_linalg(seed):
     comparison("program", seed).check_linalg(seed)

@@ -171,6 +171,7 @@ def test_calls_of_a_shared_program_count_as_statements():
         compile_for(define(subject_of("program", "\n    split(30)", source)), {}, "cpu")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "size"),
     [("mixed", 300), *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in ("mixed", "fusable", "unfusable"))],

@@ -17,6 +17,7 @@ def test_any_batch_length_and_channels(shape, op_device):
     check(*sample(*shape), op_device, activation="silu")
 
 
+@pytest.mark.long
 def test_packed_sequences_in_strided_views(op_device):
     offsets = np.cumsum([0, 40, 0, 1, 2, 0, 33, 3])
     arrays, grads = sample(1, offsets[-1], 20, 3, BF16, len(offsets) - 1)

@@ -27,6 +27,7 @@ def test_any_batch_length_and_heads(shape, op_device):
     check(*sample(*shape), op_device)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lengths", [(70, 0, 1, 33, 0, 0, 16, 5), (3,), (1, 1, 1)], ids=str)
 def test_packed_sequences_in_bf16_with_every_option(lengths, op_device):
     arrays, grads = sample(1, sum(lengths), key=72, value=136, dtype=BF16, sequences=len(lengths))
@@ -38,6 +39,7 @@ def test_packed_sequences_that_are_all_empty():
     check(*sample(1, 0, key=3, value=2, sequences=2), "interpret", cu_seqlens=np.zeros(3, np.int32))
 
 
+@pytest.mark.long
 def test_strided_views_and_an_odd_chunk(op_device):
     arrays, grads = sample(2, 23, key=5, value=3)
     check([*map(scattered, arrays)], [*map(scattered, grads)], op_device, chunk_size=7)

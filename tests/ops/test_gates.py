@@ -26,6 +26,7 @@ def test_softplus_gate_and_norm(rows, op_device):
     check_norm(grad, x, gate, weight, op_device, eps=0)
 
 
+@pytest.mark.long
 def test_strided_views_in_bf16(op_device):
     grad, x, gate, z = map(scattered, normal(*[(3, 2, 530)] * 3, (3, 2), dtype=BF16))
     check_sigmoid(grad, x, gate, op_device)

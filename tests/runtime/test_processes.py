@@ -255,6 +255,7 @@ def footprint():
     return np.array([sizes[4] + sizes[7], sys.getallocatedblocks(), mappings, *held])
 
 
+@pytest.mark.long
 @isolated
 def test_many_launches_do_not_grow_the_process(place):
     """Sizes, kinds of call and refusals take turns. A leak of 10 bytes in each launch on the CPU would show."""

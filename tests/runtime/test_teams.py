@@ -1,5 +1,6 @@
 """The threads that help with launches on the CPU."""
 
+import contextlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +43,13 @@ def is_right(size=SIZE, rounds=100, tag=0):
 
 
 def helpers():
-    return [task for task in Path("/proc/self/task").iterdir() if "rudac-worker" in (task / "comm").read_text()]
+    found = []
+    for task in Path("/proc/self/task").iterdir():
+        # Another thread may have just ended.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if "rudac-worker" in (task / "comm").read_text():
+                found.append(task)
+    return found
 
 
 def all_fall_asleep():

@@ -30,7 +30,7 @@ def _tool(name):
 
 def linalg_of(function, *args, **kwargs):
     """`rd.compile(...).linalg`, without the time that the artifact's own code takes."""
-    with mock.patch.object(building, "build", lambda traces, standalone: building.export_linalg(traces)):
+    with mock.patch.object(building, "build", lambda traces, **_: building.export_linalg(traces)):
         return rd.compile(function, *args, **kwargs)
 
 

@@ -48,6 +48,7 @@ def test_heads_before_tokens_and_causal_without_align():
     assert_allclose(out.swapaxes(1, 2), plain(q, k, v, causal=True)[0], atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("size", "value_size", "options"), [(1, 1, LOW), (72, 40, LOW), (256, 256, {}), (4096, 4096, LOW)]
 )

@@ -18,6 +18,7 @@ def exported(tmp_path_factory):
     return rd.load(path)
 
 
+@pytest.mark.long
 def test_both_passes_round_huge_scores_alike(exported):
     grad, q, k, v = normal(*[(1, 130, 1, SIZE)] * 4)
     arrays = grad, q * 1e5, k * 1e5, v

@@ -38,9 +38,11 @@ def test_random_options(seed):
     check_seed(seed, "interpret", shapes=1, streams=seed % 3 == 2)
 
 
+@pytest.mark.long
 def test_every_option_at_once(op_device):
     check_seed(1, op_device, shapes=16, streams=False, uses=OPTIONS, **SMALL, placed="qk", rank=4)
 
 
+@pytest.mark.long
 def test_a_window_in_bf16(op_device):
     check_seed(2, op_device, shapes=15, streams=False, uses=["window"], **SMALL | {"dtype": ml_dtypes.bfloat16})

@@ -26,6 +26,7 @@ def test_odd_sizes():
     assert_allclose(ops.attention(q, k, v, device="interpret")[0, 19, :, 39], [10, 10, 10, 20, 20, 20], rtol=1e-6)
 
 
+@pytest.mark.long
 def test_other_tilings_and_a_second_kernel_for_dq(monkeypatch):
     tilings = Tilings(
         forward=Tiling(40, 35, 21), decode=Tiling(7, 50), by_keys=Tiling(45, 70), by_queries=Tiling(64, 33)
@@ -99,6 +100,7 @@ def test_decoding_from_a_slice_of_a_cache(op_device, queries):
         assert_allclose(found, wanted, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.long
 def test_the_same_backward_gives_the_same_bits(run, request):
     q, k, v = normal((1, 400, 8, SIZE), *[(1, 400, 1, SIZE)] * 2)
     repeats = 20 if "compiled" in request.node.name else 2

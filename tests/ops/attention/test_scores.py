@@ -58,6 +58,7 @@ def test_rows_of_the_lowest_float_get_the_plain_gradients(dtype):
     assert_allclose(dbias.astype(float), wanted_dbias, rtol=float(ml_dtypes.finfo(dtype).eps), atol=1e-4)
 
 
+@pytest.mark.long
 def test_rows_of_any_huge_bias_get_the_plain_gradients(op_device):
     for low in -1e4, -1e7, -1e9, 1e20, np.finfo(np.float32).min:
         arrays, bias = with_hidden_rows(low)

@@ -11,6 +11,7 @@ from tests.fuzz.random_attention import check, in_blocks
 from tests.support.attention import SIZE, normal
 
 
+@pytest.mark.long
 def test_streaming_equals_one_call(op_device):
     random = np.random.default_rng(3)
     for lengths in (230, 301), (5, 100), (120, 1):

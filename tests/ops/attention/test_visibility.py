@@ -23,6 +23,7 @@ def test_alignment_and_window(run):
     assert firsts(run(0 * v, v, v, causal=True, window=(1, None))[0]) == pytest.approx([1, 1.5, 2.5, 3.5])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("poisoned", ["q", "k", "v", "grad"])
 @pytest.mark.parametrize(("copies", "other"), [(1, 1), (1, -1), (70, 1)])
 def test_nan_in_another_document(run, poisoned, copies, other):
