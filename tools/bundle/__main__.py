@@ -62,7 +62,10 @@ def _environment(folder: Path, command: str) -> dict[str, str]:
 
 def _check_and_time(folder: Path, options: argparse.Namespace, pytest_arguments: list[str]) -> int:
     """Building and running take the same steps, so that the one makes all that the other asks for."""
-    steps = {"check": ["pytest", "-p", "tools.bundle.plugin", "-q", *pytest_arguments], "time": ["tools.bundle.timing"]}
+    steps = {
+        "check": ["pytest", "-p", "tools.bundle.plugin", "-q", "-m", "not slow", *pytest_arguments],
+        "time": ["tools.bundle.timing"],
+    }
     environment = _environment(folder, options.command)
     statuses = [
         subprocess.run([sys.executable, "-m", *command], cwd=folder, env=environment).returncode

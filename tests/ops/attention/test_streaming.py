@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import rudac as rd
