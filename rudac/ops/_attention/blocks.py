@@ -3,7 +3,7 @@
 from typing import Protocol, TypeVar
 
 import rudac.language as rd
-from rudac.language import Comptime, Float, Tensor, Tile
+from rudac.language import Comptime, Float, Tensor, Tile, i32
 from rudac.ops._attention.problem import Problem
 from rudac.ops._attention.tokens import PackedQueries, Queries, TokenRange
 
@@ -69,20 +69,41 @@ class Block:
     def visible(self) -> Tile[bool]:
         """Whether each query sees each key."""
         queries, keys = self.problem.queries, self.problem.keys
-        visible = self.by_query(self.queries.indices() < queries.shard.count)
-        visible &= self.by_key(self.keys.indices() < keys.shard.count)
+        visible = self._in_window_by_order() if keys.positions is None else self._in_window_by_positions()
         if queries.documents is not None and keys.documents is not None:
             document = self.queries.labels(queries.documents)
             visible &= self.by_query(document >= 0)
             visible &= self.by_query(document) == self.by_key(self.keys.labels(keys.documents))
+        if self.problem.mask is not None:
+            visible &= self.read_pairs(self.problem.mask)
+        return visible
+
+    def _in_window_by_order(self) -> Tile[bool]:
+        """Each query sees a run of the block's keys. Its ends are small numbers, which are cheap to compare with."""
+        queries, keys, width = self.problem.queries, self.problem.keys, self.keys.count
+        query_position = queries.positions_of(self.queries)
+        first = keys.origin + self.keys.first
+        key = self.by_key(rd.arange(width, dtype=i32))
+        existing = min(max(keys.shard.count - self.keys.first, 0), width)
+        stop = rd.where(self.queries.indices() < queries.shard.count, existing, 0)
+        if queries.after is not None:
+            stop = rd.minimum(stop, rd.clip(queries.latest(query_position), first - 1, first + width) - first + 1)
+        visible = key < self.by_query(stop.astype(i32))
+        if queries.before is not None:
+            start = rd.clip(queries.earliest(query_position), first, first + width) - first
+            visible &= self.by_query(start.astype(i32)) <= key
+        return visible
+
+    def _in_window_by_positions(self) -> Tile[bool]:
+        queries, keys = self.problem.queries, self.problem.keys
+        visible = self.by_query(self.queries.indices() < queries.shard.count)
+        visible &= self.by_key(self.keys.indices() < keys.shard.count)
         query_position = queries.positions_of(self.queries)
         key_position = self.by_key(keys.positions_of(self.keys))
         if queries.before is not None:
             visible &= self.by_query(queries.earliest(query_position)) <= key_position
         if queries.after is not None:
             visible &= key_position <= self.by_query(queries.latest(query_position))
-        if self.problem.mask is not None:
-            visible &= self.read_pairs(self.problem.mask)
         return visible
 
     def global_indices(self) -> tuple[int | Tile[int], Tile[int]]:

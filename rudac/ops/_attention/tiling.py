@@ -31,6 +31,8 @@ class Tilings:
     by_keys: Tiling
     #: For the backward kernel that finds dq, where that is a kernel of its own.
     by_queries: Tiling
+    #: For decoding with so few queries on each head of keys that they would leave most of a vector's lanes empty.
+    thin_decode: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings
         else:
             forward = Tiling(96, 96, edge_keys=24)
         backward = Tiling(64, 64)
-    return Tilings(forward=forward, decode=Tiling(16, 48), by_keys=backward, by_queries=backward)
+    return Tilings(forward, Tiling(16, 48), by_keys=backward, by_queries=backward, thin_decode=Tiling(4, 64))
 
 
 @rd.func

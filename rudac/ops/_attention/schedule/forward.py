@@ -151,13 +151,18 @@ def attend_more(
 
 @rd.launch(flush_denormals=True)
 def attend_part(
-    problem: Problem, q: Tensor[Float], k: Tensor[Float], v: Tensor[Float], states: Mut[Tensor[Float]]
+    problem: Problem,
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    states: Mut[Tensor[Float]],
+    tiling: Comptime[Tiling],
 ) -> None:
     """Decoding: attend to one split of the keys, and leave a state for `finish` to combine with the other splits'.
 
     The rows of states[split, batch, head of keys] are the queries of all the heads that share those keys.
     """
-    tiling, splits = problem.config.tilings.decode, len(states)
+    splits = len(states)
     batch = rd.CUBE_POS_Z
     key_head = rd.CUBE_POS_Y // splits
     split = rd.CUBE_POS_Y % splits
@@ -213,16 +218,24 @@ def forward(
     config = problem.config
     batch, heads, length, _ = q.shape
     _, key_heads, keys, _ = k.shape
-    if length > config.tilings.decode.queries:
+    decode, thin = config.tilings.decode, config.tilings.thin_decode
+    rows = problem.group * length
+    is_thin = thin is not None and rows <= thin.queries
+    # A CPU's blocks stop at the last query. So if no heads share keys, and these are too few to split, `attend` will do.
+    is_short = not rd.ON_GPU and problem.group == 1 and keys < 2 * config.min_split_keys
+    if length > decode.queries or (is_short and not is_thin):
         attend(problem, q, k, v, out, lse, cubes=forward_cubes(problem, q))
     else:
         # So few queries would leave most cores idle, so decoding splits the keys across them.
-        rows = problem.group * length
-        blocks = rd.cdiv(rows, config.tilings.decode.queries)
+        blocks = rd.cdiv(rows, decode.queries)
         wanted_splits = config.target_cubes // max(blocks * key_heads * batch, 1)
         splits = max(min(wanted_splits, keys // config.min_split_keys), 1)
         columns = config.value_size + STATE_COLUMNS
         states = rd.empty((splits, batch, heads, length, columns), config.accumulator, clear=False)
         packed_states = states.reshape(splits, batch, key_heads, rows, columns)
-        attend_part(problem, q, k, v, packed_states, cubes=(blocks, splits * key_heads, batch))
+        cubes = blocks, splits * key_heads, batch
+        if thin is not None and is_thin:
+            attend_part(problem, q, k, v, packed_states, thin, cubes=cubes)
+        else:
+            attend_part(problem, q, k, v, packed_states, decode, cubes=cubes)
         finish(states, out, lse, config.value_size, cubes=(length, heads, batch))
