@@ -1,9 +1,8 @@
 """What every call does with its Python arguments: it splits them into run-time operands and the key of a variant."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from inspect import Parameter
 from typing import TypeAlias
-
-import numpy as np
 
 from rudac.dsl.declare.definitions import Definition, StructInfo
 from rudac.dsl.declare.hints import Hint
@@ -13,8 +12,8 @@ from rudac.ir.dtypes import DType
 from rudac.runtime import devices
 from rudac.runtime.calls.source import Source
 from rudac.runtime.devices import Device
-from rudac.runtime.interop.arrays import operand
-from rudac.runtime.operands import Layout, numpy_operand
+from rudac.runtime.interop.arrays import operand, readers
+from rudac.runtime.operands import Layout
 
 #: An argument or a part of one: its value, its hint, and its name in errors. Every call makes these, so it is a tuple.
 Member: TypeAlias = tuple[object, Hint, str]
@@ -110,12 +109,10 @@ class Arguments:
         source.add(f"return ({''.join(f'v{at}, ' for at in range(len(names)))})")
         self._values = source.function_like(definition.name, parameters)
 
-        source = Source(
-            flatten=flatten, fingerprint=fingerprint, ndarray=np.ndarray, from_numpy=numpy_operand, operand=operand
-        )
+        source = Source(flatten=flatten, fingerprint=fingerprint, readers=readers, operand=operand)
         source.add("key = []", "operands = []")
         for at, name in enumerate(names):
-            source.add(*_splitting(source, f"v{at}", definition.hints[name], name))
+            source.add(*_splitting(source, f"v{at}", definition.hints[name], all_parameters[name]))
         source.add("return key, operands")
         #: Takes a call's arguments, and returns the key and the operands that `flatten` would make of them.
         self.split: Callable[..., tuple[list[object], list[object]]] = source.function_like(definition.name, parameters)
@@ -128,13 +125,32 @@ class Arguments:
             raise ArgumentError(str(error)) from None
 
 
-def _splitting(source: Source, value: str, hint: Hint, name: str) -> list[str]:
+def _is_literal(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _splitting_default(source: Source, hint: Hint, parameter: Parameter) -> str | None:
+    """A line that does what `flatten` does for the parameter's default, if that can never change."""
+    if not _is_literal(parameter.default):
+        return None
+    key: list[object] = []
+    operands: list[object] = []
+    try:
+        flatten(parameter.default, hint, parameter.name, key, operands)
+    except ArgumentError:
+        return None  # A call that relies on it gets the error.
+    return f"key += {source.constant(key)}" + (f"; operands += {source.constant(operands)}" if operands else "")
+
+
+def _splitting(source: Source, value: str, hint: Hint, parameter: Parameter) -> list[str]:
     """Lines that do what `flatten` does. The commonest cases need no call of it."""
-    path = source.constant(name)
+    path = source.constant(parameter.name)
     general = f"flatten({value}, {source.constant(hint)}, {path}, key, operands)"
     if hint.kind == "tensor":
         lines = [
-            f"tensor = from_numpy({value}, {path}) if type({value}) is ndarray else operand({value}, {path})",
+            f"tensor = readers.get(type({value}), operand)({value}, {path})",
             f"layout = tensor.layout{'.flat' if hint.flat else ''}",
             "if layout: operands.append(tensor); key.append(layout.key)",
             f"else: {general}",
@@ -145,8 +161,9 @@ def _splitting(source: Source, value: str, hint: Hint, name: str) -> list[str]:
         lines = [f"key.append(fingerprint({value}))"]
     else:
         lines = [general]
-    return (
-        [f"if {value} is None: key.append(None)", "else:", *(f"    {line}" for line in lines)]
-        if hint.optional
-        else lines
-    )
+    short_cuts = {"None": "key.append(None)"} if hint.optional else {}
+    if parameter.default is not None and (line := _splitting_default(source, hint, parameter)):
+        short_cuts[source.constant(parameter.default)] = line
+    for known, line in short_cuts.items():
+        lines = [f"if {value} is {known}: {line}", "else:", *(f"    {other}" for other in lines)]
+    return lines

@@ -11,9 +11,8 @@ from rudac.dsl.declare.hints import Hint
 from rudac.dsl.state.fingerprints import can_change, fingerprint, is_frozen_dataclass
 from rudac.dsl.state.guards import Guards
 from rudac.errors import ArgumentError
-from rudac.ir.signature import Parameter
 from rudac.jit.arguments import Arguments, flatten, launch_key, members, settled
-from rudac.jit.variants import MAX_VARIANTS, Pin, Variant, match_pins
+from rudac.jit.variants import MAX_VARIANTS, PinTest, Variant, pin_test
 from rudac.runtime.calls.direct import Run
 from rudac.runtime.calls.watch import Watch
 from rudac.runtime.devices import Device
@@ -85,9 +84,8 @@ class _Entry(NamedTuple):
 
     guards: Guards
     run: Run
-    #: The parameters that are not bound, and the pins on those.
-    parameters: list[Parameter]
-    pins: list[Pin]
+    #: It takes the operands that are not bound.
+    has_pinned_values: PinTest | None
 
 
 def _watch_parts(value: object, hint: Hint, name: str, watch: Watch) -> None:
@@ -158,8 +156,8 @@ class Bound(Partial):
             self._arguments.values(args, kwargs)
             raise
         key = launch_key(units, elements, device), *parts
-        for guards, run, parameters, pins in entries.get(key, ()):
-            if (not pins or match_pins(pins, parameters, operands)) and guards.hold():
+        for guards, run, has_pinned_values in entries.get(key, ()):
+            if (not has_pinned_values or has_pinned_values(operands)) and guards.hold():
                 return run(operands, cubes, elements)
 
         entry = self._make_entry(self._arguments.values(args, kwargs), units, elements, device)
@@ -187,7 +185,7 @@ class Bound(Partial):
         fixed = {at: operands[at] for at, owner in enumerate(owners) if owner in self._given}
         others = [at for at in range(len(parameters)) if at not in fixed]
         pins = [pin._replace(position=others.index(pin.position)) for pin in variant.pins if pin.position not in fixed]
-        return _Entry(variant.guards, variant.launcher.bind(fixed), [parameters[at] for at in others], pins)
+        return _Entry(variant.guards, variant.launcher.bind(fixed), pin_test(pins, [parameters[at] for at in others]))
 
 
 def _bind_again(function: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

@@ -127,7 +127,8 @@ class Kernel(Decorated):
         for at, hint, name in self._parameters:
             for part in comptime_parts(values[at], hint, name):
                 prepared.guards.record(part)
-        pins = [Pin(at, axis, fingerprint(value)) for (at, axis), value in prepared.pins.items()]
+        numbers = {at: given for at, given in enumerate(operands) if type(given) is int or type(given) is float}
+        pins = [Pin(at, axis, fingerprint(value), numbers.get(at)) for (at, axis), value in prepared.pins.items()]
         return Variant(prepared.guards, pins, prepared.launcher)
 
 

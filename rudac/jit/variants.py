@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from threading import Lock, RLock
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from rudac.dsl.state.fingerprints import fingerprint
@@ -11,8 +11,8 @@ from rudac.dsl.state.guards import Guards, Snapshot
 from rudac.ir.signature import Parameter
 from rudac.runtime import sections
 from rudac.runtime.calls.direct import Run
+from rudac.runtime.calls.source import Source
 from rudac.runtime.launcher import Launcher
-from rudac.runtime.operands import Operand
 from rudac.runtime.scalars import scalar
 
 MAX_VARIANTS = 256
@@ -27,6 +27,28 @@ class Pin(NamedTuple):
     #: None for a scalar.
     axis: int | None
     fingerprint: Hashable
+    #: The argument itself, if that was a plain number. A default is the same object in every call.
+    number: int | float | None = None
+
+
+#: Whether a call's operands have the pinned values.
+PinTest: TypeAlias = Callable[[list[object]], bool]
+
+
+def pin_test(pins: list[Pin], parameters: Sequence[Parameter]) -> PinTest | None:
+    source = Source(fingerprint=fingerprint, scalar=scalar)
+    constant = source.constant
+    for position, axis, pinned, number in pins:
+        parameter, given = parameters[position], f"operands[{position}]"
+        if axis is None:
+            value = f"fingerprint(scalar({given}, {constant(parameter.dtype)}, {constant(parameter.name)}))"
+            if number is not None:
+                value = f"{given} is not {constant(number)} and {value}"
+        else:
+            value = f"{given}.layout.count" if parameter.flat else f"{given}.layout.shape[{axis}]"
+        source.add(f"if {value} != {constant(pinned)}: return False")
+    source.add("return True")
+    return source.function("(operands)") if pins else None
 
 
 @dataclass(slots=True, eq=False)
@@ -39,22 +61,11 @@ class Variant:
     #: How many variants had been made when this one was last used.
     last_used: int = 0
     run: Run = field(init=False)
+    has_pinned_values: PinTest | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.run = self.launcher.bind({})
-
-
-def match_pins(pins: list[Pin], parameters: Sequence[Parameter], operands: list[object]) -> bool:
-    for position, axis, pinned in pins:
-        parameter, given = parameters[position], operands[position]
-        if axis is None:
-            value = fingerprint(scalar(given, parameter.dtype, parameter.name))
-        else:
-            assert isinstance(given, Operand)
-            value = given.layout.count if parameter.flat else given.layout.shape[axis]
-        if value != pinned:
-            return False
-    return True
+        self.has_pinned_values = pin_test(self.pins, self.launcher.signature.parameters)
 
 
 class Variants:
@@ -73,10 +84,8 @@ class Variants:
 
     def find(self, key: Hashable, operands: list[object]) -> Variant | None:
         for variant in self._by_key.get(key, ()):
-            pins = variant.pins
-            if (
-                not pins or match_pins(pins, variant.launcher.signature.parameters, operands)
-            ) and variant.guards.hold():
+            has_pinned_values = variant.has_pinned_values
+            if (not has_pinned_values or has_pinned_values(operands)) and variant.guards.hold():
                 variant.last_used = self._made
                 return variant
         return None

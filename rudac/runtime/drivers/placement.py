@@ -45,6 +45,8 @@ class Placement:
         self._spent = 0.0
 
     def record(self, seconds: float, size: int) -> None:
+        if seconds > self._long and not self.on_caller:
+            return
         size = max(size, 1)
         cost = (seconds if self.on_caller else seconds + self._cold_caches) / size
         self._spent += cost

@@ -1,5 +1,8 @@
 """Every kind of array that a launch takes: NumPy's, torch's, our own, and anything with DLPack."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from rudac.errors import ArgumentError
@@ -9,12 +12,16 @@ from rudac.runtime.devices import Device
 from rudac.runtime.interop import torch_tensors
 from rudac.runtime.operands import Operand, numpy_operand
 
+#: What `operand` comes to for the commonest types, so that a call can go straight there. torch's joins when it is met.
+readers: dict[type, Callable[[Any, str], Operand]] = {np.ndarray: numpy_operand}
+
 
 def operand(value: object, name: str) -> Operand:
     """`name` is the parameter's, for errors."""
     if type(value) is np.ndarray:
         return numpy_operand(value, name)
     if torch_tensors.is_tensor(value):
+        readers[torch_tensors.tensor_type()] = torch_tensors.operand
         return torch_tensors.operand(value, name)
     if isinstance(value, DeviceArray):
         return value._operand()

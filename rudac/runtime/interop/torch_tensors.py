@@ -31,6 +31,10 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def tensor_type() -> type:
+    return sys.modules["torch"].Tensor
+
+
 def synchronize() -> None:
     """Wait for all that torch has queued on its current GPU, if it has used one."""
     torch = sys.modules.get("torch")

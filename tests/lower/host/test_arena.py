@@ -18,13 +18,14 @@ UNIT = MIB // 4
 @pytest.fixture
 def contexts(monkeypatch):
     """Those that have run, with the latest last."""
-    found, note = [], arenas._KeptArenas.note
+    found, note = [], arenas.note_use
 
-    def noting(self, context):
-        found.append(context)
-        note(self, context)
+    def noting(context, device_name):
+        if context.has_arena:
+            found.append(context)
+        note(context, device_name)
 
-    monkeypatch.setattr(arenas._KeptArenas, "note", noting)
+    monkeypatch.setattr(arenas, "note_use", noting)
     return found
 
 
