@@ -91,7 +91,8 @@ def describe_setup(seconds: float) -> str:
     hardware = f"{thread_count()} threads of {cpu_name()} ({host_target()})"
     if torch.cuda.is_available():
         hardware += f" and {torch.cuda.get_device_name()}"
-    packages = ", ".join(f"{name} {installed_version(name)}" for name in ("torch", "transformers"))
+    peers = "torch", "transformers", "onnxruntime", "openvino", "llama-cpp-python"
+    packages = ", ".join(f"{name} {installed_version(name)}" for name in peers)
     return f"{hardware}, with {packages}, Python {platform.python_version()} and `--seconds {seconds:g}`"
 
 

@@ -1,4 +1,7 @@
-"""The attention ops beside torch's `scaled_dot_product_attention`."""
+"""The attention ops beside the fastest of torch, ONNX Runtime, OpenVINO and ggml. Only torch has a backward pass.
+
+`forward_row`, `decode_row` and `backward_row` each time one case.
+"""
 
 import subprocess
 import sys
@@ -13,10 +16,15 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import rudac as rd
-from benchmarks.timing import Row, case_name, race
+from benchmarks.limits import with_fma_share, with_memory_share
+from benchmarks.peers.cases import Attention
+from benchmarks.peers.checked import attention_peers
+from benchmarks.timing import Row, case_name, contest
 
 MODEL, LAYER, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 15, 2000
-HEADS, TARGET = 8, 1.1
+HEADS, TARGET, BACKWARD_TARGET, SPARSE_TARGET = 8, 1, 1.1, 6
+#: A short forward pass is repeated until a turn has this much work, or else waking the threads is most of the time.
+_TURN_FLOPS = 500_000_000
 
 #: Prints by how many KiB a process's peak memory exceeds what it held before and the results, for the two passes.
 _MEMORY_PROBE = """if True:
@@ -43,67 +51,59 @@ def _largest_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return max((found - wanted).abs().max().item() for found, wanted in zip(results, exact, strict=True))
 
 
-def _checked(row: Row, ours: Sequence[Tensor], peers: Sequence[Tensor], exact: Sequence[Tensor]) -> Row:
-    error, peer_error = _largest_error(ours, exact), _largest_error(peers, exact)
-    assert error <= 3 * peer_error, f"{row.case}: the error against f64 is {error}, and torch's is {peer_error}"
-    return replace(row, error=error)
+def _check_error(name: str, error: float, torch_error: float) -> None:
+    assert error <= 3 * torch_error, f"{name}: the error against f64 is {error}, and torch's is {torch_error}"
 
 
 def _compare(
-    case: str,
-    qkv: Sequence[Tensor],
+    name: str,
+    case: Attention,
     seconds: float,
     floor: float | None,
-    visible: Tensor | None = None,
+    repeats: int = 1,
     layout: str = "bhsd",
     **options: object,
 ) -> Row:
-    """If torch needs the mask `visible`, or there is one query, the detail is times and not rates."""
-
-    def heads_first(x: Tensor) -> Tensor:
-        return x.transpose(1, 2) if layout == "bshd" else x
-
-    def peer(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mask = visible if visible is None or visible.dtype == torch.bool else visible.to(q.dtype)
-        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
-
-    q, k, v = map(heads_first, qkv)
-    causal = visible is None and options.get("causal", False)
+    """`options` tell rudac what the case's `causal` and `mask` tell the peers."""
+    qkv = [case.q, case.k, case.v]
+    if layout == "bshd":
+        qkv = [x.transpose(1, 2).contiguous() for x in qkv]
     ours = partial(rd.ops.attention, *qkv, layout=layout, **options)
-    flops = 0
-    if visible is None and q.shape[2] > 1:
-        flops = (2 if causal else 4) * q.numel() * k.shape[2]
-    row = race(case, ours, partial(peer, q, k, v), seconds, floor, flops)
-    return _checked(row, [heads_first(ours())], [peer(q, k, v)], [peer(q.double(), k.double(), v.double())])
+    peers, errors = attention_peers(case, ours().transpose(1, 2) if layout == "bshd" else ours())
+    _check_error(name, errors["rudac"], errors["torch"])
+    outcome = contest(ours, peers, seconds, repeats)
+    if case.q.shape[2] == 1:
+        row = with_memory_share(outcome.row(name, floor), (case.k.nbytes + case.v.nbytes) / outcome.our_time)
+    else:
+        row = outcome.row(name, floor, case.flops if case.mask is None else 0)
+        row = with_fma_share(row, case.flops / outcome.our_time)
+    return replace(row, error=errors["rudac"])
 
 
-def _sweep(
-    layout: str,
-    sizes: Sequence[int],
-    lengths: Sequence[int],
-    seconds: float,
-    floor: float | None,
-    dtype: torch.dtype = torch.float32,
-) -> Iterator[Row]:
-    for size, length, causal in product(sizes, lengths, (False, True)):
-        qkv = torch.randn((3, 1, HEADS, length, size) if layout == "bhsd" else (3, 1, length, HEADS, size), dtype=dtype)
-        variant = "bf16" if dtype == torch.bfloat16 else layout
-        case = case_name(f"attention, {variant}, size {size}, {length} tokens", causal=causal)
-        yield _compare(case, qkv.unbind(), seconds, floor, causal=causal, layout=layout)
+def forward_row(
+    size: int, length: int, causal: bool, seconds: float, layout: str = "bhsd", dtype: torch.dtype = torch.float32
+) -> Row:
+    case = Attention(*torch.randn(3, 1, HEADS, length, size, dtype=dtype), causal=causal)
+    is_bf16 = dtype == torch.bfloat16
+    name = case_name(f"attention, {'bf16' if is_bf16 else layout}, size {size}, {length} tokens", causal=causal)
+    floor = None if is_bf16 and torch.cpu._is_amx_tile_supported() else TARGET
+    return _compare(name, case, seconds, floor, max(_TURN_FLOPS // case.flops, 1), layout, causal=causal)
 
 
 def attention(seconds: float) -> Iterator[Row]:
-    yield from _sweep("bhsd", (64, 128, 256), (1031, 2053, 4099), seconds, TARGET)
-    yield from _sweep("bshd", (64, 128, 256), (2053,), seconds, TARGET)
-    yield from _sweep("bhsd", (128,), (37, 301), seconds, None)
+    shapes = [*product((64, 128), (40, 128, 301)), *product((64, 128, 256), (1031, 2053)), (64, 4099)]
+    for (size, length), causal in product(sorted(shapes), (False, True)):
+        yield forward_row(size, length, causal, seconds)
+    for causal in False, True:
+        yield forward_row(128, 2053, causal, seconds, layout="bshd")
 
 
 def attention_bf16(seconds: float) -> Iterator[Row]:
-    floor = None if torch.cpu._is_amx_tile_supported() else 1
-    yield from _sweep("bhsd", (64, 128, 256), (2053,), seconds, floor, torch.bfloat16)
+    for size, causal in product((64, 128, 256), (False, True)):
+        yield forward_row(size, 2053, causal, seconds, dtype=torch.bfloat16)
 
 
-def _compare_backward(size: int, length: int, causal: bool, seconds: float) -> Row:
+def backward_row(size: int, length: int, causal: bool, seconds: float) -> Row:
     grad, *qkv = torch.randn(4, 1, HEADS, length, size)
     options = {"layout": "bhsd", "causal": causal, "return_lse": True}
     ours = partial(rd.ops.attention_backward, grad, *qkv, *rd.ops.attention(*qkv, **options), **options)
@@ -113,31 +113,45 @@ def _compare_backward(size: int, length: int, causal: bool, seconds: float) -> R
         out = scaled_dot_product_attention(*leaves, is_causal=causal)
         return partial(torch.autograd.grad, out, leaves, grad.to(dtype), retain_graph=True)
 
-    case = case_name(f"backward, size {size}, {length} tokens", causal=causal)
-    peer = differentiated(torch.float32)
-    row = race(case, ours, peer, seconds, TARGET, (5 if causal else 10) * grad.numel() * length)
-    return _checked(row, ours(), peer(), differentiated(torch.float64)())
+    name = case_name(f"backward, size {size}, {length} tokens", causal=causal)
+    peer, exact = differentiated(torch.float32), differentiated(torch.float64)()
+    error = _largest_error(ours(), exact)
+    _check_error(name, error, _largest_error(peer(), exact))
+    outcome, flops = contest(ours, {"torch": peer}, seconds), (5 if causal else 10) * grad.numel() * length
+    return replace(with_fma_share(outcome.row(name, BACKWARD_TARGET, flops), flops / outcome.our_time), error=error)
 
 
 def attention_backward(seconds: float) -> Iterator[Row]:
     for size, length in (*product((64, 128, 256), (1031, 2053)), (128, 4099)):
         for causal in False, True:
-            yield _compare_backward(size, length, causal, seconds)
+            yield backward_row(size, length, causal, seconds)
+
+
+def decode_row(
+    heads: int,
+    key_heads: int,
+    size: int,
+    keys: int,
+    seconds: float,
+    dtype: torch.dtype = torch.float32,
+    repeats: int = 1,
+) -> Row:
+    """One query against the filled part of a longer cache."""
+    q = torch.randn(1, heads, 1, size, dtype=dtype)
+    cache = torch.randn(2, 1, key_heads, keys + 500, size, dtype=dtype)
+    name = case_name(f"decode, {heads} on {key_heads}, size {size}, {keys} keys", bf16=dtype == torch.bfloat16)
+    return _compare(name, Attention(q, *cache[..., :keys, :]), seconds, TARGET, repeats)
 
 
 def decode(seconds: float) -> Iterator[Row]:
-    """One query against the filled part of a longer cache."""
-    cases = [(16, 2, 256, keys, 3) for keys in (4096, 8192, 16384)]
-    cases += [(32, 8, 128, 4096, None), (8, 8, 64, 4096, None)]
-    for (heads, key_heads, size, keys, floor), dtype in product(cases, (torch.float32, torch.bfloat16)):
-        q = torch.randn(1, heads, 1, size, dtype=dtype)
-        cache = torch.randn(2, 1, key_heads, keys + 500, size, dtype=dtype)
-        case = case_name(f"decode, {heads} on {key_heads}, size {size}, {keys} keys", bf16=dtype == torch.bfloat16)
-        yield _compare(case, [q, *cache[..., :keys, :]], seconds, floor if dtype == torch.float32 else None)
+    shapes = [(16, 2, 256, keys) for keys in (4096, 8192, 16384)]
+    shapes += [(32, 8, 128, 4096), (8, 8, 64, 3000), (8, 8, 64, 4096)]
+    for shape, dtype in product(shapes, (torch.float32, torch.bfloat16)):
+        yield decode_row(*shape, seconds, dtype)
 
 
 def attention_masks(seconds: float) -> Iterator[Row]:
-    """torch is given the equivalent boolean mask."""
+    """The peers are given the equivalent dense mask, or the window if they take one."""
     at = torch.arange(4096)
     distance = at[:, None] - at
     cuts = torch.randperm(4095)[:15].sort().values
@@ -151,11 +165,14 @@ def attention_masks(seconds: float) -> Iterator[Row]:
         ),
     }
     for size, (name, (visible, options)) in product((64, 128), cases.items()):
-        yield _compare(f"{name}, size {size}", torch.randn(3, 1, HEADS, 4096, size), seconds, 6, visible, **options)
+        window = options["window"][0] + 1 if "window" in options else None
+        case = Attention(*torch.randn(3, 1, HEADS, 4096, size), mask=visible, window=window)
+        yield _compare(f"{name}, size {size}", case, seconds, SPARSE_TARGET, **options)
     qkv, visible = torch.randn(3, 1, HEADS, 2048, 64), torch.rand(2048, 2048) < 0.5
-    yield _compare("random mask, size 64, 2048 tokens", qkv, seconds, None, visible, mask=visible)
-    bias = torch.randn(2048, 2048)
-    yield _compare("bias, size 64, 2048 tokens", qkv, seconds, None, bias, bias=bias)
+    yield _compare("random mask, size 64, 2048 tokens", Attention(*qkv, mask=visible), seconds, None, mask=visible)
+    # ggml takes a bias in f16, which has to hold the same values.
+    bias = torch.randn(2048, 2048).half().float()
+    yield _compare("bias, size 64, 2048 tokens", Attention(*qkv, mask=bias), seconds, None, bias=bias)
 
 
 def attention_memory(seconds: float) -> Iterator[Row]:
@@ -189,5 +206,5 @@ def real_layer(seconds: float) -> Iterator[Row]:
     assert tokens.shape[1] >= TOKENS
     with torch.no_grad():
         model(tokens[:, :TOKENS])
-    case = f"attention, SmolLM2-135M layer {LAYER}, {TOKENS} tokens"
-    yield _compare(case, captured[LAYER], seconds, TARGET, causal=True)
+    name = f"attention, SmolLM2-135M layer {LAYER}, {TOKENS} tokens"
+    yield _compare(name, Attention(*captured[LAYER], causal=True), seconds, TARGET, causal=True)

@@ -1,6 +1,8 @@
-"""The gated delta rule and its neighbours, beside the plain torch of transformers' Qwen3.5, in f32."""
+"""The gated delta rule beside the fastest of torch, ONNX Runtime and ggml. `chunked_row` and `step_row` time one case.
 
-import statistics
+Its backward pass and its neighbours are beside the plain torch of transformers' Qwen3.5, in f32.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,22 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.timing import Row, case_name, race
+from benchmarks.limits import with_fma_share, with_memory_share
+from benchmarks.peers.cases import DeltaRule
+from benchmarks.peers.checked import delta_rule_peers
+from benchmarks.peers.torch_peer import qwen
+from benchmarks.timing import Outcome, Row, case_name, contest, race
 from rudac import ops
 
 KEY_HEADS, VALUE_HEADS, SIZE = 16, 32, 128
 STEPS = 50
 
 Tensors = Sequence[Tensor]
-
-
-def _qwen(name: str) -> Callable:
-    """On a CPU, transformers' functions fall back to plain torch, and say so."""
-    import transformers
-    from transformers.models.qwen3_5 import modeling_qwen3_5
-
-    transformers.logging.set_verbosity_error()
-    return getattr(modeling_qwen3_5, name)
 
 
 def _tokens(length: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -56,14 +53,16 @@ def _with_gradients(function: Callable[..., Tensor], inputs: Tensors, grad: Tens
 
 
 def _chunked(*inputs: Tensor) -> Tensors:
-    return _qwen("torch_chunk_gated_delta_rule")(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
+    return qwen("torch_chunk_gated_delta_rule")(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
 
 
-def _forward(length: int, dtype: torch.dtype, seconds: float, floor: float | None) -> Row:
-    inputs = _tokens(length, dtype)
-    case = case_name(f"delta rule, {length} tokens", bf16=dtype == torch.bfloat16)
-    ours = partial(ops.chunk_gated_delta_rule, *inputs, normalize_qk=True)
-    return _compare(case, ours, partial(_chunked, *inputs), seconds, floor)
+def chunked_row(length: int, seconds: float, dtype: torch.dtype = torch.float32, floor: float | None = 3) -> Row:
+    case = DeltaRule(*_tokens(length, dtype), torch.zeros(1, VALUE_HEADS, SIZE, SIZE))
+    ours = partial(ops.chunk_gated_delta_rule, *case.tokens, initial_state=case.state, normalize_qk=True)
+    peers, errors = delta_rule_peers(case, ours())
+    outcome = contest(ours, peers, seconds)
+    row = outcome.row(case_name(f"delta rule, {length} tokens", bf16=dtype == torch.bfloat16), floor)
+    return replace(with_fma_share(row, case.flops / outcome.our_time), error=errors["rudac"])
 
 
 def _training(length: int) -> Row:
@@ -88,32 +87,34 @@ def _training(length: int) -> Row:
         our_times.append(middle - start)
         peer_times.append(perf_counter() - middle)
         _check(case, found, wanted)
-    mine, theirs = statistics.median(our_times), statistics.median(peer_times)
-    return Row(case, theirs / mine, "x", floor=5, ours=round(mine * 1e3), peer=round(theirs * 1e3), measure="ms")
+    outcome = Outcome.of_times(our_times, peer_times, "torch")
+    # A backward pass counts as two forward passes.
+    flops = 3 * DeltaRule(*inputs, torch.empty(1, VALUE_HEADS, SIZE, SIZE)).flops
+    return with_fma_share(outcome.row(case, floor=5), flops / outcome.our_time)
+
+
+def step_row(steps: int, in_place: bool, seconds: float) -> Row:
+    """So many steps back to back, after a pause that leaves the threads asleep. The share counts the state once."""
+    case = DeltaRule(*_tokens(1), torch.randn(1, VALUE_HEADS, SIZE, SIZE), in_place)
+    if in_place:
+        state = case.state.clone()
+        ours = partial(ops.gated_delta_rule_update, *case.tokens, state, normalize_qk=True)
+        results = ours(), state
+    else:
+        ours = partial(ops.gated_delta_rule, *case.tokens, initial_state=case.state, normalize_qk=True)
+        results = ours()
+    peers, errors = delta_rule_peers(case, results)
+    outcome = contest(ours, peers, seconds, repeats=steps)
+    name = "one cold decode step" if steps == 1 else f"{steps} decode steps"
+    whole_turn = outcome._replace(our_time=steps * outcome.our_time, peer_time=steps * outcome.peer_time)
+    row = whole_turn.row(f"delta rule, {name}{' in place' if in_place else ''}", floor=1)
+    return replace(with_memory_share(row, case.state.nbytes / outcome.our_time), error=errors["rudac"])
 
 
 def delta_decode(seconds: float) -> Iterator[Row]:
-    """Steps back to back, as launches are timed, and then each one alone after a pause, with cold caches."""
-    inputs, state = _tokens(1), torch.randn(1, VALUE_HEADS, SIZE, SIZE)
-    recurrent, cache = _qwen("torch_recurrent_gated_delta_rule"), state.clone()
-
-    def peer() -> Tensors:
-        return recurrent(*inputs, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
-
-    def repeated(step: Callable[[], object]) -> None:
-        for _ in range(STEPS):
-            step()
-
-    contenders = {
-        "": lambda: ops.gated_delta_rule(*inputs, initial_state=state, normalize_qk=True),
-        " in place": lambda: [ops.gated_delta_rule_update(*inputs, cache, normalize_qk=True)],
-    }
-    for name, ours in contenders.items():
-        _check(name, ours(), peer())
-        yield race(
-            f"delta rule, {STEPS} decode steps{name}", partial(repeated, ours), partial(repeated, peer), seconds, 3
-        )
-        yield race(f"delta rule, one cold decode step{name}", ours, peer, seconds, None)
+    for in_place in False, True:
+        for steps in STEPS, 1:
+            yield step_row(steps, in_place, seconds)
 
 
 def _growth(seconds: float) -> Row:
@@ -132,9 +133,9 @@ def _growth(seconds: float) -> Row:
 
 def delta(seconds: float) -> Iterator[Row]:
     for length in 2048, 8192:
-        yield _forward(length, torch.float32, seconds, 5)
-    yield _forward(2048, torch.bfloat16, seconds, None)
-    yield _forward(100, torch.float32, seconds, None)
+        yield chunked_row(length, seconds)
+    yield chunked_row(2048, seconds, torch.bfloat16, floor=None)
+    yield chunked_row(100, seconds, floor=None)
     yield _growth(seconds)
 
 
@@ -154,7 +155,7 @@ def gates(seconds: float) -> Iterator[Row]:
             0.8,
         )
     x, gate, grad = torch.randn(3, 2048, VALUE_HEADS, SIZE)
-    norm, weight = _qwen("Qwen3_5RMSNormGated")(SIZE), torch.randn(SIZE)
+    norm, weight = qwen("Qwen3_5RMSNormGated")(SIZE), torch.randn(SIZE)
     yield from _layer(
         "softplus gate",
         ops.softplus_gate,
@@ -174,7 +175,7 @@ def gates(seconds: float) -> Iterator[Row]:
         seconds,
     )
     channels = (2 * KEY_HEADS + VALUE_HEADS) * SIZE
-    convolve = _qwen("causal_conv1d_fn")
+    convolve = qwen("causal_conv1d_fn")
     x, grad = torch.randn(2, 1, 2048, channels)
     yield from _layer(
         "convolution",

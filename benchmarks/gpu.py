@@ -85,10 +85,10 @@ def attention(bench: Bench) -> Iterator[Row]:
         is_headline = (tokens, size) == (4096, 128)
         yield from bench.race(name, ours, partial(_flash, q, k, v, causal), flops, 0.8 if is_headline else None)
         if is_headline and bench.device == "cuda" and not bench.rehearsal and importlib.util.find_spec("triton"):
-            from benchmarks import triton_peers
+            from benchmarks.peers import triton_peer
 
             yield from bench.race(
-                f"{name}, against Triton", ours, partial(triton_peers.attention, q, k, v, causal), flops
+                f"{name}, against Triton", ours, partial(triton_peer.attention, q, k, v, causal), flops
             )
 
 

@@ -19,10 +19,24 @@ LINES = {
     "Attention, decoding": ("decode",),
     "Attention, with masks": ("attention_masks",),
     "The delta rule and the gates": ("delta", "delta_training", "delta_decode", "gates"),
-    "Whole models": ("qwen_prefill", "qwen_decode", "qwen_training", "smol_prefill", "smol_decode", "alternating"),
+    "Generation, beside llama.cpp": ("generation", "generation_hybrid"),
+    "Linear layers": ("linear",),
+    "Models in transformers": (
+        "qwen_prefill",
+        "qwen_decode",
+        "qwen_training",
+        "smol_prefill",
+        "smol_decode",
+        "alternating",
+    ),
     "Matrix product": ("matmul",),
+    "Thin products": ("thin_products",),
+    "Batched products": ("batched_products",),
+    "Square products": ("square_products",),
     "Unit kernels, beside Numba": ("units",),
     "Programs, beside NumPy": ("programs",),
+    "Fused programs": ("fusion",),
+    "Short axes": ("short_axes",),
 }
 
 
@@ -38,10 +52,10 @@ Curve = dict[int, float]
 
 #: Each entry's left edge, text and style.
 LEGEND = [
-    (380, "rudac", Style(OURS, is_causal=False)),
-    (485, "torch", Style(PEER, is_causal=False)),
-    (590, "rudac, causal", Style(OURS, is_causal=True)),
-    (715, "torch, causal", Style(PEER, is_causal=True)),
+    (330, "rudac", Style(OURS, is_causal=False)),
+    (415, "fastest peer", Style(PEER, is_causal=False)),
+    (540, "rudac, causal", Style(OURS, is_causal=True)),
+    (670, "fastest peer, causal", Style(PEER, is_causal=True)),
 ]
 
 
@@ -110,7 +124,7 @@ def ratio_chart(lines: dict[str, list[Row]], top: int, bottom: int) -> Iterator[
     def x_of(ratio: float) -> float:
         return 200 + (WIDTH - 330) * (math.log2(ratio) - low) / (high - low)
 
-    yield text(10, top - 14, "Speed as a multiple of torch's, with a dot for each case", bold=True)
+    yield text(10, top - 14, "Speed as a multiple of the fastest peer's, with a dot for each case", bold=True)
     yield dot(x_of(2**high) - 105, top - 18, SLOWER)
     yield text(x_of(2**high) - 96, top - 14, "slower, or missed its target")
     for power in range(low, high + 1):
@@ -134,13 +148,14 @@ def is_speedup(row: Row) -> bool:
 def draw(runs: dict[str, Run]) -> str:
     lines = {}
     for label, groups in LINES.items():
-        lines[label] = [row for group in groups for row in runs[group].rows if is_speedup(row)]
+        if rows := [row for group in groups if group in runs for row in runs[group].rows if is_speedup(row)]:
+            lines[label] = rows
     bottom = 310 + LINE_HEIGHT * len(lines)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 28}" font-family="sans-serif" '
         'font-size="12">',
         f'<rect width="{WIDTH}" height="{bottom + 28}" fill="white"/>',
-        *attention_chart(runs["attention"].rows, 55, 230),
+        *(attention_chart(runs["attention"].rows, 55, 230) if "attention" in runs else ()),
         *ratio_chart(lines, 310, bottom),
         "</svg>\n",
     ]

@@ -3,18 +3,17 @@
 llama.cpp runs with and without its flash attention, and each row is against whichever is faster there.
 """
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.generation import llama_cpp_peer
-from benchmarks.generation.limits import fma_limit, memory_limit
+from benchmarks.limits import fma_limit, with_fma_share, with_memory_share
 from benchmarks.models import QWEN
-from benchmarks.timing import Row
+from benchmarks.peers import llama_cpp_peer
+from benchmarks.timing import Outcome, Row
 from examples import generate
 
 #: GGUF files are slow to write, so they are kept.
@@ -68,8 +67,8 @@ def _bytes(value: object) -> int:
     return sum(map(_bytes, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
 
 
-def _take_turns(steps: list[Step], calls: list[tuple[np.ndarray, int]], turn: int) -> tuple[float, float, float]:
-    """Each step makes all the calls, `turn` at a time. Returns our time a call, the best peer's, and the speed-up."""
+def _take_turns(steps: list[Step], calls: list[tuple[np.ndarray, int]], turn: int) -> Outcome:
+    """Each step makes all the calls, `turn` at a time. The first step is ours, and the others are llama.cpp's."""
     times: list[list[float]] = [[] for _ in steps]
     order = list(zip(steps, times, strict=True))
     for first in range(0, len(calls), turn):
@@ -85,9 +84,8 @@ def _take_turns(steps: list[Step], calls: list[tuple[np.ndarray, int]], turn: in
         # llama.cpp also rounds the activations, so the logits agree only roughly.
         assert np.corrcoef(last_logits).min() > 0.95, "the contenders do not run the same model"
         order.reverse()
-    ours, peer = times[0], min(times[1:], key=statistics.median)
-    ratio = statistics.median(theirs / mine for mine, theirs in zip(ours, peer, strict=True))
-    return statistics.median(ours), statistics.median(peer), ratio
+    outcomes = [Outcome.of_times(times[0], theirs, "llama.cpp") for theirs in times[1:]]
+    return min(outcomes, key=lambda outcome: outcome.ratio)
 
 
 def _compare(
@@ -101,16 +99,15 @@ def _compare(
     model, cache = generate.Builder(config, dict(tensors), weights).model(), generate.empty_cache(config, CONTEXT)
     ours = generate.forward.bind(model=model, cache=cache)
 
-    def row(case: str, timing: tuple[float, float, float], tokens: int, share: str, floor: float | None) -> Row:
-        our_time, peer_time, ratio = timing
-        note = f"{tokens / our_time:.0f} against {tokens / peer_time:.0f} tokens/s, {share} limit"
-        return Row(f"{name}, {weights}, {case}", ratio, "x", floor, note=note)
+    def row(case: str, outcome: Outcome, tokens: int, floor: float | None) -> Row:
+        rates = {"ours": round(tokens / outcome.our_time), "peer": round(tokens / outcome.peer_time)}
+        return replace(outcome.row(f"{name}, {weights}, {case}", floor), **rates, measure="tokens/s")
 
     def decode(steps: list[Step], start: int, count: int, floor: float | None) -> Row:
-        timing = _take_turns(steps, [(ids[at : at + 1], at) for at in range(start, start + count)], TURN)
+        outcome = _take_turns(steps, [(ids[at : at + 1], at) for at in range(start, start + count)], TURN)
         attended = (cache.keys.nbytes + cache.values.nbytes) * (start + count / 2) / CONTEXT
-        share = (_bytes(model) + attended + _bytes(cache.states)) / timing[0] / memory_limit()
-        return row(f"decode after {start}", timing, 1, f"{share:.0%} of the memory", floor)
+        read = _bytes(model) + attended + _bytes(cache.states)
+        return with_memory_share(row(f"decode after {start}", outcome, 1, floor), read / outcome.our_time)
 
     ids = np.random.default_rng(0).integers(100, 10000, CONTEXT)
     with llama_cpp_peer.contexts(path, CONTEXT) as peers:
@@ -125,10 +122,8 @@ def _compare(
         # Only the products with the layers' matrices are counted, which is nearly all of the work.
         flops = 2 * LONG_PROMPT * sum(x.size for key, x in tensors.items() if x.ndim == 2 and "layers" in key)
         rounds = max(1, int(seconds / len(steps) * fma_limit() / flops))
-        timing = _take_turns(steps, [(ids[:LONG_PROMPT], 0)] * rounds, 1)
-        yield row(
-            f"prefill of {LONG_PROMPT}", timing, LONG_PROMPT, f"{flops / timing[0] / fma_limit():.0%} of the FMA", floor
-        )
+        outcome = _take_turns(steps, [(ids[:LONG_PROMPT], 0)] * rounds, 1)
+        yield with_fma_share(row(f"prefill of {LONG_PROMPT}", outcome, LONG_PROMPT, floor), flops / outcome.our_time)
         yield decode(steps, LONG_PROMPT, max(3, turns // 2) * TURN, floor)
 
 

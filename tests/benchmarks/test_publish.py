@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import plot, publish, results
 from benchmarks.results import Run
-from benchmarks.timing import Row, race
+from benchmarks.timing import Outcome, Row, race
 
 REMEDY = "run python -m benchmarks.publish"
 
@@ -55,3 +55,8 @@ def test_a_group_that_no_table_shows_is_refused():
     runs = results.load() | {"new_group": Run("this machine", [])}
     with pytest.raises(ValueError, match="new_group"):
         publish.render(publish.PAGE.read_text(encoding="utf-8"), runs)
+
+
+def test_the_plot_has_a_line_only_for_groups_that_have_run():
+    drawing = plot.draw({"linear": Run.of_rows("this machine", [Outcome(1, 2, 2, "ggml").row("a case", 1)])})
+    assert [label for label in plot.LINES if f">{label}<" in drawing] == ["Linear layers"]

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import numba
 import numpy as np
 
 import rudac as rd
+from benchmarks.timing import Row
 from rudac import Mut, Tensor, f32
 
 #: Enough independent sums to hide the latency of a multiply-add, and few enough for AVX2's registers.
@@ -60,3 +62,12 @@ def memory_limit() -> float:
     """Bytes read a second, from an array far larger than any cache."""
     blocks = np.ones((128, 4, 1 << 18), np.int64)
     return blocks.nbytes / _least_seconds(lambda: _read(blocks))
+
+
+def with_fma_share(row: Row, flops_per_second: float) -> Row:
+    return replace(row, share=flops_per_second / fma_limit(), limit="FMA")
+
+
+def with_memory_share(row: Row, bytes_per_second: float) -> Row:
+    """The share may exceed 1 if the bytes fit a cache."""
+    return replace(row, share=bytes_per_second / memory_limit(), limit="memory")

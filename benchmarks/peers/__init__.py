@@ -1,0 +1,1 @@
+"""The libraries that rudac is timed beside."""
