@@ -506,7 +506,8 @@ _TILES = [
         "dot",
         Level.TILE,
         rules.dot,
-        "left, right[, accumulator]: the matrix product, added to a tile or a scalar. Only the GPU's passes add one.",
+        "left, right[, accumulator]: the matrix product, added to a tile or a scalar. Only the GPU's passes add one."
+        " The operands have one type, except that the CPU's passes may pair u8 with i8.",
         [
             _flag("inner_product", "On the CPU, vectors run along the depth, and each element is a sum across lanes."),
             _flag("pack_panel", "On the CPU, the operand that gives vectors is packed into a contiguous panel first."),

@@ -22,7 +22,7 @@ from rudac.ir.accessors import (
     carried,
 )
 from rudac.ir.core import FLAG, INDEX, Op, Type, Value, buffer_type, view_type
-from rudac.ir.dtypes import BOOL, F32, F64, I32, I64, U32, DType, accumulator
+from rudac.ir.dtypes import BOOL, F32, F64, I8, I32, I64, U8, U32, DType, accumulator
 
 Rule = Callable[[Op], bool]
 Shape = tuple[int, ...]
@@ -330,7 +330,8 @@ def dot(op: Op) -> bool:
     else:
         is_wide_enough = total in (I32, I64)
     result = Type(total, (rows, columns))
-    operands = [Type(dtype, (rows, depth)), Type(dtype, (depth, columns))]
+    right_dtype = dot.right.dtype if {dtype, dot.right.dtype} == {I8, U8} else dtype
+    operands = [Type(dtype, (rows, depth)), Type(right_dtype, (depth, columns))]
     if dot.accumulator is not None:
         operands.append(result if dot.accumulator.shape else Type(total))
     return is_wide_enough and _are(op.args, *operands) and _are(op.results, result)

@@ -1,12 +1,33 @@
 """The CPUs that code is made for: their vector registers, and LLVM's and NumPy's names for their features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 CACHE_LINE = 64
 
 _X86_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-n8:16:32:64-S128"
 _ARM_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i8:8:32-i16:16:32-i64:64-i128:128-n32:64-S128-Fn32"
 _AVX2 = ("AVX2", "FMA3", "F16C")
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    """Each 32-bit lane of an operand is a word of two or four elements. Their products are added to that lane's sum."""
+
+    #: The names of the operands' element types.
+    operands: tuple[str, str]
+    #: LLVM's intrinsic, and the lanes that it takes. Any other vector is multiplied with plain arithmetic.
+    intrinsic: str = ""
+    lanes: int = 0
+    #: Whether it takes denormal numbers for zero, whatever the floating-point mode.
+    flushes_denormals: bool = False
+
+
+#: LLVM makes `vpmaddwd` of its arithmetic, and `vpdpwssd` with VNNI.
+_PMADDWD = DotInstruction(("i16", "i16"))
+_DPBUSD = DotInstruction(("u8", "i8"), "llvm.x86.avx512.vpdpbusd.512", lanes=16)
+_DPBF16PS = DotInstruction(("bf16", "bf16"), "llvm.x86.avx512bf16.dpbf16ps.512", lanes=16, flushes_denormals=True)
+_SDOT = DotInstruction(("i8", "i8"), "llvm.aarch64.neon.sdot", lanes=4)
+_UDOT = DotInstruction(("u8", "u8"), "llvm.aarch64.neon.udot", lanes=4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +42,8 @@ class Cpu:
     #: The smallest elements that a masked load takes, if there is one, and whether masked stores are fast everywhere.
     masked_read_bytes: int | None = None
     has_masked_writes: bool = False
+    #: A product uses the first of these that can take its operands.
+    dot_instructions: tuple[DotInstruction, ...] = ()
 
     #: LLVM's names for the instruction set, the processor, its further features and its data layout.
     architecture: str
@@ -30,43 +53,75 @@ class Cpu:
 
     #: What a machine must have to run the code, by NumPy's names.
     required_features: tuple[str, ...]
+    #: A machine that has one of these runs the code, but is better served by a later target.
+    slow_with_features: tuple[str, ...] = ()
 
+
+_X86_V3 = Cpu(
+    lanes=8,
+    rows=6,
+    columns=2,
+    unroll=4,
+    masked_read_bytes=4,
+    dot_instructions=(_PMADDWD,),
+    architecture="x86_64",
+    cpu="x86-64-v3",
+    data_layout=_X86_LAYOUT,
+    required_features=_AVX2,
+)
+_X86_V4 = Cpu(
+    lanes=16,
+    rows=6,
+    columns=4,
+    unroll=1,
+    masked_read_bytes=1,
+    has_masked_writes=True,
+    dot_instructions=(_PMADDWD,),
+    architecture="x86_64",
+    cpu="x86-64-v4",
+    data_layout=_X86_LAYOUT,
+    required_features=(*_AVX2, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ"),
+)
+_X86_V4_VNNI = replace(
+    _X86_V4,
+    dot_instructions=(_DPBUSD, _PMADDWD),
+    # Without the second, LLVM splits `vpdpwssd` in two to shorten a chain of sums. A block has many such chains.
+    features="+avx512vnni,+fast-dpwssd",
+    required_features=(*_X86_V4.required_features, "AVX512VNNI"),
+)
+_X86_V4_BF16 = replace(
+    _X86_V4_VNNI,
+    dot_instructions=(*_X86_V4_VNNI.dot_instructions, _DPBF16PS),
+    features=f"{_X86_V4_VNNI.features},+avx512bf16",
+    required_features=(*_X86_V4_VNNI.required_features, "AVX512BF16"),
+    # It marks Intel's cores since Sapphire Rapids, where `vdpbf16ps` has less throughput than two multiply-adds.
+    slow_with_features=("AVX512FP16",),
+)
+_AARCH64 = Cpu(
+    lanes=4,
+    rows=6,
+    columns=4,
+    unroll=1,
+    architecture="aarch64",
+    cpu="generic",
+    # Apple and Windows keep x18 for themselves.
+    features="+neon,+reserve-x18",
+    data_layout=_ARM_LAYOUT,
+    required_features=("ASIMD",),
+)
+_AARCH64_DOTPROD = replace(
+    _AARCH64,
+    dot_instructions=(_SDOT, _UDOT),
+    features=f"{_AARCH64.features},+dotprod",
+    required_features=(*_AARCH64.required_features, "ASIMDDP"),
+)
 
 #: Of those that one machine can run, the fastest comes first.
 CPUS = {
-    "x86-64-v4": Cpu(
-        lanes=16,
-        rows=6,
-        columns=4,
-        unroll=1,
-        masked_read_bytes=1,
-        has_masked_writes=True,
-        architecture="x86_64",
-        cpu="x86-64-v4",
-        data_layout=_X86_LAYOUT,
-        required_features=(*_AVX2, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ"),
-    ),
-    "x86-64-v3": Cpu(
-        lanes=8,
-        rows=6,
-        columns=2,
-        unroll=4,
-        masked_read_bytes=4,
-        architecture="x86_64",
-        cpu="x86-64-v3",
-        data_layout=_X86_LAYOUT,
-        required_features=_AVX2,
-    ),
-    "aarch64": Cpu(
-        lanes=4,
-        rows=6,
-        columns=4,
-        unroll=1,
-        architecture="aarch64",
-        cpu="generic",
-        # Apple and Windows keep x18 for themselves.
-        features="+neon,+reserve-x18",
-        data_layout=_ARM_LAYOUT,
-        required_features=("ASIMD",),
-    ),
+    "x86-64-v4-bf16": _X86_V4_BF16,
+    "x86-64-v4-vnni": _X86_V4_VNNI,
+    "x86-64-v4": _X86_V4,
+    "x86-64-v3": _X86_V3,
+    "aarch64-dotprod": _AARCH64_DOTPROD,
+    "aarch64": _AARCH64,
 }

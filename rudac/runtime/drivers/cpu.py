@@ -30,7 +30,7 @@ def host_target() -> str:
     chosen = os.environ.get("RUDAC_CPU")
     if chosen and chosen not in targets:
         raise DeviceError(f"RUDAC_CPU is {chosen!r}, but this machine runs only {', '.join(targets)}")
-    return chosen or targets[0]
+    return chosen or next(name for name in targets if not any(map(__cpu_features__.get, CPUS[name].slow_with_features)))
 
 
 class CpuDriver(Driver):

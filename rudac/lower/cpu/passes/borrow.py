@@ -12,6 +12,7 @@ from rudac.ir.effects import written_buffers
 from rudac.ir.ops import ELEMENTWISE, WRITES
 from rudac.lower.cpu.passes.conversions import is_conversion
 from rudac.lower.cpu.passes.nests import inputs_of, is_fused, needs_operands_in_memory, sources_of, tiles_in
+from rudac.lower.cpu.passes.widen import steps_per_word
 from rudac.targets.cpus import Cpu
 
 #: A panel pays for itself if more blocks of a product than this read it.
@@ -26,7 +27,8 @@ def borrow_loads(program: Program, cpu: Cpu) -> None:
             lane_axis = dot.result.type.lanes or 0
             vector_operand, rows = dot.args[lane_axis], dot.result.shape[1 - lane_axis]
             is_scattered = is_borrowed(vector_operand) and rows > _MAX_BLOCKS_WITHOUT_PANEL * cpu.rows
-            if is_scattered or (is_conversion(vector_operand) and rows > cpu.rows):
+            takes_work = is_conversion(vector_operand) or steps_per_word(dot) > 1
+            if is_scattered or (takes_work and rows > cpu.rows):
                 dot.attrs["pack_panel"] = True
 
 

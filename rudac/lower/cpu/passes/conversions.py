@@ -29,12 +29,12 @@ def is_conversion(tile: Value) -> bool:
     return is_narrow and count <= _MAX_OPS
 
 
-def is_short_integer(operand: Value) -> bool:
-    """Whether the operand is an i32 that is converted, as it is read, from a type that an i16 holds."""
+def _is_short_integer(operand: Value) -> bool:
+    """Whether the operand is an integer that is only widened from 8 or 16 bits, which takes one instruction."""
     while transpose := operand.defined_by("transpose"):
         (operand,) = transpose.args
     cast = operand.defined_by("cast")
-    return cast is not None and operand.dtype is I32 and cast.args[0].dtype in (I8, U8, I16)
+    return cast is not None and operand.dtype in (I16, I32) and cast.args[0].dtype in (I8, U8, I16)
 
 
 def converts_as_it_reads(op: Op, position: int) -> bool:
@@ -48,7 +48,7 @@ def converts_as_it_reads(op: Op, position: int) -> bool:
         return False
     lanes = op.result.type.lanes or 0
     if op.attrs.get("inner_product"):
-        if all(map(is_short_integer, op.args)):
+        if _is_short_integer(op.args[position]):
             return True
         if op.result.shape[1 - lanes] > _MAX_INNER_ROWS:
             return False

@@ -15,6 +15,8 @@ from rudac.ir.rewriter import Rewriter
 _KEEPING_ZEROS = ("cast", "materialise", "relayout", "transpose")
 #: A product takes at most so many steps at a time, so it reads no further than the next multiple.
 _STEP = 32
+#: The same for a dot instruction on bytes, which has four in each of up to 16 lanes.
+_BYTE_STEP = 64
 #: Nothing is gained by cutting a depth of at most this.
 _MIN_DEPTH = 16
 
@@ -73,7 +75,8 @@ class DepthLimits:
         ready = max(places[value.op] + 1 if value.op in places else 0 for value in bounds)
         builder = Rewriter(block, before=block.ops[ready])
         limit = self.of_products[dot.op] = _depth_limit(builder, loaded, depth)
-        rounded = builder.apply("and", builder.apply("add", limit, constant(_STEP - 1)), constant(-_STEP))
+        step = _BYTE_STEP if dot.left.dtype.bits == 8 else _STEP
+        rounded = builder.apply("and", builder.apply("add", limit, constant(step - 1)), constant(-step))
         for chain in chains:
             for axis in chain:
                 if self._uses[axis.tile] > 1 or axis.tile.op not in places or places[axis.tile.op] < ready:

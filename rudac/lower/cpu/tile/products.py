@@ -1,6 +1,7 @@
 """The loop nest of a matrix product: a register block of sums stays in place while the depth streams past.
 
 Here a "column" is a position along the axis of the result that has the lanes, and a "row" is one along the other.
+With a dot instruction, each lane of an operand is a word that holds two or four steps of the depth.
 """
 
 from abc import ABC, abstractmethod
@@ -8,11 +9,14 @@ from collections.abc import Iterator
 
 from rudac.ir.accessors import Dot
 from rudac.ir.core import Op, Value
+from rudac.ir.dtypes import U32
 from rudac.lower.cpu.code import opaque
 from rudac.lower.cpu.loops import Strip, strip_mine, strip_mine_evenly
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.passes.borrow import is_borrowed
-from rudac.lower.cpu.passes.conversions import is_conversion, is_short_integer
+from rudac.lower.cpu.passes.conversions import is_conversion
+from rudac.lower.cpu.passes.widen import steps_per_word
+from rudac.lower.cpu.tile.dots import add_dot_products, words_across, words_along
 from rudac.lower.cpu.tile.emitter import TileEmitter
 from rudac.lower.cpu.tile.prefetch import Prefetcher, UpcomingTile
 from rudac.lower.mlir.code import Register, fma, select
@@ -59,6 +63,7 @@ class _Product(ABC):
         # The left operand has the result's axis 0, and the right one its axis 1.
         self.row_operand, self.column_operand = dot.args[row_axis], dot.args[self.column_axis]
         self.rows, self.columns = dot.result.shape[row_axis], dot.result.shape[self.column_axis]
+        self.steps_per_word = steps_per_word(dot)
         self.depth = Dot(dot).left.shape[1]
         limits = emitter.limits(dot.result.shape)
         self.row_limit, self.column_limit = limits[row_axis], limits[self.column_axis]
@@ -92,6 +97,13 @@ class _Product(ABC):
             zero = self.code.value(f'llvm.inline_asm "vxorps $0, $0, $0", "=v" : () -> {zero.type}', dtype, self.width)
         return [zero] * count
 
+    def multiply_add(self, factor: Register, vector: Register, sums: Register) -> Register:
+        """`factor` is from the row operand, and `vector` from the column operand."""
+        if self.steps_per_word == 1:
+            return fma(factor, vector, sums)
+        dtypes = [self.row_operand.dtype, self.column_operand.dtype]
+        return add_dot_products(self.emitter.cpu, [factor, vector], dtypes, sums)
+
     def store(self, point: Point, total: Register) -> None:
         """Apply the epilogue to a vector of the product, and store it."""
         finished = self.emitter.value_at(self.nest.args[0], point, memo={(self.result, point): total})
@@ -108,6 +120,8 @@ class _OuterProducts(_Product):
         super().__init__(emitter, nest, dot)
         self.panel = panel
         self.vectors = ceil_div(self.columns, self.width)
+        #: The steps in a trip along the depth. With more than one word of them, LLVM spills registers.
+        self.trip = emitter.cpu.unroll if self.steps_per_word == 1 else self.steps_per_word
         self.registers_per_vector = max(1, self.result.dtype.itemsize // 4)
 
     def _max_block_vectors(self) -> int:
@@ -123,8 +137,8 @@ class _OuterProducts(_Product):
 
     def _prefetch_interval(self) -> int:
         """The steps between rounds. It divides the depth, and the inner loop's unrolling divides it."""
-        for steps in range(_MIN_PREFETCH_INTERVAL, self.depth):
-            if self.depth % steps == 0 and steps % self.emitter.cpu.unroll == 0:
+        for steps in range(_MIN_PREFETCH_INTERVAL * self.steps_per_word, self.depth):
+            if self.depth % steps == 0 and steps % self.trip == 0:
                 return steps
         return self.depth
 
@@ -158,37 +172,48 @@ class _OuterProducts(_Product):
             # If LLVM sees that rows are neighbours, it adds their stride up on every trip.
             rows = [opaque(self.code.integer(row)) for row in rows]
         sums = self.zeros(len(points))
-        for step in self._depth_loop(interval, sums):
-            vectors = self._column_vectors(step, columns, is_first_block)
+        for steps in self._depth_loop(interval, sums):
+            vectors = self._column_vectors(steps, columns, is_first_block)
             for number, row in enumerate(rows):
-                factor = self.emitter.vector_at(self.row_operand, self._point(row, step))
+                factor = self._read(self.row_operand, [self._point(row, step) for step in steps])
                 for slot, vector in enumerate(vectors, start=number * len(columns)):
-                    sums[slot] = fma(factor, vector, sums[slot])
+                    sums[slot] = self.multiply_add(factor, vector, sums[slot])
         for point, total in zip(points, sums, strict=True):
             self.store(point, total)
 
-    def _depth_loop(self, interval: int, sums: list[Register]) -> Iterator[Number]:
-        for start, steps in self.depth_strips(interval, self.emitter.cpu.unroll, sums):
-            for offset in range(steps):
-                yield start + offset
+    def _depth_loop(self, interval: int, sums: list[Register]) -> Iterator[list[Number]]:
+        """The steps that each instruction takes. The last may have fewer than a word holds."""
+        for start, length in self.depth_strips(interval, self.trip, sums):
+            for first in range(0, length, self.steps_per_word):
+                yield [start + offset for offset in range(first, min(first + self.steps_per_word, length))]
 
-    def _column_vectors(self, step: Number, columns: list[Ramp], is_first_block: bool) -> list[Register]:
+    def _column_vectors(self, steps: list[Number], columns: list[Ramp], is_first_block: bool) -> list[Register]:
         """With a panel, a strip's first block packs the operand there as it goes, and the other blocks read that."""
 
         def from_operand() -> list[Register]:
-            return [self.emitter.vector_at(self.column_operand, self._point(step, column)) for column in columns]
+            return [
+                self._read(self.column_operand, [self._point(step, column) for step in steps]) for column in columns
+            ]
 
         if self.panel is None:
             return from_operand()
         width = self.width
-        panel = StridedPointer(self.panel, self.result.dtype, (len(columns) * width, 1))
-        points = [Point((step, Ramp(number * width)), width, width) for number in range(len(columns))]
+        dtype = self.result.dtype if self.steps_per_word == 1 else U32
+        panel = StridedPointer(self.panel, dtype, (len(columns) * width // self.steps_per_word, 1))
+        points = [Point((steps[0], Ramp(number * width)), width, width) for number in range(len(columns))]
         if not is_first_block:
             return [panel.read(point) for point in points]
         vectors = from_operand()
         for point, vector in zip(points, vectors, strict=True):
             panel.write(point, vector)
         return vectors
+
+    def _read(self, operand: Value, points: list[Point]) -> Register:
+        """The vector at one point, or the words that those at several make."""
+        if self.steps_per_word == 1:
+            return self.emitter.vector_at(operand, points[0])
+        steps = [self.emitter.value_at(operand, point) for point in points]
+        return words_across(steps, operand.dtype).broadcast(self.width)
 
     def _point(self, row: Index, column: Index) -> Point:
         count = self.width
@@ -211,14 +236,6 @@ def _horizontal_sums(vectors: list[Register]) -> Register:
     return vectors[0]
 
 
-def _add_products(left: Register, right: Register, sums: Register) -> Register:
-    """Operands of twice the width are added in pairs. LLVM makes one instruction of that, such as `vpmaddwd`."""
-    if left.lanes == sums.lanes:
-        return fma(left, right, sums)
-    products = left * right
-    return sums + (products.shuffle(range(0, left.lanes, 2)) + products.shuffle(range(1, left.lanes, 2)))
-
-
 class _InnerProducts(_Product):
     """The microkernel of a thin product: both operands give vectors along the depth, which are summed at the end."""
 
@@ -237,12 +254,12 @@ class _InnerProducts(_Product):
     def _block(self, rows: list[Number], left: Number, columns: int) -> None:
         sums = self.zeros(len(rows) * columns)
         for step, count in self._depth_loop(sums):
-            factors = [self._read(self.row_operand, row, step, count) for row in rows]
+            factors = [self._read(self.row_operand, self.indices(row, step), count) for row in rows]
             for column in range(columns):
-                vector = self._read(self.column_operand, step, left + column, count)
+                vector = self._read(self.column_operand, self.indices(step, left + column), count)
                 for number, factor in enumerate(factors):
                     slot = number * columns + column
-                    sums[slot] = _add_products(factor, vector, sums[slot])
+                    sums[slot] = self.multiply_add(factor, vector, sums[slot])
         totals = _horizontal_sums(sums)
         for number, row in enumerate(rows):
             point = Point(self.indices(row, Ramp(left, aligned=False)), columns, _INNER_BLOCK_COLUMNS)
@@ -250,17 +267,19 @@ class _InnerProducts(_Product):
             self.store(point, totals.shuffle(picks))
 
     def _depth_loop(self, sums: list[Register]) -> Iterator[tuple[Ramp, int]]:
-        """Each vector along the depth, with its count of elements. Short integers come two vectors at a time."""
-        pairs = all(map(is_short_integer, (self.row_operand, self.column_operand)))
-        width = 2 * self.width if pairs else self.width
+        """Each vector along the depth, with its count of elements."""
+        width = self.width * self.steps_per_word
         trip = max(width, _CONVERTING_TRIP) if is_conversion(self.column_operand) else width
         for start, length in self.depth_strips(self.depth, trip, sums):
-            step = width if length == trip else self.width
-            for offset in range(0, length, step):
-                yield Ramp(start + offset), min(step, length - offset)
+            for offset in range(0, length, width):
+                count = min(width, length - offset)
+                # A stored row is padded to whole vectors of elements, but not to whole vectors of words.
+                yield Ramp(start + offset, aligned=count == width or width == self.width), count
 
-    def _read(self, operand: Value, row: Index, column: Index, count: int) -> Register:
+    def _read(self, operand: Value, indices: tuple[Index, Index], count: int) -> Register:
         """A vector along the depth, with zeros past its end."""
-        point = Point(self.indices(row, column), count, max(count, self.width))
+        point = Point(indices, count, self.width * self.steps_per_word)
         vector = self.emitter.vector_at(operand, point)
-        return vector if count >= self.width else select(point.mask(self.code), vector, 0)
+        if count < point.width:
+            vector = select(point.mask(self.code), vector, 0)
+        return vector if self.steps_per_word == 1 else words_along(vector, operand.dtype)

@@ -20,7 +20,7 @@ AVX2 = CPUS["x86-64-v3"]
 
 def test_a_product_converts_each_operand_once():
     check(
-        widen_products,
+        partial(widen_products, cpu=AVX2),
         """
           %h = broadcast f16(1.0) : tile<f16, 32x32>
         + %w = cast %h : T
