@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rudac.ir import type_rules as rules
 from rudac.ir.core import FLAG, INDEX, Function, Type
-from rudac.ir.dtypes import F32
+from rudac.ir.dtypes import F32, I32
 from rudac.ir.type_rules import WORD, WORDS, Rule, fixed, variadic
 
 #: The most cubes in one launch: runtimes count them in 32 bits.
@@ -576,6 +576,13 @@ _UNITS = [
 #: These are PTX's instructions of the same names. `rudac.ir.interpret.matrices` has their layouts.
 _MATRIX_UNITS = [
     OpDef("pack", Level.UNIT, fixed([Type(F32)] * 2, [WORD]), "low, high: both as 16-bit floats, in a word.", [HALF]),
+    OpDef(
+        "dp4a",
+        Level.UNIT,
+        fixed([WORD, WORD, Type(I32)], [Type(I32)]),
+        "left, right, sum: the sum plus the four products of the words' bytes. It wraps.",
+        [Attribute("dtype", str, "The type of the bytes.", choices=("i8", "u8"))],
+    ),
     OpDef(
         "mma",
         Level.UNIT,

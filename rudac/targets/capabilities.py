@@ -19,6 +19,8 @@ class Capability(StrEnum):
 
     #: Products of 16-bit floats on tensor cores: PTX's `mma.m16n8k16`.
     MMA = "mma"
+    #: Adding the four products of the bytes of two words to a sum: PTX's `dp4a`.
+    DP4A = "dp4a"
     #: Loading 8 by 8 matrices from shared memory, in the layout that `mma` takes.
     LDMATRIX = "ldmatrix"
     #: Copies of 16 bytes from a tensor to shared memory that run beside the arithmetic: PTX's `cp.async`.

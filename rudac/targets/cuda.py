@@ -38,6 +38,7 @@ class CudaArchitecture:
 
 
 _INTRODUCED_IN = {
+    Capability.DP4A: CudaArchitecture(61),
     Capability.MMA: CudaArchitecture(80),
     # sm_75 has the instruction too, but only the operands of `mma` are loaded with it.
     Capability.LDMATRIX: CudaArchitecture(80),

@@ -42,7 +42,8 @@ def test_a_card_gets_the_newest_code_that_it_runs(card, best):
 
 
 def test_capabilities():
-    assert NAMED["cuda:sm_75"].capabilities == NAMED["cpu:aarch64"].capabilities == PORTABLE
+    assert NAMED["cpu:aarch64"].capabilities == PORTABLE
+    assert NAMED["cuda:sm_75"].capabilities == PORTABLE | {Capability.DP4A}
     assert NAMED["metal:apple7"].capabilities == PORTABLE - {Capability.FLOAT64}
     for machine in NAMED["cuda:sm_80"], replace(NAMED["cuda:sm_90"], architecture="sm_90a"):
         assert all(map(machine.has, Capability))

@@ -30,6 +30,13 @@ def _unpack(words: Array, dtype: DType) -> Array:
     return words.copy().view(dtype.numpy).astype(float).reshape(-1, 8, 8)
 
 
+def dp4a(left: Array, right: Array, total: Array, dtype: DType) -> Array:
+    for shift in range(0, 32, 8):
+        first, second = ((word >> np.uint32(shift)).astype(dtype.numpy).astype(np.int32) for word in (left, right))
+        total = np.add(total, first * second)
+    return total
+
+
 def mma(operands: Sequence[Array], dtype: DType) -> list[Array]:
     """Four words of A, two of B, and four sums. A's matrices go down before across, and B's are held transposed."""
     words, sums = operands[:6], operands[6:]

@@ -348,6 +348,9 @@ class UnitLaunch:
     def run_pack(self, op: Op, active: Array, low: Array, high: Array) -> Array:
         return matrices.pack(low, high, by_name(op.attrs["dtype"]))
 
+    def run_dp4a(self, op: Op, active: Array, left: Array, right: Array, total: Array) -> Array:
+        return matrices.dp4a(left, right, total, by_name(op.attrs["dtype"]))
+
     def run_mma(self, op: Op, active: Array, *operands: Array) -> list[Array]:
         self._check_whole_planes(op, active)
         return matrices.mma(operands, by_name(op.attrs["dtype"]))

@@ -134,6 +134,12 @@ class CudaKernel(LlvmKernel):
         view = view_of(words)
         return self._pointer(view.buffer, self.scalar(index) + self.number(view.offset))
 
+    def emit_dp4a(self, op: Op) -> None:
+        signs = "s.s" if op.attrs["dtype"] == "i8" else "u.u"
+        operands = commas([self.scalar(arg) for arg in op.args])
+        call = f'llvm.call_intrinsic "llvm.nvvm.idp4a.{signs}"({operands}) : (i32, i32, i32) -> i32'
+        self.scalars[op.result] = self.code.value(call, I32)
+
     def emit_mma(self, op: Op) -> None:
         operands = [self.scalar(arg) for arg in op.args]
         words, sums = operands[:_MMA_WORDS], operands[_MMA_WORDS:]

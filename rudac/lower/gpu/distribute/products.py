@@ -1,22 +1,29 @@
-"""Products: on the matrix units, or as a block of multiply-adds in each unit."""
+"""Products: on the matrix units, or as a block of multiply-adds or of `dp4a` in each unit."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from rudac.ir.accessors import Dot
 from rudac.ir.core import Block, Type, Value, constant
-from rudac.ir.dtypes import F32, U32
+from rudac.ir.dtypes import F32, I8, I32, U8, U32
+from rudac.lower.gpu.distribute.builder import GuardedAction
 from rudac.lower.gpu.distribute.copies import Copies
 from rudac.lower.gpu.distribute.cube import uses_mma
-from rudac.lower.gpu.distribute.indices import Index
-from rudac.lower.gpu.distribute.layouts import MMA_DEPTH, PLANE_BITS, Axis
-from rudac.lower.gpu.distribute.shared import has_vector_rows
+from rudac.lower.gpu.distribute.indices import Index, replace_axis
+from rudac.lower.gpu.distribute.layouts import MMA_DEPTH, PLANE_BITS, Axis, contiguous_axis
+from rudac.lower.gpu.distribute.shared import SharedTile, has_vector_rows, to_words
 from rudac.lower.gpu.distribute.tiles import Tiles
+from rudac.lower.rounding import ceil_div
+from rudac.targets.capabilities import Capability
 
 #: The steps of the depth that one `mma` takes.
 _MMA_STEP = 16
 #: A fragment is a matrix of this size, with one word of it in each lane of a plane.
 _FRAGMENT = 8
+#: The steps of the depth that one `dp4a` takes.
+_DP4A_STEP = 4
 
 
 class Untransposed(NamedTuple):
@@ -53,10 +60,13 @@ def lower_dot(tiles: Tiles, copies: Copies, dot: Dot, stage_operands: bool) -> N
         sums = _MatrixUnits(tiles, copies, dot).multiply(accumulator)
     else:
         sums = [tiles.element(accumulator, indices) for indices in tiles.builder.held_elements(layout, result.shape)]
-        for operand in (dot.left, dot.right):
-            if stage_operands or any(tiles.layouts[operand]):
-                copies.stage(untransposed(operand).tile)
-        _multiply_add(tiles, dot, sums)
+        if stage_operands and tiles.machine.has(Capability.DP4A) and dot.left.dtype in (I8, U8) and result.dtype is I32:
+            _add_byte_products(tiles, dot, sums)
+        else:
+            for operand in (dot.left, dot.right):
+                if stage_operands or any(tiles.layouts[operand]):
+                    copies.stage(untransposed(operand).tile)
+            _multiply_add(tiles, dot, sums)
     tiles.define_in_registers(result, layout, sums)
 
 
@@ -84,6 +94,12 @@ def _multiply_add(tiles: Tiles, dot: Dot, sums: list[Value]) -> None:
                 else:
                     sums[slot] = apply("add", apply("mul", left, right), sums[slot])
 
+    _along_depth(tiles, depth, sums, add_steps)
+
+
+def _along_depth(tiles: Tiles, depth: int, sums: list[Value], add_steps: Callable[[Index, int], None]) -> None:
+    """The loop that carries `sums`. `add_steps` takes the first step of a trip, and how many it has."""
+    builder = tiles.builder
     unroll = _unroll_factor(tiles, len(sums))
     remainder = depth % unroll
     looped = depth - remainder
@@ -91,6 +107,45 @@ def _multiply_add(tiles: Tiles, dot: Dot, sums: list[Value]) -> None:
         with builder.loop(constant(0), looped, unroll, sums) as index:
             add_steps(Index.of(builder, index, high=looped - unroll, multiple=unroll), unroll)
     add_steps(builder.constant_index(looped), remainder)
+
+
+def _stage_words(tiles: Tiles, operand: Value, depth_axis: int) -> SharedTile:
+    """A tile of bytes in shared memory, with four steps of the depth in each word, and zeros after the last."""
+    builder, apply = tiles.builder, tiles.builder.apply
+    tile, is_swapped = untransposed(operand)
+    fastest = 1 - contiguous_axis(tile) if is_swapped else contiguous_axis(tile)
+    shape = tuple(ceil_div(size, _DP4A_STEP) if axis == depth_axis else size for axis, size in enumerate(operand.shape))
+    with builder.hoisted(tiles.depths[tile]):
+        shared = SharedTile.allocate(builder, tiles.machine, Type(U32, shape), fastest)
+        group = tiles.new_write_group()
+        with builder.cooperative_loop(shape, fastest) as items:
+            writes = []
+            for indices, guard in items:
+                word = constant(0, U32)
+                for step in range(_DP4A_STEP):
+                    position = replace_axis(indices, depth_axis, indices[depth_axis] * _DP4A_STEP + step)
+                    (byte,) = to_words(builder, tiles.element_or_zero(operand, position))
+                    word = apply("or", word, apply("shl", byte, 8 * step))
+                writes.append(GuardedAction(guard, partial(shared.write, indices, [word], group)))
+            builder.guarded(writes)
+    return shared
+
+
+def _add_byte_products(tiles: Tiles, dot: Dot, sums: list[Value]) -> None:
+    """Like `_multiply_add`, with a word of each operand for each step."""
+    builder = tiles.builder
+    left_words, right_words = _stage_words(tiles, dot.left, depth_axis=1), _stage_words(tiles, dot.right, depth_axis=0)
+    rows = builder.held_indices(builder.cube.rows, dot.left.shape[0])
+    columns = builder.held_indices(builder.cube.columns, dot.right.shape[1])
+
+    def add_steps(first: Index, count: int) -> None:
+        for step in (first + offset for offset in range(count)):
+            lefts = [left_words.read((row, step)) for row in rows]
+            rights = [right_words.read((step, column)) for column in columns]
+            for slot, words in enumerate(itertools.product(lefts, rights)):
+                sums[slot] = builder.ir.value("dp4a", [*words, sums[slot]], Type(I32), dtype=dot.left.dtype.name)
+
+    _along_depth(tiles, left_words.extents[1], sums, add_steps)
 
 
 class _MatrixUnits:
