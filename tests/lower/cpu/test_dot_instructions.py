@@ -72,7 +72,7 @@ def check_values(left, right, sizes, is_inner, target, path):
     compiled(left, right, sizes, is_inner, target).save(path)
     launch = rd.load(path)
     rows, columns, depth = sizes
-    for height, width, length in sizes, (rows, columns, 2 * depth + 3), (rows - 1, columns - 2, depth + 33), (2, 3, 1):
+    for height, width, length in sizes, (rows, columns, depth + 33), (rows - 1, columns - 2, 2 * depth + 3), (2, 3, 1):
         a, b = operand(left, (height, length)), operand(right, (width, length))
         out = np.zeros((height, width), np.float32 if left is bfloat16 else np.int32)
         launch(a, b if is_inner else b.T.copy(), out, cubes=1)
