@@ -1,6 +1,7 @@
-"""The gated delta rule beside the fastest of torch, ONNX Runtime and ggml. `chunked_row` and `step_row` time one case.
+"""The gated delta rule beside the fastest of torch, ONNX Runtime, OpenVINO and ggml.
 
 Its backward pass and its neighbours are beside the plain torch of transformers' Qwen3.5, in f32.
+`chunked_row` and `step_row` each time one case.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -17,7 +17,7 @@ class Peer(NamedTuple):
     results: Callable[[object], Sequence[Tensor]]
 
 
-def _checked_heads(count: int) -> list[int]:
+def _two_heads(count: int) -> list[int]:
     """f64 is slow, so two heads stand for all. Head 1 tells the two orders of sharing heads apart."""
     return [1, count - 1]
 
@@ -67,15 +67,20 @@ class Attention:
             return replace(self, q=self.q.reshape(1, self.k.shape[1], -1, self.q.shape[3]))
         return replace(self, k=self.k.repeat_interleave(self.group, 1), v=self.v.repeat_interleave(self.group, 1))
 
+    @property
+    def checked_heads(self) -> list[int]:
+        _, heads, queries, _ = self.q.shape
+        return list(range(heads)) if queries <= 512 else _two_heads(heads)
+
     def sample(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The part of the results that `exact` computes."""
         (out,) = results
-        return [out[0, _checked_heads(self.q.shape[1])]]
+        return [out[0, self.checked_heads]]
 
     def exact(self) -> list[Tensor]:
         bias = self.causal_bias() if self.causal else self.bias()
         outs = []
-        for head in _checked_heads(self.q.shape[1]):
+        for head in self.checked_heads:
             q, k, v = self.q[0, head], self.k[0, head // self.group], self.v[0, head // self.group]
             scores = (q.double() * q.shape[1] ** -0.5) @ k.double().T
             if bias is not None:
@@ -118,11 +123,11 @@ class DeltaRule:
     def sample(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The part of the results that `exact` computes."""
         out, state = results
-        heads = _checked_heads(self.v.shape[2])
+        heads = _two_heads(self.v.shape[2])
         return [out[0, :, heads], state[0, heads]]
 
     def exact(self) -> list[Tensor]:
-        heads = torch.tensor(_checked_heads(self.v.shape[2]))
+        heads = torch.tensor(_two_heads(self.v.shape[2]))
         q, k = (normalize(x[0, :, heads // self.group].double(), dim=-1) for x in (self.q, self.k))
         v, g, beta = (x[0, :, heads].double() for x in (self.v, self.g, self.beta))
         state, out = self.state[0, heads].double(), torch.empty_like(v)
