@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch
 from rudac.ir.core import INDEX, Value
-from rudac.ir.dtypes import BOOL, U32, U64, accumulator
+from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, accumulator
 from rudac.ir.effects import can_fault
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.lower.mlir.code import Code, Register
@@ -74,6 +74,8 @@ class Interface:
         self.scalars = [self.cubes, *(value for value in captures if not value.type.memory)]
         if is_in_function and self.can_fault:
             self.scalars.append(self.first_site)
+        # The wide ones come first, so that each is aligned.
+        self.scalars.sort(key=lambda value: value.dtype.bits != 64)
         self.buffers = [value for value in captures if value.type.memory]
         if len(self.buffers) > machine.limits.tensors:
             raise CompileError(
@@ -109,18 +111,18 @@ class Interface:
         """The instruction that gives a kernel one of its buffers, but for the result's type."""
         return f"hal.interface.binding.subspan layout({self.layout}) binding({number})"
 
+    def bits(self, register_of: Callable[[Value], Register]) -> list[Register]:
+        """Each scalar as an unsigned integer of one word or two."""
+        return [
+            register.resize(U32) if register.dtype is BOOL else register.bitcast(UNSIGNED[register.dtype.bits])
+            for register in map(register_of, self.scalars)
+        ]
+
     def pack(self, register_of: Callable[[Value], Register]) -> list[Register]:
         """The scalars as words, with the low half of a wide one first."""
         words = []
-        for value in self.scalars:
-            register = register_of(value)
-            if register.dtype.bits == 64:
-                words.append(register.bitcast(U64).resize(U32))
-                words.append((register.bitcast(U64) >> 32).resize(U32))
-            elif register.dtype is BOOL:
-                words.append(register.resize(U32))
-            else:
-                words.append(register.bitcast(U32))
+        for bits in self.bits(register_of):
+            words += [bits.resize(U32), (bits >> 32).resize(U32)] if bits.dtype is U64 else [bits]
         return words
 
     def constant(self, code: Code, number: int) -> Register:

@@ -94,7 +94,7 @@ _X86_V4_BF16 = replace(
     dot_instructions=(*_X86_V4_VNNI.dot_instructions, _DPBF16PS),
     features=f"{_X86_V4_VNNI.features},+avx512bf16",
     required_features=(*_X86_V4_VNNI.required_features, "AVX512BF16"),
-    # It marks Intel's cores since Sapphire Rapids, where `vdpbf16ps` has less throughput than two multiply-adds.
+    # It marks Intel's cores since Sapphire Rapids, where `vdpbf16ps` is expected to gain nothing on multiply-adds.
     slow_with_features=("AVX512FP16",),
 )
 _AARCH64 = Cpu(

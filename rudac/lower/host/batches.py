@@ -70,6 +70,9 @@ class Batches:
         """Once the module has a seat, it holds the command buffer that runs commands at once."""
         return self._library.load_list(code, "inline_commands", COMMAND_BUFFER)
 
+    def _has_seat(self, code: Code) -> Register:
+        return self._inline_commands(code).length().differs(0)
+
     def _is_inline(self, code: Code) -> VmList:
         """Holds whether this call uses that."""
         return self._library.load_list(code, "is_inline", I64, length=1)
@@ -115,7 +118,7 @@ class Batches:
     def begin(self, code: Code) -> None:
         hal = Hal(code)
         inline = self._inline_commands(code)
-        is_inline = inline.length().differs(0) & profiling_flag(self._library, code)[0].equals(0)
+        is_inline = self._has_seat(code) & profiling_flag(self._library, code)[0].equals(0)
         self._is_inline(code)[0] = is_inline.resize(I64)
         code.if_else(is_inline, lambda: self._open(code, inline[0]), lambda: self._open(code, hal.new_command_buffer()))
         no_fault = code.constant(NO_FAULT, I32)
@@ -200,17 +203,17 @@ class Batches:
         with code.when(cubes > 0):
             hal = Hal(code)
             commands = self._commands(code)[0]
-            words = interface.pack(registers.__getitem__)
-            constants, spilled = ([], words) if interface.spills else (words, [])
+            constants = [] if interface.spills else interface.pack(registers.__getitem__)
+            spilled = interface.bits(registers.__getitem__) if interface.spills else []
             bindings = [hal.whole(registers[buffer]) for buffer in interface.buffers]
             if not self._machine.is_gpu:
-                bindings.append(self._cpu_control_block(code, hal, interface, spilled))
+                bindings.append(self._cpu_control_block(hal, commands, interface, spilled))
             elif interface.has_control:
                 control = self._device_words(code)
                 if spilled:
                     hal.update(commands, control, _HEADER_BYTES, spilled)
                 bindings.append(hal.span(control, 0, interface.control_bytes))
-            has_seat = self._inline_commands(code).length().differs(0) if dispatch.kernel.seated_export else None
+            has_seat = self._has_seat(code) if dispatch.kernel.seated_export else None
             hal.dispatch(commands, dispatch.kernel, self._workgroups(hal, cubes), constants, bindings, has_seat)
             self._advance(code, name, line)
 
@@ -221,15 +224,18 @@ class Batches:
             return [select(cubes < workers, cubes, workers)]
         return [select(cubes < GRID_ROW, cubes, GRID_ROW), (cubes - 1) // GRID_ROW + 1]
 
-    def _cpu_control_block(self, code: Code, hal: Hal, interface: Interface, spilled: list[Register]) -> str:
+    def _cpu_control_block(self, hal: Hal, commands: Register, interface: Interface, spilled: list[Register]) -> str:
         """Fill in the block that belongs to the launch's place in the batch, and return its binding."""
+        code = commands.code
         control = self._host_words(code)
         start = self._length(code)[0] * self._control_stride + _HEADER_BYTES
-        zero = code.constant(0, I32)
-        words = {COUNTER: zero, COUNTER + 1: zero}
-        words.update(enumerate(spilled, CONTROL_WORDS))
+        # A team has counters of its own.
+        with code.when(~self._has_seat(code)):
+            for position in COUNTER, COUNTER + 1:
+                hal.store_word(control, start + WORD_BYTES * position, code.constant(0, I32))
         if interface.can_fault:
-            words[FAULT_DISTANCE] = start.resize(I32)
-        for position, word in words.items():
-            hal.store_word(control, start + WORD_BYTES * position, word)
+            hal.store_word(control, start + WORD_BYTES * FAULT_DISTANCE, start.resize(I32))
+        if spilled:
+            # One command takes a fraction of the time of a store for each word.
+            hal.update(commands, control, start + _HEADER_BYTES, spilled)
         return hal.span(control, start, interface.control_bytes)

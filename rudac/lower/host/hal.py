@@ -6,6 +6,7 @@ that nothing reads.
 
 from collections.abc import Sequence
 from enum import Enum, IntEnum
+from itertools import accumulate
 
 from rudac.ir.dtypes import BOOL, I32, I64, U8, DType
 from rudac.lower.dispatch import WORD_BYTES, KernelSymbol
@@ -177,18 +178,18 @@ class Hal:
         self._code.emit(f'hal.command_buffer.{name}<{_typed(commands)}> {operands} flags("None")')
         self._code.emit(f'hal.command_buffer.execution_barrier<{_typed(commands)}> {stages} flags("None")')
 
-    def update(self, commands: Register, buffer: Register, start: int, words: list[Register]) -> None:
-        """Write words to a buffer that the host cannot reach."""
+    def update(self, commands: Register, buffer: Register, start: int | Register, integers: list[Register]) -> None:
+        """Write integers of 32 or 64 bits in a row. Each has to be aligned there."""
         code = self._code
-        length = code.to_index(WORD_BYTES * len(words))
-        source_type = f"!util.buffer{{{length}}}"
+        *offsets, size = accumulate((integer.dtype.itemsize for integer in integers), initial=0)
+        source_type = f"!util.buffer{{{code.to_index(size)}}}"
         source = code.handle(f"util.buffer.alloc uninitialized : {source_type}")
-        for position, word in enumerate(words):
-            place = f"{code.to_index(WORD_BYTES * position)} for {code.to_index(WORD_BYTES)}"
-            code.emit(f"util.buffer.store {word}, {source}[{place}] : i32 -> {source_type}")
-        self._update_from(commands, buffer, start, source, WORD_BYTES * len(words))
+        for offset, integer in zip(offsets, integers, strict=True):
+            place = f"{code.to_index(offset)} for {code.to_index(integer.dtype.itemsize)}"
+            code.emit(f"util.buffer.store {integer}, {source}[{place}] : {integer.type} -> {source_type}")
+        self._update_from(commands, buffer, start, source, size)
 
-    def _update_from(self, commands: Register, buffer: Register, start: int, source: str, size: int) -> None:
+    def _update_from(self, commands: Register, buffer: Register, start: int | Register, source: str, size: int) -> None:
         code = self._code
         length = code.to_index(size)
         source_operand = f"source({source} : !util.buffer{{{length}}})[{code.to_index(0)}]"

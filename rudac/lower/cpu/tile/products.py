@@ -5,7 +5,7 @@ With a dot instruction, each lane of an operand is a word that holds two or four
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rudac.ir.accessors import Dot
 from rudac.ir.core import Op, Value
@@ -29,6 +29,8 @@ _MAX_SHORT_HEIGHT = 16
 _SHORT_BLOCK_ROWS = 4
 #: The columns of a block of inner products.
 _INNER_BLOCK_COLUMNS = 4
+#: The lanes in 128 bits.
+_GROUP = 4
 #: The steps in a trip of inner products that convert an operand. Quantised weights share a scale among so many.
 _CONVERTING_TRIP = 32
 #: The fewest steps along the depth between two rounds of prefetching.
@@ -223,16 +225,27 @@ class _OuterProducts(_Product):
         return Point(self.indices(row, column), count, self.width)
 
 
+def _add_in_pairs(vectors: list[Register], low: Sequence[int], high: Sequence[int]) -> list[Register]:
+    """For each two vectors, the sum of two shuffles of both. An odd one out is paired with itself."""
+    padded = [*vectors, vectors[-1]] if len(vectors) % 2 else vectors
+    pairs = zip(padded[::2], padded[1::2], strict=True)
+    return [first.shuffle(low, second) + first.shuffle(high, second) for first, second in pairs]
+
+
 def _horizontal_sums(vectors: list[Register]) -> Register:
-    """A vector whose first lanes hold the total of each of these. Each round adds even lanes to odd ones."""
+    """A vector whose first lanes hold the total of each of these.
+
+    Shuffles within a group of four lanes are the cheap ones, so those come first, while there are most vectors.
+    """
     width = vectors[0].lanes
-    for _ in range(width.bit_length() - 1):
+    for pattern in (0, width, 1, width + 1), (0, 1, width, width + 1):
+        low = [group + lane for group in range(0, width, _GROUP) for lane in pattern]
+        vectors = _add_in_pairs(vectors, low, [lane + 2 for lane in low])
+    # Each group now holds partial sums of four vectors. Each further round adds even groups to odd ones.
+    for _ in range((width // _GROUP).bit_length() - 1):
         lanes = vectors[0].lanes * min(len(vectors), 2)
-        even, odd = range(0, lanes, 2), range(1, lanes, 2)
-        if len(vectors) % 2:
-            vectors = [*vectors, vectors[-1]]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [first.shuffle(even, second) + first.shuffle(odd, second) for first, second in pairs]
+        even = [group + lane for group in range(0, lanes, 2 * _GROUP) for lane in range(_GROUP)]
+        vectors = _add_in_pairs(vectors, even, [lane + _GROUP for lane in even])
     return vectors[0]
 
 

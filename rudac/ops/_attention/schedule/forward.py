@@ -221,7 +221,7 @@ def forward(
     decode, thin = config.tilings.decode, config.tilings.thin_decode
     rows = problem.group * length
     is_thin = thin is not None and rows <= thin.queries
-    # A CPU's blocks stop at the last query. So if no heads share keys, and these are too few to split, `attend` will do.
+    # A CPU's blocks stop at the last query, so `attend` will do if keys are neither shared nor worth splitting.
     is_short = not rd.ON_GPU and problem.group == 1 and keys < 2 * config.min_split_keys
     if length > decode.queries or (is_short and not is_thin):
         attend(problem, q, k, v, out, lse, cubes=forward_cubes(problem, q))
