@@ -283,7 +283,7 @@ class Access:
     read view, *indices                 load view, *indices, fill
     write view, *indices, value         store view, *indices, value, mask
     atomic view, *indices, *operands    gather view, rows, fill
-    prefetch view, *indices
+    prefetch view, *indices             prefetch_element view, *indices
     """
 
     op: Op

@@ -571,6 +571,13 @@ _UNITS = [
         Trait.ELEMENT_ACCESS,
         fault="an element is updated out of range",
     ),
+    OpDef(
+        "prefetch_element",
+        Level.UNIT,
+        rules.prefetch_element,
+        "view, *indices: a CPU brings the first lane's element into its cache. It may be out of range.",
+        effects=Effect.HINT,
+    ),
 ]
 
 #: These are PTX's instructions of the same names. `rudac.ir.interpret.matrices` has their layouts.

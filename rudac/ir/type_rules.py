@@ -231,6 +231,10 @@ def prefetch(op: Op) -> bool:
     return _accesses(op, [], []) and len(op.attrs["shape"]) == len(Access(op).indices)
 
 
+def prefetch_element(op: Op) -> bool:
+    return _accesses(op, [], [])
+
+
 def gather(op: Op) -> bool:
     """The result has the axes of `rows` in place of the view's first."""
     view, rows, _ = op.args

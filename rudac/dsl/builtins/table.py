@@ -26,7 +26,7 @@ RUDAC_BUILTINS: list[Rule] = [
 
     higher_order.elementwise, higher_order.differentiate,
 
-    units.local, units.shared, units.sync_cube, units.sync_plane,
+    units.local, units.shared, units.prefetch, units.sync_cube, units.sync_plane,
     units.atomic_add, units.atomic_min, units.atomic_max, units.atomic_exchange, units.atomic_cas,
 
     planes.plane_sum, planes.plane_prod, planes.plane_min, planes.plane_max, planes.plane_all, planes.plane_any,

@@ -1,4 +1,4 @@
-"""The builtins of unit kernels: local and shared arrays, barriers and atomics."""
+"""The builtins of unit kernels: local and shared arrays, prefetching, barriers and atomics."""
 
 import math
 
@@ -36,6 +36,17 @@ def local(shape: object, dtype: object = F32) -> Array[Dynamic]:
 def shared(shape: object, dtype: object = F32) -> Array[Dynamic]:
     """An array that a cube's units share, of a comptime size or shape. Its elements are not set."""
     return as_declared(_array("shared", shape, dtype))
+
+
+def prefetch(array: object, index: object) -> None:
+    """Ask a CPU to bring an element's cache line nearer. It changes no result, and the index may be out of range."""
+    require_unit_kernel("rd.prefetch")
+    if not isinstance(array, TensorView):
+        raise CompileError(f"rd.prefetch needs a tensor, not {describe(array)}")
+    indices = tensors.element_indices(array, index)
+    if indices is None:
+        raise rank_error(array, "this index, which must pick out one element,")
+    builder().emit("prefetch_element", [accesses.readable(array), *indices])
 
 
 # Barriers

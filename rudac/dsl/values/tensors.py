@@ -85,10 +85,10 @@ def require_allocatable(name: str, sizes: Sizes, within: Sizes | None = None) ->
 
 
 def _fits(sizes: Sizes) -> Value:
-    # Dividing the limit, and not multiplying the sizes, cannot overflow.
+    # Dividing the limit, and not multiplying the sizes, cannot overflow. Constant sizes go first, and so fold.
     room = constant(_MAX_ELEMENTS)
     fits = TRUE
-    for size in sizes:
+    for size in sorted(sizes, key=lambda size: size.const is None):
         fits = apply("and", fits, between(0, size, room))
         room = apply("floordiv", room, apply("max", size, 1))
     return fits

@@ -209,6 +209,9 @@ class UnitLaunch:
             raise self._fault(op, int(missing.argmax()), problem, "let every unit take part, with a neutral value")
         self.races.sync_planes(active[:: self.plane_dim])
 
+    def run_prefetch_element(self, op: Op, active: Array, *operands: object) -> None:
+        """It changes nothing, and cannot fault."""
+
     def run_shuffle(self, op: Op, active: Array, value: Array, lane: Array) -> Array:
         own_lane = self.units % self.plane_dim
         if op.attrs.get("xor"):

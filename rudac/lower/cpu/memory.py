@@ -98,6 +98,12 @@ def advance(pointer: Register, offset: Number, dtype: DType) -> Register:
     return pointer.code.value(f"llvm.getelementptr {pointer}[{step}] : {types}", POINTER, step.lanes)
 
 
+def prefetch(pointer: Register, level: int) -> None:
+    """Read a line into the first or the second cache. An address that holds nothing is no fault."""
+    hints = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
+    pointer.code.emit(f'"llvm.intr.prefetch"({pointer}) <{{{hints}}}> : (!llvm.ptr) -> ()')
+
+
 @dataclass(frozen=True)
 class StridedPointer:
     """Elements at strides from a pointer. If it is `padded`, its rows have room for whole vectors."""

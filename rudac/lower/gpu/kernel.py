@@ -96,6 +96,9 @@ class GpuKernel(KernelEmitter, ABC):
     @abstractmethod
     def emit_sync_plane(self, op: Op) -> None: ...
 
+    def emit_prefetch_element(self, op: Op) -> None:
+        """A GPU runs other planes while one waits for memory."""
+
     # Positions and loops
 
     def emit_cube_pos(self, op: Op) -> None:

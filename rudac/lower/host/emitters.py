@@ -4,7 +4,8 @@ import hashlib
 from functools import partial
 
 from rudac.ir.accessors import Call, Constant
-from rudac.ir.core import Function, Op
+from rudac.ir.core import Function, Op, Value
+from rudac.ir.dtypes import I64
 from rudac.ir.ops import DIVISIONS, ELEMENTWISE
 from rudac.lower.host.arena import NO_RECORD, Arena
 from rudac.lower.host.batches import Batches
@@ -49,6 +50,14 @@ def _divide(op: Op, code: Code, *operands: Register) -> list[Register]:
     return [compute_on_host(op, list(operands))]
 
 
+def _power_of_two(divisor: Value) -> int | None:
+    """Its exponent, if it is such a constant of 64 bits. A shift then rounds down, as `//` does."""
+    number = divisor.const
+    if divisor.dtype is I64 and isinstance(number, int) and number > 0 and number.bit_count() == 1:
+        return number.bit_length() - 1
+    return None
+
+
 class StageEmitter(Emitter):
     #: What its functions are named after.
     stage: str
@@ -61,7 +70,10 @@ class StageEmitter(Emitter):
         return [self.scalar(arg) for arg in op.args]
 
     def visit(self, op: Op) -> None:
-        if op.name in DIVISIONS:
+        if op.name in DIVISIONS and (power := _power_of_two(op.args[1])) is not None:
+            dividend = self.scalar(op.args[0])
+            self.scalars[op.result] = dividend >> power if op.name == "floordiv" else dividend & ((1 << power) - 1)
+        elif op.name in DIVISIONS:
             # Rounding down, and a divisor of 0 or -1, take many instructions. In place, IREE would also simplify
             # x * n / n to x, although the product may wrap.
             name = f"{op.name}.{op.result.dtype}"

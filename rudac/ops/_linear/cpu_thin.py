@@ -17,6 +17,10 @@ HALF_BITS = 16
 STAGED_BLOCKS = 64
 #: Multiply-adds wait for each other unless they go into so many sums in turn. More would spill on AVX2.
 MIN_SUMS = 4
+#: The arithmetic leaves a core too few reads in flight, so words and scales are asked for 3 KiB and 512 bytes ahead.
+WORDS_AHEAD, BLOCKS_AHEAD = 24, 8
+#: The words in a cache line.
+LINE_WORDS = 16
 
 
 @rd.func
@@ -41,6 +45,8 @@ def add_words(
     """Add the products of a word from each row of a panel to `sums[turn, row of x, vector]`."""
     turns, height, vectors = sums.shape
     bits = code_bits(format)
+    for column in rd.unroll(0, PANEL, LINE_WORDS):
+        rd.prefetch(words, (word + WORDS_AHEAD, column))
     packed = [words[word, vector * rd.CUBE_DIM + rd.UNIT_POS] for vector in rd.unroll(vectors)]
     for position in rd.unroll(codes_per_word(format)):
         shift = position * bits % HALF_BITS
@@ -76,6 +82,7 @@ def multiply_rows(
             stage(part, inputs[row], offsets[row], w.format)
         rd.sync_plane()
         for block in range(len(scales)):
+            rd.prefetch(scales, (block + BLOCKS_AHEAD, 0))
             for row, vector in slots:
                 for turn in rd.unroll(turns):
                     sums[turn, row, vector] = offsets[row, block] if turn == 0 else 0

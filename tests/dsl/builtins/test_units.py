@@ -431,3 +431,19 @@ def test_programs_and_arrays_that_stay_on_the_device(unit_device):
         axpy(1.0, there, there, elements=5)
     with pytest.raises(rd.ArgumentError, match="doublings"):
         row_sums(x, -1, device=unit_device)
+
+
+@rd.launch
+def doubled_with_prefetching(x: Tensor[f32], order: Array[int], out: Mut[Array[f32]], far: int) -> None:
+    at = rd.ABSOLUTE_POS
+    rd.prefetch(x, (far, at))
+    rd.prefetch(x[-far], far)
+    if at < len(out):
+        rd.prefetch(x, (order[at] * far, 0))
+        out[at] = 2 * x[1, at]
+
+
+def test_prefetching_changes_nothing_wherever_it_points(device):
+    x, out = RANDOM.standard_normal((2, 50), np.float32), np.zeros(50, np.float32)
+    doubled_with_prefetching(x, RANDOM.permutation(50), out, 1 << 50, elements=50, device=device)
+    assert_array_equal(out, 2 * x[1])

@@ -4,15 +4,13 @@ import math
 from typing import NamedTuple
 
 from rudac.ir.dtypes import U64
-from rudac.lower.cpu.memory import Number, StridedPointer, advance
+from rudac.lower.cpu.memory import Number, StridedPointer, advance, prefetch
 from rudac.lower.mlir.code import Register, select
 from rudac.lower.rounding import ceil_div
 from rudac.targets.cpus import CACHE_LINE
 
 #: A row is cut into segments of at most this many cache lines.
 _MAX_SEGMENT_LINES = 5
-#: Read into the second-level cache.
-_HINTS = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"
 
 
 class UpcomingTile(NamedTuple):
@@ -53,14 +51,13 @@ class Prefetcher:
         return rows
 
     def emit_round(self, number: Number) -> None:
-        """Prefetching an address that holds nothing is no fault, so there are no checks."""
         count, total = self._segments_per_round, self._segments
         first = count * number
         with self._code.for_loop(first, select(first + count < total, first + count, total)) as segment:
             start = self._segment_start(segment.bitcast(U64))  # Unsigned division is cheaper.
             for line in range(self._lines_per_segment):
                 pointer = advance(start, min(line * self._line_length, self._row_length - 1), self._memory.dtype)
-                self._code.emit(f'"llvm.intr.prefetch"({pointer}) <{{{_HINTS}}}> : (!llvm.ptr) -> ()')
+                prefetch(pointer, level=2)
 
     def _segment_start(self, segment: Register) -> Register:
         indices: list[Number] = [

@@ -7,7 +7,7 @@ from rudac.ir.accessors import Access
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
 from rudac.lower.cpu.code import every_lane, first_lane
-from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, start_of
+from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, prefetch, start_of
 from rudac.lower.cpu.unit.emitter import PlaneEmitter
 from rudac.lower.cpu.unit.tails import has_masked_reads, read_first, write_first
 from rudac.lower.mlir.atomics import atomic, through_pointer
@@ -15,7 +15,7 @@ from rudac.lower.mlir.code import Register, likely, select
 
 
 class PlaneAccess:
-    """A `read`, a `write` or an `atomic`, as all the lanes of a plane make it.
+    """A `read`, a `write`, an `atomic` or a `prefetch_element`, as all the lanes of a plane make it.
 
     A local array is interleaved: the lanes' copies of each element lie side by side.
     """
@@ -106,7 +106,7 @@ class PlaneAccess:
         """The number of elements, if they are the first few of a run, and are all in range."""
         return self._plane.tail if self._is_contiguous and self._op.attrs.get("in_bounds") else None
 
-    # The three ops
+    # The ops
 
     def read(self) -> Register:
         zero = self._code.constant(0, accumulator(self._dtype), self._plane.width if self._is_contiguous else 0)
@@ -161,6 +161,10 @@ class PlaneAccess:
             write_first(self._memory, start_of(self._position), tail, value.broadcast(self._plane.width))
         else:
             masked()
+
+    def prefetch(self) -> None:
+        position = self._code.integer(start_of(self._position))
+        prefetch(advance(self._memory.pointer, position.lane(0) if position.lanes else position, self._dtype), level=1)
 
     def atomic(self) -> Register:
         """The lanes take turns."""

@@ -236,6 +236,9 @@ class _UnitKernel(PlaneEmitter):
     def emit_write(self, op: Op) -> None:
         PlaneAccess(self, op).write()
 
+    def emit_prefetch_element(self, op: Op) -> None:
+        PlaneAccess(self, op).prefetch()
+
     def emit_atomic(self, op: Op) -> None:
         self.define(op.result, PlaneAccess(self, op).atomic())
 
