@@ -122,7 +122,7 @@ class Block:
         accumulator = self.problem.config.accumulator
         if transpose:
             weights = weights.T
-        if self.is_full or rd.isfinite(rows.astype(accumulator).sum()):
+        if not self.problem.hides_tokens() or self.is_full or rd.isfinite(rows.astype(accumulator).sum()):
             total += weights.astype(rows.dtype) @ rows
         else:
             # A weight of zero does not hide a NaN, so each row is added only where it is visible.

@@ -39,6 +39,10 @@ class Problem:
         """Whether a whole row of scores may be far from 0, which is how many models hide it."""
         return self.bias is not None or self.score_mod is not None
 
+    def hides_tokens(self) -> bool:
+        """Otherwise a block hides only what lies past the ends, which reads as zeros."""
+        return self.mask is not None or self.queries.documents is not None or self.queries.has_window()
+
     def read_queries(self, queries: Queries, q: Tensor[Float]) -> Tile[Float]:
         """The rows of `q`, ready for a product. Where the scale comes before the product, they are scaled."""
         rows = queries.read(q, self.config.key_size).astype(self.config.operand)

@@ -96,9 +96,9 @@ def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings
         if has_edges:
             forward = Tiling(64, 96, edge_keys=32)
         elif 512 < row_bytes <= 2048:
-            forward = Tiling(192 if row_bytes <= 1024 else 144, 96, edge_keys=24)
+            forward = Tiling(192 if row_bytes <= 1024 else 144, 96, edge_keys=16)
         else:
-            forward = Tiling(96, 96, edge_keys=24)
+            forward = Tiling(96, 96, edge_keys=16)
         backward = Tiling(64, 64)
     return Tilings(forward, Tiling(16, 48), by_keys=backward, by_queries=backward, thin_decode=Tiling(4, 64))
 
