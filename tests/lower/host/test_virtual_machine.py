@@ -57,7 +57,8 @@ def common(x, y):
 @rd.func
 def of_integers(x, y):
     divisor = rd.where(y == 0, 1, y)
-    return *common(x, y), x // divisor, x % divisor, x // 3, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3, x * 7 % 7
+    quotients = x // divisor, x % divisor, x // 3, x * 7 % 7, x // 8, x % 8, x * 8 // 8, x % 1
+    return *common(x, y), *quotients, x & y, x | y, x ^ y, ~x, x << y, x >> y, x >> 3
 
 
 @rd.func
@@ -83,7 +84,7 @@ def test_ops_agree_with_the_interpreter(dtype):
     if dtype in FLOATS:
         compare(of_floats, 24, *some_pairs(dtype))
     elif dtype in INTEGERS:
-        compare(of_integers, 28, *some_pairs(dtype), np.int64)
+        compare(of_integers, 32, *some_pairs(dtype), np.int64)
     else:
         compare(of_flags, 9, *some_pairs(dtype), np.int64)
 

@@ -100,6 +100,17 @@ def test_decoding_from_a_slice_of_a_cache(op_device, queries):
         assert_allclose(found, wanted, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize(("queries", "group"), [(1, 1), (4, 1), (5, 1), (2, 2), (1, 4), (1, 5), (17, 1)])
+def test_each_kernel_for_few_queries_at_its_bounds(queries, group):
+    options = {"causal": True, "align": "bottom_right", "return_lse": True}
+    for keys in 17, 1023, 1024:
+        q, cache = normal((2, queries, 2 * group, SIZE), (2, 2, 2, keys, SIZE))
+        k, v = cache.swapaxes(2, 3)
+        wanted = plain(q, q, k, v, float, causal=True, align="bottom_right")
+        for found, exact in zip(ops.attention(q, k, v, **options), wanted, strict=False):
+            assert_allclose(found, exact, rtol=2e-6, atol=2e-6)
+
+
 @pytest.mark.long
 def test_the_same_backward_gives_the_same_bits(run, request):
     q, k, v = normal((1, 400, 8, SIZE), *[(1, 400, 1, SIZE)] * 2)
