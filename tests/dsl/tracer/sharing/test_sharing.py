@@ -308,4 +308,4 @@ def test_attention_in_every_layer_is_one_function(name, layers, traces):
     assert_allclose(found, numpy_llama_step(*llama_arguments(layers)), atol=1e-5)
     traced, copies = traces
     # The first layer's batch is a parameter, and the others' is worked out.
-    assert traced["attention"] == 3 and copies["attend_part"] == 1
+    assert traced["attention"] == 3 and copies["attend"] == 1
