@@ -48,12 +48,12 @@ def emit_kernel(launch: Launch, interface: Interface, machine: Machine) -> Code:
     return emit_tile_kernel(launch, interface, machine.cpu)
 
 
-def kernel_attribute(launch: Launch, machine: Machine) -> str:
+def kernel_attribute(units: int | None, machine: Machine) -> str:
     """The attribute of a kernel's function. It keeps IREE's own code generation away."""
     info = "pipeline = #iree_codegen.no_pipeline"
     if machine.is_gpu:
         # Without `subgroup_size`, a driver may pick another width, and sums over a plane are silently wrong.
-        info += f" workgroup_size = [{launch.units}, 1, 1] subgroup_size = {machine.plane_dim}"
+        info += f" workgroup_size = [{units}, 1, 1] subgroup_size = {machine.plane_dim}"
     return f"translation_info = #iree_codegen.translation_info<{info}>"
 
 

@@ -5,8 +5,8 @@ executable, so each has a variant for every target. A target that has fewer kern
 """
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from rudac.ir.accessors import Launch
 from rudac.lower import budget
@@ -15,6 +15,8 @@ from rudac.lower.dispatch import Interface, KernelSymbol
 from rudac.lower.mlir.code import Code
 from rudac.lower.mlir.syntax import braces
 from rudac.targets.machine import Machine
+
+_ONE_BINDING = "#hal.pipeline.layout<bindings = [#hal.pipeline.binding<storage_buffer>]>"
 
 
 def _any_grid(machine: Machine) -> str:
@@ -48,10 +50,12 @@ class Executables:
     `prefix` opens each name, and `workgroup_count` gives the region of an export that computes its grid.
     """
 
-    def __init__(self, prefix: str = "kernel", workgroup_count: Callable[[Machine], str] = _any_grid) -> None:
+    def __init__(
+        self, machines: Sequence[Machine], prefix: str = "kernel", workgroup_count: Callable[[Machine], str] = _any_grid
+    ) -> None:
         self._prefix = prefix
         self._workgroup_count = workgroup_count
-        self._kernels: dict[Machine, list[_Kernel]] = {}
+        self._kernels: dict[Machine, list[_Kernel]] = {machine: [] for machine in machines}
         #: The targets' kernels at one position in their lists share an executable, and so a name.
         self._names: list[str] = []
         self._sizes: Counter[Machine] = Counter()
@@ -67,9 +71,9 @@ class Executables:
         """Emit a launch's kernel. Launches that come to the same code share it."""
         with budget.refusing(f"the kernel '{launch.name}'", launch.op.location):
             code = emit_kernel(launch, interface, machine)
-        attribute = kernel_attribute(launch, machine)
+        attribute = kernel_attribute(launch.units, machine)
         kernel = _Kernel(interface.layout, attribute, tuple(code.module_ops("kernel", attribute)), code)
-        kernels = self._kernels.setdefault(machine, [])
+        kernels = self._kernels[machine]
         if kernel in kernels:
             self.charge(machine, code.size // budget.REPEAT_DISCOUNT)
         else:
@@ -80,6 +84,13 @@ class Executables:
             self._names.append(f"{_letters(self._prefix)}{position}_{_letters(launch.name)}")
         name = self._names[position]
         return KernelSymbol(_executable_name(name), machine.driver, *code.exports(name))
+
+    def empty_kernels(self) -> list[KernelSymbol]:
+        return [
+            KernelSymbol(_executable_name(name), machine.driver, name)
+            for machine, kernels in self._kernels.items()
+            for name in self._names[len(kernels) :]
+        ]
 
     def __str__(self) -> str:
         executables = []
@@ -93,7 +104,9 @@ class Executables:
 
     def _kernel_at(self, position: int, machine: Machine) -> _Kernel:
         kernels = self._kernels[machine]
-        return kernels[position] if position < len(kernels) else replace(kernels[-1], text=(), code=Code())
+        if position < len(kernels):
+            return kernels[position]
+        return _Kernel(_ONE_BINDING, kernel_attribute(machine.plane_dim, machine), text=(), code=Code())
 
 
 def _variant(name: str, kernel: _Kernel, machine: Machine, grid: str) -> str:

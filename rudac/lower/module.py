@@ -8,11 +8,12 @@ from rudac.ir.core import Program
 from rudac.ir.signature import STRIDED_SUFFIX, Signature
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
+from rudac.lower.dispatch import KernelSymbol
 from rudac.lower.executables import Executables
 from rudac.lower.host.emitters import Host
 from rudac.lower.host.entry_points import choose_by_device, entry_points
 from rudac.lower.host.functions import Library, VmFunction, name_for_target
-from rudac.lower.host.hal import DEVICE, device_id
+from rudac.lower.host.hal import DEVICE, Hal, device_id
 from rudac.lower.host.stages import Tables, stages
 from rudac.lower.mlir.syntax import braces, commas, quoted
 from rudac.targets.machine import Machine
@@ -28,7 +29,7 @@ class Part(NamedTuple):
 
 def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
     """The runtime reads `description` back from the compiled module. With `dense`, IREE's own tools can call it."""
-    executables = Executables()
+    executables = Executables([part.machine for part in parts])
     library = Library()
     staged = []
     for part in parts:
@@ -49,10 +50,17 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
         f"util.global private {DEVICE} = {_device(machines)}",
         str(library),
         *_functions(entries, signature, description),
+        *_keep(executables.empty_kernels()),
         str(executables),
     )
     aliases = "".join(f"#{machine.driver} = {executable_target(machine)}\n" for machine in machines)
     return f"{aliases}{module}\n"
+
+
+def _keep(kernels: list[KernelSymbol]) -> list[str]:
+    """A function that names these kernels, and that nothing calls. IREE drops a variant that no function names."""
+    function = VmFunction.write([], lambda code: [Hal(code).look_up(kernel)[1] for kernel in kernels])
+    return [function.definition("rudac.empty_kernels")] if kernels else []
 
 
 def _device(machines: list[Machine]) -> str:

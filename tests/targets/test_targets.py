@@ -82,6 +82,25 @@ def test_one_file_picks_its_code_when_it_is_loaded(vulkan, tmp_path):
     assert "axis 0 of 'w' must have size 64" in run_module(path, "layer", X, W[1:])
 
 
+@rd.launch
+def add(x: Mut[Array[f32]], step: rd.Comptime[int]):
+    x[0] += step
+
+
+@rd.program
+def uneven(x: Mut[Array[f32]], on_cpu: rd.Comptime[int], on_gpu: rd.Comptime[int]):
+    for step in rd.unroll(on_gpu if rd.ON_GPU else on_cpu):
+        add(x, 1 << step, cubes=1)
+
+
+@pytest.mark.parametrize(("on_cpu", "on_gpu"), [(1, 3), (3, 1), (0, 2), (2, 0)])
+def test_targets_of_one_file_may_have_different_numbers_of_kernels(vulkan, tmp_path, on_cpu, on_gpu):
+    rd.compile(uneven, rd.Spec("n", f32), on_cpu, on_gpu, target=["vulkan", "cpu"]).save(path := tmp_path / "x.vmfb")
+    for device, count in ("cpu", on_cpu), ("vulkan", on_gpu):
+        rd.load(path, device)(x := np.zeros(1, np.float32))
+        assert x[0] == 2**count - 1
+
+
 @pytest.mark.parametrize("targets", [[], ["cpu:x86-64-v3", "cpu:aarch64"]])
 def test_a_list_has_one_target_for_each_driver(targets):
     with pytest.raises(rd.DeviceError, match="one for each driver"):

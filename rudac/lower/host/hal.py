@@ -205,6 +205,14 @@ class Hal:
         ends = f"source({_typed(source)})[{start}] target({_typed(target)})[{start}]"
         self._record(commands, "copy_buffer", f"{ends} length({self._code.to_index(size)})")
 
+    def look_up(self, kernel: KernelSymbol) -> tuple[str, Register]:
+        """A kernel's executable, as an operand, and the number of its function there."""
+        executable = self._code.handle(
+            f"hal.executable.lookup device({self._device}) executable(@{kernel.executable}) : !hal.executable"
+        )
+        target = f"target({executable} : !hal.executable)"
+        return target, self._code.value(f"hal.executable.lookup.function {target} function({kernel}) : i64", I64)
+
     def dispatch(
         self,
         commands: Register,
@@ -216,14 +224,9 @@ class Hal:
     ) -> None:
         """Run a kernel on a grid of up to three axes. Each binding is a `span`."""
         code = self._code
-        executable = code.handle(
-            f"hal.executable.lookup device({self._device}) executable(@{kernel.executable}) : !hal.executable"
-        )
-        target = f"target({executable} : !hal.executable)"
-        function = code.value(f"hal.executable.lookup.function {target} function({kernel}) : i64", I64)
+        target, function = self.look_up(kernel)
         if kernel.seated_export and has_seat:
-            symbol = kernel._replace(export=kernel.seated_export)
-            seated = code.value(f"hal.executable.lookup.function {target} function({symbol}) : i64", I64)
+            _, seated = self.look_up(kernel._replace(export=kernel.seated_export))
             function = select(has_seat, seated, function)
         grid = [code.to_index(count) for count in workgroups]
         grid += [code.to_index(1)] * (3 - len(grid))

@@ -17,6 +17,7 @@ from rudac.ir.signature import Signature
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
+from rudac.lower.dispatch import KernelSymbol
 from rudac.lower.executables import Executables
 from rudac.lower.host.hal import is_device_of
 from rudac.lower.mlir.code import Code, Register, types_of
@@ -186,6 +187,16 @@ def _choosing(name: str, functions: dict[Machine, _Function]) -> _Function:
     return _Function(name, parameters, code, choose(*functions))
 
 
+def _naming(name: str, kernels: list[KernelSymbol]) -> str:
+    """A function that nothing calls. IREE drops a variant that nothing uses, and then cannot load its executable."""
+    word = "tensor<1xi32>"
+    dispatches = [
+        f"%x{at + 1} = flow.dispatch {kernel}[%one](%x{at}) : ({word}) -> %x{at}" for at, kernel in enumerate(kernels)
+    ]
+    header = f"util.func public @{quoted(name)}(%x0: {word}) -> {word}"
+    return braces(header, "%one = arith.constant 1 : index", *dispatches, f"util.return %x{len(kernels)} : {word}")
+
+
 def _boundary_type(register: Register, dtype: DType, *attributes: str) -> str:
     """MLIR's integers have no sign, so an attribute tells the caller of one that is unsigned."""
     if dtype.kind == "u" and register.type.startswith("tensor"):
@@ -213,7 +224,7 @@ def export(programs: dict[Machine, Program], signature: Signature, transform: Tr
         inline_calls(program)
     has_launches = any(map(launches, programs.values()))
     machines = list(programs) if has_launches else list(programs)[:1]
-    executables = Executables(f"kernel{signature.name}", workgroup_count)
+    executables = Executables(machines, f"kernel{signature.name}", workgroup_count)
     entries = {}
     helpers: list[_Function] = []
     for machine in machines:
@@ -236,4 +247,6 @@ def export(programs: dict[Machine, Program], signature: Signature, transform: Tr
     lines = [f"// iree-compile needs {' '.join(flags)}"] if flags else []
     lines += [f"#{machine.driver} = {executable_target(machine)}" for machine in machines if has_launches]
     parts = [_public(public, signature), *(helper.private() for helper in helpers), str(executables)]
+    if empty_kernels := executables.empty_kernels():
+        parts.append(_naming(f"{signature.name}$empty_kernels", empty_kernels))
     return "\n".join([*lines, braces("module", *filter(None, parts)), ""])

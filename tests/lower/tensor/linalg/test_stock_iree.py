@@ -12,6 +12,7 @@ from rudac.cli import main
 from tests.support import stock_iree
 from tests.support.devices import present
 from tests.support.stock_iree import iree_compile, linalg_of
+from tests.targets.test_targets import uneven
 
 slow = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
@@ -241,6 +242,16 @@ def test_an_export_for_two_targets_runs_on_each(backend, device, tmp_path):
     x = np.arange(6, dtype=np.float32)
     assert stock_iree.run_module(path, "shifted", x, 2, device=device)[0].tolist() == [3, 4, 5, 6]
     assert "OUT_OF_RANGE" in stock_iree.run_module(path, "shifted", x, 3, device=device)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("on_cpu", "on_gpu"), [(1, 3), (3, 1)])
+def test_two_targets_may_have_different_numbers_of_kernels(on_cpu, on_gpu, tmp_path):
+    present("vulkan")
+    text = linalg_of(uneven, rd.Spec((1,), f32), on_cpu, on_gpu, target=["vulkan", "cpu"])
+    for backend, device, count in ("llvm-cpu", "local-task", on_cpu), ("vulkan", "vulkan", on_gpu):
+        (path := tmp_path / "module.vmfb").write_bytes(iree_compile(text, backend))
+        assert stock_iree.run_module(path, "uneven", np.zeros(1, np.float32), device=device)[0] == 2**count - 1
 
 
 @slow
