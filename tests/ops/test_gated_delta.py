@@ -156,6 +156,7 @@ def test_an_update_writes_only_its_own_part_of_a_cache(op_device):
     assert (cache[1::2] == 7).all() and (cache[..., VALUE:] == 7).all()
 
 
+@pytest.mark.long
 def test_a_nan_stays_in_its_own_sequence(op_device):
     arrays, grads = sample(1, 40, key=72, value=136, dtype=BF16, sequences=3)
     tokens, grad = [x.swapaxes(1, 2) for x in arrays[:5]], grads[0].swapaxes(1, 2)

@@ -61,6 +61,7 @@ def all_fall_asleep():
 
 
 @isolated
+@pytest.mark.long
 def test_more_callers_and_workers_than_there_are_cores():
     os.environ["RUDAC_THREADS"] = "7"
     with ThreadPoolExecutor(12) as pool:

@@ -14,6 +14,7 @@ from rudac.runtime.drivers.cpu import runnable_targets
 from tests.support import ROOT
 from tests.support.devices import present
 from tests.support.stock_iree import run_module
+from tests.support.uneven import uneven
 
 SPECS = rd.Spec(("n", 64), f32), rd.Spec((64, 32), f32)
 X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((37, 64), (64, 32)))
@@ -80,17 +81,6 @@ def test_one_file_picks_its_code_when_it_is_loaded(vulkan, tmp_path):
         assert_right(rd.load(path, device))
     assert_allclose(run_module(path, "layer", X, W)[0], WANTED, rtol=1e-5)
     assert "axis 0 of 'w' must have size 64" in run_module(path, "layer", X, W[1:])
-
-
-@rd.launch
-def add(x: Mut[Array[f32]], step: rd.Comptime[int]):
-    x[0] += step
-
-
-@rd.program
-def uneven(x: Mut[Array[f32]], on_cpu: rd.Comptime[int], on_gpu: rd.Comptime[int]):
-    for step in rd.unroll(on_gpu if rd.ON_GPU else on_cpu):
-        add(x, 1 << step, cubes=1)
 
 
 @pytest.mark.parametrize(("on_cpu", "on_gpu"), [(1, 3), (3, 1), (0, 2), (2, 0)])

@@ -16,6 +16,7 @@ from tests.fuzz.random_attention import (
 from tests.support.attention import SIZE, firsts, normal, tokens
 
 
+@pytest.mark.long
 def test_softcap(run):
     out, _, *gradients = run(tokens(100), tokens(50, -50), tokens(1, 0), softcap=50)
     assert firsts(out) == [1] and np.isfinite(np.concatenate(gradients, axis=1)).all()

@@ -12,7 +12,7 @@ from rudac.cli import main
 from tests.support import stock_iree
 from tests.support.devices import present
 from tests.support.stock_iree import iree_compile, linalg_of
-from tests.targets.test_targets import uneven
+from tests.support.uneven import uneven
 
 slow = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
