@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import rudac as rd
+from rudac import Array, Mut, f32
 from rudac.runtime.drivers import registry
 from rudac.runtime.drivers.vulkan import VulkanDriver
 
@@ -79,3 +80,15 @@ def vulkan_at_rest():
     """Inside it, an open Vulkan device takes no time between calls. Only root may give a thread its priority back."""
     can_rest = sys.platform == "linux" and os.geteuid() == 0
     return registered(_RestingVulkan()) if can_rest else contextlib.nullcontext()
+
+
+@rd.launch
+def _add(x: Mut[Array[f32]], step: rd.Comptime[int]):
+    x[0] += step
+
+
+@rd.program
+def uneven(x: Mut[Array[f32]], on_cpu: rd.Comptime[int], on_gpu: rd.Comptime[int]):
+    """Its number of kernels depends on the device."""
+    for step in rd.unroll(on_gpu if rd.ON_GPU else on_cpu):
+        _add(x, 1 << step, cubes=1)

@@ -12,9 +12,8 @@ from rudac.lower import iree
 from rudac.runtime.artifacts import description
 from rudac.runtime.drivers.cpu import runnable_targets
 from tests.support import ROOT
-from tests.support.devices import present
+from tests.support.devices import present, uneven
 from tests.support.stock_iree import run_module
-from tests.support.uneven import uneven
 
 SPECS = rd.Spec(("n", 64), f32), rd.Spec((64, 32), f32)
 X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((37, 64), (64, 32)))

@@ -148,6 +148,21 @@ def hungry(x: Mut[Tensor[f32]], last_size: int, steps: int):
         increment(temporary, x, cubes=1)
 
 
+@rd.program
+def hungry_in_one_launch(x: Mut[Tensor[f32]], size: int):
+    temporary = rd.empty(size, f32)
+    temporary[:4] = x + 1
+    x += temporary[:4]
+
+
+def test_fusion_keeps_what_the_program_allocates(device):
+    x = np.ones(4, np.float32)
+    with pytest.raises(rd.DeviceError, match="memory"):
+        hungry_in_one_launch(x, 1 << 43, device=device)
+    hungry_in_one_launch(x, 10, device=device)
+    assert x.tolist() == [3] * 4
+
+
 @pytest.mark.parametrize("steps", [2, 100])
 def test_running_out_of_memory_writes_nothing(device, steps):
     x = np.zeros(1, np.float32)

@@ -10,9 +10,8 @@ import rudac as rd
 from rudac import Mut, Tensor, f32, i32, i64
 from rudac.cli import main
 from tests.support import stock_iree
-from tests.support.devices import present
+from tests.support.devices import present, uneven
 from tests.support.stock_iree import iree_compile, linalg_of
-from tests.support.uneven import uneven
 
 slow = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
