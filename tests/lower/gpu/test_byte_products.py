@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Mut, Tensor
-from tests.support.devices import present
+from tests.support.devices import present, unavailable
 
 
 @rd.launch
@@ -42,6 +42,6 @@ def test_ptxas_accepts_the_instruction(dtype, instruction, tmp_path):
     ptx = rd.compile(byte_products, *specs, target="cuda:sm_80").assembly
     assert instruction in ptx
     if not shutil.which("ptxas"):
-        pytest.skip("ptxas is not installed")
+        unavailable("tools", "ptxas is not on the PATH")
     (tmp_path / "bytes.ptx").write_text(ptx)
     subprocess.run(["ptxas", "-arch=sm_80", "bytes.ptx"], cwd=tmp_path, check=True)

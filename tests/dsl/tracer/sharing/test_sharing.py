@@ -309,3 +309,4 @@ def test_attention_in_every_layer_is_one_function(name, layers, traces):
     traced, copies = traces
     # The first layer's batch is a parameter, and the others' is worked out.
     assert traced["attention"] == 3 and copies["attend"] == 1
+    assert copies["attend_part"] == 2  # One for each of decoding's tilings.
