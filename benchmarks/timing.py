@@ -105,8 +105,8 @@ class Outcome(NamedTuple):
         return cls(statistics.median(ours), statistics.median(theirs), ratio, peer_name)
 
     @classmethod
-    def against_fastest(cls, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> "Outcome":
-        outcomes = [cls.of_times(ours, theirs, name) for name, theirs in peers.items()]
+    def against_fastest(cls, ours: Sequence[float], peers: Iterable[tuple[str, Sequence[float]]]) -> "Outcome":
+        outcomes = [cls.of_times(ours, theirs, name) for name, theirs in peers]
         return min(outcomes, key=lambda outcome: outcome.ratio)
 
     def row(self, case: str, floor: float | None, flops: float = 0) -> Row:
@@ -177,4 +177,4 @@ def contest(
     names = _shortlist(peers, pause, repeats)
     calls = [ours, *(peers[name] for name in names)]
     our_times, *peer_times = _take_turns(calls, seconds, _MIN_CONTEST_ROUNDS, pause, repeats)
-    return Outcome.against_fastest(our_times, dict(zip(names, peer_times, strict=True)))
+    return Outcome.against_fastest(our_times, zip(names, peer_times, strict=True))

@@ -84,8 +84,7 @@ def _take_turns(steps: list[Step], calls: list[tuple[np.ndarray, int]], turn: in
         # llama.cpp also rounds the activations, so the logits agree only roughly.
         assert np.corrcoef(last_logits).min() > 0.95, "the contenders do not run the same model"
         order.reverse()
-    outcomes = [Outcome.of_times(times[0], theirs, "llama.cpp") for theirs in times[1:]]
-    return min(outcomes, key=lambda outcome: outcome.ratio)
+    return Outcome.against_fastest(times[0], [("llama.cpp", theirs) for theirs in times[1:]])
 
 
 def _compare(

@@ -36,6 +36,8 @@ PinTest: TypeAlias = Callable[[list[object]], bool]
 
 
 def pin_test(pins: list[Pin], parameters: Sequence[Parameter]) -> PinTest | None:
+    if not pins:
+        return None
     source = Source(fingerprint=fingerprint, scalar=scalar)
     constant = source.constant
     for position, axis, pinned, number in pins:
@@ -48,7 +50,7 @@ def pin_test(pins: list[Pin], parameters: Sequence[Parameter]) -> PinTest | None
             value = f"{given}.layout.count" if parameter.flat else f"{given}.layout.shape[{axis}]"
         source.add(f"if {value} != {constant(pinned)}: return False")
     source.add("return True")
-    return source.function("(operands)") if pins else None
+    return source.function("(operands)")
 
 
 @dataclass(slots=True, eq=False)

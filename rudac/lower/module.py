@@ -44,23 +44,23 @@ def emit_module(parts: Sequence[Part], signature: Signature, description: str, d
             host = Host(library, part.machine, part_stages)
             entries[part.machine] = entry_points(host, part_stages, signature, has_arena, dense)
             executables.charge(part.machine, library.size - earlier)
-    machines = list(entries)
+    machines, empty_kernels = list(entries), executables.empty_kernels()
     module = braces(
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
         f"util.global private {DEVICE} = {_device(machines)}",
         str(library),
         *_functions(entries, signature, description),
-        *_keep(executables.empty_kernels()),
+        *([_naming(empty_kernels)] if empty_kernels else []),
         str(executables),
     )
     aliases = "".join(f"#{machine.driver} = {executable_target(machine)}\n" for machine in machines)
     return f"{aliases}{module}\n"
 
 
-def _keep(kernels: list[KernelSymbol]) -> list[str]:
+def _naming(kernels: list[KernelSymbol]) -> str:
     """A function that names these kernels, and that nothing calls. IREE drops a variant that no function names."""
     function = VmFunction.write([], lambda code: [Hal(code).look_up(kernel)[1] for kernel in kernels])
-    return [function.definition("rudac.empty_kernels")] if kernels else []
+    return function.definition("rudac.empty_kernels")
 
 
 def _device(machines: list[Machine]) -> str:

@@ -10,8 +10,6 @@ from rudac.ir.signature import MAX_KEPT_BYTES
 from rudac.runtime import process
 
 _clock = count()
-#: The devices whose arenas do not fit, because they were in use when room was needed.
-_over_limit: set[str] = set()
 
 
 class Context(Protocol):
@@ -32,8 +30,16 @@ class _KeptArenas:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._contexts: WeakSet[Context] = WeakSet()
+        #: Whether they do not fit, because some were in use when room was needed.
+        self._is_over_limit = False
 
-    def make_room(self, context: Context, device_name: str) -> None:
+    def note(self, context: Context) -> None:
+        before, context.kept_bytes = context.kept_bytes, context.trim_arena(MAX_KEPT_BYTES)
+        context.last_used = next(_clock)
+        if context.kept_bytes > before or self._is_over_limit:
+            self._make_room(context)
+
+    def _make_room(self, context: Context) -> None:
         """Free the arenas of others, as far as this one needs."""
         with self._lock:
             self._contexts.add(context)
@@ -47,17 +53,10 @@ class _KeptArenas:
                         other.kept_bytes = 0
                     finally:
                         other.lock.release()
-            if excess > 0:
-                _over_limit.add(device_name)
-            else:
-                _over_limit.discard(device_name)
+            self._is_over_limit = excess > 0
 
 
 def note_use(context: Context, device_name: str) -> None:
     """Count a module's arena after a call, under its lock. Those that were used longest ago are freed to make room."""
     if context.has_arena:
-        before, context.kept_bytes = context.kept_bytes, context.trim_arena(MAX_KEPT_BYTES)
-        context.last_used = next(_clock)
-        if context.kept_bytes > before or device_name in _over_limit:
-            kept = process.current.open_once((_KeptArenas, device_name), _KeptArenas)
-            kept.make_room(context, device_name)
+        process.current.open_once((_KeptArenas, device_name), _KeptArenas).note(context)

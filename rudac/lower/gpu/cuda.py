@@ -111,12 +111,15 @@ class CudaKernel(LlvmKernel):
     # Matrix units. These are intrinsics and not assembly, so that LLVM keeps the units of a plane together at them.
 
     def _intrinsic(self, name: str, operands: Sequence[Register] = (), results: Sequence[Value] = ()) -> None:
-        """Call one of NVVM's intrinsics. It returns its results, which are of one type, in a struct."""
+        """Call one of NVVM's intrinsics. It returns several results, which are of one type, in a struct."""
         call = f'llvm.call_intrinsic "llvm.nvvm.{name}"({commas(operands)}) : ({types_of(operands)})'
         if not results:
             self.code.emit(f"{call} -> ()")
             return
         dtype = results[0].dtype
+        if len(results) == 1:
+            self.scalars[results[0]] = self.code.value(f"{call} -> {type_name(dtype)}", dtype)
+            return
         struct_type = f"!llvm.struct<({commas([self.code.constant(0, dtype).type] * len(results))})>"
         struct = self.code.handle(f"{call} -> {struct_type}")
         for number, result in enumerate(results):
@@ -136,9 +139,7 @@ class CudaKernel(LlvmKernel):
 
     def emit_dp4a(self, op: Op) -> None:
         signs = "s.s" if op.attrs["dtype"] == "i8" else "u.u"
-        operands = commas([self.scalar(arg) for arg in op.args])
-        call = f'llvm.call_intrinsic "llvm.nvvm.idp4a.{signs}"({operands}) : (i32, i32, i32) -> i32'
-        self.scalars[op.result] = self.code.value(call, I32)
+        self._intrinsic(f"idp4a.{signs}", [self.scalar(arg) for arg in op.args], op.results)
 
     def emit_mma(self, op: Op) -> None:
         operands = [self.scalar(arg) for arg in op.args]

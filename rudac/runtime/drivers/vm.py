@@ -13,7 +13,6 @@ from rudac.ir.dtypes import DType
 from rudac.ir.signature import (
     FAILURE_MODULE,
     LAUNCHES_MODULE,
-    MAX_KEPT_BYTES,
     SEAT_SUFFIX,
     SET_PROFILING,
     SIZES_SUFFIX,
@@ -63,8 +62,6 @@ class Context:
         self._trim_entry = loaded.lookup_function(name + TRIM_SUFFIX)
         self.has_arena = self._trim_entry is not None
         self.kept_bytes = self.last_used = 0
-        self._limit, self._bytes_left = self.new_list(1), self.new_list(1)
-        self._limit.push_int(MAX_KEPT_BYTES)
         self._no_results = self.new_list(0)
         self.process.holders.add(self)
 
@@ -132,12 +129,10 @@ class Context:
 
     def trim_arena(self, limit: int) -> int:
         """Free the memory that is kept for temporaries if it has more bytes than this. Returns the bytes left."""
-        arguments = self._limit
-        if limit != MAX_KEPT_BYTES:
-            arguments = self.new_list(1)
-            arguments.push_int(limit)
-        self._invoke(self._trim_entry, arguments, self._bytes_left)
-        return self._bytes_left.get_variant(0)
+        arguments, returned = self.new_list(1), self.new_list(1)
+        arguments.push_int(limit)
+        self._invoke(self._trim_entry, arguments, returned)
+        return returned.get_variant(0)
 
 
 def _from_message(module: Module, error: Exception) -> RudacError:

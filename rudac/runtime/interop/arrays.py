@@ -18,8 +18,8 @@ readers: dict[type, Callable[[Any, str], Operand]] = {np.ndarray: numpy_operand}
 
 def operand(value: object, name: str) -> Operand:
     """`name` is the parameter's, for errors."""
-    if type(value) is np.ndarray:
-        return numpy_operand(value, name)
+    if reader := readers.get(type(value)):
+        return reader(value, name)
     if torch_tensors.is_tensor(value):
         readers[torch_tensors.tensor_type()] = torch_tensors.operand
         return torch_tensors.operand(value, name)

@@ -18,14 +18,13 @@ UNIT = MIB // 4
 @pytest.fixture
 def contexts(monkeypatch):
     """Those that have run, with the latest last."""
-    found, note = [], arenas.note_use
+    found, note = [], arenas._KeptArenas.note
 
-    def noting(context, device_name):
-        if context.has_arena:
-            found.append(context)
-        note(context, device_name)
+    def noting(self, context):
+        found.append(context)
+        note(self, context)
 
-    monkeypatch.setattr(arenas, "note_use", noting)
+    monkeypatch.setattr(arenas._KeptArenas, "note", noting)
     return found
 
 

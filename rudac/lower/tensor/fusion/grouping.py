@@ -40,7 +40,7 @@ class _Grouper:
         self._machine = machine
         self._fuses_products = fuses_products
         self._later = LaterUses(aliases)
-        # What `rd.empty` asks for is allocated, so that running out of memory does not depend on what fuses.
+        # A cleared `rd.empty` is always allocated, so that whether it runs out of memory does not depend on what fuses.
         self._temporaries = {op.result for op in block.ops if op.name == "alloc" and not op.attrs.get("clear")}
         self._from_reductions = _from_reductions(block)
 
