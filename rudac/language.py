@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rudac.dsl.builtins.arrays import arange, broadcast_to, concatenate, cumsum, dot, empty, full, ones, zeros
+from rudac.dsl.builtins.elementary import degrees, fmod, isinf, logaddexp, radians, sign, signbit, square, trunc
 from rudac.dsl.builtins.higher_order import differentiate, elementwise
 from rudac.dsl.builtins.library import (
     clip,
@@ -19,25 +20,44 @@ from rudac.dsl.builtins.library import (
     zeros_like,
 )
 from rudac.dsl.builtins.maths import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
     bitcast,
     cast,
+    cbrt,
     cdiv,
     ceil,
+    copysign,
     cos,
+    cosh,
+    count_ones,
     erf,
+    erfc,
     exp,
     exp2,
+    expm1,
     floor,
     fma,
+    hypot,
+    leading_zeros,
     log,
     log1p,
     log2,
+    log10,
     maximum,
     minimum,
     mul_hi,
     sin,
+    sinh,
     sqrt,
+    tan,
     tanh,
+    trailing_zeros,
     where,
 )
 from rudac.dsl.builtins.planes import (
@@ -135,6 +155,9 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil",
     "fma", "mul_hi", "cdiv", "isnan", "isfinite", "philox", "elementwise", "differentiate",
     "empty_like", "zeros_like", "stack", "clip", "rint", "ones", "ones_like", "broadcast_to", "softmax",
+    "expm1", "log10", "cbrt", "erfc", "hypot", "logaddexp", "square", "tan", "asin", "acos", "atan", "atan2",
+    "sinh", "cosh", "asinh", "acosh", "atanh", "degrees", "radians", "trunc", "fmod", "sign", "signbit", "copysign",
+    "isinf", "count_ones", "leading_zeros", "trailing_zeros",
     "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
 ]
 # fmt: on

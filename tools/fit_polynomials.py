@@ -43,9 +43,11 @@ def _compute_pi() -> Fraction:
 
 PI = _compute_pi()
 LN2 = Fraction(_CONTEXT.ln(2))
+LN10 = Fraction(_CONTEXT.ln(10))
 LN2_COARSE = Fraction(round(LN2 * 2**12), 2**12)
 TWO_OVER_PI_SCALE = 200
 ERF_LIMITS = {F32: 4, F64: 6}
+TAIL_LIMITS = {F32: 11, F64: 28}
 
 
 def pieces(number: Fraction, dtype: DType, count: int) -> list[float]:
@@ -61,7 +63,7 @@ def pieces(number: Fraction, dtype: DType, count: int) -> list[float]:
 # The functions to fit. Those that take `square` are series in x * x.
 
 
-def _series(x: Decimal, divisor: Callable[[int], int]) -> Decimal:
+def _series(x: Decimal, divisor: Callable[[int], int | Decimal]) -> Decimal:
     """The sum of terms that start at 1, where term k is the one before it times x / divisor(k)."""
     total = term = Decimal(1)
     for k in itertools.count(1):
@@ -80,16 +82,40 @@ def _exp(x: Decimal) -> Decimal:
     return (x.exp() - 1) / x
 
 
+def _expm1(x: Decimal) -> Decimal:
+    return _series(x, lambda k: k + 2) / 2
+
+
+def _atan(square: Decimal) -> Decimal:
+    """By Euler's series, which converges quickly even at 1."""
+    ratio = _series(square / (1 + square), lambda k: Decimal(2 * k + 1) / (2 * k)) / (1 + square)
+    return (ratio - 1) / square
+
+
 def _tanh(square: Decimal) -> Decimal:
     x = square.sqrt()
     tanh = 1 - 2 / ((2 * x).exp() + 1)
     return (tanh / x - 1) / square
 
 
+def _root_of_pi() -> Decimal:
+    return (Decimal(PI.numerator) / PI.denominator).sqrt()
+
+
 def _scaled_erf(square: Decimal) -> Decimal:
     """erf(x) * exp(x * x) / x."""
-    root_of_pi = (Decimal(PI.numerator) / PI.denominator).sqrt()
-    return 2 * _series(2 * square, lambda k: 2 * k + 1) / root_of_pi
+    return 2 * _series(2 * square, lambda k: 2 * k + 1) / _root_of_pi()
+
+
+def _tail(t: Decimal) -> Decimal:
+    """4 x exp(x * x) erfc(x), where t = (x - 2) / (x + 2). Far out, it comes from Laplace's continued fraction."""
+    x = 2 * (1 + t) / (1 - t)
+    if x < 6:
+        return 4 * x * ((x * x).exp() - x * _scaled_erf(x * x))
+    divisor = x
+    for k in range(60, 0, -1):
+        divisor = x + k / (2 * divisor)
+    return 4 * x / (divisor * _root_of_pi())
 
 
 def _erf(square: Decimal) -> Decimal:
@@ -130,6 +156,13 @@ def _in_both_types(low: float, high: float) -> dict[DType, Interval]:
 POLYNOMIALS = {
     "EXP2": Polynomial("2**x = 1 + x P(x), for x from 0 to 1", _exp2, _in_both_types(0, 1)),
     "EXP": Polynomial("exp(x) = 1 + x P(x), for x from 0 to ln(2)", _exp, _in_both_types(-0.001, 0.7)),
+    "EXPM1": Polynomial("exp(x) - 1 = x + x**2 P(x), for |x| up to ln(2) / 2", _expm1, _in_both_types(-0.35, 0.35)),
+    "ATAN": Polynomial("atan(x) = x + x**3 P(x**2), for |x| up to 1", _atan, _in_both_types(0, 1)),
+    "TAIL": Polynomial(
+        "erfc(x) = exp(-x**2) P((x - 2) / (x + 2)) / (4 x), for x from 0.5 to TAIL_LIMIT",
+        _tail,
+        {dtype: (-0.6, (limit - 2) / (limit + 2)) for dtype, limit in TAIL_LIMITS.items()},
+    ),
     "TANH": Polynomial("tanh(x) = x + x**3 P(x**2), for |x| up to 0.625", _tanh, _in_both_types(0, 0.4)),
     "ERF": Polynomial("erf(x) = x + x P(x**2), for |x| up to 1", _erf, _in_both_types(0, 1)),
     "ERFC": Polynomial(
@@ -225,12 +258,18 @@ def source() -> str:
         fitted = {dtype: fit(functions[dtype], interval, dtype) for dtype, interval in intervals.items()}
         parts.append(_definition(name, formula, _for_each_type(fitted)))
     erf_limits = f"{{F32: {ERF_LIMITS[F32]}, F64: {ERF_LIMITS[F64]}}}"
+    tail_limits = f"{{F32: {TAIL_LIMITS[F32]}, F64: {TAIL_LIMITS[F64]}}}"
+    log10_e = {dtype: pieces(1 / LN10, dtype, 2) for dtype in (F32, F64)}
+    right_angle = {dtype: pieces(PI / 2, dtype, 2) for dtype in (F32, F64)}
     ln2 = {dtype: pieces(LN2, dtype, 2) for dtype in (F32, F64)}
     split_ln2 = {dtype: [float(LN2_COARSE), *pieces(LN2 - LN2_COARSE, dtype, 2)] for dtype in (F32, F64)}
     half_pi = {F32: pieces(PI / 2, F64, 2), F64: pieces(PI / 2, F64, 3)}
     two_over_pi = pieces(2**TWO_OVER_PI_SCALE * 2 / PI, F64, 22)
     parts += [
         _definition("ERF_LIMIT", "From here on, erf(x) rounds to 1", erf_limits),
+        _definition("TAIL_LIMIT", "From here on, erfc(x) rounds to 0", tail_limits),
+        _definition("LOG10_E", "1 / ln(10)", _for_each_type(log10_e)),
+        _definition("RIGHT_ANGLE", "pi / 2", _for_each_type(right_angle)),
         _definition("LN2", "ln(2)", _for_each_type(ln2)),
         _definition(
             "SPLIT_LN2",

@@ -37,6 +37,10 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return a.astype(float) * b + c
 
 
+def _of_bits(count: Callable[[int], int], a: Array) -> Array:
+    return np.vectorize(lambda bits: count(int(bits)), otypes=[int])(a.view(f"u{a.itemsize}"))
+
+
 def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*(arg.astype(float) for arg in args))
 
@@ -64,6 +68,9 @@ RULES: dict[str, Callable[..., Array]] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "mul_hi": _mul_hi,
+    "count_ones": lambda a: _of_bits(int.bit_count, a),
+    "leading_zeros": lambda a: 8 * a.itemsize - _of_bits(int.bit_length, a),
+    "copysign": np.copysign,
     "fma": _fma,
     "select": np.where,
     "sqrt": np.sqrt,
@@ -79,6 +86,21 @@ RULES: dict[str, Callable[..., Array]] = {
     "erf": _in_f64(np.vectorize(math.erf, otypes=[float])),
     "sin": _in_f64(np.sin),
     "cos": _in_f64(np.cos),
+    "expm1": _in_f64(np.expm1),
+    "log10": _in_f64(np.log10),
+    "atan2": _in_f64(np.arctan2),
+    "tan": _in_f64(np.tan),
+    "asin": _in_f64(np.arcsin),
+    "acos": _in_f64(np.arccos),
+    "atan": _in_f64(np.arctan),
+    "sinh": _in_f64(np.sinh),
+    "cosh": _in_f64(np.cosh),
+    "asinh": _in_f64(np.arcsinh),
+    "acosh": _in_f64(np.arccosh),
+    "atanh": _in_f64(np.arctanh),
+    "erfc": _in_f64(np.vectorize(math.erfc, otypes=[float])),
+    "cbrt": _in_f64(np.cbrt),
+    "hypot": _in_f64(np.hypot),
 }
 
 

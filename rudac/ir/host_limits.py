@@ -1,6 +1,6 @@
 """The scalar ops that host code cannot have, because IREE's virtual machine cannot compute them.
 
-It has no registers narrower than 32 bits, no wide multiplication, and no exact multiply-add.
+It has no registers narrower than 32 bits, no wide multiplication, no count of bits, and no exact multiply-add.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ def unsupported_on_host(op: Op) -> Unsupported | None:
     for value in (*op.args, *op.results):
         if value.type.is_scalar and value.dtype.bits in (8, 16):
             return Unsupported(str(value.dtype), "use a type of 32 or 64 bits")
-    if op.name == "mul_hi" or (op.name == "fma" and op.result.dtype is F64):
+    if op.name in ("mul_hi", "count_ones", "leading_zeros") or (op.name == "fma" and op.result.dtype is F64):
         return Unsupported(f"{op.name} on {op.result.dtype}", "compute this in a kernel")
     if op.name in DIVISIONS and op.result.dtype.is_float:
         return Unsupported("// or % on floats", "use integers, or compute this in a kernel")

@@ -74,6 +74,8 @@ class Trait(Flag):
     DIVISION = auto()
     #: No hardware rounds it correctly, so back ends approximate it or call a library.
     TRANSCENDENTAL = auto()
+    #: No back end has it. The lowering opens by writing it in terms of other ops.
+    DERIVED = auto()
     #: It only renumbers a tile's elements.
     REINDEXING = auto()
     #: It reaches one element of a view.
@@ -164,6 +166,10 @@ def _division(name: str, meaning: str) -> OpDef:
     return _elementwise(name, 2, NUMBERS, meaning, Trait.DIVISION, attributes=[SITE], fault=DIVISION_BY_ZERO)
 
 
+def _derived(name: str, meaning: str, arity: int = 1) -> OpDef:
+    return _elementwise(name, arity, FLOATS, meaning, Trait.TRANSCENDENTAL | Trait.DERIVED)
+
+
 def _tensor_op(name: str, rule: Rule, meaning: str, attributes: Sequence[Attribute] = (), regions: int = 0) -> OpDef:
     return OpDef(name, Level.HOST, rule, meaning, attributes, Effect.READ | Effect.WRITE, Trait.TENSOR_OP, regions)
 
@@ -207,6 +213,9 @@ _ARITHMETIC = [
     _elementwise("not", 1, BITS, "~a"),
     _elementwise("shl", 2, INTEGERS, "a << b, for any b, as in NumPy."),
     _elementwise("shr", 2, INTEGERS, "a >> b, for any b, as in NumPy."),
+    _elementwise("count_ones", 1, INTEGERS, "The number of bits that are set."),
+    _elementwise("leading_zeros", 1, INTEGERS, "The number of bits above the highest that is set."),
+    _elementwise("copysign", 2, FLOATS, "abs(a), with the sign bit of b."),
     _elementwise("sqrt", 1, FLOATS, "The square root."),
     _elementwise("floor", 1, FLOATS, "Rounded down."),
     _elementwise("ceil", 1, FLOATS, "Rounded up."),
@@ -220,6 +229,21 @@ _ARITHMETIC = [
     _elementwise("erf", 1, FLOATS, "The error function.", Trait.TRANSCENDENTAL),
     _elementwise("sin", 1, FLOATS, "The sine.", Trait.TRANSCENDENTAL),
     _elementwise("cos", 1, FLOATS, "The cosine.", Trait.TRANSCENDENTAL),
+    _elementwise("expm1", 1, FLOATS, "e ** a - 1, accurate near 0.", Trait.TRANSCENDENTAL),
+    _elementwise("log10", 1, FLOATS, "The logarithm to base 10.", Trait.TRANSCENDENTAL),
+    _elementwise("atan2", 2, FLOATS, "The angle of the point (b, a), from -pi to pi.", Trait.TRANSCENDENTAL),
+    _derived("tan", "The tangent."),
+    _derived("asin", "The inverse sine."),
+    _derived("acos", "The inverse cosine."),
+    _derived("atan", "The inverse tangent."),
+    _derived("sinh", "The hyperbolic sine."),
+    _derived("cosh", "The hyperbolic cosine."),
+    _derived("asinh", "The inverse hyperbolic sine."),
+    _derived("acosh", "The inverse hyperbolic cosine."),
+    _derived("atanh", "The inverse hyperbolic tangent."),
+    _derived("erfc", "1 - erf(a), accurate for large a."),
+    _derived("cbrt", "The cube root."),
+    _derived("hypot", "sqrt(a * a + b * b), without overflow on the way.", arity=2),
     _elementwise("select", 3, ANY, "b if a else c", dtypes=rules.select),
     _elementwise("cast", 1, ANY, "The number in another dtype.", Trait.CAST, rules.any_dtype, [ON_HOST]),
     _elementwise("bitcast", 1, NUMBERS, "The same bits as another dtype.", Trait.CAST, rules.same_width, [ON_HOST]),
@@ -663,6 +687,7 @@ COMPARISONS = _with_trait(Trait.COMPARISON)
 CASTS = _with_trait(Trait.CAST)
 DIVISIONS = _with_trait(Trait.DIVISION)
 TRANSCENDENTALS = _with_trait(Trait.TRANSCENDENTAL)
+DERIVED = _with_trait(Trait.DERIVED)
 REINDEXING = _with_trait(Trait.REINDEXING)
 ELEMENT_ACCESSES = _with_trait(Trait.ELEMENT_ACCESS)
 TILE_ACCESSES = _with_trait(Trait.TILE_ACCESS)

@@ -17,6 +17,7 @@ from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.speculate import speculate
 from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
+from rudac.lower.derived_maths import expand_derived_maths
 from rudac.lower.gpu.accumulate import fold_accumulators
 from rudac.lower.gpu.distribute.kernel import distribute
 from rudac.lower.locations import reached_from
@@ -45,6 +46,7 @@ class Step(NamedTuple):
 def steps(machine: Machine) -> list[Step]:
     pipeline = [
         Step("number fault sites", number_sites, is_global=True),
+        Step("expand derived maths", expand_derived_maths),
         Step("inline what may fuse", inline_for_fusion, is_global=True),
         Step("share equal groups of tensor ops", partial(fuse_and_share, machine=machine), is_global=True),
         Step("simplify calls", simplify_calls, is_global=True),

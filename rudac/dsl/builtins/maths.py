@@ -15,7 +15,7 @@ from rudac.dsl.values.operators import apply
 from rudac.dsl.values.promotion import dtype_of
 from rudac.errors import CompileError
 from rudac.ir.core import Value
-from rudac.ir.dtypes import BOOL, F32, F64
+from rudac.ir.dtypes import BOOL, F32, F64, I64
 
 
 def cast(value: object, dtype: object) -> Dynamic:
@@ -113,6 +113,86 @@ def cos(x: object) -> Dynamic:
     return _function("cos", x)
 
 
+def expm1(x: object) -> Dynamic:
+    """exp(x) - 1, accurate for small x."""
+    return _function("expm1", x)
+
+
+def log10(x: object) -> Dynamic:
+    """The logarithm to base 10."""
+    return _function("log10", x)
+
+
+def cbrt(x: object) -> Dynamic:
+    """The cube root, of either sign."""
+    return _function("cbrt", x)
+
+
+def erfc(x: object) -> Dynamic:
+    """1 - erf(x), accurate for large x."""
+    return _function("erfc", x)
+
+
+def tan(x: object) -> Dynamic:
+    """The tangent."""
+    return _function("tan", x)
+
+
+def asin(x: object) -> Dynamic:
+    """The inverse sine."""
+    return _function("asin", x)
+
+
+def acos(x: object) -> Dynamic:
+    """The inverse cosine."""
+    return _function("acos", x)
+
+
+def atan(x: object) -> Dynamic:
+    """The inverse tangent."""
+    return _function("atan", x)
+
+
+def sinh(x: object) -> Dynamic:
+    """The hyperbolic sine."""
+    return _function("sinh", x)
+
+
+def cosh(x: object) -> Dynamic:
+    """The hyperbolic cosine."""
+    return _function("cosh", x)
+
+
+def asinh(x: object) -> Dynamic:
+    """The inverse hyperbolic sine."""
+    return _function("asinh", x)
+
+
+def acosh(x: object) -> Dynamic:
+    """The inverse hyperbolic cosine."""
+    return _function("acosh", x)
+
+
+def atanh(x: object) -> Dynamic:
+    """The inverse hyperbolic tangent."""
+    return _function("atanh", x)
+
+
+def atan2(y: object, x: object) -> Dynamic:
+    """The angle of the point (x, y), from -pi to pi."""
+    return _function("atan2", y, x)
+
+
+def hypot(x: object, y: object) -> Dynamic:
+    """sqrt(x * x + y * y), without overflow on the way."""
+    return _function("hypot", x, y)
+
+
+def copysign(magnitude: object, signed: object) -> Dynamic:
+    """The magnitude of the first, with the sign of the second."""
+    return _function("copysign", magnitude, signed)
+
+
 def _round(op: str, x: object) -> object:
     return _function(op, x) if dtype_of(x).is_float else x
 
@@ -145,3 +225,23 @@ def fma(a: object, b: object, c: object) -> Dynamic:
 def mul_hi(a: object, b: object) -> Dynamic:
     """The high half of the double-width product of two integers."""
     return map_elements(partial(apply, "mul_hi"), a, b)
+
+
+def count_ones(x: object) -> Dynamic:
+    """How many bits of an integer are set, in its own type."""
+    return map_elements(partial(apply, "count_ones"), x)
+
+
+def leading_zeros(x: object) -> Dynamic:
+    """How many bits of an integer lie above the highest that is set. For 0 it is the type's width."""
+    return map_elements(partial(apply, "leading_zeros"), x)
+
+
+def _trailing_zeros(x: object) -> object:
+    bits = convert(x, I64 if dtype_of(x) is BOOL else dtype_of(x))
+    return apply("count_ones", apply("and", apply("not", bits), apply("sub", bits, 1)))
+
+
+def trailing_zeros(x: object) -> Dynamic:
+    """How many bits of an integer lie below the lowest that is set. For 0 it is the type's width."""
+    return map_elements(_trailing_zeros, x)

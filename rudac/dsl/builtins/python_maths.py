@@ -6,7 +6,7 @@ Where Python would raise a `ValueError` or an `OverflowError`, they give a NaN o
 import inspect
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from rudac.dsl.builtins.python import float_
 from rudac.dsl.tracer.language import Rule
@@ -33,8 +33,20 @@ def _log(x: object, base: object = None, /) -> Number:
     return _unary("log", x) if base is None else apply("div", _unary("log", x), _unary("log", base))
 
 
-def _pow(x: object, y: object, /) -> Number:
-    return apply("pow", _as_float(x), _as_float(y))
+def _binary(op: str, x: object, y: object, /) -> Number:
+    return apply(op, _as_float(x), _as_float(y))
+
+
+def _hypot(first: object, /, *others: object) -> Number:
+    return reduce(partial(_binary, "hypot"), others, _unary("abs", first))
+
+
+def _fmod(x: object, y: object, /) -> Number:
+    return _binary("copysign", apply("mod", _unary("abs", x), _unary("abs", y)), x)
+
+
+def _scaled(factor: float, x: object, /) -> Number:
+    return apply("mul", _as_float(x), factor)
 
 
 def _rounded(op: str | None, x: object, /) -> Number:
@@ -72,13 +84,20 @@ def _rule(function: Callable[..., object], at_run_time: Rule) -> Rule:
     return rule
 
 
-_UNARY = ("sqrt", "exp", "exp2", "log2", "log1p", "sin", "cos", "tanh", "erf")
+_UNARY = (
+    *("sqrt", "cbrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 
 _AT_RUN_TIME: dict[Callable[..., object], Rule] = {
     **{getattr(math, name): partial(_unary, name) for name in _UNARY},
     math.fabs: partial(_unary, "abs"),
     math.log: _log,
-    math.pow: _pow,
+    **{getattr(math, name): partial(_binary, name) for name in ("pow", "atan2", "copysign")},
+    math.hypot: _hypot,
+    math.fmod: _fmod,
+    math.degrees: partial(_scaled, 180 / math.pi),
+    math.radians: partial(_scaled, math.pi / 180),
     math.floor: partial(_rounded, "floor"),
     math.ceil: partial(_rounded, "ceil"),
     math.trunc: partial(_rounded, None),

@@ -23,6 +23,10 @@ RUDAC_BUILTINS: list[Rule] = [
     maths.cast, maths.bitcast, maths.where, maths.minimum, maths.maximum, maths.fma, maths.mul_hi, maths.cdiv,
     maths.exp, maths.exp2, maths.log, maths.log2, maths.log1p, maths.sqrt,
     maths.tanh, maths.erf, maths.sin, maths.cos, maths.floor, maths.ceil,
+    maths.expm1, maths.log10, maths.cbrt, maths.erfc, maths.hypot, maths.copysign,
+    maths.tan, maths.asin, maths.acos, maths.atan, maths.atan2,
+    maths.sinh, maths.cosh, maths.asinh, maths.acosh, maths.atanh,
+    maths.count_ones, maths.leading_zeros, maths.trailing_zeros,
 
     higher_order.elementwise, higher_order.differentiate,
 

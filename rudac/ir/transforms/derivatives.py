@@ -49,6 +49,26 @@ def _erf(emit: Arithmetic, y: Value, a: Value) -> Value:
     return _widened(emit, "mul", bell, 2 / math.sqrt(math.pi))
 
 
+def _one_less_square(emit: Arithmetic, a: Value) -> Value:
+    """1 - a * a, which keeps its digits near 1."""
+    return emit("mul", emit("sub", 1, a), emit("add", 1, a))
+
+
+def _over_squared_radius(emit: Arithmetic, numerator: Value, a: Value, b: Value) -> Value:
+    """numerator / (a * a + b * b), and 0 at the origin."""
+    radius = emit("hypot", a, b)
+    return emit("select", emit("eq", radius, 0), 0, emit("div", emit("div", numerator, radius), radius))
+
+
+def _share_of_radius(emit: Arithmetic, side: Value, radius: Value) -> Value:
+    """Like that of `abs`, the slope at the origin is 0."""
+    return emit("select", emit("eq", radius, 0), 0, emit("div", side, radius))
+
+
+def _acosh(emit: Arithmetic, y: Value, a: Value) -> Value:
+    return emit("div", 1, emit("mul", emit("sqrt", emit("sub", a, 1)), emit("sqrt", emit("add", a, 1))))
+
+
 #: For each op `y = op(a, b, ...)`, its partial derivative by each operand. None is zero.
 _PARTIALS: dict[str, tuple[Partial | float | None, ...]] = {
     "add": (1, 1),
@@ -72,6 +92,25 @@ _PARTIALS: dict[str, tuple[Partial | float | None, ...]] = {
     "erf": (_erf,),
     "sin": (lambda emit, y, a: emit("cos", a),),
     "cos": (lambda emit, y, a: emit("neg", emit("sin", a)),),
+    "expm1": (lambda emit, y, a: emit("exp", a),),
+    "log10": (lambda emit, y, a: _widened(emit, "div", 1 / math.log(10), a),),
+    "tan": (lambda emit, y, a: emit("add", emit("mul", y, y), 1),),
+    "asin": (lambda emit, y, a: emit("div", 1, emit("sqrt", _one_less_square(emit, a))),),
+    "acos": (lambda emit, y, a: emit("div", -1, emit("sqrt", _one_less_square(emit, a))),),
+    "atan": (lambda emit, y, a: emit("div", 1, emit("add", emit("mul", a, a), 1)),),
+    "atan2": (
+        lambda emit, y, a, b: _over_squared_radius(emit, b, a, b),
+        lambda emit, y, a, b: _over_squared_radius(emit, emit("neg", a), a, b),
+    ),
+    "sinh": (lambda emit, y, a: emit("cosh", a),),
+    "cosh": (lambda emit, y, a: emit("sinh", a),),
+    "asinh": (lambda emit, y, a: emit("div", 1, emit("hypot", a, 1)),),
+    "acosh": (_acosh,),
+    "atanh": (lambda emit, y, a: emit("div", 1, _one_less_square(emit, a)),),
+    "erfc": (lambda emit, y, a: emit("neg", _erf(emit, y, a)),),
+    "cbrt": (lambda emit, y, a: emit("div", 1, emit("mul", emit("mul", y, y), 3)),),
+    "hypot": (lambda emit, y, a, b: _share_of_radius(emit, a, y), lambda emit, y, a, b: _share_of_radius(emit, b, y)),
+    "copysign": (lambda emit, y, a, b: emit("mul", _step(emit, a, 0, -1, 0), emit("copysign", 1, b)), None),
     "floor": (None,),
     "ceil": (None,),
     "floordiv": (None, None),

@@ -7,7 +7,9 @@ from rudac.ir.rewriter import Rewriter, erase_ops
 
 def _host_supports(op: Op) -> bool:
     """The host has no narrow types, and lacks a few ops."""
-    if op.name not in ELEMENTWISE or op.name in ("mul_hi", "fma") or not op.result.type.is_scalar:
+    if op.name not in ELEMENTWISE or not op.result.type.is_scalar:
+        return False
+    if op.name in ("mul_hi", "fma", "count_ones", "leading_zeros"):
         return False
     if op.name in DIVISIONS and op.result.dtype.is_float:
         return False

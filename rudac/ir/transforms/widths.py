@@ -23,7 +23,7 @@ Graph = dict[Value, list[Value]]
 
 #: Ops that add at most one rounding to the relative error of their operands.
 _STABLE = {
-    *("mul", "neg", "abs", "sqrt", "min", "max", "select", "cast"),
+    *("mul", "neg", "abs", "copysign", "sqrt", "min", "max", "select", "cast"),
     *("concat", "insert", "shuffle", *REINDEXING),
     *("view", "retype", "read", "write", "load", "store", "gather"),
     *("for", "if", "yield", "tensor_map"),

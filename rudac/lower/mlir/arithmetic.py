@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Op
@@ -171,7 +171,25 @@ def _mul_hi(a: Register, b: Register) -> Register:
     return high
 
 
-#: Every element-wise op but the casts.
+def _words(x: Register) -> list[Register]:
+    """The bits as u32, the lowest first. Vulkan counts bits in no other type."""
+    bits = x.bitcast(UNSIGNED[x.dtype.bits])
+    return [bits.resize(U32), (bits >> 32).resize(U32)] if x.dtype.bits == 64 else [bits.resize(U32)]
+
+
+def _count_ones(x: Register) -> Register:
+    return reduce(operator.add, [word.apply("math.ctpop") for word in _words(x)]).resize(x.dtype)
+
+
+def _leading_zeros(x: Register) -> Register:
+    counts = [word.apply("math.ctlz") for word in _words(x)]
+    if x.dtype.bits < 64:
+        return (counts[0] - (32 - x.dtype.bits)).resize(x.dtype)
+    low, high = counts
+    return select(high.equals(32), low + 32, high).resize(x.dtype)
+
+
+#: Every element-wise op but the casts, and those that `rudac.lower.derived_maths` replaces.
 RULES: dict[str, Callable[..., Register]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -196,6 +214,9 @@ RULES: dict[str, Callable[..., Register]] = {
     "not": operator.invert,
     "shl": _shift_left,
     "shr": _shift_right,
+    "count_ones": _count_ones,
+    "leading_zeros": _leading_zeros,
+    "copysign": lambda a, b: maths.with_sign(abs(a), b),
     "floor": maths.floor,
     "ceil": lambda x: x.apply("math.ceil"),
     "sqrt": lambda x: x.apply("math.sqrt"),
@@ -209,10 +230,13 @@ RULES: dict[str, Callable[..., Register]] = {
     "erf": maths.erf,
     "sin": maths.sin,
     "cos": maths.cos,
+    "expm1": maths.expm1,
+    "log10": maths.log10,
+    "atan2": maths.atan2,
 }
 
 #: Ops whose result needs no rounding, because it is one of the type's own values already.
-_EXACT = frozenset({"neg", "abs", "min", "max", "select", "floor", "ceil"})
+_EXACT = frozenset({"neg", "abs", "copysign", "min", "max", "select", "floor", "ceil"})
 
 
 def compute(op: Op, operands: list[Register]) -> Register:

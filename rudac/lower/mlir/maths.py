@@ -187,6 +187,19 @@ def exp(x: Register, correction: Register | None = None, may_underflow: bool = T
     return _exponential(x, ln2, low, high, core)
 
 
+def expm1(x: Register) -> Register:
+    """With x = exponent * ln(2) + rest, it is 2**exponent * (expm1(rest) + 1) - 1."""
+    ln2, ln2_low = coefficients.LN2[x.dtype]
+    clamped = _clamp(x, -(_mantissa_bits(x) + 3) * ln2, (_max_exponent(x) + 0.25) * ln2)
+    exponent = floor(fma(clamped, 1 / math.log(2), 0.5))
+    rest = fma(exponent, -ln2_low, fma(exponent, -ln2, clamped))
+    small = fma(rest * rest, _polynomial(rest, coefficients.EXPM1), rest)
+    # The power itself may overflow where the result does not.
+    half_power = _ldexp(x.code.constant(1, x.dtype), exponent - 1, headroom=0)
+    half = fma(half_power, small, half_power - 0.5)
+    return select(x.equals(0), x, select(exponent.equals(0), small, half + half))
+
+
 def tanh(x: Register) -> Register:
     magnitude = abs(x)
     square = x * x
@@ -262,7 +275,7 @@ def log1p(x: Register) -> Register:
     return select(rounded.equals(1), x, log(rounded, correction=(x - (rounded - 1)) / rounded))
 
 
-# Powers
+# Powers, and what else needs a longer logarithm
 
 
 def _extended_log(x: Register) -> tuple[Register, Register]:
@@ -276,6 +289,13 @@ def _extended_log(x: Register) -> tuple[Register, Register]:
     tail = _atanh_tail(ratio)
     small = fma(ratio_error + ratio_error, fma(ratio, ratio, 1), fma(exponent, finer, low))
     return _two_sum(high, fma(exponent, fine, fma(ratio, tail, small)))
+
+
+def log10(x: Register) -> Register:
+    """It is rounded only once, so that a power of ten gives an integer."""
+    high, low = _extended_log(x)
+    factor, factor_low = coefficients.LOG10_E[x.dtype]
+    return _with_special_cases(x, fma(high, factor, fma(high, factor_low, low * factor)))
 
 
 def power(x: Register, y: Register) -> Register:
@@ -355,3 +375,19 @@ def sin(x: Register) -> Register:
 
 def cos(x: Register) -> Register:
     return _shifted_sine(x, 1)
+
+
+def atan2(y: Register, x: Register) -> Register:
+    """The angle in the first octant, which reflections then take to its own."""
+    height, width = abs(y), abs(x)
+    is_steep = height > width
+    less, more = select(is_steep, width, height), select(is_steep, height, width)
+    # Two zeros or two infinities have no quotient.
+    ratio = select(less.equals(more), select(more.equals(0), more, 1), less / more)
+    square = ratio * ratio
+    angle = fma(ratio * square, _long_polynomial(square, coefficients.ATAN), ratio)
+    is_left = _bits(x) < 0
+    right_angles = select(is_steep, 1, select(is_left, 2, x.code.constant(0, x.dtype)))
+    right_angle, right_angle_low = coefficients.RIGHT_ANGLE[x.dtype]
+    turned = fma(right_angles, right_angle_low, select(is_steep ^ is_left, -angle, angle))
+    return with_sign(fma(right_angles, right_angle, turned), y)

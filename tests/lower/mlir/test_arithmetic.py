@@ -5,13 +5,14 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut
-from rudac.ir.ops import CASTS, ELEMENTWISE
+from rudac.ir.ops import CASTS, DERIVED, ELEMENTWISE
+from rudac.lower.derived_maths import FORMULAS
 from rudac.lower.mlir.arithmetic import RULES
 from tests.support.arithmetic import FLOATS, INTEGERS, awkward, denormals, may_flush, of_flags, pairs, run
 
 
 def test_every_element_wise_op_has_a_rule():
-    assert set(RULES) | set(CASTS) == set(ELEMENTWISE)
+    assert set(RULES) | set(CASTS) == set(ELEMENTWISE) - DERIVED and set(FORMULAS) == DERIVED
 
 
 def assert_same_as_interpreter(function, count, x, y, device, dtype=None):
@@ -31,7 +32,8 @@ def common(x, y):
 
 @rd.func
 def of_integers(x, y):
-    return *common(x, y), x & y, x | y, x ^ y, ~x, x << y, x >> y, rd.mul_hi(x, y), rd.where(x > y, x, 5)
+    counts = rd.count_ones(x), rd.leading_zeros(x), rd.trailing_zeros(x)
+    return *common(x, y), x & y, x | y, x ^ y, ~x, x << y, x >> y, rd.mul_hi(x, y), rd.where(x > y, x, 5), *counts
 
 
 @rd.func
@@ -44,7 +46,7 @@ def test_ops_agree_with_the_interpreter(dtype, compiled):
     if dtype in FLOATS:
         function, count = of_floats, 19
     elif dtype in INTEGERS:
-        function, count = of_integers, 21
+        function, count = of_integers, 24
     else:
         function, count = of_flags, 9
     assert_same_as_interpreter(function, count, *pairs(dtype), compiled)

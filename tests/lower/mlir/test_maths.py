@@ -33,14 +33,18 @@ def ulps(found, wanted, dtype, flushes=False):
     return np.where(same, 0, np.nan_to_num(error, nan=math.inf))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_maths_is_within_a_few_ulp(dtype, compiled):
+def samples(dtype):
     random, info, count = np.random.default_rng(0), np.finfo(dtype), 20_000
     anywhere = np.exp2(random.uniform(info.minexp, info.maxexp - 1, count)) * random.choice([-1, 1], count)
     ranges = [random.uniform(-limit, limit, count) for limit in (0.01, 1.5, 7, info.maxexp, 1e6)]
     x = np.concatenate([anywhere, *ranges, np.arange(count) * (math.pi / 2)]).astype(dtype)
     y = np.where(random.random(len(x)) < 0.5, random.integers(-20, 20, len(x)), random.normal(0, 9, len(x)))
-    x, y = (np.concatenate(parts).astype(dtype) for parts in zip((x, y), pairs(dtype), strict=True))
+    return [np.concatenate(parts).astype(dtype) for parts in zip((x, y), pairs(dtype), strict=True)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_maths_is_within_a_few_ulp(dtype, compiled):
+    x, y = samples(dtype)
     with np.errstate(all="ignore"):
         exact = x.astype(np.longdouble)
         wanted = [*(f(exact) for f in REFERENCES), np.where(np.isfinite(x), exact**y, np.float_power(x, y))]
@@ -68,3 +72,42 @@ def test_maths_on_halves_rounds_once(dtype, compiled):
     wanted = [*(f(x.astype(float)) for f in REFERENCES), x.astype(float) ** x.astype(float)]
     tolerance = 0.501 * float(ml_dtypes.finfo(dtype).eps)
     np.testing.assert_allclose(run(maths, 10, x, x, compiled).astype(float), wanted, rtol=tolerance)
+
+
+@rd.func
+def more_maths(x, y):
+    circular = rd.tan(x), rd.asin(x), rd.acos(x), rd.atan(x)
+    hyperbolic = rd.sinh(x), rd.cosh(x), rd.asinh(x), rd.acosh(x), rd.atanh(x)
+    return rd.expm1(x), rd.log10(x), rd.cbrt(x), *circular, *hyperbolic, rd.atan2(x, y), rd.hypot(x, y), rd.erfc(x)
+
+
+def more_references(x, y):
+    """NumPy has no erfc, so that is the C library's, in f64."""
+    unary = np.expm1, np.log10, np.cbrt, np.tan, np.arcsin, np.arccos, np.arctan
+    unary += np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh
+    x, y = x.astype(np.longdouble), y.astype(np.longdouble)
+    return [*(f(x) for f in unary), np.arctan2(x, y), np.hypot(x, y), np.vectorize(math.erfc)(x.astype(float))]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_other_functions_are_within_a_few_ulp(dtype, compiled):
+    x, y = samples(dtype)
+    extra = [np.linspace(0.4, 28, 5000), np.linspace(0.9, 1.1, 5000), 10.0 ** np.arange(11), x[:5000]]
+    y = np.concatenate([y, np.ones(10_011), x[:5000] * np.linspace(0.01, 1, 5000)]).astype(dtype)
+    x = np.concatenate([x, *extra]).astype(dtype)
+    if not may_flush(compiled):
+        x, y = map(np.concatenate, zip((x, y), denormals(dtype), strict=True))
+    with np.errstate(all="ignore"):
+        found, wanted = run(more_maths, 15, x, y, compiled), more_references(x, y)
+        *worst, erfc = [ulps(*pair, dtype, may_flush(compiled)).max() for pair in zip(found, wanted, strict=True)]
+    assert max(worst) <= 4 and erfc <= 5, np.float32([*worst, erfc])
+    is_zero = (found == 0) & (np.array(wanted) == 0)
+    assert (np.signbit(found) == np.signbit(wanted))[is_zero].all()
+    assert found[1, np.isin(x, extra[2])].tolist() == np.log10(x[np.isin(x, extra[2])].astype(float)).round().tolist()
+
+
+def test_the_other_functions_round_halves_once():
+    x = np.linspace(-3, 3, 500).astype(np.float16)
+    with np.errstate(all="ignore"):
+        found, wanted = run(more_maths, 15, x, x[::-1] + 1, rd.device("cpu")), more_references(x, x[::-1] + 1)
+    np.testing.assert_allclose(found.astype(float), np.array(wanted, float), rtol=0.501 * 2**-10, atol=2**-25)

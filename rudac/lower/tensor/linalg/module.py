@@ -17,6 +17,7 @@ from rudac.ir.signature import Signature
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
+from rudac.lower.derived_maths import expand_derived_maths
 from rudac.lower.dispatch import KernelSymbol
 from rudac.lower.executables import Executables
 from rudac.lower.host.hal import is_device_of
@@ -222,6 +223,7 @@ def export(programs: dict[Machine, Program], signature: Signature, transform: Tr
     """The text for `iree-compile`. The programs are as they were traced, and their calls are inlined."""
     for program in programs.values():
         inline_calls(program)
+        expand_derived_maths(program)
     has_launches = any(map(launches, programs.values()))
     machines = list(programs) if has_launches else list(programs)[:1]
     executables = Executables(machines, f"kernel{signature.name}", workgroup_count)
