@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from rudac.dsl.builtins.arrays import arange, broadcast_to, concatenate, cumsum, dot, empty, full, ones, zeros
-from rudac.dsl.builtins.elementary import degrees, fmod, isinf, logaddexp, radians, sign, signbit, square, trunc
-from rudac.dsl.builtins.higher_order import differentiate, elementwise
+from rudac.dsl.builtins.arrays import arange, array, broadcast_to, concatenate, cumsum, dot, empty, full, ones, zeros
+from rudac.dsl.builtins.elementary import cross, degrees, fmod, isinf, logaddexp, radians, sign, signbit, square, trunc
+from rudac.dsl.builtins.higher_order import differentiate, elementwise, reduce, scan
 from rudac.dsl.builtins.library import (
     clip,
     empty_like,
@@ -63,6 +63,7 @@ from rudac.dsl.builtins.maths import (
 from rudac.dsl.builtins.planes import (
     plane_all,
     plane_any,
+    plane_ballot,
     plane_broadcast,
     plane_exclusive_sum,
     plane_inclusive_sum,
@@ -73,13 +74,17 @@ from rudac.dsl.builtins.planes import (
     plane_shuffle_xor,
     plane_sum,
 )
+from rudac.dsl.builtins.sorting.functions import argsort, sort, take_along_axis, topk
 from rudac.dsl.builtins.staging import comptime, require, static, static_assert, unroll
 from rudac.dsl.builtins.units import (
     atomic_add,
+    atomic_and,
     atomic_cas,
     atomic_exchange,
     atomic_max,
     atomic_min,
+    atomic_or,
+    atomic_xor,
     local,
     prefetch,
     shared,
@@ -148,7 +153,8 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "ABSOLUTE_POS", "ABSOLUTE_POS_X", "ABSOLUTE_POS_Y", "ABSOLUTE_POS_Z", "PLANE_DIM", "PLANE_POS", "UNIT_POS_PLANE",
     "local", "shared", "sync_cube", "sync_plane", "plane_sum", "plane_prod", "plane_min", "plane_max", "plane_all",
     "plane_any", "plane_broadcast", "plane_shuffle", "plane_shuffle_xor", "plane_inclusive_sum", "plane_exclusive_sum",
-    "atomic_add", "atomic_min", "atomic_max", "atomic_exchange", "atomic_cas", "prefetch",
+    "atomic_add", "atomic_min", "atomic_max", "atomic_exchange", "atomic_cas", "atomic_and", "atomic_or", "atomic_xor",
+    "plane_ballot", "prefetch",
     "ON_GPU", "MATRIX_UNITS", "SHARED_BYTES",
     "comptime", "static", "static_assert", "unroll", "require", "empty",
     "arange", "full", "zeros", "concatenate", "cumsum", "dot", "cast", "bitcast", "where", "minimum", "maximum",
@@ -158,6 +164,7 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "expm1", "log10", "cbrt", "erfc", "hypot", "logaddexp", "square", "tan", "asin", "acos", "atan", "atan2",
     "sinh", "cosh", "asinh", "acosh", "atanh", "degrees", "radians", "trunc", "fmod", "sign", "signbit", "copysign",
     "isinf", "count_ones", "leading_zeros", "trailing_zeros",
+    "scan", "reduce", "sort", "argsort", "topk", "take_along_axis", "array", "cross",
     "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
 ]
 # fmt: on

@@ -283,7 +283,9 @@ class Access:
     read view, *indices                 load view, *indices, fill
     write view, *indices, value         store view, *indices, value, mask
     atomic view, *indices, *operands    gather view, rows, fill
-    prefetch view, *indices             prefetch_element view, *indices
+    read_line view, *indices            scatter view, rows, *offsets, value, mask
+    write_line view, *indices, *values  prefetch view, *indices
+    prefetch_element view, *indices
     """
 
     op: Op
@@ -306,7 +308,7 @@ class Access:
 
     @property
     def indices(self) -> list[Value]:
-        """Those of the element, or of a tile's first element. A gather has one: a tile of rows."""
+        """Those of the element, or of a tile's first element. A gather's or a scatter's first is a tile of rows."""
         return self.op.args[1 : 1 + self._index_count]
 
     @property
@@ -316,12 +318,12 @@ class Access:
 
     @property
     def value(self) -> Value:
-        """What a `write` or a `store` puts in memory."""
+        """What a `write`, a `store` or a `scatter` puts in memory."""
         return self.operands[0]
 
     @property
     def mask(self) -> Value:
-        """Which elements a `store` writes."""
+        """Which elements a `store` or a `scatter` writes."""
         return self.op.args[-1]
 
     @property
@@ -331,8 +333,8 @@ class Access:
 
     @property
     def tile(self) -> Value:
-        """The tile that is loaded, gathered or stored."""
-        return self.value if self.op.name == "store" else self.op.result
+        """The tile that is read or written."""
+        return self.value if self.op.name in ("store", "scatter") else self.op.result
 
 
 @dataclass(slots=True)

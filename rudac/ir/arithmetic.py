@@ -105,12 +105,31 @@ RULES: dict[str, Callable[..., Array]] = {
 
 
 #: The ops that a reduction, a scan or an `atomic` can combine elements with.
-COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+COMBINERS: dict[str, np.ufunc] = {
+    **{"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+}
+
+
+def updated(kind: str, old: Array, *operands: Array) -> Array:
+    """What an `atomic` leaves in an element."""
+    if kind in COMBINERS:
+        return np.asarray(COMBINERS[kind](old, *operands))
+    return operands[-1] if kind == "exchange" or old.tobytes() == operands[0].tobytes() else old
 
 
 def identity(kind: str, dtype: DType) -> Number:
     """What combining no elements gives."""
     return {"add": 0, "mul": 1, "min": dtype.max, "max": dtype.min}[kind]
+
+
+def neutral(kind: str, dtype: DType) -> Number:
+    """What leaves every bit of any element as it is. A sum with 0.0 would lose the sign of -0.0."""
+    if kind == "and":
+        return -1 if dtype.kind == "i" else dtype.max
+    if kind == "add" and dtype.is_float:
+        return -0.0
+    return 0 if kind in ("or", "xor") else identity(kind, dtype)
 
 
 def widen(array: Array) -> Array:

@@ -110,7 +110,7 @@ def problem_of(op: Op, is_checked: bool = True) -> str | None:
     elif op.name in TILE_ACCESSES:
         can_fault = is_checked and not Access(op).view.valid.const
     else:
-        can_fault = is_checked
+        can_fault = is_checked and not op.attrs.get("in_bounds")
     if not can_fault:
         return None
     return op.attrs["problem"] if op.name == "check" else OPS[op.name].fault

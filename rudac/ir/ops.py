@@ -184,10 +184,11 @@ SIZE = Attribute("size", int, "The number of elements.")
 HALF = Attribute("dtype", str, "The type of the two floats in each word.", choices=("f16", "bf16"))
 SITE = _optional("site", int, "The number by which a device reports this op's fault. Without one it reports none.")
 IN_BOUNDS = _flag("in_bounds", "The element is certain to be in range, so the back end does not test its indices.")
+_ALL_IN_BOUNDS = Attribute("in_bounds", bool, "The elements are certain to be in range.", choices=(True,))
 ON_HOST = _flag("on_host", "Kernels take the result from the host, which has f64, and do not compute it again.")
 NO_HOIST = _flag("no_hoist", "LLVM must read the position again here, and not keep what came of it in registers.")
 UNIFORM = _flag("uniform", "All units of the cube take the same way, so a barrier may go inside.")
-WRITE_GROUP = _optional("write_group", int, "Writes of one group reach different elements, and need no barrier.")
+WRITE_GROUP = _optional("write_group", int, "Writes of one group are atomic or apart, and need no barrier.")
 ASYNCHRONOUS = _flag("asynchronous", "The write is part of a copy, and counts as done only at the `copy_wait`.")
 
 _ARITHMETIC = [
@@ -430,6 +431,21 @@ _KERNELS = [
         Trait.ELEMENT_ACCESS,
         fault="an element is written out of range",
     ),
+    OpDef(
+        "atomic",
+        Level.KERNEL,
+        rules.atomic,
+        "view, *indices, [expected,] value: updates one element, and gives what it held.",
+        [
+            Attribute("kind", str, "The update.", choices=("add", "min", "max", "and", "or", "xor", "exchange", "cas")),
+            SITE,
+            IN_BOUNDS,
+            WRITE_GROUP,
+        ],
+        Effect.READ | Effect.WRITE,
+        Trait.ELEMENT_ACCESS,
+        fault="an element is updated out of range",
+    ),
     OpDef("faulted", Level.KERNEL, fixed(results=[FLAG]), "Whether this thread has had a fault."),
     OpDef(
         "print",
@@ -469,6 +485,16 @@ _TILES = [
         "view, rows, fill: view[rows], with `fill` for the rows that are out of range.",
         [SITE],
         Effect.READ,
+        Trait.TILE_ACCESS,
+        fault=_INVALID_VIEW,
+    ),
+    OpDef(
+        "scatter",
+        Level.TILE,
+        rules.scatter,
+        "view, rows, *offsets, tile, mask: like a `store` of each part of the tile, to its row and at those offsets.",
+        [_optional("kind", str, "The atomic update that is made in place of a write.", ("add", "min", "max")), SITE],
+        Effect.READ | Effect.WRITE,
         Trait.TILE_ACCESS,
         fault=_INVALID_VIEW,
     ),
@@ -517,13 +543,21 @@ _TILES = [
         [AXIS, SITE],
         fault=_OUTSIDE_TILE,
     ),
+    OpDef(
+        "take",
+        Level.TILE,
+        rules.take,
+        "tile, indices: NumPy's `take_along_axis`. An index that is out of range counts as the nearest that is not.",
+        [AXIS],
+    ),
+    OpDef("sort", Level.TILE, rules.sort, "tile: its integers in rising order, along an axis of 2**n.", [AXIS]),
     OpDef("concat", Level.TILE, rules.concat, "*tiles: joined end to end.", [AXIS]),
     OpDef(
         "reduce",
         Level.TILE,
         rules.reduce,
         "tile: combines the elements along an axis, in any order.",
-        [Attribute("kind", str, "The op that combines two elements.", choices=("add", "min", "max")), AXIS],
+        [Attribute("kind", str, "The op that combines two elements.", choices=_COMBINERS), AXIS],
     ),
     OpDef("cumsum", Level.TILE, rules.cumsum, "tile: the inclusive running sums.", [AXIS]),
     OpDef(
@@ -539,9 +573,9 @@ _TILES = [
     ),
 ]
 
-#: The CPU's passes record their decisions in these. None changes a value.
+#: The CPU's passes record their decisions in these, and the front end uses the first. None changes a value.
 _SCHEDULING = [
-    OpDef("materialise", Level.TILE, rules.same_tile, "tile: computes it once, into scratch memory."),
+    OpDef("materialise", Level.TILE, rules.same_tile, "tile: computes it once, and keeps it."),
     OpDef("relayout", Level.TILE, rules.same_tile, "tile: a copy with another axis along the vector lanes."),
     OpDef(
         "prefetch",
@@ -582,18 +616,20 @@ _UNITS = [
         fault="a lane is out of range",
     ),
     OpDef(
-        "atomic",
+        "read_line",
         Level.UNIT,
-        rules.atomic,
-        "view, *indices, [expected,] value: updates one element, and gives what it held.",
-        [
-            Attribute("kind", str, "The update.", choices=("add", "min", "max", "exchange", "cas")),
-            SITE,
-            IN_BOUNDS,
-        ],
-        Effect.READ | Effect.WRITE,
-        Trait.ELEMENT_ACCESS,
-        fault="an element is updated out of range",
+        rules.read_line,
+        "view, *indices: two or more elements from there along the last axis, whose stride is 1.",
+        [_ALL_IN_BOUNDS],
+        Effect.READ,
+    ),
+    OpDef(
+        "write_line",
+        Level.UNIT,
+        rules.write_line,
+        "view, *indices, *values: sets such elements.",
+        [_ALL_IN_BOUNDS],
+        Effect.WRITE,
     ),
     OpDef(
         "prefetch_element",

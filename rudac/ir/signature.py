@@ -63,6 +63,15 @@ class Parameter:
         return [buffer_type(self.dtype), INDEX, *sizes_and_strides]
 
 
+def default_cube(units: int, axes: int) -> tuple[int, int, int]:
+    """The shape of the cubes that `elements=` launches over so many axes. They are long in X, where planes lie."""
+    if axes < 2:
+        return units, 1, 1
+    width = min(units, max(32, units // 16))
+    depth = 2 if axes > 2 and units >= 4 * width else 1
+    return width, units // width // depth, depth
+
+
 class Part(NamedTuple):
     """An argument of `rd.compile`, or something inside one. Its name is a path, such as "layers[3].wq"."""
 
@@ -96,6 +105,8 @@ class Signature:
     sizing: tuple[int, ...] | None = None
     #: The names of the tensors that the entry for IREE's own tools does not take, but reads from a parameter archive.
     archived: tuple[str, ...] = ()
+    #: How those `units` lie along the three axes.
+    cube: tuple[int, ...] = ()
 
     def to_json(self) -> JsonObject:
         return {
@@ -114,4 +125,5 @@ class Signature:
         structure = tuple(map(Part.from_json, data.get("structure", ())))
         sizing = None if data.get("sizing") is None else tuple(data["sizing"])
         parsed = {"parameters": tuple(parameters), "results": results, "structure": structure, "sizing": sizing}
+        parsed["cube"] = tuple(data.get("cube", ()))
         return cls(**{**data, **parsed, "archived": tuple(data.get("archived", ()))})

@@ -215,7 +215,22 @@ def write(op: Op) -> bool:
 def atomic(op: Op) -> bool:
     element = _element(op)
     operands = [element, element] if op.attrs["kind"] == "cas" else [element]
-    return _accesses(op, operands, [element]) and element.dtype.bits >= 32
+    has_bits = element.dtype.is_integer or op.attrs["kind"] not in ("and", "or", "xor")
+    return _accesses(op, operands, [element]) and element.dtype.bits >= 32 and has_bits
+
+
+def _is_line(op: Op, length: int) -> bool:
+    view = Access(op).view
+    return length > 1 and view.strides[-1].const == 1 and not view.buffer.defined_by("local", "shared")
+
+
+def read_line(op: Op) -> bool:
+    return _accesses(op, [], [_element(op)] * len(op.results)) and _is_line(op, len(op.results))
+
+
+def write_line(op: Op) -> bool:
+    length = len(Access(op).operands)
+    return _accesses(op, [_element(op)] * length, []) and _is_line(op, length)
 
 
 def load(op: Op) -> bool:
@@ -242,6 +257,17 @@ def gather(op: Op) -> bool:
     rows_shape = shape[: len(shape) - (rank - 1)]
     is_typed = _are(op.args, view_type(dtype, rank), Type(I64, rows_shape), Type(dtype))
     return is_typed and rank > 0 and rows.type.is_tile and _are(op.results, Type(dtype, shape))
+
+
+def scatter(op: Op) -> bool:
+    """The tile has the axes of `rows` in place of the view's first."""
+    view, rows, *_, tile, mask = op.args
+    dtype, offsets = view.dtype, [INDEX] * (len(view.shape) - 1)
+    rows_type = Type(I64, tile.shape[: len(tile.shape) - len(offsets)])
+    operands = [view_type(dtype, len(offsets) + 1), rows_type, *offsets, Type(dtype, tile.shape)]
+    is_typed = _are(op.args, *operands, Type(BOOL, tile.shape) if mask.shape else FLAG) and not op.results
+    is_wide_enough = "kind" not in op.attrs or dtype.bits >= 32
+    return is_typed and is_wide_enough and rows.type.is_tile and len(tile.shape) > len(offsets)
 
 
 # Tiles
@@ -298,6 +324,16 @@ def insert(op: Op) -> bool:
     tile = Type(op.result.dtype, op.result.shape)
     part = Type(tile.dtype, _without(tile.shape, op.attrs["axis"]))
     return _are(op.args, tile, part, INDEX) and _are(op.results, tile)
+
+
+def take(op: Op) -> bool:
+    source, shape = _shapes(op, Type(I64, op.result.shape))
+    return _without(source, op.attrs["axis"]) == _without(shape, op.attrs["axis"])
+
+
+def sort(op: Op) -> bool:
+    shape, axis = op.result.shape, op.attrs["axis"]
+    return same_tile(op) and op.result.dtype.is_integer and axis in range(len(shape)) and shape[axis].bit_count() == 1
 
 
 def concat(op: Op) -> bool:

@@ -26,6 +26,7 @@ from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_si
 from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
+from rudac.lower.passes.reciprocals import use_reciprocals
 from rudac.lower.passes.uniformity import refuse_divergence
 from rudac.lower.tensor.fusion.sharing import fuse_and_share
 from rudac.lower.tensor.lowering import lower_tensor_ops
@@ -67,6 +68,7 @@ def steps(machine: Machine) -> list[Step]:
         pipeline += [
             Step("fold accumulators", fold_accumulators),
             Step("distribute tiles over units", partial(distribute, machine=machine)),
+            Step("divide by reciprocals", use_reciprocals),
         ]
     else:
         pipeline += [

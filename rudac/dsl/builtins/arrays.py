@@ -2,7 +2,7 @@
 
 from rudac.dsl.builtins.tensor_ops import methods as tensor_ops
 from rudac.dsl.declare.annotations import Dynamic, Tensor, as_declared
-from rudac.dsl.state.trace import in_program, require_program
+from rudac.dsl.state.trace import in_program, kernel_builder, require_program
 from rudac.dsl.tracer.operations import operate
 from rudac.dsl.tracer.tensor_dispatch import is_program_tensor, is_tensor_op
 from rudac.dsl.values import tensors, tiles
@@ -39,6 +39,12 @@ def zeros(shape: object, dtype: object = F32) -> Dynamic:
 def ones(shape: object, dtype: object = F32) -> Dynamic:
     """A tile or tensor of ones."""
     return full(shape, 1, dtype)
+
+
+def array(items: object, dtype: object = None) -> Dynamic:
+    """In a kernel: the tile of a list of numbers, or of nested lists or tiles, as `np.array` makes it."""
+    kernel_builder("rd.array")
+    return tiles.from_nested(items, dtype)
 
 
 def broadcast_to(value: object, shape: object) -> Dynamic:

@@ -1,8 +1,10 @@
-"""The element-wise builtins that are a few lines in the language."""
+"""The maths builtins that are a few lines in the language."""
 
 import math
 
+from rudac.dsl.builtins.arrays import concatenate
 from rudac.dsl.builtins.maths import cast, ceil, copysign, exp, floor, log1p, maximum, where
+from rudac.dsl.builtins.staging import static, static_assert
 from rudac.dsl.declare.annotations import Dynamic
 from rudac.dsl.declare.definitions import func
 from rudac.ir.dtypes import BF16, F16, F32
@@ -76,3 +78,11 @@ def logaddexp(a: Dynamic, b: Dynamic) -> Dynamic:
     distance = abs(where(first == second, 0.0, first - second))
     total = maximum(first, second) + log1p(exp(-distance))
     return cast(total, dtype) if is_half else total
+
+
+@func
+def cross(a: Dynamic, b: Dynamic) -> Dynamic:
+    """The cross product of vectors that lie along the last axis."""
+    static_assert(static(a.shape[-1]) == static(b.shape[-1]) == 3, "rd.cross needs a last axis of 3")
+    turns = (1, 2), (2, 0), (0, 1)
+    return concatenate([a[..., i, None] * b[..., j, None] - a[..., j, None] * b[..., i, None] for i, j in turns], -1)

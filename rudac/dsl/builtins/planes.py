@@ -6,8 +6,9 @@ from rudac.dsl.declare.annotations import Dynamic, as_declared
 from rudac.dsl.state.trace import builder
 from rudac.dsl.values.conversion import as_index, as_value, convert
 from rudac.dsl.values.operators import apply, select
+from rudac.errors import CompileError
 from rudac.ir.core import Value, constant
-from rudac.ir.dtypes import BOOL, I64, accumulator
+from rudac.ir.dtypes import BOOL, I64, U32, U64, accumulator
 
 
 def _operand(value: object) -> Value:
@@ -85,6 +86,15 @@ def plane_all(condition: object) -> bool:
 def plane_any(condition: object) -> bool:
     """Whether the condition holds in some unit of the plane."""
     return as_declared(_reduce("or", convert(condition, BOOL)))
+
+
+def plane_ballot(condition: object) -> Dynamic:
+    """A `u64` with the bit of each lane in which the condition holds, in every unit."""
+    if plane_dim() > U64.bits:
+        raise CompileError(f"rd.plane_ballot has {U64.bits} bits, and a plane here has {plane_dim()} units")
+    dtype = U32 if plane_dim() <= U32.bits else U64
+    own_bit = apply("shl", convert(convert(condition, BOOL), dtype), convert(own_lane(), dtype))
+    return convert(_reduce("or", own_bit), U64)
 
 
 def plane_broadcast(value: object, lane: int) -> Dynamic:

@@ -7,6 +7,7 @@ One that is written in the language, as those of `library` are, needs no row.
 import math
 
 from rudac.dsl.builtins import arrays, higher_order, maths, planes, python, python_maths, staging, units
+from rudac.dsl.builtins.sorting import functions as sorting
 from rudac.dsl.builtins.tensor_ops import emit, methods
 from rudac.dsl.declare.annotations import NumberMethods, Tensor, Tile
 from rudac.dsl.tracer import containers, statements
@@ -18,7 +19,7 @@ RUDAC_BUILTINS: list[Rule] = [
     staging.comptime, staging.static, staging.static_assert, staging.unroll, staging.require,
 
     arrays.empty, arrays.full, arrays.zeros, arrays.arange, arrays.dot, arrays.cumsum, arrays.concatenate,
-    arrays.ones, arrays.broadcast_to,
+    arrays.ones, arrays.broadcast_to, arrays.array,
 
     maths.cast, maths.bitcast, maths.where, maths.minimum, maths.maximum, maths.fma, maths.mul_hi, maths.cdiv,
     maths.exp, maths.exp2, maths.log, maths.log2, maths.log1p, maths.sqrt,
@@ -28,13 +29,16 @@ RUDAC_BUILTINS: list[Rule] = [
     maths.sinh, maths.cosh, maths.asinh, maths.acosh, maths.atanh,
     maths.count_ones, maths.leading_zeros, maths.trailing_zeros,
 
-    higher_order.elementwise, higher_order.differentiate,
+    higher_order.elementwise, higher_order.differentiate, higher_order.scan, higher_order.reduce,
+
+    sorting.sort, sorting.argsort, sorting.topk, sorting.take_along_axis,
 
     units.local, units.shared, units.prefetch, units.sync_cube, units.sync_plane,
     units.atomic_add, units.atomic_min, units.atomic_max, units.atomic_exchange, units.atomic_cas,
+    units.atomic_and, units.atomic_or, units.atomic_xor,
 
     planes.plane_sum, planes.plane_prod, planes.plane_min, planes.plane_max, planes.plane_all, planes.plane_any,
-    planes.plane_broadcast, planes.plane_shuffle, planes.plane_shuffle_xor,
+    planes.plane_broadcast, planes.plane_shuffle, planes.plane_shuffle_xor, planes.plane_ballot,
     planes.plane_inclusive_sum, planes.plane_exclusive_sum,
 ]
 # fmt: on
@@ -66,7 +70,7 @@ PYTHON_BUILTINS: dict[object, Rule] = {
     **python_maths.RULES,
 }
 
-_OWN_RULES: list[Rule] = [*RUDAC_BUILTINS, *methods.BUILTINS]
+_OWN_RULES: list[Rule] = [*RUDAC_BUILTINS, *methods.BUILTINS, *sorting.BUILTINS]
 
 LANGUAGE = Language(
     builtins={id(rule): rule for rule in _OWN_RULES} | {id(callee): rule for callee, rule in PYTHON_BUILTINS.items()},

@@ -1,10 +1,10 @@
-"""The builtins of unit kernels: local and shared arrays, prefetching, barriers and atomics."""
+"""The builtins of unit kernels: arrays, prefetching, barriers and atomics. Tile kernels have the last too."""
 
 import math
 
 from rudac.dsl.builtins.variables import plane_dim
 from rudac.dsl.declare.annotations import Array, Dynamic, as_declared
-from rudac.dsl.state.trace import builder, require_unit_kernel
+from rudac.dsl.state.trace import builder, kernel_builder, require_unit_kernel
 from rudac.dsl.values import accesses, tensors
 from rudac.dsl.values.comptime import as_dtype, comptime_int
 from rudac.dsl.values.kinds import TensorView, as_tuple, describe, is_tile, rank_error
@@ -73,13 +73,17 @@ def sync_plane() -> None:
 
 
 def _atomic(kind: str, array: object, index: object, *values: object) -> Value:
-    require_unit_kernel(f"rd.atomic_{kind}")
+    kernel_builder(f"rd.atomic_{kind}")
     if not isinstance(array, TensorView) or array.buffer.defined_by("local"):
         raise CompileError(f"rd.atomic_{kind} needs a Mut tensor or a shared array, not {describe(array)}")
     indices = tensors.element_indices(array, index)
-    if array.dtype.bits < 32:
-        raise CompileError(f"there are no atomics on {array.dtype}", "accumulate in an array of 32 or 64 bits")
-    if indices is None or any(map(is_tile, values)):
+    accesses.require_atomics(array)
+    if array.dtype.is_float and kind in ("and", "or", "xor"):
+        raise CompileError(f"rd.atomic_{kind} needs integers, not {array.dtype}")
+    if any(map(is_tile, values)):
+        remedy = "for a tile, write x.atomic_add(offsets, tile) or x.scatter_add(rows, tile)"
+        raise CompileError(f"rd.atomic_{kind} updates one element", remedy)
+    if indices is None:
         raise rank_error(array, "this index, which must pick out one element,")
     operands = [accesses.as_element(value, array) for value in values]
     return builder().value("atomic", [accesses.writable(array), *indices, *operands], Type(array.dtype), kind=kind)
@@ -98,6 +102,21 @@ def atomic_min(array: object, index: object, value: object) -> Dynamic:
 def atomic_max(array: object, index: object, value: object) -> Dynamic:
     """Raise an element to `value` if it is less, and return what it held."""
     return _atomic("max", array, index, value)
+
+
+def atomic_and(array: object, index: object, value: object) -> Dynamic:
+    """Clear the bits that `value` lacks, in an element, and return what it held."""
+    return _atomic("and", array, index, value)
+
+
+def atomic_or(array: object, index: object, value: object) -> Dynamic:
+    """Set the bits that `value` has, in an element, and return what it held."""
+    return _atomic("or", array, index, value)
+
+
+def atomic_xor(array: object, index: object, value: object) -> Dynamic:
+    """Flip the bits that `value` has, in an element, and return what it held."""
+    return _atomic("xor", array, index, value)
 
 
 def atomic_exchange(array: object, index: object, value: object) -> Dynamic:

@@ -2,17 +2,18 @@
 
 from rudac.dsl.state.trace import builder, kernel_builder
 from rudac.dsl.values.conversion import as_index, coerce, convert
-from rudac.dsl.values.kinds import TRUE, TensorView, as_tuple, is_tile, rank_error
+from rudac.dsl.values.kinds import TRUE, TensorView, as_tuple, describe, is_number, is_tile, rank_error
 from rudac.dsl.values.operators import apply
 from rudac.dsl.values.promotion import dtype_of
 from rudac.dsl.values.shapes import broadcast, reshape, tile_type
 from rudac.dsl.values.specialise import static_size, unclamped_length
-from rudac.dsl.values.tensors import element_indices, require_mutable
+from rudac.dsl.values.tensors import element_indices, require_mutable, subview
 from rudac.dsl.values.tiles import as_tile, iota
 from rudac.errors import CompileError
 from rudac.ir.accessors import View
 from rudac.ir.core import Block, Type, Value, constant
 from rudac.ir.dtypes import BOOL, I64
+from rudac.ir.transforms.broadcasting import common_shape
 from rudac.ir.transforms.gathering import emit_gather, emit_view, merge_indices
 
 
@@ -80,13 +81,17 @@ def store(tensor: TensorView, offsets: object, tile: object, mask: object) -> No
     builder().emit("store", [writable(tensor), *_offsets(tensor, offsets, value.shape), value, flags])
 
 
-def gather(tensor: TensorView, rows: object, fill: object) -> Value:
+def _rows(tensor: TensorView, rows: object, what: str) -> list[Value]:
     indices = as_tuple(rows)
     if not any(map(is_tile, indices)):
-        as_tile(rows, "gather")  # This raises the error.
+        as_tile(rows, what)  # This raises the error.
     if len(indices) > tensor.rank or not all(dtype_of(index).is_integer for index in indices):
-        raise CompileError("gather needs a tile of integers, and a tensor with at least one axis for each tile")
-    return _gather(tensor.view, [convert(index, I64) for index in indices], _fill(tensor, fill))
+        raise CompileError(f"{what} needs a tile of integers, and a tensor with at least one axis for each tile")
+    return [convert(index, I64) for index in indices]
+
+
+def gather(tensor: TensorView, rows: object, fill: object) -> Value:
+    return _gather(tensor.view, _rows(tensor, rows, "gather"), _fill(tensor, fill))
 
 
 def _gather(view: View, indices: list[Value], fill: Value) -> Value:
@@ -111,3 +116,44 @@ def _gather(view: View, indices: list[Value], fill: Value) -> Value:
             grid.append(reshape(iota(length), (length,) + (1,) * (len(row_shape) - axis - 1)))
         builder().emit("yield", [_gather(view, grid, fill)])
     return builder().emit("if", [is_full], [type], [by_rows, by_elements]).result
+
+
+def require_atomics(tensor: TensorView) -> None:
+    if tensor.buffer.defined_by("local"):
+        raise CompileError(f"an atomic needs a Mut tensor or a shared array, not {tensor}")
+    if tensor.dtype.bits < 32:
+        raise CompileError(f"there are no atomics on {tensor.dtype}", "accumulate in an array of 32 or 64 bits")
+
+
+def _scatter(view: View, indices: list[Value], tile: Value, mask: object, kind: str | None) -> None:
+    flags = coerce(True if mask is None else mask, BOOL, "a mask")
+    operands = [emit_view(builder(), view), *indices, tile, broadcast(flags, tile.shape) if flags.shape else flags]
+    builder().emit("scatter", operands, **{"kind": kind} if kind else {})
+
+
+def scatter(tensor: TensorView, rows: object, tile: object, mask: object, kind: str | None = None) -> None:
+    """The tile's last axes are those of a row, and the others broadcast with `rows`."""
+    kernel_builder("scatter")
+    require_mutable(tensor)
+    if kind:
+        require_atomics(tensor)
+    view, places = merge_indices(builder(), tensor.view, _rows(tensor, rows, "scatter"))
+    value, row_rank = as_element(tile, tensor), len(view.sizes) - 1
+    if len(value.shape) < row_rank:
+        raise rank_error(tensor, f"a scatter of {describe(value)}, which needs the {row_rank} axes of a row,")
+    cut = len(value.shape) - row_rank
+    leading = common_shape(places.shape, value.shape[:cut])
+    value = broadcast(value, tile_type(value.dtype, leading + value.shape[cut:]).shape)
+    _scatter(view, [broadcast(places, leading), *[constant(0)] * row_rank], value, mask, kind)
+
+
+def update(tensor: TensorView, offsets: object, tile: object, mask: object, kind: str) -> None:
+    """An atomic for each element of a tile. It is a scatter to the only row of `tensor[None]`."""
+    kernel_builder(f"atomic_{kind}")
+    require_mutable(tensor)
+    require_atomics(tensor)
+    if is_number(tile) and not is_tile(tile):
+        raise CompileError(f"x.atomic_{kind} needs a tile", f"for one element, write rd.atomic_{kind}(x, index, value)")
+    value = as_element(as_tile(tile, f"atomic_{kind}"), tensor)
+    indices = [iota(1), *_offsets(tensor, offsets, value.shape)]
+    _scatter(subview(tensor, None).view, indices, reshape(value, (1, *value.shape)), mask, kind)

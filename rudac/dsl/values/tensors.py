@@ -39,6 +39,14 @@ def require(condition: Number, message: str, *values: Value) -> None:
         builder().emit("require", [flag, *values], message=message.encode(errors="backslashreplace").decode())
 
 
+def assert_that(condition: Number, message: str) -> None:
+    """Python's `assert`: a refusal in a program, and a fault in a kernel."""
+    if in_program():
+        require(condition, message)
+    else:
+        builder().emit("check", [convert(condition, BOOL)], problem=message.encode(errors="backslashreplace").decode())
+
+
 def require_mutable(tensor: TensorView) -> None:
     if not tensor.mutable:
         raise CompileError(
@@ -168,7 +176,7 @@ def flatten(tensor: TensorView) -> TensorView:
 
 
 def _index(item: object) -> Value:
-    index = as_index(item, "an index", "read with x.gather(rows); to write through indices, use a unit kernel")
+    index = as_index(item, "an index", "read with x.gather(rows), and write with x.scatter(rows, tile)")
     if index.const is not None and index.const < 0 and not in_program():
         raise CompileError(
             f"index {index.const} is out of range: an index into memory does not count from the end",

@@ -1,17 +1,19 @@
 """Operations on tiles: small tensors of a fixed shape that are values, and follow NumPy."""
 
 import math
+from collections.abc import Callable, Sequence
 
 from rudac.dsl.state.trace import builder
 from rudac.dsl.values.comptime import as_dtype, comptime_int
 from rudac.dsl.values.conversion import as_index, coerce, convert
-from rudac.dsl.values.kinds import describe, is_tile
+from rudac.dsl.values.kinds import TRUE, as_number, describe, is_tile
 from rudac.dsl.values.operators import apply, select
 from rudac.dsl.values.promotion import array_dtype, common_dtype, dtype_of, mean_dtypes, sum_dtype
 from rudac.dsl.values.shapes import as_axis, broadcast, expand_key, reduced_axes, reshape, tile_type
 from rudac.errors import CompileError
-from rudac.ir.core import Type, Value, constant
-from rudac.ir.dtypes import I32, I64, accumulator
+from rudac.ir.core import INDEX, Block, Type, Value, constant
+from rudac.ir.dtypes import I32, I64, U64, DType, accumulator
+from rudac.ir.transforms.broadcasting import common_shape
 
 
 def as_tile(value: object, what: str) -> Value:
@@ -30,6 +32,37 @@ def _without_axis(tile: Value, axis: int) -> Type:
 def full(shape: object, value: object, dtype: object) -> Value:
     type = tile_type(array_dtype(value) if dtype is None else as_dtype(dtype), shape)
     return broadcast(coerce(value, type.dtype, "this tile"), type.shape)
+
+
+def from_nested(items: object, dtype: object) -> Value:
+    """The tile of nested tuples of numbers or tiles, as `np.array` makes it."""
+
+    def leaves(item: object) -> list[object]:
+        if not isinstance(item, tuple):
+            return [as_number(item)]
+        if not item:
+            raise CompileError("a tile cannot be empty")
+        return [leaf for part in item for leaf in leaves(part)]
+
+    def build(item: object) -> Value:
+        if not isinstance(item, tuple):
+            return coerce(item, element_type, "this tile")
+        parts = [build(part) for part in item]
+        if len({part.shape for part in parts}) > 1:
+            raise CompileError(f"the items of a tile must have one shape, not {describe(tuple(parts))}")
+        return concatenate([reshape(part, (1, *part.shape)) for part in parts], 0)
+
+    numbers = leaves(items)
+    element_type = array_dtype(Value(Type(common_dtype(*numbers)))) if dtype is None else as_dtype(dtype)
+    return build(items)
+
+
+def repeat(start: int, stop: int, inits: Sequence[Value], body: Callable[..., Sequence[Value]]) -> list[Value]:
+    """A loop that is not unrolled. `body` takes the index and the carried values, and returns the next ones."""
+    types = [init.type for init in inits]
+    with builder().inside(Block([Value(type) for type in (INDEX, *types)])) as block:
+        builder().emit("yield", [TRUE, *body(*block.params)])
+    return builder().emit("for", [constant(start), constant(stop), constant(1), *inits], types, [block]).results
 
 
 def iota(count: int) -> Value:
@@ -101,7 +134,7 @@ def _span(item: slice, size: int) -> range:
     return span
 
 
-def _slice(tile: Value, axis: int, span: range) -> Value:
+def slice_axis(tile: Value, axis: int, span: range) -> Value:
     spans = [range(size) for size in tile.shape]
     if span == spans[axis]:
         return tile
@@ -112,8 +145,12 @@ def _slice(tile: Value, axis: int, span: range) -> Value:
     return builder().value("slice", [tile], Type(tile.dtype, tuple(map(len, spans))), starts=starts, steps=steps)
 
 
-def _extract(tile: Value, axis: int, index: Value) -> Value:
+def extract(tile: Value, axis: int, index: Value) -> Value:
     return builder().value("extract", [tile, index], _without_axis(tile, axis), axis=axis)
+
+
+def insert(tile: Value, axis: int, index: Value, part: Value) -> Value:
+    return builder().value("insert", [tile, part, index], tile.type, axis=axis)
 
 
 def get_item(tile: Value, key: object) -> Value:
@@ -123,11 +160,11 @@ def get_item(tile: Value, key: object) -> Value:
         if item is None:
             shape.append(1)
         elif isinstance(item, slice):
-            tile = _slice(tile, axis, _span(item, tile.shape[axis]))
+            tile = slice_axis(tile, axis, _span(item, tile.shape[axis]))
             shape.append(tile.shape[axis])
             axis += 1
         else:
-            tile = _extract(tile, axis, _index(item, tile.shape[axis]))
+            tile = extract(tile, axis, _index(item, tile.shape[axis]))
     return reshape(tile, tuple(shape))
 
 
@@ -149,22 +186,48 @@ def _replace(tile: Value, axis: int, items: list[object], part: Value) -> Value:
     size = tile.shape[axis]
     if not isinstance(item, slice):
         index = _index(item, size)
-        updated = _replace(_extract(tile, axis, index), axis, later, part)
-        return builder().value("insert", [tile, updated, index], tile.type, axis=axis)
+        updated = _replace(extract(tile, axis, index), axis, later, part)
+        return insert(tile, axis, index, updated)
     span = _span(item, size)
     if span.step != 1:
         raise CompileError("a slice that is assigned to must have step 1", "interleave with rd.stack and .reshape")
-    before = [_slice(tile, axis, range(span.start))] if span.start > 0 else []
-    after = [_slice(tile, axis, range(span.stop, size))] if span.stop < size else []
-    updated = _replace(_slice(tile, axis, span), axis + 1, later, part)
+    before = [slice_axis(tile, axis, range(span.start))] if span.start > 0 else []
+    after = [slice_axis(tile, axis, range(span.stop, size))] if span.stop < size else []
+    updated = _replace(slice_axis(tile, axis, span), axis + 1, later, part)
     return concatenate([*before, updated, *after], axis)
+
+
+def take_along_axis(tile: Value, indices: Value, axis: int, may_be_outside: bool = True) -> Value:
+    """As in NumPy, a negative index counts from the end. One that is out of range faults, and gives 0."""
+    size = tile.shape[axis]
+    others = common_shape(_without_axis(tile, axis).shape, _without_axis(indices, axis).shape)
+    source, places = (broadcast(x, (*others[:axis], x.shape[axis], *others[axis:])) for x in (tile, indices))
+    type = tile_type(tile.dtype, places.shape)
+    if not may_be_outside:
+        return builder().value("take", [source, places], type, axis=axis)
+    is_inside = apply("lt", places, size)
+    if places.dtype is not U64:
+        is_inside = apply("and", is_inside, apply("le", -size, places))
+    builder().emit("check", [reduce("min", is_inside, None, False)], problem="an index into a tile is out of range")
+    wide = convert(places, I64)
+    from_start = select(apply("lt", wide, 0), apply("add", wide, size), wide)
+    return select(is_inside, builder().value("take", [source, from_start], type, axis=axis), constant(0, tile.dtype))
+
+
+def sort_integers(tile: Value, axis: int) -> Value:
+    """The op takes a power of two, so the rest is padded with what sorts last."""
+    size = tile.shape[axis]
+    if padding := (1 << (size - 1).bit_length()) - size:
+        shape = (*tile.shape[:axis], padding, *tile.shape[axis + 1 :])
+        tile = concatenate([tile, broadcast(constant(tile.dtype.max, tile.dtype), shape)], axis)
+    return slice_axis(builder().value("sort", [tile], tile.type, axis=axis), axis, range(size))
 
 
 # Reductions and products
 
 
 def reduce(kind: str, tile: Value, axis: object, keepdims: object) -> Value:
-    """`kind` is "add", "min" or "max". The result has the tile's element type."""
+    """`kind` is "add", "mul", "min" or "max". The result has the tile's element type."""
     axes = reduced_axes(axis, len(tile.shape))
     result = convert(tile, accumulator(tile.dtype))
     for removed, original in enumerate(axes):
@@ -219,16 +282,34 @@ def cumsum(tile: Value, axis: object) -> Value:
 
 def matmul(left: object, right: object) -> Value:
     a, b = as_tile(left, "@"), as_tile(right, "@")
-    if max(len(a.shape), len(b.shape)) > 2:
-        raise CompileError("@ on tiles takes one or two axes", "loop over the leading axes")
-    if a.shape[-1] != b.shape[0]:
+    if a.shape[-1] != b.shape[-2:][0]:
         raise CompileError(f"cannot multiply shapes {a.shape} and {b.shape}: the inner sizes differ")
     dtype = common_dtype(a, b)
     if dtype.is_float:
         result_dtype = accumulator(dtype)
     else:
         result_dtype = I32 if dtype.max <= I32.max else I64
+    if len(b.shape) > 2:
+        return _batched_matmul(convert(a, dtype), convert(b, dtype), result_dtype)
     rows, depth, columns = math.prod(a.shape[:-1]), b.shape[0], math.prod(b.shape[1:])
     matrices = [reshape(convert(a, dtype), (rows, depth)), reshape(convert(b, dtype), (depth, columns))]
     result = builder().value("dot", matrices, tile_type(result_dtype, (rows, columns)))
     return reshape(result, a.shape[:-1] + b.shape[1:])
+
+
+def _batched_matmul(a: Value, b: Value, dtype: DType) -> Value:
+    """A loop of products, over the leading axes that both operands broadcast to."""
+    batch, matrix = common_shape(a.shape[:-2], b.shape[:-2]), (*a.shape[-2:-1], b.shape[-1])
+    count = math.prod(batch)
+    result = broadcast(constant(0, dtype), tile_type(dtype, (count, *matrix)).shape)
+
+    def stacked(tile: Value) -> Callable[[Value], Value]:
+        if math.prod(tile.shape[:-2]) == 1:
+            only = reshape(tile, tile.shape[-2:])
+            return lambda index: only
+        stack = reshape(broadcast(tile, (*batch, *tile.shape[-2:])), (count, *tile.shape[-2:]))
+        return lambda index: extract(stack, 0, index)
+
+    left, right = stacked(a), stacked(b)
+    (result,) = repeat(0, count, [result], lambda at, done: [insert(done, 0, at, matmul(left(at), right(at)))])
+    return reshape(result, (*batch, *matrix))

@@ -10,7 +10,7 @@ from rudac.ir.accessors import Launch
 from rudac.ir.arithmetic import Array
 from rudac.ir.core import Op
 from rudac.ir.effects import written_buffers
-from rudac.ir.interpret.cube_races import CubeRaceDetector
+from rudac.ir.interpret.cube_races import VERBS, CubeRaceDetector
 from rudac.ir.interpret.sequential import ArrayView, SequentialInterpreter
 from rudac.ir.interpret.state import Datum, Grid, State
 from rudac.ir.ops import ELEMENTWISE
@@ -27,6 +27,11 @@ def _reduce(op: Op, tile: Array) -> Array:
     return arithmetic.COMBINERS[op.attrs["kind"]].reduce(tile, axis=op.attrs["axis"], dtype=tile.dtype)
 
 
+def _take(op: Op, tile: Array, indices: Array) -> Array:
+    axis = op.attrs["axis"]
+    return np.take_along_axis(tile, indices.clip(0, tile.shape[axis] - 1), axis)
+
+
 def _dot(op: Op, left: Array, right: Array, accumulator: Array | None = None) -> Array:
     wide = np.float64 if op.result.dtype.is_float else np.int64
     product = (left.astype(wide) @ right.astype(wide)).astype(op.result.dtype.numpy)
@@ -41,6 +46,8 @@ PURE: dict[str, Callable[..., Array | None]] = {
     "transpose": lambda op, tile: tile.transpose(op.attrs["order"]),
     "slice": _slice,
     "concat": lambda op, *tiles: np.concatenate(tiles, op.attrs["axis"]),
+    "take": _take,
+    "sort": lambda op, tile: np.sort(tile, op.attrs["axis"]),
     "reduce": _reduce,
     "cumsum": lambda op, tile: np.cumsum(tile, op.attrs["axis"], dtype=tile.dtype),
     "dot": _dot,
@@ -119,7 +126,7 @@ class TileLaunch(SequentialInterpreter):
     def _check_race(
         self, op: Op, kind: str, view: ArrayView, axes: Sequence[slice | Array], mask: Array | bool = True
     ) -> None:
-        """Note a read or a write of a block of the view. `axes` has a slice, an index or indices for each axis."""
+        """Note an access to a block of the view. `axes` has a slice, an index or indices for each axis."""
         if not (self.races.watches(view.buffer) and view.valid and view.array.size):
             return
         indices = [_as_indices(axis) for axis in axes]
@@ -131,7 +138,7 @@ class TileLaunch(SequentialInterpreter):
             position = tuple(int(index[at]) for index, at in zip(indices, in_block, strict=True))
             cube, other = self.grid.coordinates(self.cube), self.grid.coordinates(race.other)
             raise KernelFault(
-                f"a race: cube {cube} {kind}s index {position}, which cube {other} {race.kind}s",
+                f"a race: cube {cube} {VERBS[kind]} index {position}, which cube {other} {VERBS[race.kind]}",
                 "cubes run in any order, so let each write its own part, and combine the parts in another launch",
                 op.location,
             )
@@ -162,6 +169,16 @@ class TileLaunch(SequentialInterpreter):
             self._check_race(op, "write", view, indices)
             view.array[tuple(map(int, indices))] = value
 
+    def run_atomic(self, op: Op, view: ArrayView, *operands: Array) -> Array:
+        indices, values = operands[: view.array.ndim], operands[view.array.ndim :]
+        if not (self._check_valid(op, view) and self._check_inside(op, indices, view.array.shape)):
+            return op.result.dtype(0)
+        self._check_race(op, "atomic", view, indices)
+        place = tuple(map(int, indices))
+        old = view.array[place]
+        view.array[place] = arithmetic.updated(op.attrs["kind"], old, *values)
+        return old
+
     def run_load(self, op: Op, view: ArrayView, *operands: Array) -> Array:
         *offsets, fill = operands
         self._check_valid(op, view)
@@ -186,6 +203,34 @@ class TileLaunch(SequentialInterpreter):
         self._check_race(op, "read", view, [rows[present], *whole_row])
         tile[present] = view.array[rows[present]]
         return tile
+
+    def run_scatter(self, op: Op, view: ArrayView, rows: Array, *operands: Array) -> None:
+        *offsets, tile, mask = operands
+        if not (self._check_valid(op, view) and view.array.size):
+            return
+        in_view, in_tile = _overlap(view, [np.asarray(0), *offsets], (1, *tile.shape[rows.ndim :]))
+        present = (rows >= 0) & (rows < len(view.array))
+        parts, chosen = (np.broadcast_to(x, tile.shape)[present][:, *in_tile[1:]] for x in (tile, mask))
+        axes = [rows[present], *map(_as_indices, in_view[1:])]
+        places = tuple(np.broadcast_to(index, chosen.shape)[chosen] for index in np.ix_(*axes))
+        self._check_race(op, "atomic" if "kind" in op.attrs else "write", view, axes, chosen)
+        if "kind" in op.attrs:
+            arithmetic.COMBINERS[op.attrs["kind"]].at(view.array, places, parts[chosen])
+        else:
+            self._check_distinct(op, places)
+            view.array[places] = parts[chosen]
+
+    def _check_distinct(self, op: Op, places: tuple[Array, ...]) -> None:
+        if not self.state.strict:
+            return
+        distinct, counts = np.unique(np.stack(places, axis=1), axis=0, return_counts=True)
+        if (counts > 1).any():
+            position = tuple(map(int, distinct[counts.argmax()]))
+            raise KernelFault(
+                f"a race: cube {self.grid.coordinates(self.cube)} scatters several elements to index {position}",
+                "a device may keep any of them, so mask all but one, or use scatter_add",
+                op.location,
+            )
 
     def run_extract(self, op: Op, tile: Array, index: Array) -> Array:
         axis = op.attrs["axis"]

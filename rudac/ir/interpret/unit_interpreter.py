@@ -18,11 +18,11 @@ from rudac.ir.dtypes import I64, by_name
 from rudac.ir.effects import written_buffers
 from rudac.ir.faults import TRIPS_AFTER_FAULT, with_values
 from rudac.ir.interpret import matrices
+from rudac.ir.interpret.cube_races import VERBS
 from rudac.ir.interpret.state import Datum, Grid, State
 from rudac.ir.interpret.unit_races import UnitRaceDetector
 from rudac.ir.ops import COPY_BYTES, DIVISION_BY_ZERO, DIVISIONS, ELEMENTWISE
 
-_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _COPY_WORDS = COPY_BYTES // 4
 
 #: From a unit's number, what has gone wrong in it.
@@ -275,7 +275,7 @@ class UnitLaunch:
         if race := self.races.access(view.source, len(view.buffer), kind, reached.places, reached.units):
             other = f"unit {race.other}" if race.cube == self.cube else f"unit {race.other} of cube number {race.cube}"
             position = _of_unit(indices, race.unit)
-            problem = f"a race: it {_VERBS[kind]} index {position}, which {other} {_VERBS[race.kind]}"
+            problem = f"a race: it {VERBS[kind]} index {position}, which {other} {VERBS[race.kind]}"
             raise self._fault(op, race.unit, problem, "put rd.sync_cube() between them, or use an atomic")
 
     def _check_written(self, op: Op, kind: str, view: _View, indices: Sequence[Array], reached: _Reached) -> None:
@@ -305,18 +305,24 @@ class UnitLaunch:
         units, places = self._reach(op, "write", active, view, indices, self._clips(op))
         view.buffer[places] = value[units]
 
+    def run_read_line(self, op: Op, active: Array, view: _View, *indices: Array) -> list[Array]:
+        *outer, first = indices
+        return [self.run_read(op, active, view, *outer, first + step) for step in range(len(op.results))]
+
+    def run_write_line(self, op: Op, active: Array, view: _View, *operands: Array) -> None:
+        *outer, first = operands[: len(view.sizes)]
+        for step, value in enumerate(operands[len(view.sizes) :]):
+            self.run_write(op, active, view, *outer, first + step, value)
+
     def run_atomic(self, op: Op, active: Array, view: _View, *operands: Array) -> Array:
         """The units take turns, from the lowest up."""
         kind, rank = op.attrs["kind"], len(view.sizes)
-        indices, value = operands[:rank], operands[-1]
+        indices, values = operands[:rank], operands[rank:]
         units, places = self._reach(op, "atomic", active, view, indices, self._clips(op))
         olds = np.zeros(len(self.units), view.buffer.dtype)
         for unit, place in zip(units, places, strict=True):
             olds[unit] = view.buffer[place]
-            if kind in arithmetic.COMBINERS:
-                view.buffer[place] = arithmetic.COMBINERS[kind](olds[unit], value[unit])
-            elif kind == "exchange" or olds[unit].tobytes() == operands[rank][unit].tobytes():
-                view.buffer[place] = value[unit]
+            view.buffer[place] = arithmetic.updated(kind, olds[unit], *(value[unit] for value in values))
         return olds
 
     # Matrix units

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rudac.ir.arithmetic import Array
+from rudac.ir.interpret.cube_races import CONFLICTS
 
-#: For each kind of access, the kinds that it races with.
-_CONFLICTS = {"read": ("write", "atomic"), "write": ("write", "read", "atomic"), "atomic": ("write", "read")}
 #: The cube, the range of units and the time of the latest accesses to an element. The time is 0 if there was none.
 _RECORD = np.dtype([("cube", "i4"), ("lowest", "i2"), ("highest", "i2"), ("time", "i8")])
 
@@ -41,7 +40,7 @@ class UnitRaceDetector:
         self._cube = number
 
     def forget(self, buffer: Hashable) -> None:
-        for kind in _CONFLICTS:
+        for kind in CONFLICTS:
             self._records.pop((buffer, kind), None)
 
     def sync_cube(self) -> None:
@@ -74,7 +73,7 @@ class UnitRaceDetector:
         if (buffer, kind) not in self._records:
             self._records[buffer, kind] = np.zeros(size, _RECORD)
         self._record(self._records[buffer, kind], places, units)
-        for earlier in _CONFLICTS[kind]:
+        for earlier in CONFLICTS[kind]:
             if (buffer, earlier) in self._records:
                 seen = self._records[buffer, earlier][places]
                 others = np.where(seen["lowest"] == units, seen["highest"], seen["lowest"])

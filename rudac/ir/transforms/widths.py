@@ -24,8 +24,8 @@ Graph = dict[Value, list[Value]]
 #: Ops that add at most one rounding to the relative error of their operands.
 _STABLE = {
     *("mul", "neg", "abs", "copysign", "sqrt", "min", "max", "select", "cast"),
-    *("concat", "insert", "shuffle", *REINDEXING),
-    *("view", "retype", "read", "write", "load", "store", "gather"),
+    *("concat", "insert", "shuffle", "take", "materialise", *REINDEXING),
+    *("view", "retype", "read", "write", "load", "store", "gather", "read_line", "write_line"),
     *("for", "if", "yield", "tensor_map"),
 }
 
@@ -49,15 +49,15 @@ def _flows(op: Op) -> list[_Flow]:
         return [_Flow([arg], [param]) for param, arg in Call(op).bindings.items()]
     if op.regions:
         return [_Flow(value.sources, value.receivers) for value in carried(op)]
-    if op.name in ("write", "store", "atomic"):
+    if op.name in ("write", "write_line", "store", "scatter", "atomic"):
         access = Access(op)
         return [_Flow([access.view_value, *access.operands], [access.view_value, *op.results])]
     if op.name in ("load", "gather"):
         access = Access(op)
         return [_Flow([access.view_value, access.fill], op.results)]
-    if op.name in ("read", "view"):
+    if op.name in ("read", "read_line", "view"):
         return [_Flow([op.args[0]], op.results)]
-    if op.name in ("extract", "insert", "shuffle"):
+    if op.name in ("extract", "insert", "take", "shuffle"):
         *data, _index = op.args
         return [_Flow(data, op.results)]
     return [] if op.name == "yield" else [_Flow(op.args, op.results)]

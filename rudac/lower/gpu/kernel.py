@@ -187,6 +187,24 @@ class GpuKernel(KernelEmitter, ABC):
         with self.code.when(in_bounds):
             self._store(memref, position, encode(self.scalar(value), value.dtype, memref.element))
 
+    def emit_read_line(self, op: Op) -> None:
+        memref, position, _ = self._locate(op)
+        words = self.load_line(memref, position, len(op.results))
+        self.bind(op.results, [decode(bits, op.result.dtype) for bits in words])
+
+    def emit_write_line(self, op: Op) -> None:
+        memref, position, _ = self._locate(op)
+        values = Access(op).operands
+        self.store_line(memref, position, [encode(self.scalar(x), x.dtype, memref.element) for x in values])
+
+    def load_line(self, memref: Memref, position: Register, length: int) -> list[Register]:
+        """A driver may read the neighbouring elements with fewer instructions, here and in `store_line`."""
+        return [self._load(memref, position + step) for step in range(length)]
+
+    def store_line(self, memref: Memref, position: Register, elements: list[Register]) -> None:
+        for step, bits in enumerate(elements):
+            self._store(memref, position + step, bits)
+
     def emit_atomic(self, op: Op) -> None:
         memref, position, in_bounds = self._locate(op)
         operands = [self.scalar(operand) for operand in Access(op).operands]

@@ -7,10 +7,10 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Op
-from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator, by_name
+from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, U16, U32, UNSIGNED, DType, accumulator, by_name
 from rudac.lower import budget
 from rudac.lower.mlir import maths
-from rudac.lower.mlir.code import Register, align, fma, select
+from rudac.lower.mlir.code import Register, align, fma, likely, select
 
 # Between registers and memory
 
@@ -85,6 +85,8 @@ def _cast(x: Register, dtype: DType) -> Register:
 
 # Division
 
+_SHORT = 1 << 49
+
 
 class _Division(NamedTuple):
     quotient: Register
@@ -95,9 +97,36 @@ def _divide(a: Register, b: Register) -> _Division:
     """`//` and `%` as in Python and NumPy. An integer divided by zero gives 0."""
     if a.dtype.is_float:
         return _divide_floats(a, b)
-    if a.lanes or b.lanes:
-        a.code.charge(budget.BY_LANE)
-    return _divide_signed(a, b) if a.dtype.kind == "i" else _divide_unsigned(a, b)
+    exactly = _divide_signed if a.dtype.kind == "i" else _divide_unsigned
+    if not a.lanes:
+        return exactly(a, b)
+    a.code.charge(budget.BY_LANE)
+    if a.code.is_constant(b):
+        return exactly(a, b)
+    is_rare = b.equals(0)
+    if a.dtype.bits == 64:
+        is_rare |= ~(_is_short(a) & _is_short(b))
+    is_usual = likely(~is_rare.reduce(operator.or_))
+    return _Division(*a.code.if_else(is_usual, lambda: _divide_through_f64(a, b), lambda: exactly(a, b)))
+
+
+def _is_short(x: Register) -> Register:
+    """Whether a 64-bit integer is small enough for `_divide_through_f64`."""
+    return (x + _SHORT).in_range(2 * _SHORT) if x.dtype.kind == "i" else x < _SHORT
+
+
+def _divide_through_f64(a: Register, b: Register) -> _Division:
+    """No CPU divides vectors of integers. The reciprocal of a divisor that does not change leaves the loop.
+
+    With half a unit added, the true quotient is further from an integer than the product is from it.
+    """
+    # In the neighbourhood of this float, its bits count as it does.
+    pivot = a.code.constant(1.5 * 2**52, F64)
+    dividend, divisor = ((x.resize(I64) + pivot.bitcast(I64)).bitcast(F64) - pivot for x in (a, b))
+    reciprocal = 1 / divisor
+    quotient = maths.floor(fma(dividend, reciprocal, abs(reciprocal) * 0.5))
+    rest = fma(-quotient, divisor, dividend)
+    return _Division(*(((x + pivot).bitcast(I64) - pivot.bitcast(I64)).resize(a.dtype) for x in (quotient, rest)))
 
 
 def _divide_unsigned(a: Register, b: Register) -> _Division:

@@ -10,20 +10,22 @@ from rudac.lower.mlir.code import Register, types_of
 Primitive = Callable[..., Register]
 
 
-def atomic(primitive: Primitive, kind: str, *operands: Register) -> Register:
-    """Update an element, and return its old value."""
+def atomic(
+    primitive: Primitive, kind: str, *operands: Register, peek: Callable[[], Register] | None = None
+) -> Register:
+    """Update an element, and return its old value. `peek` reads its bits, if the device can do so without a race."""
     dtype = operands[0].dtype
     if dtype.is_float and kind not in ("exchange", "cas"):
-        return _compare_and_swap_loop(primitive, kind, operands[0])
+        guess = peek() if peek else operands[0].code.constant(0, UNSIGNED[dtype.bits])
+        return _compare_and_swap_loop(primitive, kind, operands[0], guess)
     integer = UNSIGNED[dtype.bits] if dtype.is_float else dtype
     return primitive(kind, *(operand.bitcast(integer) for operand in operands)).bitcast(dtype)
 
 
-def _compare_and_swap_loop(primitive: Primitive, kind: str, operand: Register) -> Register:
+def _compare_and_swap_loop(primitive: Primitive, kind: str, operand: Register, first_guess: Register) -> Register:
     code, dtype = operand.code, operand.dtype
     integer = UNSIGNED[dtype.bits]
-    # The first guess is 0, since a plain read would race with the other units.
-    state = [code.constant(True, BOOL), code.constant(0, integer)]
+    state = [code.constant(True, BOOL), first_guess]
     with code.while_loop(state):
         _, guess = state
         updated = RULES[kind](guess.bitcast(dtype), operand)
@@ -45,6 +47,6 @@ def through_pointer(pointer: Register, kind: str, *operands: Register) -> Regist
     if kind in ("min", "max"):
         name = kind if value.dtype.kind == "i" else f"u{kind}"
     else:
-        name = "xchg" if kind == "exchange" else kind
+        name = {"exchange": "xchg", "and": "_and", "or": "_or", "xor": "_xor"}.get(kind, kind)
     types = types_of([pointer, value])
     return code.value(f"llvm.atomicrmw {name} {pointer}, {value} monotonic : {types}", value.dtype)

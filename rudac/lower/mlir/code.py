@@ -141,7 +141,10 @@ class Register:
         if self.lanes or not lanes:
             return self
         wanted = type_name(self.dtype, lanes)
-        return self.code.value(f"vector.broadcast {self} : {self.type} to {wanted}", self.dtype, lanes)
+        vector = self.code.value(f"vector.broadcast {self} : {self.type} to {wanted}", self.dtype, lanes)
+        if self.code.is_constant(self):
+            self.code.splats.add(vector.name)
+        return vector
 
     def shuffle(self, picks: Sequence[int], other: Operand = 0) -> "Register":
         """The given lanes of the vector that has this one's lanes and then those of `other`."""
@@ -247,6 +250,8 @@ class Code:
         self.size = 0
         #: The element types of all registers and constants so far.
         self.dtypes: set[DType] = set()
+        #: The names of the vectors that were made by broadcasting a constant.
+        self.splats: set[str] = set()
         self._limit = budget.scaled(budget.FUNCTION_SIZE)
         self._lines: list[str] = []
         self._constants: dict[str, str] = {}
@@ -335,6 +340,10 @@ class Code:
             text = f"{text} : {type_name(dtype)}"
         self.dtypes.add(dtype)
         return Register(self, self._constant_name(text), dtype, lanes)
+
+    def is_constant(self, register: Register) -> bool:
+        """Whether it is a constant, or one in every lane."""
+        return register.name.startswith("%c") or register.name in self.splats
 
     def integer(self, number: int | Register) -> Register:
         """A Python integer as an i64. A register stays as it is."""

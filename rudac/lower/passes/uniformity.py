@@ -224,7 +224,7 @@ class Uniformity:
             elif op.name == "for":
                 self._visit_loop(Loop(op), control)
             elif op.results:
-                self._forms[op.result] = self._result(op)
+                self._forms.update(dict.fromkeys(op.results, self._result(op)))
 
     def _visit_branch(self, branch: Branch, control: Control) -> None:
         scope = self.scope(branch.condition)

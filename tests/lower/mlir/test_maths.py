@@ -89,13 +89,15 @@ def more_references(x, y):
     return [*(f(x) for f in unary), np.arctan2(x, y), np.hypot(x, y), np.vectorize(math.erfc)(x.astype(float))]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.long)])
 def test_the_other_functions_are_within_a_few_ulp(dtype, compiled):
     x, y = samples(dtype)
     extra = [np.linspace(0.4, 28, 5000), np.linspace(0.9, 1.1, 5000), 10.0 ** np.arange(11), x[:5000]]
     y = np.concatenate([y, np.ones(10_011), x[:5000] * np.linspace(0.01, 1, 5000)]).astype(dtype)
     x = np.concatenate([x, *extra]).astype(dtype)
-    if not may_flush(compiled):
+    if may_flush(compiled):
+        y[abs(y) < np.finfo(dtype).tiny] = 0
+    else:
         x, y = map(np.concatenate, zip((x, y), denormals(dtype), strict=True))
     with np.errstate(all="ignore"):
         found, wanted = run(more_maths, 15, x, y, compiled), more_references(x, y)
@@ -106,6 +108,7 @@ def test_the_other_functions_are_within_a_few_ulp(dtype, compiled):
     assert found[1, np.isin(x, extra[2])].tolist() == np.log10(x[np.isin(x, extra[2])].astype(float)).round().tolist()
 
 
+@pytest.mark.long
 def test_the_other_functions_round_halves_once():
     x = np.linspace(-3, 3, 500).astype(np.float16)
     with np.errstate(all="ignore"):

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rudac.dsl.builtins.tensor_ops.shapes import aligned, common_sizes, preferred_sizes
-from rudac.dsl.builtins.tensor_ops.subscripts import Gather, index_items
+from rudac.dsl.builtins.tensor_ops.shapes import aligned, common_sizes, preferred_sizes, stretched
+from rudac.dsl.builtins.tensor_ops.subscripts import Gather, checked_index, index_items
 from rudac.dsl.state.trace import builder, current, operation_builder
 from rudac.dsl.tracer.language import Rule
 from rudac.dsl.values import tensors
-from rudac.dsl.values.accesses import readable
+from rudac.dsl.values.accesses import read, readable
 from rudac.dsl.values.constants import lift_array
 from rudac.dsl.values.conversion import cast, coerce, convert
 from rudac.dsl.values.kinds import TensorView, as_number, describe
@@ -18,6 +18,7 @@ from rudac.dsl.values.tensors import Sizes, allocate, require
 from rudac.errors import CompileError
 from rudac.ir.core import INDEX, SCALARS, Block, Value, constant
 from rudac.ir.dtypes import BOOL, I64, WEAK, WEAK64, DType
+from rudac.ir.faults import index_problem
 from rudac.ir.ops import OPS, Level
 
 #: Takes an element's indices, and the operands with an element in the place of each tensor. Gives a number.
@@ -128,6 +129,23 @@ def gather(x: TensorView, key: object) -> TensorView:
     out = generate(x.name, plan.sizes, plan.element, plan.ids)
     # With scalars for indices NumPy gives a view, so a write to this copy would be lost.
     return replace(out, mutable=False) if out.rank and plan.may_be_view else out
+
+
+def take_along_axis(x: TensorView, indices: TensorView, axis: int) -> TensorView:
+    def with_size(sizes: Sizes, size: Value) -> Sizes:
+        return *sizes[:axis], size, *sizes[axis + 1 :]
+
+    what, length = f"'{x.name}' and its indices", preferred_sizes(x)[axis]
+    sizes = common_sizes([indices, replace(x, sizes=with_size(x.sizes, constant(1)))], what)
+    table = stretched(x, with_size(sizes, length), what)
+    # Made here, the view is the host's, and not one for each element.
+    readable(table)
+
+    def element(place: list[Value], given: list[object]) -> Value:
+        index = checked_index(given[0], length, index_problem(x.name, axis))
+        return read(table, [*place[:axis], index, *place[axis + 1 :]])
+
+    return generate(x.name, sizes, element, [indices])
 
 
 # Reductions, scans and products

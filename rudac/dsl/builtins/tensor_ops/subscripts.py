@@ -50,6 +50,15 @@ def _first_result_axis(items: tuple[object, ...], rank: int) -> int:
     return next(axis for axis, item in enumerate(expand_key(items, rank)) if _is_index(item))
 
 
+def checked_index(given: object, size: Value, problem: str) -> Value:
+    """An element of a tensor of indices, counted from the start. It faults if it is out of range."""
+    index = tensors.from_start(given, size)
+    # The read makes the same test without signs, so a back end needs only one for both.
+    is_inside = builder().apply("lt", *(builder().apply("bitcast", x, dtype=U64) for x in (index, size)))
+    builder().emit("check", [is_inside, convert(given, I64), size], problem=problem)
+    return index
+
+
 class Gather:
     """A subscript as a map: the sizes of its result, the inputs `ids`, and the rule for an element."""
 
@@ -82,10 +91,5 @@ class Gather:
     def element(self, place: list[Value], ids: list[object]) -> Value:
         indices = [index for axis, index in enumerate(place) if axis not in self.id_axes]
         for axis, given, problem in zip(self.axes, ids, self.problems, strict=True):
-            size = self.table.sizes[axis]
-            index = tensors.from_start(given, size)
-            # The read makes the same test without signs, so a back end needs only one for both.
-            is_inside = builder().apply("lt", *(builder().apply("bitcast", x, dtype=U64) for x in (index, size)))
-            builder().emit("check", [is_inside, convert(given, I64), size], problem=problem)
-            indices.insert(axis, index)
+            indices.insert(axis, checked_index(given, self.table.sizes[axis], problem))
         return accesses.read(self.table, indices)

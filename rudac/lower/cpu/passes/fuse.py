@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from rudac.ir.accessors import launches
+from rudac.ir.accessors import Access, launches
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.ops import ELEMENTWISE
 from rudac.ir.rewriter import Rewriter, rewrite
@@ -23,7 +23,7 @@ _MAX_CHAIN = 48
 #: The most ops that follow a product in its nest, which repeats them for each register of a block.
 _MAX_EPILOGUE = 8
 #: These read an element of an operand more than once, or out of order.
-_REREADING = frozenset({"dot", "broadcast", "relayout", "gather"})
+_REREADING = frozenset({"dot", "broadcast", "relayout", "gather", "take"})
 
 
 def fuse(program: Program) -> None:
@@ -97,6 +97,7 @@ class _SharedTiles:
         """`consumer` is where the op itself is computed."""
         for position, arg in enumerate(op.args):
             rereads = op.name in _REREADING and not converts_as_it_reads(op, position)
+            rereads |= op.name == "scatter" and arg.shape != Access(op).tile.shape
             cannot_fuse = rereads or needs_operands_in_memory(op)
             earlier = self._consumers.get(arg, consumer)
             is_shared = earlier.nest is not consumer.nest or earlier.through is not consumer.through

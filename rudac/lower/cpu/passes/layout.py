@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from rudac.ir.accessors import carried, launches
+from rudac.ir.accessors import Access, carried, launches
 from rudac.ir.core import Block, Op, Program, Type, Value
 from rudac.ir.ops import ELEMENTWISE
 from rudac.ir.rewriter import Rewriter
@@ -36,8 +36,10 @@ def _tiles(values: Iterable[Value]) -> list[Value]:
 
 def _same_layout(op: Op) -> list[list[Value]]:
     """Lists of tiles that have to share their lane axis."""
-    if op.name in ELEMENTWISE or op.name in ("cumsum", "concat", "materialise", "store"):
+    if op.name in ELEMENTWISE or op.name in ("cumsum", "concat", "take", "sort", "materialise", "store"):
         return [_tiles([*op.results, *op.args])]
+    if op.name == "scatter":
+        return [[arg for arg in _tiles(op.args) if arg.shape == Access(op).tile.shape]]
     if op.name == "insert":
         return [[op.result, op.args[0]]]
     return [_tiles(item.values) for item in carried(op)]

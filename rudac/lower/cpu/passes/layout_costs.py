@@ -30,16 +30,16 @@ class CostModel:
         """The axis along which a memory op moves whole vectors, unless it is so short that gathering is as good."""
         access = Access(op)
         unit_axis = access.view.unit_axis
-        if unit_axis is None or (op.name == "gather" and unit_axis == 0):
+        if unit_axis is None or (op.name in ("gather", "scatter") and unit_axis == 0):
             return None
-        # A gather's tile may have more leading axes than its view.
+        # A gather's or a scatter's tile may have more leading axes than its view.
         axis = unit_axis + len(tile.shape) - len(access.view.sizes)
         return axis if 2 * tile.shape[axis] >= self.width else None
 
     def required_lanes(self, op: Op, position: int, result_lanes: int | None) -> int | None:
         """The lane axis that an operand has to have, given that of the result. None if any will do."""
         operand = op.args[position]
-        if op.name == "store":
+        if op.name == "store" or (op.name == "scatter" and operand.shape == Access(op).tile.shape):
             return self.memory_axis(op, operand)
         if op.name == "dot":
             if op.attrs.get("inner_product"):
@@ -77,6 +77,11 @@ class CostModel:
             return vectors * self.width
         if op.name == "cumsum" and op.attrs["axis"] == lanes:
             return vectors * _HORIZONTAL_COST
+        if op.name == "take":
+            return vectors * (self.width if op.attrs["axis"] == lanes else 1)
+        if op.name == "sort":
+            stages = shape[op.attrs["axis"]].bit_length() ** 2 / 2
+            return vectors * stages * (1.5 if op.attrs["axis"] == lanes else 1)
         return vectors if op.name in ELEMENTWISE else 0
 
     def operand(self, op: Op, position: int, lanes: int, result_lanes: int | None = None) -> float:

@@ -1,12 +1,13 @@
-"""The loop nests of ops that work along an axis: reductions, running sums and changes of layout."""
+"""The loop nests of ops that work along an axis: reductions, running sums, sorts and changes of layout."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 
+from rudac.ir.arithmetic import neutral
 from rudac.ir.core import Op
 from rudac.lower.cpu.loops import outer_loops, points, strip_mine
-from rudac.lower.cpu.memory import Number, Point, Ramp
+from rudac.lower.cpu.memory import Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.tile.emitter import TileEmitter
 from rudac.lower.mlir.arithmetic import RULES
 from rudac.lower.mlir.code import Register, select
@@ -50,7 +51,7 @@ def reduction(emitter: TileEmitter, op: Op) -> None:
     lines = _Lines(emitter, op)
     dtype = lines.tile.dtype
     combine = RULES[op.attrs["kind"]]
-    identity = {"add": -0.0, "min": dtype.max, "max": dtype.min}[op.attrs["kind"]]
+    identity = neutral(op.attrs["kind"], dtype)
     count = min(_ACCUMULATORS, ceil_div(lines.length, lines.step))
     for line in lines.starts():
         accumulators = [code.constant(identity, dtype, emitter.width)] * count
@@ -96,6 +97,55 @@ def running_sum(emitter: TileEmitter, op: Op) -> None:
             else:
                 sums = carry[0] = sums + carry[0]
             emitter.storage[op.result].write(point, sums)
+
+
+def take(emitter: TileEmitter, op: Op) -> None:
+    tile, indices = op.args
+    axis = op.attrs["axis"]
+    last = tile.shape[axis] - 1
+    for point in emitter.points(op.result):
+        index = emitter.value_at(indices, point)
+        nearest = select(index < 0, 0, select(index > last, last, index))
+        emitter.storage[op.result].write(point, emitter.value_at(tile, point.replace_axis(axis, nearest)))
+
+
+def _exchange_vectors(lines: _Lines, memory: StridedPointer, line: Point, size: int, distance: int) -> None:
+    """A stage of the bitonic network, whose pairs are a vector or more apart. Odd blocks of `size` elements fall."""
+    for pair, count in strip_mine(memory.pointer.code, lines.length // 2, lines.step, rolled=True):
+        low = pair + (pair & -distance)
+        first, second = (memory.read(lines.point(line, place, count)) for place in (low, low + distance))
+        swap = (low & size) // (size // distance)
+        memory.write(lines.point(line, low + swap, count), RULES["min"](first, second))
+        memory.write(lines.point(line, low + distance - swap, count), RULES["max"](first, second))
+
+
+def _exchange_lanes(lines: _Lines, memory: StridedPointer, line: Point, size: int) -> None:
+    """The stages for one size of block whose pairs lie within a vector."""
+    code, lanes = memory.pointer.code, range(lines.step)
+    for start, count in strip_mine(code, lines.length, lines.step, rolled=True):
+        point = lines.point(line, start, count)
+        vector = memory.read(point)
+        # Flipping every bit reverses the order, so a falling block takes the same steps as a rising one.
+        flip = (-((code.integer(start) & size) // size)).resize(vector.dtype)
+        vector ^= flip
+        for distance in reversed(_powers_of_two(below=min(size, lines.step))):
+            partner = vector.shuffle([lane ^ distance for lane in lanes])
+            picks = [lane + lines.step * (bool(lane & distance) != bool(lane & size)) for lane in lanes]
+            vector = RULES["min"](vector, partner).shuffle(picks, RULES["max"](vector, partner))
+        memory.write(point, vector ^ flip)
+
+
+def sort(emitter: TileEmitter, op: Op) -> None:
+    """Batcher's bitonic sort, in the result's memory."""
+    lines, memory = _Lines(emitter, op), emitter.storage[op.result]
+    emitter.copy(lines.tile, memory)
+    for line in lines.starts():
+        for half in _powers_of_two(below=lines.length):
+            for distance in reversed(_powers_of_two(below=2 * half)):
+                if distance >= lines.step:
+                    _exchange_vectors(lines, memory, line, 2 * half, distance)
+            if lines.is_horizontal:
+                _exchange_lanes(lines, memory, line, 2 * half)
 
 
 def _transpose_square(rows: list[Register]) -> list[Register]:

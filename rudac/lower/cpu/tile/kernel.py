@@ -3,6 +3,7 @@
 from rudac.ir.accessors import Launch
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import U8
+from rudac.lower.cpu.atomics import Atomics
 from rudac.lower.cpu.code import CpuCode
 from rudac.lower.cpu.memory import Point, StridedPointer, advance
 from rudac.lower.cpu.passes.nests import is_fused, product_in
@@ -27,7 +28,9 @@ class _TileKernel(TileEmitter):
         self._upcoming: list[UpcomingTile] = []
 
         plan = plan_scratch(launch, cpu)
-        self._scratch = self._worker.allocate_scratch(plan.size)
+        self._atomics = Atomics(self.code, launch)
+        self._scratch = self._worker.allocate_scratch(plan.size + self._atomics.scratch_bytes)
+        self._atomics.start(self.scalars, self._scratch, plan.size)
         # Tiles at one offset get the same register, which is how a copy between them is seen to be needless.
         pointers = {offset: advance(self._scratch, offset, U8) for offset in sorted(set(plan.offsets.values()))}
         for tile, offset in plan.offsets.items():
@@ -38,6 +41,7 @@ class _TileKernel(TileEmitter):
         with self._worker.each_cube() as cube:
             self._cube = cube
             self.visit_block(self._body)
+        self._atomics.finish(self.cpu)
         return self.code
 
     def visit(self, op: Op) -> None:
@@ -94,6 +98,12 @@ class _TileKernel(TileEmitter):
                 self.storage[op.result].write(shifted, self.value_at(part, point))
             start += part.shape[axis]
 
+    def emit_atomic(self, op: Op) -> None:
+        tensors.atomic(self, op, self._atomics)
+
+    def emit_scatter(self, op: Op) -> None:
+        tensors.scatter(self, op, self._atomics)
+
     emit_read = tensors.read
     emit_write = tensors.write
     emit_load = tensors.load
@@ -101,6 +111,8 @@ class _TileKernel(TileEmitter):
     emit_gather = tensors.gather
     emit_reduce = axes.reduction
     emit_cumsum = axes.running_sum
+    emit_take = axes.take
+    emit_sort = axes.sort
     emit_relayout = axes.relayout
 
 

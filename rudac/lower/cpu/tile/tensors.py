@@ -5,25 +5,26 @@ Each tile is tested once for whether it is clear of the tensor's edges. Only tho
 
 from rudac.ir.accessors import Access
 from rudac.ir.core import Op
-from rudac.ir.dtypes import accumulator
+from rudac.ir.dtypes import BOOL, accumulator
+from rudac.lower.cpu.atomics import Atomics
 from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, start_of
-from rudac.lower.cpu.tile.emitter import UNROLL, TileEmitter, unroll_factor
+from rudac.lower.cpu.tile.emitter import UNROLL, Memo, TileEmitter, unroll_factor
 from rudac.lower.cpu.tile.prefetch import UpcomingTile
 from rudac.lower.mlir.code import Register, likely, select
 
 
 class _TensorAccess:
-    """A memory op's view, and the index or offset that the op gives for each axis. A gather gives none."""
+    """A memory op's view, and the index or offset that the op gives for each axis. Rows are not among them."""
 
     def __init__(self, emitter: TileEmitter, op: Op) -> None:
         view = Access(op).view
         self._code = emitter.code
         pointer = advance(emitter.scalars[view.buffer], emitter.scalar(view.offset), view.buffer.dtype)
         self.tensor = StridedPointer(pointer, view.buffer.dtype, tuple(map(emitter.number, view.strides)))
+        self._start = emitter.scalar(view.offset)
         self.valid = emitter.scalar(view.valid)
         self.sizes = [emitter.scalar(size) for size in view.sizes]
-        offsets = [] if op.name == "gather" else Access(op).indices
-        self.offsets = [emitter.scalar(offset) for offset in offsets]
+        self.offsets = [emitter.scalar(offset) for offset in Access(op).indices if not offset.shape]
         self.origin = Point.scalar(*self.offsets)
 
     def tile_in_place(self) -> StridedPointer:
@@ -37,6 +38,13 @@ class _TensorAccess:
     def in_tensor(self, point: Point) -> Point:
         """Where a point of the tile is in the tensor."""
         return point.with_indices(*(index + offset for index, offset in zip(point.indices, self.offsets, strict=True)))
+
+    def in_buffer(self, point: Point) -> Index:
+        """How many elements from the start of the buffer each lane of a point is."""
+        is_contiguous, position = self.tensor.is_contiguous(point), self._start
+        for index, stride in zip(point.indices, self.tensor.strides, strict=True):
+            position += point.register(self._code, start_of(index) if is_contiguous else index) * stride
+        return Ramp(position, aligned=False) if is_contiguous else position
 
     def contains(self, point: Point) -> Register:
         """The lanes of a point that are inside the tensor."""
@@ -129,6 +137,15 @@ def write(emitter: TileEmitter, op: Op) -> None:
         emitter.code.if_else(likely(access.contains(access.origin)), inside, lambda: emitter.note_fault(op))
 
 
+def atomic(emitter: TileEmitter, op: Op, atomics: Atomics) -> None:
+    access = _TensorAccess(emitter, op)
+    is_inside = emitter.code.constant(True, BOOL) if op.attrs.get("in_bounds") else access.contains(access.origin)
+    emitter.note_fault(op, ~is_inside)
+    pointer, operands = emitter.scalars[Access(op).buffer], [emitter.scalar(value) for value in Access(op).operands]
+    found = atomics.update(op, pointer, access.in_buffer(access.origin), operands, is_inside.broadcast(1))
+    emitter.scalars[op.result] = found.lane(0)
+
+
 def load(emitter: TileEmitter, op: Op) -> None:
     """Copy a tile to scratch memory. One that is borrowed is copied only at an edge, and otherwise read in place."""
     access = _TensorAccess(emitter, op)
@@ -191,3 +208,22 @@ def gather(emitter: TileEmitter, op: Op) -> None:
         source = point.with_indices(row, *within_row)
         elements = access.tensor.read(source, access.contains(source), emitter.scalar(fill))
         emitter.storage[op.result].write(point, elements)
+
+
+def scatter(emitter: TileEmitter, op: Op, atomics: Atomics) -> None:
+    access = _TensorAccess(emitter, op)
+    rows, (tile, mask) = Access(op).indices[0], Access(op).operands
+    rank = len(rows.shape)
+    for point in emitter.points(tile):
+        row = emitter.value_at(rows, point.with_indices(*point.indices[:rank]))
+        within_row = access.in_tensor(point.with_indices(*point.indices[rank:])).indices
+        if not any(isinstance(index, Ramp) for index in within_row):
+            row = row.broadcast(point.width)
+        target = point.with_indices(row, *within_row)
+        memo: Memo = {}
+        value, is_wanted = emitter.value_at(tile, point, memo), emitter.value_at(mask, point, memo)
+        if "kind" in op.attrs:
+            enabled = access.contains(target) & is_wanted & point.mask(emitter.code)
+            atomics.update(op, emitter.scalars[Access(op).buffer], access.in_buffer(target), [value], enabled)
+        else:
+            access.write_clipped(target, value, is_wanted)

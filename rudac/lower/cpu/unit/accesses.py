@@ -1,21 +1,21 @@
 """A plane's accesses to elements: one scalar if its units agree, a vector if they are contiguous, and else a gather."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from rudac.ir.accessors import Access
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
+from rudac.lower.cpu.atomics import Atomics
 from rudac.lower.cpu.code import every_lane, first_lane
 from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, prefetch, start_of
 from rudac.lower.cpu.unit.emitter import PlaneEmitter
 from rudac.lower.cpu.unit.tails import has_masked_reads, read_first, write_first
-from rudac.lower.mlir.atomics import atomic, through_pointer
 from rudac.lower.mlir.code import Register, likely, select
 
 
 class PlaneAccess:
-    """A `read`, a `write`, an `atomic` or a `prefetch_element`, as all the lanes of a plane make it.
+    """An access to an element or to a line, as all the lanes of a plane make it.
 
     A local array is interleaved: the lanes' copies of each element lie side by side.
     """
@@ -166,19 +166,59 @@ class PlaneAccess:
         position = self._code.integer(start_of(self._position))
         prefetch(advance(self._memory.pointer, position.lane(0) if position.lanes else position, self._dtype), level=1)
 
-    def atomic(self) -> Register:
-        """The lanes take turns."""
-        code, width = self._code, self._plane.width
-        enabled = self._enabled_lanes()
-        positions = self._point.register(code, self._position).broadcast(width)
-        operands = [self._plane.lanes(value).broadcast(width) for value in self._access.operands]
-        old_values = [code.constant(0, self._dtype, width)]
-        with code.for_loop(0, width, state=old_values) as lane:
+    def atomic(self, atomics: Atomics) -> Register:
+        operands = [self._plane.lanes(value) for value in self._access.operands]
+        return atomics.update(self._op, self._memory.pointer, self._position, operands, self._enabled_lanes())
 
-            def update() -> list[Register]:
-                primitive = partial(through_pointer, advance(self._memory.pointer, positions.lane(lane), self._dtype))
-                old = atomic(primitive, self._op.attrs["kind"], *(operand.lane(lane) for operand in operands))
-                return [old_values[0].with_lane(lane, old)]
+    # Lines
 
-            old_values[:] = code.if_else(enabled.lane(lane), update, lambda: old_values)
-        return old_values[0]
+    def _positions(self) -> Register:
+        return self._point.register(self._code, self._position).broadcast(self._plane.width)
+
+    def _by_lines(
+        self, length: int, together: Callable[[Point], list[Register]], apart: Callable[[list[Point]], list[Register]]
+    ) -> list[Register]:
+        """If the plane's lines lie end to end, they are one long vector. Otherwise each element has its own access."""
+        code, width, positions = self._code, self._plane.width, self._positions()
+        first, end_to_end = positions.lane(0), list(range(0, length * width, length))
+
+        def as_one() -> list[Register]:
+            return together(Point((Ramp(first),), length * width, length * width))
+
+        def as_many() -> list[Register]:
+            return apart([self._point.with_indices(positions + step) for step in range(length)])
+
+        offsets = self._lane_offsets()
+        if self._plane.mask is not None or offsets not in (None, end_to_end):
+            return as_many()
+        if offsets is not None:
+            return as_one()
+        return code.if_else(every_lane(positions.equals(code.constant(end_to_end, I64) + first)), as_one, as_many)
+
+    def read_line(self) -> list[Register]:
+        length, read = len(self._op.results), self._memory.read
+        if self._is_uniform:
+            return [read(self._point.with_indices(self._position + step)) for step in range(length)]
+
+        def together(point: Point) -> list[Register]:
+            whole = read(point)
+            return [whole.shuffle(range(step, whole.lanes, length)) for step in range(length)]
+
+        return self._by_lines(length, together, lambda points: [read(point, self._plane.mask) for point in points])
+
+    def write_line(self) -> None:
+        width = self._plane.width
+        values = [self._plane.lanes(value).broadcast(width) for value in self._access.operands]
+
+        def together(point: Point) -> list[Register]:
+            joined = reduce(lambda whole, part: whole.shuffle(range(whole.lanes + width), part), values)
+            picks = [step * width + lane for lane in range(width) for step in range(len(values))]
+            self._memory.write(point, joined.shuffle(picks))
+            return []
+
+        def apart(points: list[Point]) -> list[Register]:
+            for point, value in zip(points, values, strict=True):
+                self._memory.write(point, value, self._plane.mask)
+            return []
+
+        self._by_lines(len(values), together, apart)

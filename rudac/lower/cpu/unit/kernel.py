@@ -11,6 +11,7 @@ from rudac.ir.accessors import Branch, Launch, Loop
 from rudac.ir.core import Block, Op, Value
 from rudac.ir.dtypes import U8, accumulator
 from rudac.ir.ops import ARRAYS, BARRIERS, ELEMENTWISE
+from rudac.lower.cpu.atomics import Atomics
 from rudac.lower.cpu.code import CpuCode, hide_quotient
 from rudac.lower.cpu.loops import strip_mine
 from rudac.lower.cpu.memory import Number, Point, Ramp, StridedPointer, advance
@@ -48,12 +49,14 @@ class _UnitKernel(PlaneEmitter):
         self._spill_slots: dict[Value, StridedPointer] = {}
         #: Where the first plane's copy of each `local` is.
         self._local_arrays: dict[Op, Register] = {}
+        self._atomics = Atomics(self.code, launch)
         self._allocate_memory()
 
     def emit(self) -> Code:
         with self._worker.each_cube() as cube:
             self._cube = cube
             self._visit_for_cube(self._body)
+        self._atomics.finish(self.cpu)
         return self.code
 
     # Memory
@@ -75,7 +78,8 @@ class _UnitKernel(PlaneEmitter):
         spilled = [value for value in dict.fromkeys(crossing) if value not in self._worker.arguments]
         spill_size = round_up(live_units * _SPILL_BYTES, CACHE_LINE)
         total = sum(round_up(size, CACHE_LINE) for size in arrays.values()) + len(spilled) * spill_size
-        scratch = self._worker.allocate_scratch(total)
+        scratch = self._worker.allocate_scratch(total + self._atomics.scratch_bytes)
+        self._atomics.start(self.scalars, scratch, total)
         offset = 0
         for op, size in arrays.items():
             pointer = advance(scratch, offset, U8)
@@ -236,11 +240,18 @@ class _UnitKernel(PlaneEmitter):
     def emit_write(self, op: Op) -> None:
         PlaneAccess(self, op).write()
 
+    def emit_read_line(self, op: Op) -> None:
+        for result, lanes in zip(op.results, PlaneAccess(self, op).read_line(), strict=True):
+            self.define(result, lanes)
+
+    def emit_write_line(self, op: Op) -> None:
+        PlaneAccess(self, op).write_line()
+
     def emit_prefetch_element(self, op: Op) -> None:
         PlaneAccess(self, op).prefetch()
 
     def emit_atomic(self, op: Op) -> None:
-        self.define(op.result, PlaneAccess(self, op).atomic())
+        self.define(op.result, PlaneAccess(self, op).atomic(self._atomics))
 
 
 def emit_unit_kernel(launch: Launch, interface: Interface, cpu: Cpu) -> Code:

@@ -6,7 +6,7 @@ from functools import partial
 
 from rudac.errors import DeviceError
 from rudac.ir.accessors import Access, Branch, Dot, Launch, Loop
-from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
+from rudac.ir.core import INDEX, Block, Op, Program, Type, Value, constant
 from rudac.ir.effects import written_buffers
 from rudac.ir.faults import problem_of
 from rudac.ir.ops import ELEMENTWISE
@@ -20,6 +20,7 @@ from rudac.lower.gpu.distribute.cube import choose_cube
 from rudac.lower.gpu.distribute.layouts import contiguous_axis
 from rudac.lower.gpu.distribute.pipelining import SoftwarePipeline, loads_to_pipeline
 from rudac.lower.gpu.distribute.propagation import Layouts
+from rudac.lower.gpu.distribute.shared import SharedTile, to_words
 from rudac.lower.gpu.distribute.tiles import Tiles
 from rudac.lower.gpu.distribute.units import UnitBuilder, WorkItem
 from rudac.lower.passes.dead_code import remove_dead_code
@@ -116,8 +117,15 @@ class _Lowering:
                 self._lower_if(Branch(op))
             case "store":
                 self._lower_store(Access(op))
-            case "write":
+            case "scatter":
+                self._lower_scatter(Access(op))
+            case "write" | "atomic":
                 self._lower_write(op)
+            case "materialise":
+                layout = tiles.layouts.in_registers(op.result)
+                tiles.define_in_registers(op.result, layout, tiles.held(op.args[0], layout))
+            case "sort":
+                reductions.lower_sort(tiles, op)
             case "load" | "gather":
                 self._lower_load(Access(op))
             case "dot":
@@ -163,7 +171,37 @@ class _Lowering:
             access = Access(write)
             in_bounds = builder.all(access.view.valid, builder.in_bounds(access.indices, access.view.sizes))
             builder.ir.emit("check", [in_bounds], site=write.attrs.pop("site"), problem=problem_of(write))
-        builder.branch(builder.apply("eq", builder.unit.value, 0), lambda: builder.ir.insert(write))
+        is_first = builder.apply("eq", builder.unit.value, 0)
+        if not any(result in other.args for result in op.results for other in self._body.walk()):
+            builder.branch(is_first, lambda: builder.ir.insert(write))
+            return
+        # What an atomic found reaches the other units through shared memory.
+        found = SharedTile.allocate(builder, self._tiles.machine, Type(op.result.dtype, (1,)), inner_axis=0)
+        place, group = (builder.constant_index(),), self._tiles.new_write_group()
+        builder.branch(is_first, lambda: found.write(place, to_words(builder, builder.ir.insert(write).result), group))
+        self._tiles.scalars[op.result] = found.read(place)
+
+    def _lower_scatter(self, scatter: Access) -> None:
+        tiles, builder, tile = self._tiles, self._builder, scatter.tile
+        rows, *offsets = scatter.indices
+        rank, group = len(rows.shape), tiles.new_write_group()
+
+        def write(operands: list[Value]) -> None:
+            args = [tiles.scalar(scatter.view_value), *operands]
+            if kind := scatter.op.attrs.get("kind"):
+                builder.ir.value("atomic", args, Type(tile.dtype), kind=kind, write_group=group)
+            else:
+                builder.ir.emit("write", args, write_group=group)
+
+        with tiles.work_items(tile, tile.shape, contiguous_axis(tile)) as items:
+            writes = []
+            for indices, guard in items:
+                axes = zip(offsets, indices[rank:], strict=True)
+                within_row = [builder.apply("add", tiles.scalar(offset), index.value) for offset, index in axes]
+                operands = [tiles.element(rows, indices[:rank]), *within_row, tiles.element(tile, indices)]
+                is_wanted = builder.all(guard, tiles.element(scatter.mask, indices))
+                writes.append(GuardedAction(is_wanted, partial(write, operands)))
+            builder.guarded(writes)
 
     def _lower_store(self, store: Access) -> None:
         tiles, builder, tile = self._tiles, self._builder, store.tile

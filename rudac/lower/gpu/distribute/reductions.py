@@ -1,7 +1,8 @@
-"""Ops that work across units along an axis: reductions, running sums, and taking one line of a tile."""
+"""Ops that work across units along an axis: reductions, running sums, sorts, and taking one line of a tile."""
 
 from functools import partial, reduce
 
+from rudac.ir.arithmetic import neutral
 from rudac.ir.core import Op, Type, Value, constant
 from rudac.lower.gpu.distribute.builder import GuardedAction
 from rudac.lower.gpu.distribute.indices import Index, Indices, insert_axis, replace_axis
@@ -52,7 +53,7 @@ def _reduce_in_unit(tiles: Tiles, op: Op, axis: Axis, lines: list[Indices]) -> l
     (tile,) = op.args
     kind, number = op.attrs["kind"], op.attrs["axis"]
     size = tile.shape[number]
-    identity = constant({"add": -0.0, "min": tile.dtype.max, "max": tile.dtype.min}[kind], tile.dtype)
+    identity = constant(neutral(kind, tile.dtype), tile.dtype)
 
     def term(line: Indices, index: Index) -> Value:
         element = tiles.element(tile, insert_axis(line, number, index))
@@ -86,6 +87,34 @@ def lower_cumsum(tiles: Tiles, op: Op) -> None:
     lines = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
     with builder.cooperative_loop(lines, shared.inner_axis, unroll=1) as (item,):
         builder.branch(item.guard, lambda: scan(item.indices))
+    tiles.define_in_shared(op.result, shared)
+
+
+def lower_sort(tiles: Tiles, op: Op) -> None:
+    """Batcher's bitonic sort, in place in shared memory. In each stage, a unit puts pairs of elements in order."""
+    builder = tiles.builder
+    (tile,) = op.args
+    axis = op.attrs["axis"]
+    shared = tiles.allocate(tile, packed=False)
+    tiles.fill(shared, tile)
+
+    def exchange(pair: Indices, size: int, distance: int) -> None:
+        """Of the blocks of `size` elements, the odd ones fall."""
+        block, place = divmod(pair[axis], distance)
+        low = block * (2 * distance) + place
+        ends = [replace_axis(pair, axis, index) for index in (low, low + distance)]
+        first, second = map(shared.read, ends)
+        falls = builder.apply("ne", builder.apply("and", low.value, size), 0)
+        swaps = builder.apply("ne", builder.apply("lt", second, first), falls)
+        group = tiles.new_write_group()
+        for end, own, other in zip(ends, (first, second), (second, first), strict=True):
+            shared.write(end, to_words(builder, builder.apply("select", swaps, other, own)), group)
+
+    pairs = (*tile.shape[:axis], tile.shape[axis] // 2, *tile.shape[axis + 1 :])
+    for level in range(1, tile.shape[axis].bit_length()):
+        for step in reversed(range(level)):
+            with builder.cooperative_loop(pairs, shared.inner_axis, unroll=1) as (item,):
+                builder.branch(item.guard, partial(exchange, item.indices, 1 << level, 1 << step))
     tiles.define_in_shared(op.result, shared)
 
 

@@ -160,6 +160,10 @@ class Tiles:
             return (yield from self._gather(Access(op), indices))
         if op.name == "insert":
             return (yield from self._insert(op, indices))
+        if op.name == "take":
+            axis = op.attrs["axis"]
+            index = Index.nearest(self.builder, (yield op.args[1], indices), op.args[0].shape[axis])
+            return (yield op.args[0], replace_axis(indices, axis, index))
         if op.name == "concat":
             return (yield from self._concat(op, indices))
         element = yield op.args[0], self._source_indices(op, indices)
