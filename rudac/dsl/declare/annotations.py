@@ -109,6 +109,9 @@ class Tile(NumberMethods, Generic[E]):
     def sum(self, axis: Axis = None, keepdims: bool = False) -> Dynamic:
         return tiles.reduce("add", convert(self._value, sum_dtype(self.dtype)), axis, keepdims)
 
+    def prod(self, axis: Axis = None, keepdims: bool = False) -> Dynamic:
+        return tiles.reduce("mul", convert(self._value, sum_dtype(self.dtype)), axis, keepdims)
+
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Dynamic:
         """For integers it has the type that `/` gives them."""
         return tiles.mean(self._value, axis, keepdims)
@@ -218,6 +221,26 @@ class Tensor(Receiver, Generic[E]):
         `rows` is a tile of indices, or a tuple of them, one for each leading axis, which broadcast together.
         """
         return as_declared(accesses.gather(self._tensor, rows, fill))
+
+    def scatter(self, rows: object, tile: object, mask: object = None) -> None:
+        """`x[rows] = tile`, for rows that all differ. It is clipped as `store` is."""
+        accesses.scatter(self._tensor, rows, tile, mask)
+
+    def scatter_add(self, rows: object, tile: object, mask: object = None) -> None:
+        """Add to `x[rows]` atomically, so rows may repeat. It is clipped as `store` is."""
+        accesses.scatter(self._tensor, rows, tile, mask, "add")
+
+    def atomic_add(self, offsets: object, tile: Tile[object], mask: object = None) -> None:
+        """Like `store`, but it adds to each element, atomically."""
+        accesses.update(self._tensor, offsets, tile, mask, "add")
+
+    def atomic_min(self, offsets: object, tile: Tile[object], mask: object = None) -> None:
+        """Like `store`, but it keeps the lesser of each pair, atomically."""
+        accesses.update(self._tensor, offsets, tile, mask, "min")
+
+    def atomic_max(self, offsets: object, tile: Tile[object], mask: object = None) -> None:
+        """Like `store`, but it keeps the greater of each pair, atomically."""
+        accesses.update(self._tensor, offsets, tile, mask, "max")
 
     if TYPE_CHECKING:
 
