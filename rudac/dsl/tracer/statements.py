@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rudac.dsl.declare import binding
-from rudac.dsl.state.trace import Cell, Cells, current, require_program
+from rudac.dsl.state.trace import Cell, Cells, current
 from rudac.dsl.tracer import containers, control
 from rudac.dsl.tracer.analyses import lost_changes
 from rudac.dsl.tracer.analyses.loops import assigned_names, certain_trips
@@ -260,8 +260,7 @@ class StatementTracer(ExpressionTracer):
         message = to_python(self.visit(node.msg), "a message") if node.msg else f"'{ast.unparse(node.test)}' is false"
         if flag is False:
             raise CompileError(str(message))
-        require_program("assert on a run-time value")
-        tensors.require(flag, as_text(message))
+        tensors.assert_that(flag, as_text(message))
 
     # Jumps
 
