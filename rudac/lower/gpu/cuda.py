@@ -25,8 +25,8 @@ def _atomic_suffix(kind: str, dtype: DType) -> str:
     """How PTX's `atom` spells an operation and its type."""
     if kind == "exchange":
         return f"exch.b{dtype.bits}"
-    if kind == "cas":
-        return f"cas.b{dtype.bits}"
+    if kind in ("cas", "and", "or", "xor"):
+        return f"{kind}.b{dtype.bits}"
     if kind == "add":
         return f"add.{'f' if dtype.is_float else 'u'}{dtype.bits}"
     return f"{kind}.{'s' if dtype.kind == 'i' else 'u'}{dtype.bits}"

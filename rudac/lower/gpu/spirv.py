@@ -24,6 +24,7 @@ _FLOAT_INSTRUCTIONS = {
     "math.fma": "spirv.GL.Fma",
 }
 _SIGNED_ATOMICS = {"add": "IAdd", "exchange": "Exchange", "cas": "CompareExchange", "min": "SMin", "max": "SMax"}
+_SIGNED_ATOMICS |= {"and": "And", "or": "Or", "xor": "Xor"}
 _UNSIGNED_ATOMICS = _SIGNED_ATOMICS | {"min": "UMin", "max": "UMax"}
 #: `gpu.barrier` would order only shared memory.
 _ALL_MEMORY = "<AcquireRelease|UniformMemory|WorkgroupMemory>"
