@@ -227,6 +227,7 @@ class _ProgramTracer:
             returns_tuple=isinstance(returned, tuple),
             is_kernel=is_kernel,
             units=math.prod(cube) if cube else None,
+            cube=cube or (),
         )
         guards = self.trace.guards
         return Traced(program, signature, machine, guards, pins, guards.take_log())

@@ -90,10 +90,14 @@ def comptime_parts(value: object, hint: Hint, name: str) -> list[object]:
     return [leaf for part in parts for leaf in comptime_parts(*part)]
 
 
+def element_axes(elements: object) -> int:
+    return len(elements) if isinstance(elements, tuple | list) and elements else 1
+
+
 def launch_key(units: object, elements: object, device: str | Device | None) -> Hashable:
     """What the launch keywords add to the key of a variant."""
     # Without `units=`, a call with `elements=` gets the device's default cube, and any other has no units.
-    units_key = elements is not None if units is None else (fingerprint(units),)
+    units_key = elements is not None and element_axes(elements) if units is None else (fingerprint(units),)
     if device is None:
         return units_key
     return units_key, device if type(device) is str else devices.device(device)

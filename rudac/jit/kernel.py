@@ -10,8 +10,9 @@ from rudac.dsl.declare.definitions import Decorated
 from rudac.dsl.declare.hints import Hint
 from rudac.dsl.state.fingerprints import fingerprint
 from rudac.errors import ArgumentError, DeviceError
+from rudac.ir.signature import default_cube
 from rudac.jit import building, inputs, progress
-from rudac.jit.arguments import Arguments, comptime_parts, flatten, launch_key
+from rudac.jit.arguments import Arguments, comptime_parts, element_axes, flatten, launch_key
 from rudac.jit.bound import Bound, Partial
 from rudac.jit.variants import Pin, Variant, Variants
 from rudac.runtime import devices, sections
@@ -121,7 +122,7 @@ class Kernel(Decorated):
     ) -> Variant:
         device = device_for(operands, named)
         if units is None and elements is not None:
-            units = device.machine.default_units
+            units = default_cube(device.machine.default_units, element_axes(elements))
         prepared = building.prepare(self, inputs.describe(self._definition, values, ahead_of_time=False), device, units)
         # The key has only the addresses of some of these, so the variant must end when one of them is freed.
         for at, hint, name in self._parameters:

@@ -166,20 +166,19 @@ class Launcher:
 
     def _covering(self, cubes: object, elements: object) -> Sequence[int]:
         """The cube counts of the smallest grid with at least so many units."""
-        if type(elements) is int and 0 <= elements <= I64.max:
-            count = elements
-        elif isinstance(elements, tuple | list):
-            raise ArgumentError("'elements' is one count, along X", "for more axes, give tuples as cubes= and units=")
-        else:
-            count = int(scalar(elements, I64, "elements"))
-        units = self.signature.units
-        if not units:
+        given = elements if isinstance(elements, tuple | list) else (elements,)
+        if not 1 <= len(given) <= 3:
+            raise ArgumentError(f"'elements' takes one to three integers, not {len(given)}")
+        counts = [int(scalar(count, I64, "elements")) for count in given]
+        units, cube = self.signature.units, self.signature.cube
+        if not units or (len(counts) > 1 and not cube):
             raise ArgumentError(f"'{self.signature.name}' takes only cubes=")
         if cubes is not None:
             raise ArgumentError(f"'{self.signature.name}' takes cubes= or elements=, not both")
-        if count < 0:
-            raise ArgumentError(f"'elements' must not be negative, but it is {count}")
-        return (count + units - 1) // units, 1, 1
+        if min(counts) < 0:
+            raise ArgumentError(f"'elements' must not be negative, but it is {elements}")
+        sizes = cube if len(counts) > 1 else (units,)
+        return [*(-(-count // size) for count, size in zip(counts, sizes, strict=False)), 1, 1][:3]
 
     def _describe_shapes(self, tensors: list[Operand]) -> str | None:
         shapes = [

@@ -17,6 +17,8 @@ from rudac.dsl.values.tensors import may_share_buffer, require
 from rudac.errors import CompileError
 from rudac.ir.core import Block, Value, constant
 from rudac.ir.ops import MAX_CUBES
+from rudac.ir.signature import default_cube
+from rudac.ir.transforms.scalarising import scalarise
 
 # Grids
 
@@ -55,10 +57,12 @@ def make_grid(name: str, cubes: object, units: object, elements: object = None) 
     if elements is not None:
         if as_tuple(cubes):
             raise CompileError(f"the launch of '{name}' takes cubes= or elements=, not both")
-        count = as_index(elements, "elements")
-        require(apply("le", 0, count), f"elements of '{name}' must not be negative")
-        shape = shape or (current().machine.default_units, 1, 1)
-        cubes = ceil_div(count, math.prod(shape))
+        counts = [as_index(count, "elements") for count in _three_axes(elements, "elements", name)]
+        for count in counts:
+            require(apply("le", 0, count), f"elements of '{name}' must not be negative")
+        axes = len(as_tuple(elements))
+        shape = shape or default_cube(current().machine.default_units, axes)
+        cubes = tuple(map(ceil_div, counts, shape)) if axes > 1 else ceil_div(counts[0], math.prod(shape))
     return Grid([as_index(count, "cubes") for count in _three_axes(cubes, "cubes", name)], shape)
 
 
@@ -136,12 +140,6 @@ def _refuse_changed_structs(definition: Definition, arguments: Mapping[str, obje
             )
 
 
-def _refuse_tiles(block: Block) -> None:
-    for op in block.walk():
-        if any(result.type.is_tile for result in op.results):
-            raise CompileError("a tile is not available in a unit kernel", "launch with cubes= alone", op.location)
-
-
 # Launches
 
 
@@ -167,7 +165,7 @@ def launch(name: str, grid: Grid, body: Callable[[], object], checked: bool, flu
         builder().emit("yield", [])
     attrs: dict[str, object] = {"name": name, "checked": bool(checked)}
     if grid.units:
-        _refuse_tiles(block)
+        block = scalarise(block)
         attrs.update(units=math.prod(grid.units), plane_dim=current().machine.plane_dim)
     if flush_denormals:
         attrs["flush_denormals"] = True
