@@ -1,0 +1,1 @@
+"""The recipes of the manual, and sorting, beside torch and Numba."""
