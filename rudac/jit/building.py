@@ -29,6 +29,7 @@ from rudac.runtime.artifacts.archive import Weights
 from rudac.runtime.artifacts.artifact import Artifact
 from rudac.runtime.artifacts.description import Description, Target
 from rudac.runtime.devices import Device
+from rudac.runtime.drivers import native
 from rudac.runtime.drivers.interpreter import interpreting
 from rudac.runtime.launcher import Launcher
 from rudac.targets.machine import Demands, Machine
@@ -102,7 +103,7 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
     # A kernel's units may differ between machines, so each target has its own.
     signature = replace(first.signature, units=None)
     targets = []
-    parts = []
+    tables = []
     refusals = set()
     for traced in traces:
         program, machine = traced.program, traced.machine
@@ -118,13 +119,17 @@ def lower(traces: Sequence[Traced], standalone: bool = False) -> Lowered:
         kernels = sorted({launch.name for body in bodies(program) for launch in launches(body)})
         saved_sites = sites if standalone else []
         targets.append(Target(machine, cpu_features, needs, traced.signature.units, ir, saved_sites, kernels))
-        parts.append(module.Part(program, machine, Tables(sites, kernels)))
+        tables.append((sites, kernels))
         refusals |= {op.attrs["message"] for body in bodies(program) for op in body.body.walk() if op.name == "require"}
 
     signature = replace(signature, sizing=sizing_parameters([traced.program for traced in traces], signature))
     described = Description(description.iree_version(), targets, signature, sorted(refusals))
+    parts = [
+        module.Part(traced.program, traced.machine, Tables(sites, kernels, described.refusals))
+        for traced, (sites, kernels) in zip(traces, tables, strict=True)
+    ]
     with progress.showing("writing MLIR"):
-        mlir = module.emit_module(parts, signature, described.to_text(), standalone)
+        mlir = module.emit_module(parts, signature, described.to_text(), standalone, native.runs_host_code())
     kernel_size = len(mlir) // max(sum(len(launches(body)) for body in bodies(first.program)), 1)
     return Lowered(mlir, iree.flags_for([traced.machine.driver for traced in traces], kernel_size), described)
 

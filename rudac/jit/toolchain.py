@@ -12,6 +12,7 @@ import numpy as np
 
 from rudac.runtime.artifacts import cache as disk_cache
 from rudac.runtime.artifacts import description
+from rudac.runtime.drivers import native
 from rudac.targets.machine import Machine
 
 _ROOT = Path(__file__).parents[1]
@@ -50,7 +51,7 @@ def is_edited() -> bool:
 def back_end(machine: Machine) -> str:
     """What decides the code for an IR program."""
     digests = [_sources().digests.get(folder) for folder in _BACK_END_FOLDERS]
-    return disk_cache.key_of(machine.to_json(), description.iree_version(), digests)
+    return disk_cache.key_of(machine.to_json(), description.iree_version(), digests, native.runs_host_code())
 
 
 def whole(machine: Machine) -> str:

@@ -5,16 +5,18 @@ binding, the control block, has what threads use to coordinate, and the words th
 """
 
 from collections.abc import Callable
+from enum import Flag, auto
 from itertools import count
 from typing import NamedTuple
 
 from rudac.errors import CompileError
 from rudac.ir.accessors import Launch
 from rudac.ir.core import INDEX, Value
-from rudac.ir.dtypes import BOOL, U32, U64, UNSIGNED, accumulator
+from rudac.ir.dtypes import BOOL, I64, U32, U64, UNSIGNED, accumulator
 from rudac.ir.effects import can_fault
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.lower.mlir.code import Code, Register
+from rudac.lower.mlir.pointers import as_pointer, load_word, stack_words
 from rudac.lower.mlir.syntax import commas
 from rudac.lower.rounding import ceil_div
 from rudac.targets.machine import Machine
@@ -42,6 +44,30 @@ SHOWN_VALUES = 2
 FAULT_RECORD_WORDS = SHOWN_VALUES + 2 * MAX_SHOWN_VALUES
 
 
+class Hosts(Flag):
+    """The kinds of host code that launch a kernel. Only a CPU has native host code."""
+
+    VM = auto()
+    NATIVE = auto()
+
+
+def pipeline_layout(bindings: int, constants: int = 0) -> str:
+    """IREE's attribute for a kernel's arguments."""
+    buffers = commas(["#hal.pipeline.binding<storage_buffer>"] * bindings)
+    return f"#hal.pipeline.layout<constants = {constants}, bindings = [{buffers}]>"
+
+
+def locator(export: str) -> str:
+    """The name of the export that stores the address of a kernel's body in its one binding, for native host code."""
+    return f"{export}_locator"
+
+
+def binding_address(code: Code, layout: str, number: int) -> Register:
+    """On the CPU, memory is reached through plain pointers, because IREE takes a memref to be aligned to 64 bytes."""
+    memref = code.handle(f"hal.interface.binding.subspan layout({layout}) binding({number}) : memref<1xi8>")
+    return code.from_index(f"memref.extract_aligned_pointer_as_index {memref} : memref<1xi8> -> index")
+
+
 class KernelSymbol(NamedTuple):
     """Where a kernel is in its module: IREE's executable, the variant for one target, and the exported function."""
 
@@ -58,12 +84,9 @@ class KernelSymbol(NamedTuple):
 class Interface:
     """The arguments of one launch. Host code calls `pack`, and the kernel `unpack`."""
 
-    def __init__(
-        self, launch: Launch, machine: Machine, is_in_function: bool = False, may_have_seat: bool = True
-    ) -> None:
+    def __init__(self, launch: Launch, machine: Machine, is_in_function: bool = False, hosts: Hosts = Hosts.VM) -> None:
         captures = launch.body.captures()
-        #: Whether rudac's runtime may run it. IREE's earlier phases refuse the code for a seat, so an export has none.
-        self.may_have_seat = may_have_seat
+        self.hosts = hosts
         #: Stands for the count of cubes, which every kernel gets.
         self.cubes = Value(INDEX)
         #: Stands for what is added to the numbers of its fault sites. Only a kernel in a function gets that.
@@ -103,9 +126,7 @@ class Interface:
 
     @property
     def layout(self) -> str:
-        """IREE's attribute for the interface."""
-        bindings = commas(["#hal.pipeline.binding<storage_buffer>"] * self.bindings)
-        return f"#hal.pipeline.layout<constants = {self.constants}, bindings = [{bindings}]>"
+        return pipeline_layout(self.bindings, self.constants)
 
     def binding(self, number: int) -> str:
         """The instruction that gives a kernel one of its buffers, but for the result's type."""
@@ -140,6 +161,29 @@ class Interface:
                 bits = bits.resize(U64) | (next(words).resize(U64) << 32)
             registers[value] = bits.differs(0) if value.dtype is BOOL else bits.bitcast(accumulator(value.dtype))
         return registers
+
+
+class Frame(NamedTuple):
+    """What the body of a CPU's kernel is given: the address of each binding, and then the constants."""
+
+    address: Register
+    interface: Interface
+
+    @classmethod
+    def on_stack(cls, code: Code, interface: Interface) -> "Frame":
+        return cls(stack_words(code, interface.bindings + ceil_div(interface.constants, 2)), interface)
+
+    def binding_place(self, number: int) -> Register:
+        return self.address + number * I64.itemsize
+
+    def constant_place(self, number: int) -> Register:
+        return self.address + (self.interface.bindings * I64.itemsize + number * WORD_BYTES)
+
+    def binding(self, number: int) -> Register:
+        return as_pointer(load_word(self.binding_place(number)))
+
+    def constant(self, number: int) -> Register:
+        return load_word(self.constant_place(number), U32)
 
 
 class Dispatch(NamedTuple):

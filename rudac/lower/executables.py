@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 from rudac.ir.accessors import Launch
 from rudac.lower import budget
 from rudac.lower.backends import emit_kernel, kernel_attribute
-from rudac.lower.dispatch import Interface, KernelSymbol
+from rudac.lower.dispatch import Interface, KernelSymbol, pipeline_layout
 from rudac.lower.mlir.code import Code
 from rudac.lower.mlir.syntax import braces
 from rudac.targets.machine import Machine
-
-_ONE_BINDING = "#hal.pipeline.layout<bindings = [#hal.pipeline.binding<storage_buffer>]>"
 
 
 def _any_grid(machine: Machine) -> str:
@@ -71,8 +69,11 @@ class Executables:
         """Emit a launch's kernel. Launches that come to the same code share it."""
         with budget.refusing(f"the kernel '{launch.name}'", launch.op.location):
             code = emit_kernel(launch, interface, machine)
-        attribute = kernel_attribute(launch.units, machine)
-        kernel = _Kernel(interface.layout, attribute, tuple(code.module_ops("kernel", attribute)), code)
+        return self.add_code(machine, launch.name, code, interface.layout, launch.units)
+
+    def add_code(self, machine: Machine, label: str, code: Code, layout: str, units: int | None = None) -> KernelSymbol:
+        attribute = kernel_attribute(units, machine)
+        kernel = _Kernel(layout, attribute, tuple(code.module_ops("kernel", attribute)), code)
         kernels = self._kernels[machine]
         if kernel in kernels:
             self.charge(machine, code.size // budget.REPEAT_DISCOUNT)
@@ -81,9 +82,9 @@ class Executables:
             kernels.append(kernel)
         position = kernels.index(kernel)
         if position == len(self._names):
-            self._names.append(f"{_letters(self._prefix)}{position}_{_letters(launch.name)}")
+            self._names.append(f"{_letters(self._prefix)}{position}_{_letters(label)}")
         name = self._names[position]
-        return KernelSymbol(_executable_name(name), machine.driver, *code.exports(name))
+        return KernelSymbol(_executable_name(name), machine.driver, name)
 
     def empty_kernels(self) -> list[KernelSymbol]:
         return [
@@ -106,15 +107,15 @@ class Executables:
         kernels = self._kernels[machine]
         if position < len(kernels):
             return kernels[position]
-        return _Kernel(_ONE_BINDING, kernel_attribute(machine.plane_dim, machine), text=(), code=Code())
+        return _Kernel(pipeline_layout(1), kernel_attribute(machine.plane_dim, machine), text=(), code=Code())
 
 
 def _variant(name: str, kernel: _Kernel, machine: Machine, grid: str) -> str:
     return braces(
         f"hal.executable.variant public @{machine.driver} target(#{machine.driver})",
         *(
-            f"hal.executable.export public @{export} ordinal({number}) layout({kernel.layout}) {grid}"
-            for number, export in enumerate(kernel.code.exports(name))
+            f"hal.executable.export public @{export} ordinal({number}) layout({layout}) {grid}"
+            for number, (export, layout) in enumerate(kernel.code.exports(name, kernel.layout).items())
         ),
         braces("builtin.module", *kernel.code.module_ops(name, kernel.attribute)),
     )

@@ -8,13 +8,16 @@ from rudac.ir.core import Program
 from rudac.ir.signature import STRIDED_SUFFIX, Signature
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
-from rudac.lower.dispatch import KernelSymbol
+from rudac.lower.dispatch import Hosts, KernelSymbol
 from rudac.lower.executables import Executables
-from rudac.lower.host.emitters import Host
+from rudac.lower.host.emitters import VmHost
 from rudac.lower.host.entry_points import choose_by_device, entry_points
 from rudac.lower.host.functions import Library, VmFunction, name_for_target
 from rudac.lower.host.hal import DEVICE, Hal, device_id
+from rudac.lower.host.native.emitters import NativeHost
+from rudac.lower.host.native.entry_points import HostExecutable, native_entry
 from rudac.lower.host.stages import Tables, stages
+from rudac.lower.mlir.pointers import has_trampoline
 from rudac.lower.mlir.syntax import braces, commas, quoted
 from rudac.targets.machine import Machine
 
@@ -27,29 +30,56 @@ class Part(NamedTuple):
     tables: Tables
 
 
-def emit_module(parts: Sequence[Part], signature: Signature, description: str, dense: bool) -> str:
-    """The runtime reads `description` back from the compiled module. With `dense`, IREE's own tools can call it."""
-    executables = Executables([part.machine for part in parts])
+def _hosts(machine: Machine, standalone: bool, runs_native: bool) -> Hosts:
+    if machine.is_gpu or not has_trampoline(machine.cpu.architecture):
+        return Hosts.VM
+    if standalone:
+        return Hosts.VM | Hosts.NATIVE
+    return Hosts.NATIVE if runs_native else Hosts.VM
+
+
+def emit_module(
+    parts: Sequence[Part], signature: Signature, description: str, standalone: bool, runs_native: bool
+) -> str:
+    """The runtime reads `description` back from the compiled module.
+
+    IREE's own tools can call a `standalone` module. Any other has only the host code that this process would run, and
+    `runs_native` says whether that is native on the CPU.
+    """
+    machines = [part.machine for part in parts]
+    executables = Executables(machines)
     library = Library()
+    hosts = [_hosts(machine, standalone, runs_native) for machine in machines]
     staged = []
-    for part in parts:
+    for part, part_hosts in zip(parts, hosts, strict=True):
         with budget.refusing(f"the program '{part.program.name}'"):
             add_kernel = partial(executables.add, part.machine)
-            staged.append(stages(part.program, part.machine, add_kernel, part.tables, dense))
+            staged.append(stages(part.program, part.machine, add_kernel, part.tables, part_hosts, standalone))
     has_arena = any(part_stages.plan for part_stages in staged)
     entries = {}
-    for part, part_stages in zip(parts, staged, strict=True):
-        earlier = library.size
+    native_entries = []
+    for part, part_stages, part_hosts in zip(parts, staged, hosts, strict=True):
         with budget.refusing(f"the program '{part.program.name}'"):
-            host = Host(library, part.machine, part_stages)
-            entries[part.machine] = entry_points(host, part_stages, signature, has_arena, dense)
-            executables.charge(part.machine, library.size - earlier)
-    machines, empty_kernels = list(entries), executables.empty_kernels()
+            if Hosts.VM in part_hosts:
+                earlier = library.size
+                host = VmHost(library, part.machine, part_stages)
+                entries[part.machine] = entry_points(host, part_stages, signature, has_arena, standalone)
+                executables.charge(part.machine, library.size - earlier)
+            if Hosts.NATIVE in part_hosts:
+                reflection = {} if standalone else {"rudac": description}
+                native = NativeHost(part.machine, part_stages)
+                code = HostExecutable(native, part_stages, signature)
+                if not standalone:
+                    executables.charge(part.machine, native.library.size)
+                symbol = executables.add_code(part.machine, "host", code, code.layout)
+                native_entries.append(native_entry(native, symbol, library, reflection))
+    empty_kernels = executables.empty_kernels()
     module = braces(
         f"module attributes {{stream.affinity.default = #hal.device.affinity<{DEVICE}>}}",
         f"util.global private {DEVICE} = {_device(machines)}",
         str(library),
-        *_functions(entries, signature, description),
+        *(_functions(entries, signature, description) if entries else []),
+        *native_entries,
         *([_naming(empty_kernels)] if empty_kernels else []),
         str(executables),
     )

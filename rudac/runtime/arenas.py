@@ -9,11 +9,12 @@ from weakref import WeakSet
 from rudac.ir.signature import MAX_KEPT_BYTES
 from rudac.runtime import process
 
-_clock = count()
+#: Orders the uses of all modules.
+clock = count()
 
 
 class Context(Protocol):
-    """A loaded module, as `drivers.vm` has it."""
+    """A loaded module."""
 
     lock: threading.Lock
     has_arena: bool
@@ -35,7 +36,7 @@ class _KeptArenas:
 
     def note(self, context: Context) -> None:
         before, context.kept_bytes = context.kept_bytes, context.trim_arena(MAX_KEPT_BYTES)
-        context.last_used = next(_clock)
+        context.last_used = next(clock)
         if context.kept_bytes > before or self._is_over_limit:
             self._make_room(context)
 

@@ -12,7 +12,7 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, f32, i32
-from rudac.runtime.drivers import vm
+from rudac.runtime.drivers import native
 from rudac.runtime.interop.torch_threads import following_torch
 from tests.support.isolation import isolated, linux_only
 
@@ -71,9 +71,9 @@ def test_more_callers_and_workers_than_there_are_cores():
 
 
 @isolated
-def test_a_module_without_a_seat_runs_on_irees_workers():
+def test_host_code_in_the_virtual_machine_launches_on_irees_workers():
     os.environ["RUDAC_THREADS"] = "3"
-    with mock.patch.object(vm.Context, "take_seat", return_value=False):
+    with mock.patch.object(native, "runs_host_code", return_value=False):
         assert is_right() and not helpers()
         with pytest.raises(rd.KernelFault, match="out of range"):
             relay(np.zeros(SIZE, np.int32), np.zeros(SIZE // 2, np.int32), 1)

@@ -3,8 +3,8 @@
 import hashlib
 
 from rudac.lower.backends import executable_target
-from rudac.lower.cpu.pointers import address_of, store_word
 from rudac.lower.mlir.code import Code
+from rudac.lower.mlir.pointers import address_of, store_word
 from rudac.lower.mlir.syntax import braces
 from rudac.runtime.artifacts.description import iree_version
 from rudac.runtime.drivers.native import Functions, Item

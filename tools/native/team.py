@@ -10,9 +10,9 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from rudac.ir.dtypes import BOOL, I32, I64, DType
-from rudac.lower.cpu.pointers import as_pointer, call_address, stack_words, store_word, trampoline
 from rudac.lower.cpu.scheduling import CHUNKS_PER_SHARE, Schedule
 from rudac.lower.mlir.code import Code, Register, declared, select, types_of
+from rudac.lower.mlir.pointers import as_pointer, call_address, stack_words, store_word, trampoline
 from rudac.lower.mlir.syntax import ROLLED, braces, commas
 from rudac.runtime.drivers.native import JOBS, Job, Seat, TeamState
 from rudac.runtime.drivers.workers import WORKER_BYTES

@@ -52,7 +52,7 @@ class CpuCode(Code):
         super().__init__(flush_denormals)
         self.parameters = BodyParameters(self.fresh(I64), self.fresh(I64), self.fresh(I64))
 
-    def exports(self, name: str) -> list[str]:
+    def exports(self, name: str, layout: str) -> dict[str, str]:
         return self.entry.exports(name)
 
     def module_ops(self, name: str, attribute: str) -> list[str]:

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from rudac.ir.dtypes import BOOL, I64
-from rudac.lower.cpu.pointers import as_pointer, load_word, store_word
 from rudac.lower.mlir.atomics import through_pointer
 from rudac.lower.mlir.code import Register, select
+from rudac.lower.mlir.pointers import as_pointer, load_word, store_word
 from rudac.targets.cpus import CACHE_LINE
 
 #: A worker takes about one part in so many of what is left of its share.

@@ -9,14 +9,14 @@ from rudac.ir.dtypes import I32, I64, U8, U32
 from rudac.ir.signature import MAX_SCRATCH_BYTES
 from rudac.lower.cpu.code import CpuCode
 from rudac.lower.cpu.denormals import denormal_mode
-from rudac.lower.cpu.entry import Entry, Frame
+from rudac.lower.cpu.entry import Entry
 from rudac.lower.cpu.memory import Point, StridedPointer, advance
-from rudac.lower.cpu.pointers import as_pointer
 from rudac.lower.cpu.scheduling import Schedule, take_cubes
-from rudac.lower.dispatch import FAULT_DISTANCE, Interface
+from rudac.lower.dispatch import FAULT_DISTANCE, Frame, Interface
 from rudac.lower.kernel import KernelEmitter
 from rudac.lower.mlir.atomics import through_pointer
 from rudac.lower.mlir.code import Register
+from rudac.lower.mlir.pointers import as_pointer
 from rudac.lower.rounding import ceil_div
 from rudac.targets.cpus import Cpu
 
@@ -31,7 +31,7 @@ class Worker:
         self._launch = launch
         self._interface = interface
         self._cpu = cpu
-        self._code.entry = Entry(interface, cpu)
+        self._code.entry = Entry(interface)
         frame = Frame(self._code.parameters.frame, interface)
         *buffers, self._control = map(frame.binding, range(interface.bindings))
         self.arguments = interface.unpack(frame.constant, self._control_word)

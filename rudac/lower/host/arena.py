@@ -1,126 +1,32 @@
-"""The arena, which holds all of a call's temporaries. Sizes are known only at run time, so the module plans it.
+"""The arena of host code in the VM, which holds all of a call's temporaries.
 
-A call first plays through its allocations with a best-fit allocator that hands out addresses, and keeps a record of
-each. It then allocates as much memory as that reached. Its launches take their temporaries from the records, in order.
-
-Addresses lie in *segments*, each of which becomes one buffer. Only a device with small buffers needs more than one.
-The buffers stay with the module for its next call, since new memory costs a page fault for each page.
+Each of the plan's segments becomes one buffer. The buffers stay with the module for its next call, since new memory
+costs a page fault for each page.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
-
 from rudac.ir.dtypes import I64
-from rudac.lower.host.functions import Library, name_for_target
+from rudac.lower.host.functions import Library
 from rudac.lower.host.hal import BUFFER, Hal, tensor_memory
+from rudac.lower.host.planner import ADDRESS, RECORD, SIZE, Holes, Planner, each_position, larger, offset_of, segment_of
 from rudac.lower.host.virtual_machine import VmList
 from rudac.lower.mlir.code import Code, Register, select
 from rudac.targets.machine import Machine
 
-#: Stands for the record of a buffer that is not a temporary.
-NO_RECORD = -1
-
-#: No device asks more of a binding's offset.
-_ALIGNMENT = 256
-#: An address has its segment's number above these bits. No segment is so long that it touches the next.
-_OFFSET_BITS = 50
-_MAX_SEGMENT_BYTES = 1 << (_OFFSET_BITS - 1)
-#: The words of a record.
-_ADDRESS, _SIZE, _REFERENCES = _RECORD = range(3)
 #: A segment that has to grow gets so large a share on top, since a cache's temporaries grow with each token.
 _HEADROOM = 8
 
 
-def _segment(address: Register) -> Register:
-    return address >> _OFFSET_BITS
-
-
-def _offset(address: Register) -> Register:
-    return address & ((1 << _OFFSET_BITS) - 1)
-
-
-def _larger(first: Register, second: Register | int) -> Register:
-    return select(first < second, second, first)
-
-
-@contextmanager
-def _each_position(items: VmList, state: list[Register]) -> Iterator[Register]:
-    """A loop from the last position to the first, which carries `state`."""
-    last = items.length() - 1
-    carried = [last >= 0, last, *state]
-    with last.code.while_loop(carried):
-        _, position, *state[:] = carried
-        yield position
-        carried[:] = position > 0, position - 1, *state
-    state[:] = carried[2:]
-
-
-class _Holes(NamedTuple):
-    """The free stretches of addresses, in no order. No two are adjacent."""
-
-    starts: VmList
-    sizes: VmList
-
-    def add(self, start: Register, size: Register) -> None:
-        self.starts.append(start)
-        self.sizes.append(size)
-
-    def remove(self, position: Register) -> None:
-        """The last hole takes its place."""
-        for items in self:
-            last = items.length() - 1
-            items[position] = items[last]
-            items.resize(last)
-
-    def best_fit(self, size: Register) -> Register:
-        """The position of the smallest hole that is large enough, or -1."""
-        state = [size.code.integer(-1), size.code.integer(I64.max)]
-        with _each_position(self.sizes, state) as position:
-            best, least = state
-            room = self.sizes[position]
-            is_better = (room >= size) & (room < least)
-            state[:] = select(is_better, position, best), select(is_better, room, least)
-        return state[0]
-
-    def take(self, position: Register, size: Register) -> Register:
-        """The address of so many bytes, from the start of a hole."""
-        start, rest = self.starts[position], self.sizes[position] - size
-        self.starts[position] = start + size
-        self.sizes[position] = rest
-        with size.code.when(rest.equals(0)):
-            self.remove(position)
-        return start
-
-    def give_back(self, start: Register, size: Register) -> None:
-        state = [start, start + size]
-        with _each_position(self.starts, state) as position:
-            start, end = state
-            low = self.starts[position]
-            high = low + self.sizes[position]
-            is_before, is_after = high.equals(start), low.equals(end)
-            with size.code.when(is_before | is_after):
-                self.remove(position)
-            state[:] = select(is_before, low, start), select(is_after, high, end)
-        start, end = state
-        self.add(start, end - start)
-
-
-class Arena:
-    """Emits one target's use of the arena. A temporary is known by the position of its record."""
+class Arena(Planner):
+    """Emits one target's use of the arena."""
 
     def __init__(self, library: Library, machine: Machine) -> None:
+        super().__init__(library, machine)
         self._library = library
-        self._machine = machine
-        self._segment_bytes = min(machine.buffer_bytes, _MAX_SEGMENT_BYTES)
 
-    # The module's state
-
-    def _holes(self, code: Code) -> _Holes:
-        return _Holes(*(self._library.load_list(code, name, I64) for name in ("hole_starts", "hole_sizes")))
+    def _holes(self, code: Code) -> Holes:
+        return Holes(*(self._library.load_list(code, name, I64) for name in ("hole_starts", "hole_sizes")))
 
     def _peaks(self, code: Code) -> VmList:
-        """How many bytes of each segment the plan reaches."""
         return self._library.load_list(code, "peaks", I64)
 
     def _records_holder(self, code: Code) -> VmList:
@@ -139,79 +45,37 @@ class Arena:
     def _buffer_sizes(self, code: Code) -> VmList:
         return self._library.load_list(code, "segment_sizes", I64)
 
-    # Planning
-
     def begin(self, code: Code) -> None:
         for items in (*self._holes(code), self._peaks(code)):
             items.resize(0)
         self._records_holder(code)[0] = VmList.create(code, I64).register
         self._next_record(code)[0] = 0
 
-    def reserve(self, code: Code, size: Register) -> Register:
-        """Find a place for a temporary, which starts with one reference."""
-        (record,) = self._library.call(code, name_for_target("reserve", self._machine), [size], self._reserve)
-        return record
-
-    def _reserve(self, code: Code, size: Register) -> list[Register]:
-        # IREE cannot bind an empty buffer.
-        size = (_larger(size, 1) + (_ALIGNMENT - 1)) & -_ALIGNMENT
-        holes, peaks, records = self._holes(code), self._peaks(code), self._records(code)
-        best = holes.best_fit(size)
-        position = select(best < 0, holes.starts.length(), best)
-        with code.when(best < 0):
-            holes.add(peaks.length() << _OFFSET_BITS, _larger(size, self._segment_bytes))
-            peaks.append(code.integer(0))
-        address = holes.take(position, size)
-        segment = _segment(address)
-        peaks[segment] = _larger(peaks[segment], _offset(address) + size)
-        record = records.length()
-        records.resize(record + len(_RECORD))
-        records[record + _ADDRESS] = address
-        records[record + _SIZE] = size
-        records[record + _REFERENCES] = 1
-        return [record]
-
-    def count_references(self, code: Code, record: Register, change: int) -> None:
-        """A temporary's place is free again once it has none."""
-        self._library.call(code, "count_references", [record, code.integer(change)], self._count_references)
-
-    def _count_references(self, code: Code, record: Register, change: Register) -> None:
-        with code.when(record.differs(NO_RECORD)):
-            records = self._records(code)
-            references = records[record + _REFERENCES] + change
-            records[record + _REFERENCES] = references
-            with code.when(references.equals(0)):
-                self._holes(code).give_back(records[record + _ADDRESS], records[record + _SIZE])
-
-    # Memory
-
     def allocate(self, code: Code) -> None:
         """Make each segment's buffer as long as the plan needs."""
         hal = Hal(code)
         peaks, buffers, sizes = self._peaks(code), self._buffers(code), self._buffer_sizes(code)
-        count = _larger(peaks.length(), sizes.length())
+        count = larger(peaks.length(), sizes.length())
         buffers.resize(count)
         sizes.resize(count)
-        with _each_position(peaks, []) as segment:
+        with each_position(peaks, []) as segment:
             needed, old_size = peaks[segment], sizes[segment]
             with code.when(old_size < needed):
                 buffers[segment] = hal.null(BUFFER)
                 sizes[segment] = 0
                 roomy = old_size + old_size // _HEADROOM
-                size = _larger(needed, select(roomy < self._segment_bytes, roomy, self._segment_bytes))
+                size = larger(needed, select(roomy < self._segment_bytes, roomy, self._segment_bytes))
                 buffers[segment] = hal.allocate(size, tensor_memory(self._machine))
                 sizes[segment] = size
 
     def next_temporary(self, code: Code) -> Register:
-        """The buffer for the next record."""
-
         def body(code: Code) -> list[Register]:
             records, cursor = self._records(code), self._next_record(code)
             record = cursor[0]
-            cursor[0] = record + len(_RECORD)
-            address = records[record + _ADDRESS]
-            buffer = self._buffers(code)[_segment(address)]
-            return [Hal(code).part(buffer, _offset(address), records[record + _SIZE])]
+            cursor[0] = record + len(RECORD)
+            address = records[record + ADDRESS]
+            buffer = self._buffers(code)[segment_of(address)]
+            return [Hal(code).part(buffer, offset_of(address), records[record + SIZE])]
 
         (buffer,) = self._library.call(code, "next_temporary", [], body)
         return buffer
@@ -223,7 +87,7 @@ class Arena:
             self._records_holder(code)[0] = Hal(code).null(VmList.type_of(I64))
             sizes = self._buffer_sizes(code)
             state = [code.integer(0)]
-            with _each_position(sizes, state) as segment:
+            with each_position(sizes, state) as segment:
                 state[0] += sizes[segment]
             (total,) = state
             with code.when(total > limit):

@@ -1,17 +1,20 @@
 """Writes the functions of a program's stages as MLIR."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from functools import partial
+from typing import Protocol
 
 from rudac.ir.accessors import Call, Constant
 from rudac.ir.core import Function, Op, Value
 from rudac.ir.dtypes import I64
 from rudac.ir.ops import DIVISIONS, ELEMENTWISE
-from rudac.lower.host.arena import NO_RECORD, Arena
+from rudac.lower.host.arena import Arena
 from rudac.lower.host.batches import Batches
 from rudac.lower.host.failures import Failures
-from rudac.lower.host.functions import Library, name_for_target
+from rudac.lower.host.functions import Functions, Library, name_for_target
 from rudac.lower.host.hal import BUFFER, Hal
+from rudac.lower.host.planner import NO_RECORD, Planner
 from rudac.lower.host.stages import Stages
 from rudac.lower.host.virtual_machine import compute_on_host
 from rudac.lower.mlir.code import Code, Register
@@ -19,16 +22,34 @@ from rudac.lower.mlir.emitter import Emitter
 from rudac.targets.machine import Machine
 
 
-class Host:
-    """What all of one target's host code shares."""
+class Commands(Protocol):
+    def clear(self, code: Code, buffer: Register, size: Register) -> None: ...
 
-    def __init__(self, library: Library, machine: Machine, stages: Stages) -> None:
-        self.library = library
+    def dispatch(self, code: Code, number: int, operands: list[Register]) -> None: ...
+
+
+class Host(ABC):
+    """What all of one target's host code shares. It runs either in IREE's virtual machine, or as native code."""
+
+    library: Functions
+    arena: Planner
+    batches: Commands
+
+    def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.arena = Arena(library, machine)
-        self.batches = Batches(library, machine, stages.dispatches)
-        self.failures = Failures(library, machine, stages.failures)
         self._numbers: dict[Function, int] = {}
+
+    @abstractmethod
+    def compute(self, op: Op, operands: list[Register]) -> Register:
+        """Emit an element-wise op."""
+
+    @abstractmethod
+    def constant(self, code: Code, data: bytes) -> Register:
+        """A buffer that holds these bytes."""
+
+    @abstractmethod
+    def guard(self, code: Code, condition: Register, number: Register, *values: Register) -> None:
+        """Fail the call, with the failure of that number, unless the condition holds."""
 
     def call(
         self, code: Code, function: Function, arguments: list[Register], emitter: "type[StageEmitter]"
@@ -46,8 +67,32 @@ class Host:
         return [emitter.scalar(value) for value in function.body.yields]
 
 
-def _divide(op: Op, code: Code, *operands: Register) -> list[Register]:
-    return [compute_on_host(op, list(operands))]
+class VmHost(Host):
+    library: Library
+    arena: Arena
+    batches: Batches
+
+    def __init__(self, library: Library, machine: Machine, stages: Stages) -> None:
+        super().__init__(machine)
+        self.library = library
+        self.arena = Arena(library, machine)
+        self.batches = Batches(library, machine, stages.dispatches)
+        self.failures = Failures(library, machine, stages.failures)
+
+    def compute(self, op: Op, operands: list[Register]) -> Register:
+        return compute_on_host(op, operands)
+
+    def constant(self, code: Code, data: bytes) -> Register:
+        return load_constant(self.library, code, data)
+
+    def guard(self, code: Code, condition: Register, number: Register, *values: Register) -> None:
+        self.failures.fail_unless(code, condition, number, *values)
+
+
+def load_constant(library: Library, code: Code, data: bytes) -> Register:
+    """A buffer that holds these bytes for as long as the module is loaded."""
+    name = f"constant.{hashlib.sha256(data).hexdigest()}"
+    return library.load(code, name, BUFFER, lambda code: Hal(code).upload(data))
 
 
 def _power_of_two(divisor: Value) -> int | None:
@@ -77,11 +122,15 @@ class StageEmitter(Emitter):
             # Rounding down, and a divisor of 0 or -1, take many instructions. In place, IREE would also simplify
             # x * n / n to x, although the product may wrap.
             name = f"{op.name}.{op.result.dtype}"
-            self.bind(op.results, self.host.library.call(self.code, name, self.operands(op), partial(_divide, op)))
+            divide = partial(self._compute, op)
+            self.bind(op.results, self.host.library.call(self.code, name, self.operands(op), divide))
         elif op.name in ELEMENTWISE:
-            self.scalars[op.result] = compute_on_host(op, self.operands(op))
+            self.scalars[op.result] = self.host.compute(op, self.operands(op))
         else:
             super().visit(op)
+
+    def _compute(self, op: Op, code: Code, *operands: Register) -> list[Register]:
+        return [self.host.compute(op, list(operands))]
 
     def emit_call(self, op: Op) -> None:
         self.bind(op.results, self.host.call(self.code, Call(op).callee, self.operands(op), type(self)))
@@ -91,7 +140,7 @@ class Check(StageEmitter):
     stage = "check"
 
     def emit_guard(self, op: Op) -> None:
-        self.host.failures.fail_unless(self.code, *self.operands(op))
+        self.host.guard(self.code, *self.operands(op))
 
 
 class Plan(StageEmitter):
@@ -116,9 +165,7 @@ class Run(StageEmitter):
     stage = "run"
 
     def emit_constant(self, op: Op) -> None:
-        data = bytes.fromhex(Constant(op).hex)
-        name = f"constant.{hashlib.sha256(data).hexdigest()}"
-        self.scalars[op.result] = self.host.library.load(self.code, name, BUFFER, lambda code: Hal(code).upload(data))
+        self.scalars[op.result] = self.host.constant(self.code, bytes.fromhex(Constant(op).hex))
 
     def emit_temporary(self, op: Op) -> None:
         self.scalars[op.result] = self.host.arena.next_temporary(self.code)

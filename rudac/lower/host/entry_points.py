@@ -8,7 +8,6 @@ from rudac.ir.core import Value
 from rudac.ir.dtypes import I64, DType
 from rudac.ir.signature import (
     MAX_KEPT_BYTES,
-    SEAT_SUFFIX,
     SET_PROFILING,
     SIZES_SUFFIX,
     STRIDED_SUFFIX,
@@ -16,19 +15,19 @@ from rudac.ir.signature import (
     Signature,
 )
 from rudac.lower.dispatch import NO_FAULT
-from rudac.lower.host.arena import NO_RECORD
 from rudac.lower.host.batches import profiling_flag
-from rudac.lower.host.emitters import Check, Host, Plan, Run, StageEmitter
+from rudac.lower.host.emitters import Check, Plan, Run, StageEmitter, VmHost
 from rudac.lower.host.functions import Library, VmFunction, call, name_for_target
 from rudac.lower.host.hal import BUFFER, BUFFER_VIEW, Hal, is_device_of, load_device, tensor_bytes, tensor_memory
 from rudac.lower.host.parameters import fixed_shape, load_parameters
+from rudac.lower.host.planner import NO_RECORD
 from rudac.lower.host.stages import Stage, Stages
 from rudac.lower.mlir.code import Code, Register
 from rudac.targets.machine import Machine
 
 
 def entry_points(
-    host: Host, stages: Stages, signature: Signature, has_arena: bool, dense: bool
+    host: VmHost, stages: Stages, signature: Signature, has_arena: bool, dense: bool
 ) -> dict[str, VmFunction]:
     """One target's functions, by name. `has_arena` says whether any target of the module has temporaries."""
     types = [_register_type(parameter) for parameter in stages.parameters]
@@ -41,7 +40,6 @@ def entry_points(
     if has_arena:
         functions[signature.name + TRIM_SUFFIX] = VmFunction.write([I64], partial(_trim_entry, host))
     functions[SET_PROFILING] = VmFunction.write([I64], partial(_set_profiling_entry, host))
-    functions[signature.name + SEAT_SUFFIX] = VmFunction.write([I64], host.batches.take_seat)
     if dense:
         functions[signature.name] = _dense_entry(signature, host.library, host.machine)
     return functions
@@ -52,14 +50,14 @@ def _register_type(value: Value) -> DType:
 
 
 def _call_stage(
-    host: Host, code: Code, stage: Stage | None, parameters: Sequence[Register], emitter: type[StageEmitter]
+    host: VmHost, code: Code, stage: Stage | None, parameters: Sequence[Register], emitter: type[StageEmitter]
 ) -> list[Register]:
     if stage is None:
         return []
     return host.call(code, stage.function, [parameters[position] for position in stage.positions], emitter)
 
 
-def _strided_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> None:
+def _strided_entry(host: VmHost, stages: Stages, code: Code, *parameters: Register) -> None:
     """Runs the program. It takes the program's parameters, and then a buffer for each result."""
     _call_stage(host, code, stages.check, parameters, Check)
     if stages.plan:
@@ -77,16 +75,16 @@ def _strided_entry(host: Host, stages: Stages, code: Code, *parameters: Register
             host.failures.fail(code, fault_word.resize(I64), *host.batches.shown_values(code))
 
 
-def _sizes_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
+def _sizes_entry(host: VmHost, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
     """Returns the sizes of all results in a row, so that the caller can allocate them."""
     return _call_stage(host, code, stages.check, parameters, Check)
 
 
-def _trim_entry(host: Host, code: Code, limit: Register) -> list[Register]:
+def _trim_entry(host: VmHost, code: Code, limit: Register) -> list[Register]:
     return [host.arena.trim(code, limit)]
 
 
-def _set_profiling_entry(host: Host, code: Code, flag: Register) -> None:
+def _set_profiling_entry(host: VmHost, code: Code, flag: Register) -> None:
     profiling_flag(host.library, code)[0] = flag
 
 

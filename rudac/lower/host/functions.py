@@ -1,7 +1,7 @@
 """Defining and calling the functions of host code, and the globals that they share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from rudac.ir.dtypes import DType
 from rudac.lower.host.virtual_machine import HostCode, VmList
@@ -43,6 +43,11 @@ def call(code: Code, name: str, arguments: Sequence[Register], result_types: Ite
 
 def name_for_target(name: str, machine: Machine) -> str:
     return f"{name}${machine.driver}"
+
+
+class Functions(Protocol):
+    def call(self, code: Code, name: str, arguments: Sequence[Register], body: Body) -> list[Register]:
+        """Call the function of that name, which `body` writes if this is its first call."""
 
 
 class Library:

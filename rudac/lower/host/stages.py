@@ -16,7 +16,7 @@ from rudac.ir.faults import Site, SiteKind, message, user_line
 from rudac.ir.host_limits import unsupported_on_host
 from rudac.ir.rewriter import erase_ops
 from rudac.ir.signature import UNNUMBERED
-from rudac.lower.dispatch import Dispatch, Interface, KernelSymbol
+from rudac.lower.dispatch import Dispatch, Hosts, Interface, KernelSymbol
 from rudac.lower.host.failures import Failure
 from rudac.lower.host.hal import Status
 from rudac.lower.host.lifetimes import count_references
@@ -40,6 +40,8 @@ class Tables(NamedTuple):
 
     sites: Sequence[Site]
     kernel_names: Sequence[str]
+    #: The messages of the module's checks.
+    refusals: Sequence[str]
 
 
 class Stage(NamedTuple):
@@ -58,7 +60,7 @@ class Stages(NamedTuple):
     #: The types of the entry point's parameters: the program's, and then a buffer for each result.
     parameters: list[Value]
     dispatches: list[Dispatch]
-    #: What each code means. It is the number of a site, or negative for a refusal that a pass has added.
+    #: What each code means. It is the number of a site, or for a refusal that a pass has added, -1 less its number.
     failures: dict[int, Failure]
 
 
@@ -68,10 +70,12 @@ class _HostOnly:
     A function takes two more parameters: the number of its first site, and that of the user's line that led to it.
     """
 
-    def __init__(self, program: Program, machine: Machine, add_kernel: AddKernel, tables: Tables) -> None:
+    def __init__(self, program: Program, machine: Machine, add_kernel: AddKernel, tables: Tables, hosts: Hosts) -> None:
         self._kernel_numbers = {name: number for number, name in enumerate(tables.kernel_names)}
         self._lines = {site.location: number for number, site in enumerate(tables.sites) if site.kind is SiteKind.LINE}
+        self._refusal_numbers = {text: number for number, text in enumerate(tables.refusals)}
         self._machine = machine
+        self._hosts = hosts
         self._add_kernel = add_kernel
         self.dispatches: list[Dispatch] = []
         self._dispatch_numbers: dict[Hashable, int] = {}
@@ -118,7 +122,7 @@ class _HostOnly:
         if op.name == "launch":
             self._convert_launch(Launch(op), builder)
         elif op.name == "require" and "site" not in op.attrs:
-            code = self.refusals.setdefault(op.attrs["message"], -1 - len(self.refusals))
+            code = self.refusals[op.attrs["message"]] = -1 - self._refusal_numbers[op.attrs["message"]]
             builder.emit("guard", [args[0], constant(code)])
         elif op.name in ("check", "require"):
             self._sites.add(op.attrs["site"])
@@ -154,7 +158,7 @@ class _HostOnly:
         self._copies.update(zip(call.op.results, copy.results, strict=True))
 
     def _convert_launch(self, launch: Launch, builder: Builder) -> None:
-        interface = Interface(launch, self._machine, is_in_function=self._first_site.const is None)
+        interface = Interface(launch, self._machine, self._first_site.const is None, self._hosts)
         if not interface.buffers and not interface.can_fault:
             return  # Nothing could show that it ran, and IREE has no dispatch without a buffer.
         self._sites.update(op.attrs["site"] for op in launch.body.walk() if "site" in op.attrs)
@@ -203,9 +207,11 @@ def _stage(entry: Function, kept: frozenset[str]) -> Stage | None:
     return Stage(copies[entry], used[entry]) if entry in copies else None
 
 
-def stages(program: Program, machine: Machine, add_kernel: AddKernel, tables: Tables, standalone: bool) -> Stages:
+def stages(
+    program: Program, machine: Machine, add_kernel: AddKernel, tables: Tables, hosts: Hosts, standalone: bool
+) -> Stages:
     """Only a `standalone` module has a message for each site. One in the disk cache serves equal code at any line."""
-    host = _HostOnly(program, machine, add_kernel, tables)
+    host = _HostOnly(program, machine, add_kernel, tables, hosts)
     entry = host.functions[program]
     failures = {code: Failure(Status.INVALID_ARGUMENT, text) for text, code in host.refusals.items()}
     for number in sorted(host.sites[program]) if standalone else ():

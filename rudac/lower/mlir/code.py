@@ -258,9 +258,9 @@ class Code:
         ends_of_nests = ["scf.yield }" for _ in self._blocks[0].nests]
         return "\n".join([*constants, *self._lines, *ends_of_nests])
 
-    def exports(self, name: str) -> list[str]:
-        """The functions among `module_ops` that can be dispatched."""
-        return [name]
+    def exports(self, name: str, layout: str) -> dict[str, str]:
+        """The functions among `module_ops` that can be dispatched, with their layouts. `layout` is the kernel's."""
+        return {name: layout}
 
     def module_ops(self, name: str, attribute: str) -> list[str]:
         """The module of a kernel with this code: its function, and any ops that have to stand beside that."""

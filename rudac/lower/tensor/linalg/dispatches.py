@@ -70,7 +70,7 @@ def dispatch(launch: Launch, target: Target, views: Views) -> Register | None:
     """Returns the fault word, if the kernel can fault."""
     tensors = views.tensors
     code, scalars = tensors.code, tensors.scalars
-    interface = Interface(launch, target.machine, may_have_seat=False)
+    interface = Interface(launch, target.machine)
     written = written_by(launch.op)
     if not written and not interface.can_fault:
         return None  # Nothing could show that it ran.

@@ -5,6 +5,7 @@ source is in `tools/native`, and `python -m tools.native` builds it. This file h
 """
 
 import ctypes
+import sys
 from enum import IntEnum
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from rudac.targets.cpus import CACHE_LINE
 JOBS = 8
 
 _Address = ctypes.c_int64
+
+
+def runs_host_code() -> bool:
+    """Whether a module's native host code can run here. It needs a team, which needs Linux's system calls."""
+    return sys.platform == "linux"
 
 
 def path(architecture: str) -> Path:
@@ -62,7 +68,7 @@ class TeamState(ctypes.Structure):
 
 
 class Seat(ctypes.Structure):
-    """What a module's kernels are given the address of. They call `fork`, and the rest is for that to read."""
+    """What a module's native host code is given the address of. It calls `fork`, and the rest is for that to read."""
 
     #: With no team, a launch runs on the calling thread alone. The scratch memory is that thread's.
     _fields_ = (("fork", _Address), ("team", _Address), ("scratch", _Address))

@@ -1,36 +1,28 @@
 """Running a module on the CPU. Kernels work in the caller's own memory, and on its thread, which others may help."""
 
-import ctypes
-import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
 from operator import itemgetter
 from time import perf_counter
 
 import numpy as np
 
-from rudac.errors import RudacError
+from rudac.errors import DeviceError
 from rudac.ir.dtypes import DType
-from rudac.runtime import arenas, process, sections
-from rudac.runtime.drivers import native, vm, workers
+from rudac.ir.native_host import NATIVE_ENTRY
+from rudac.runtime import process, sections
+from rudac.runtime.drivers import native
 from rudac.runtime.drivers.interface import Argument, Module
-from rudac.runtime.drivers.native import teams
-from rudac.runtime.drivers.native.lists import GRID_AXES, ArgumentList
-from rudac.runtime.drivers.native.loading import native_code
-from rudac.runtime.drivers.placement import IREE_WORKERS, TEAM, Placement
-from rudac.runtime.drivers.workers import CALLING_THREAD, Scheduler
+from rudac.runtime.drivers.native.arguments import PLACEHOLDER, Calls, ResultType, values_of
+from rudac.runtime.drivers.native.host_code import NativeModule
+from rudac.runtime.drivers.native.vm_calls import VmModule
+from rudac.runtime.drivers.placement import Placement
 from rudac.runtime.operands import ArrayLibrary, Operand, data_address
-from rudac.runtime.process import IreeObject
 from rudac.targets.cpus import CACHE_LINE
 
-#: A shorter call cannot have touched much new memory, so its arena is not counted.
-_COUNT_ARENA_SECONDS = 2e-4
 #: A smaller result gains less from starting on a cache line than that costs.
 _ALIGN_FROM_BYTES = 4096
 #: A call remembers the results' sizes for so many sets of arguments.
 _MAX_REMEMBERED = 256
-#: IREE takes no empty buffer, so this stands for an array without elements.
-_PLACEHOLDER = np.zeros(CACHE_LINE, np.uint8)
 
 
 def _allocate_numpy(dtype: DType, shape: tuple[int, ...], size: int) -> tuple[object, int]:
@@ -44,68 +36,22 @@ def _allocate_numpy(dtype: DType, shape: tuple[int, ...], size: int) -> tuple[ob
     return np.ndarray(shape, dtype.numpy, raw, skipped), address + skipped
 
 
-def _values(arguments: Sequence[Argument]) -> list[object]:
-    values: list[object] = []
-    for argument in arguments:
-        if isinstance(argument, Operand):
-            values += argument.address if argument.layout.span else data_address(_PLACEHOLDER), argument.layout.packed
-        else:
-            values.append(argument)
-    return values
+def _load(module: Module) -> NativeModule | VmModule:
+    if native.runs_host_code():
+        vm_module = process.iree().VmModule.copy_buffer(process.current.instance, module.data)
+        if entry := vm_module.lookup_function(NATIVE_ENTRY):
+            return NativeModule(module, vm_module, entry)
+    return VmModule(module)
 
 
 class _Loaded:
-    """A module in one process. It runs one call at a time, under its context's lock."""
+    """A module in one process."""
 
     def __init__(self, module: Module) -> None:
-        self._module = module
-        self.seat = native.Seat(native_code().functions.fork)
-        self.context = vm.Context(module, CALLING_THREAD.hal_device())
-        #: Elsewhere, and for an artifact that was saved before there were teams, IREE's own threads do the work.
-        self._has_seat = sys.platform == "linux" and self.context.take_seat(ctypes.addressof(self.seat))
-        self.costs = TEAM if self._has_seat else IREE_WORKERS
-        self._scheduled: dict[Scheduler, vm.Context] = {}
+        self.process = process.current
+        self.host = _load(module)
         #: One for each power of two of a call's size.
         self.placements: dict[int, Placement] = {}
-
-    def run_with_help(self, arguments: IreeObject) -> bool:
-        """Returns whether other threads could take part."""
-        pool = workers.caller.pool
-        if pool is None:
-            self._run_on_own_threads(arguments, None)
-            return True
-        count = workers.count_beside(pool.threads)
-        if count == 1:
-            self.context.run(arguments)
-            return False
-        if self._has_seat and count and pool.can_lend():
-            teams.with_borrowed_team(pool, count, partial(self._run_in_team, arguments))
-        else:
-            pool.while_parked(partial(self._run_on_own_threads, arguments, count))
-        return True
-
-    def _run_in_team(self, arguments: IreeObject, team: int) -> None:
-        try:
-            self.seat.team = team
-            self.context.run(arguments)
-        finally:
-            self.seat.team = 0
-
-    def _run_on_own_threads(self, arguments: IreeObject, count: int | None) -> None:
-        if self._has_seat:
-            self._run_in_team(arguments, teams.own_team(count))
-            return
-        scheduler = Scheduler("local-task", count)
-        if scheduler not in self._scheduled:
-            self._scheduled[scheduler] = vm.Context(self._module, scheduler.hal_device())
-        context = self._scheduled[scheduler]
-        with context.lock:
-            try:
-                context.run(arguments)
-            except vm.FAILURES as error:
-                raise context.explain(error) from None
-            finally:
-                arenas.note_use(context, "cpu")
 
 
 class _Loader:
@@ -116,52 +62,9 @@ class _Loader:
         self._loaded: _Loaded | None = None
 
     def get(self) -> _Loaded:
-        if self._loaded is None or self._loaded.context.process is not process.current:
-            with sections.running.entered():
-                self._loaded = _Loaded(self.module)
+        if self._loaded is None or self._loaded.process is not process.current:
+            self._loaded = _Loaded(self.module)
         return self._loaded
-
-
-class _Call:
-    """The calls of a module that have some arguments in common, in one process."""
-
-    def __init__(self, loader: _Loader, fixed: Mapping[int, Argument]) -> None:
-        signature = loader.module.signature
-        self.loaded = loader.get()
-        arguments = ArgumentList(signature)
-        self.items = arguments.items
-        count = len(signature.parameters) + GRID_AXES * signature.is_kernel
-        if fixed:
-            pack, assign = arguments.setter(fixed, count)
-            pack(*_values(list(fixed.values())))
-            with sections.running.entered():
-                assign()
-        free = [at for at in range(count) if at not in fixed]
-        with_results = count + len(signature.results)
-        self.pack, self.assign = arguments.setter([*free, *range(count, with_results)], with_results)
-        self.has_results = bool(signature.results)
-        if self.has_results:
-            self._without_results = arguments.setter(free, count)
-            self._sizes: dict[Hashable, list[tuple[DType, tuple[int, ...], int]]] = {}
-            self._sizing_key = _sizing_key(loader.module, free)
-
-    def allocate_results(self, library: ArrayLibrary | None, values: list[object]) -> list[object]:
-        """Their addresses and sizes are appended to the values."""
-        key = self._sizing_key(values)
-        types = self._sizes.get(key)
-        if types is None:
-            self._without_results.pack(*values)
-            self._without_results.assign()
-            if len(self._sizes) >= _MAX_REMEMBERED:
-                self._sizes.clear()
-            types = self._sizes[key] = list(self.loaded.context.result_types(self.items))
-        allocate = library.allocate_on_host if library else _allocate_numpy
-        results = []
-        for dtype, shape, size in types:
-            result, address = allocate(dtype, shape, size)
-            values += (address, size) if size else (data_address(_PLACEHOLDER), CACHE_LINE)
-            results.append(result)
-        return results
 
 
 def _sizing_key(module: Module, free: list[int]) -> Callable[[list[object]], Hashable]:
@@ -189,47 +92,62 @@ class PreparedCall:
     def __init__(self, loader: _Loader, fixed: Mapping[int, Argument]) -> None:
         self._loader = loader
         self._fixed = fixed
-        self._call: _Call | None = None
+        self._opened: tuple[_Loaded, Calls] | None = None
+        signature = loader.module.signature
+        self._has_results = bool(signature.results)
+        self._result_types: dict[Hashable, list[ResultType]] = {}
+        self._sizing_key = _sizing_key(
+            loader.module, [at for at in range(len(signature.parameters)) if at not in fixed]
+        )
+
+    def _open(self) -> tuple[_Loaded, Calls]:
+        with sections.running.entered():
+            loaded = self._loader.get()
+            self._opened = loaded, loaded.host.calls(self._fixed)
+        return self._opened
+
+    def _allocate_results(self, calls: Calls, library: ArrayLibrary | None, values: list[object]) -> list[object]:
+        """Their addresses and sizes are appended to the values."""
+        key = self._sizing_key(values)
+        types = self._result_types.get(key)
+        if types is None:
+            if len(self._result_types) >= _MAX_REMEMBERED:
+                self._result_types.clear()
+            types = self._result_types[key] = list(calls.result_types(values))
+        allocate = library.allocate_on_host if library else _allocate_numpy
+        results = []
+        for dtype, shape, size in types:
+            result, address = allocate(dtype, shape, size)
+            values += (address, size) if size else (data_address(PLACEHOLDER), CACHE_LINE)
+            results.append(result)
+        return results
 
     def run(self, values: list[object], size: int, library: ArrayLibrary | None) -> list[object]:
         """`values` has the other arguments: a scalar as it is, and a tensor as its address and its `Layout.packed`.
 
         The `library`, or else NumPy, allocates the results.
         """
-        call = self._call
-        if call is None or call.loaded.context.process is not process.current:
-            call = self._call = _Call(self._loader, self._fixed)
-        loaded = call.loaded
-        context = loaded.context
+        loaded, calls = self._opened or self._open()
+        if loaded.process is not process.current:
+            loaded, calls = self._open()
         placement = loaded.placements.get(size.bit_length())
         if placement is None:
-            placement = loaded.placements[size.bit_length()] = Placement(size, loaded.costs)
+            placement = loaded.placements[size.bit_length()] = Placement(size, loaded.host.costs)
 
-        with sections.running.entered(), context.lock:
+        with sections.running.entered(), loaded.host.lock:
             try:
-                results = call.allocate_results(library, values) if call.has_results else []
-                call.pack(*values)
-                call.assign()
-                loaded.seat.scratch = teams.scratch.address or teams.scratch.reserve()
+                results = self._allocate_results(calls, library, values) if self._has_results else []
+                calls.pack(*values)
                 start = perf_counter()
                 if placement.on_caller:
-                    context.run(call.items)
+                    calls.run_alone()
                     seconds = perf_counter() - start
-                    if seconds < placement.brief:
-                        return results
-                    is_as_placed = True
-                else:
-                    is_as_placed = loaded.run_with_help(call.items)
-                    seconds = perf_counter() - start
-            except RudacError:
-                raise
-            except vm.FAILURES as error:
-                arenas.note_use(context, "cpu")
-                raise context.explain(error) from None
-            if is_as_placed:
-                placement.record(seconds, size)
-            if seconds > _COUNT_ARENA_SECONDS:
-                arenas.note_use(context, "cpu")
+                    if seconds >= placement.brief:
+                        placement.record(seconds, size)
+                elif calls.run_with_help():
+                    placement.record(perf_counter() - start, size)
+            except MemoryError as error:
+                raise DeviceError(f"'{self._loader.module.signature.name}' ran out of memory: {error}") from None
         return results
 
 
@@ -245,4 +163,4 @@ class CpuExecutor:
     def __call__(self, arguments: list[Argument], size: int) -> list[object]:
         """The first tensor's library allocates the results, so that they are arrays like its others."""
         library = next((argument.layout.library for argument in arguments if isinstance(argument, Operand)), None)
-        return self._unbound.run(_values(arguments), size, library if library and library.can_allocate() else None)
+        return self._unbound.run(values_of(arguments), size, library if library and library.can_allocate() else None)

@@ -2,13 +2,27 @@
 
 import ctypes
 import platform
-from functools import partial
+from functools import cache, partial
 
 from rudac.runtime import process
 from rudac.runtime.drivers import native
 from rudac.runtime.drivers.workers import CALLING_THREAD
 from rudac.runtime.operands import ADDRESS_SPACE
 from rudac.runtime.process import IreeObject
+
+
+@cache
+def c_address(name: str) -> int:
+    """That of a function of the C library."""
+    return ctypes.c_int64.from_buffer(ctypes.CDLL(None)[name]).value
+
+
+def host_buffer(memory: memoryview) -> IreeObject:
+    """The memory as one of IREE's buffers."""
+    iree = process.iree()
+    memory_type = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
+    usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
+    return CALLING_THREAD.hal_device().allocator.import_host_allocation(memory, memory_type, usage)
 
 
 class NativeCode:
@@ -18,16 +32,12 @@ class NativeCode:
         module = iree.VmModule.copy_buffer(instance, native.path(architecture).read_bytes())
         self._invoke = iree.VmContext(instance, [iree.create_hal_module(instance, device), module]).invoke
         self._assign = module.lookup_function("assign")
-        memory_type = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
-        usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
         #: Each array is a part of this buffer, so that no call has to import any.
-        self._memory = device.allocator.import_host_allocation(ADDRESS_SPACE, memory_type, usage)
+        self._memory = host_buffer(ADDRESS_SPACE)
 
         self.functions = native.Functions()
         arguments = iree.VmVariantList(1)
-        arguments.push_ref(
-            device.allocator.import_host_allocation(memoryview(self.functions).cast("B"), memory_type, usage)
-        )
+        arguments.push_ref(host_buffer(memoryview(self.functions).cast("B")))
         self._invoke(module.lookup_function("locate"), arguments, iree.VmVariantList(0))
         self.dismiss = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(self.functions.dismiss)
 

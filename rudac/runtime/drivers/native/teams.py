@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from rudac.runtime import process
 from rudac.runtime.drivers import native
-from rudac.runtime.drivers.native.loading import native_code
+from rudac.runtime.drivers.native.loading import c_address, native_code
 from rudac.runtime.drivers.workers import WORKER_BYTES, Pool, thread_count
 
 _STATE_BYTES = (ctypes.sizeof(native.TeamState) // mmap.PAGESIZE + 1) * mmap.PAGESIZE
@@ -17,10 +17,6 @@ _STATE_BYTES = (ctypes.sizeof(native.TeamState) // mmap.PAGESIZE + 1) * mmap.PAG
 _MOVE_AT_MOST_EVERY_SECONDS = 2e-3
 #: The C library's `cpu_set_t`.
 _CpuSet = ctypes.c_uint8 * 128
-
-
-def _address(function: object) -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]
 
 
 def _reserve(size: int) -> mmap.mmap:
@@ -48,12 +44,11 @@ scratch = _Scratch()
 class _Team:
     def __init__(self, workers: int) -> None:
         """One of the workers is the caller."""
-        libc = ctypes.CDLL(None)
         helpers = workers - 1
         self.state = native.TeamState.from_buffer(_reserve(_STATE_BYTES + helpers * WORKER_BYTES))
         self.address = ctypes.addressof(self.state)
-        self.state.syscall = _address(libc.syscall)
-        self.state.clock_gettime = _address(libc.clock_gettime)
+        self.state.syscall = c_address("syscall")
+        self.state.clock_gettime = c_address("clock_gettime")
         self.state.scratch = self.address + _STATE_BYTES
         self.state.helpers = helpers
 
