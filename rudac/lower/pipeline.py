@@ -77,7 +77,7 @@ def steps(machine: Machine) -> list[Step]:
             Step("fuse", fuse),
             Step("borrow loads", partial(borrow_loads, cpu=machine.cpu)),
             Step("prefetch loads", prefetch_loads),
-            Step("trim edges", trim_edges),
+            Step("trim edges", partial(trim_edges, cpu=machine.cpu)),
         ]
     return pipeline
 

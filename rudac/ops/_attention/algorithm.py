@@ -39,10 +39,12 @@ class OnlineSoftmax:
             if block.has_visible:
                 scores = compute_scores(block, q, block.read_keys(k)).values
                 if not block.is_full:
-                    scores = rd.where(block.visible(), scores, -math.inf)
+                    scores = block.masked(scores, -math.inf)
                 maximum = rd.maximum(self.maximum, scores.max(axis=1))
                 shift = shift_for(maximum)
                 weights = exp(scores - shift[:, None])
+                if not block.is_full:
+                    weights = block.within_keys(weights, 0.0)
                 decay = exp(self.maximum - shift)
                 self.maximum = maximum
                 self.total = self.total * decay + weights.sum(axis=1)

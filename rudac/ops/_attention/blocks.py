@@ -66,6 +66,16 @@ class Block:
             return x.T.load((keys.first, queries.first), (keys.count, queries.count))
         return x.load((queries.first, keys.first), (queries.count, keys.count))
 
+    def masked(self, x: Tile[Float], hidden: Comptime[float]) -> Tile[Float]:
+        """The tile, with `hidden` for each pair that is not visible."""
+        return self.within_keys(rd.where(self.visible(), x, hidden), hidden)
+
+    def within_keys(self, x: Tile[Float], hidden: Comptime[float]) -> Tile[Float]:
+        """A masked tile as it is. From this the compiler can tell where its keys end, and a CPU skips the rest."""
+        if self.keys.end is None:
+            return x
+        return rd.where(self.by_key(rd.arange(self.keys.count, dtype=i32)) < i32(self.keys.wanted()), x, hidden)
+
     def visible(self) -> Tile[bool]:
         """Whether each query sees each key."""
         queries, keys = self.problem.queries, self.problem.keys
@@ -127,7 +137,7 @@ class Block:
         else:
             # A weight of zero does not hide a NaN, so each row is added only where it is visible.
             visible = self.visible().T if transpose else self.visible()
-            for row in range(len(rows)):
+            for row in range(len(rows) if self.keys.end is None else self.keys.wanted()):
                 total += rd.where(visible[:, row, None], weights[:, row, None] * rows[row].astype(accumulator), 0.0)
         return total
 

@@ -51,6 +51,8 @@ class Config:
     scales_queries: bool
     #: Whether the kernel that finds dk and dv finds dq too. Otherwise a second kernel recomputes the weights for that.
     fuses_dq: bool
+    #: If the forward pass cuts its blocks of queries to one length, that is a multiple of this.
+    query_step: int | None
     #: Work is split until there are about this many cubes.
     target_cubes: int
     #: When decoding splits the keys across cubes, each takes at least this many.
@@ -86,19 +88,19 @@ def _gpu_tilings(row_bytes: Comptime[int], has_matrix_units: Comptime[bool]) -> 
 
 @rd.func
 def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings:
-    """Multiples of 48 fill every CPU's register blocks, and 64 wastes less at an edge. Blocks fit a 512 KiB cache."""
+    """Multiples of 48 fill every CPU's register blocks, and 64 wastes less at a diagonal. All fit a 512 KiB cache."""
     if row_bytes > 4096:
         side = 16 if row_bytes > 16384 else 48
-        forward = Tiling(side, 48, edge_keys=24)
+        forward = Tiling(side, 48, edge_keys=48)
         backward = Tiling(side, side)
     else:
         # More queries read the keys less often, but waste more of the work along a diagonal.
         if has_edges:
-            forward = Tiling(64, 96, edge_keys=32)
+            forward = Tiling(64, 96, edge_keys=96)
         elif 512 < row_bytes <= 2048:
-            forward = Tiling(192 if row_bytes <= 1024 else 144, 96, edge_keys=16)
+            forward = Tiling(192 if row_bytes <= 1024 else 144, 96, edge_keys=96)
         else:
-            forward = Tiling(96, 96, edge_keys=16)
+            forward = Tiling(96, 96, edge_keys=96)
         backward = Tiling(64, 64)
     return Tilings(forward, Tiling(16, 48), by_keys=backward, by_queries=backward, thin_decode=Tiling(4, 64))
 
@@ -124,6 +126,7 @@ def configure(
         tilings,
         scales_queries=not rd.ON_GPU,
         fuses_dq=not rd.ON_GPU,
+        query_step=None if rd.ON_GPU else 16,
         target_cubes=512 if rd.ON_GPU else 32,
         min_split_keys=256 if rd.ON_GPU else 512,
         search_width=1024 if rd.ON_GPU else 512,

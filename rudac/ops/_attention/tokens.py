@@ -22,9 +22,15 @@ class TokenRange:
     head: int
     first: int
     count: Comptime[int]
+    #: If there is one, the tokens from here on are not wanted. They read as zeros, and are not written.
+    end: int | None = None
 
     def indices(self) -> Tile[int]:
         return self.first + rd.arange(self.count)
+
+    def wanted(self) -> int:
+        """How many of them lie before `end`."""
+        return self.count if self.end is None else min(max(self.end - self.first, 0), self.count)
 
     def heads(self) -> int:
         return self.head
@@ -35,10 +41,10 @@ class TokenRange:
 
     def read(self, x: Tensor[Float], width: Comptime[int]) -> Tile[Float]:
         """From x[batch, head, token, feature]."""
-        return x[self.batch, self.head].load((self.first, 0), (self.count, width))
+        return x[self.batch, self.head, : self.end].load((self.first, 0), (self.count, width))
 
     def write(self, x: Mut[Tensor[Float]], rows: Tile[Float]) -> None:
-        x[self.batch, self.head].store((self.first, 0), rows)
+        x[self.batch, self.head, : self.end].store((self.first, 0), rows)
 
 
 @rd.struct

@@ -1,21 +1,24 @@
 """Puts a `trim` before each nest whose far rows or columns cannot reach memory, so that an edge tile skips them.
 
 Axes whose elements only ever meet those at the same index form a group. If nothing but stores reads along a group,
-what lies past the end of their tensors is never seen. A product's `trim` may have a third size, for its depth.
+what lies past the end of their tensors is never seen. Nor is what leads only to the tail of a reduction or of a
+product. A product's `trim` may have a third size, for its depth.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
-from rudac.ir.accessors import Access, Dot, axis_map, carried, launches
+from rudac.ir.accessors import Access, Dot, Loop, axis_map, carried, launches
 from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.ops import ELEMENTWISE, REINDEXING
 from rudac.ir.rewriter import Rewriter
 from rudac.ir.transforms.slicing import backward_slice
-from rudac.lower.cpu.passes.depths import Axis, DepthLimits
+from rudac.lower.cpu.passes.limits import Limit, Scope
 from rudac.lower.cpu.passes.nests import product_in
+from rudac.lower.cpu.passes.tails import Axis, Stop, Tails
 from rudac.lower.passes.disjoint_sets import DisjointSets
+from rudac.targets.cpus import Cpu
 
 #: The roots of the nests that can stop early. A store always stops at its tensor's end.
 _TRIMMABLE = frozenset({"materialise", "relayout", "load", "reduce"})
@@ -76,39 +79,75 @@ def _store_limits(body: Block, groups: DisjointSets[Axis], prologue: Builder) ->
     return {group: distances for group, distances in limits.items() if group not in untrimmed}
 
 
-def _trim(body: Block) -> None:
+def _extents(body: Block, stops: Mapping[Op, Stop]) -> dict[Axis, Collection[Limit]]:
+    """For each axis that is read only by ops that stop early, how far each of those reads."""
+    # The inner dicts are sets that keep their order.
+    extents: defaultdict[Axis, dict[Limit, None]] = defaultdict(dict)
+    whole: set[Axis] = set()
+    loop_ends = {Loop(op).index: Loop(op).stop for op in body.walk() if op.name == "for"}
+
+    def visit(block: Block, yielded_to: list[Value]) -> None:
+        for op in reversed(block.ops):
+            # Nothing is known of what a store or a loop needs.
+            links = [] if op.name == "store" or op.regions else list(_links(op))
+            if op.name == "yield":
+                links = list(zip(_axes(op.args), _axes(yielded_to), strict=False))
+            for source, destination in links:
+                if destination in whole:
+                    whole.add(source)
+                extents[source] |= extents[destination]
+            linked = Counter(source for source, _ in links)
+            for axis in Counter(_axes(op.args)) - linked:
+                if op in stops:
+                    extents[axis][stops[op].extent] = None
+                elif op.name == "extract" and op.args[1] in loop_ends:
+                    extents[axis][loop_ends[op.args[1]]] = None
+                else:
+                    whole.add(axis)
+            for region in op.regions:
+                visit(region, op.results if op.name == "if" else [])
+
+    visit(body, [])
+    return {axis: limits for axis, limits in extents.items() if limits and axis not in whole}
+
+
+def _trim(body: Block, cpu: Cpu) -> None:
     groups = DisjointSets[Axis]()
     for op in body.walk():
         for source, destination in _links(op):
             groups.union(source, destination)
     prologue = Builder(Block())
-    limits = _store_limits(body, groups, prologue)
+    store_limits = _store_limits(body, groups, prologue)
+    tails, scope = Tails(cpu), Scope(body)
+    stops = {op: stop for op, _ in scope.walk() if (stop := tails.stop(op)) and scope.can_emit(stop.limit)}
+    extents = _extents(body, stops)
 
-    depths = DepthLimits(body)
-
-    def needed_size(axis: Axis) -> Value:
-        if axis in depths.of_axes:
-            return depths.of_axes[axis]
-        size = constant(axis.tile.shape[axis.number])
+    def stored_size(axis: Axis) -> Value:
+        size = constant(axis.length)
         farthest = constant(0)
-        for limit in limits.get(groups.find(axis), [size]):
+        for limit in store_limits.get(groups.find(axis), [size]):
             farthest = prologue.apply("max", farthest, limit)
         return prologue.apply("min", farthest, size)
 
-    for block in list(body.blocks()):
-        rewriter = Rewriter(block)
-        for op in rewriter:
-            if op.name in _TRIMMABLE:
-                axes = _axes(op.args if op.name == "reduce" else op.results)
-                dot = product_in(op) if op.name == "materialise" else None
-                depth = [depths.of_products[dot]] if dot in depths.of_products else []
-                if depth or any(groups.find(axis) in limits or axis in depths.of_axes for axis in axes):
-                    rewriter.emit("trim", [*map(needed_size, axes), *depth])
+    for op, rewriter in scope.walk():
+        if op.name not in _TRIMMABLE:
+            continue
+        axes = _axes(op.args if op.name == "reduce" else op.results)
+        wanted = [extents.get(axis, ()) for axis in axes]
+        if op.name == "reduce":
+            wanted[op.attrs["axis"]] = [stops[op].limit] if op in stops else []
+        sizes = [
+            scope.largest(limits, rewriter) or stored_size(axis) for axis, limits in zip(axes, wanted, strict=True)
+        ]
+        dot = product_in(op) if op.name == "materialise" else None
+        depth = [scope.emit(stops[dot].limit, rewriter)] if dot and dot in stops else []
+        if depth or any(size.const != axis.length for size, axis in zip(sizes, axes, strict=True)):
+            rewriter.emit("trim", [*sizes, *depth])
     start = Rewriter(body)
     for op in prologue.block.ops:
         start.insert(op)
 
 
-def trim_edges(program: Program) -> None:
+def trim_edges(program: Program, cpu: Cpu) -> None:
     for launch in launches(program):
-        _trim(launch.body)
+        _trim(launch.body, cpu)

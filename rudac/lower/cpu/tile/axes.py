@@ -36,7 +36,8 @@ class _Lines:
         emitter = self._emitter
         shape = tuple(1 if axis == self.axis else size for axis, size in enumerate(self.tile.shape))
         lane_axis = None if self.is_horizontal else self.tile.type.lanes
-        return points(emitter.code, shape, emitter.limits(shape), lane_axis, emitter.width)
+        limits = [1 if axis == self.axis else limit for axis, limit in enumerate(emitter.limits(shape))]
+        return points(emitter.code, shape, limits, lane_axis, emitter.width)
 
     def point(self, line: Point, position: Number, remaining: int) -> Point:
         """The vector at a position along a line, of which `remaining` elements are left."""
@@ -52,9 +53,14 @@ def reduction(emitter: TileEmitter, op: Op) -> None:
     combine = RULES[op.attrs["kind"]]
     identity = {"add": -0.0, "min": dtype.max, "max": dtype.min}[op.attrs["kind"]]
     count = min(_ACCUMULATORS, ceil_div(lines.length, lines.step))
+    limit = emitter.limits(lines.tile.shape)[lines.axis]
+    initial = code.constant(identity, dtype, emitter.width)
+    if op.attrs["kind"] == "add" and dtype.is_float and limit != lines.length:
+        # What a sum skips is +0.0, which makes a sum of -0.0 positive.
+        initial = select(code.integer(limit) < lines.length, 0.0, initial)
     for line in lines.starts():
-        accumulators = [code.constant(identity, dtype, emitter.width)] * count
-        for start, length in strip_mine(code, lines.length, lines.step * count, state=accumulators):
+        accumulators = [initial] * count
+        for start, length in strip_mine(code, lines.length, lines.step * count, limit, accumulators):
             for number, offset in enumerate(range(0, length, lines.step)):
                 point = lines.point(line, start + offset, length - offset)
                 term = emitter.vector_at(lines.tile, point)

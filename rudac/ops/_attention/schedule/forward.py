@@ -54,7 +54,9 @@ class EdgeKeyBlocks:
     def at(self, first: int) -> Block:
         full = self.full
         first += rd.where(first < full.begin, 0, full.length)
-        keys = TokenRange(full.queries.batch, full.key_head, first, self.width)
+        # A CPU skips what lies past the end, so its blocks at an edge can be as wide as the others.
+        end = None if rd.ON_GPU else self.visible.end
+        keys = TokenRange(full.queries.batch, full.key_head, first, self.width, end)
         has_visible = self.visible.may_meet(full.problem.keys, keys)
         return Block(full.problem, full.queries, keys, has_visible=has_visible)
 
@@ -116,6 +118,18 @@ def own_queries(count: Comptime[int]) -> TokenRange:
     return TokenRange(rd.CUBE_POS_Z, rd.CUBE_POS_Y, (rd.CUBE_COUNT_X - 1 - rd.CUBE_POS_X) * count, count)
 
 
+@rd.func
+def _even_share(length: int, config: Comptime[Config]) -> TokenRange:
+    """This cube's block of queries, if all are cut to one length. With few blocks, a short one would idle a core."""
+    queries = own_queries(config.tilings.forward.queries)
+    if config.query_step is None:
+        return queries
+    share = rd.cdiv(length, rd.CUBE_COUNT_X * config.query_step) * config.query_step
+    share = min(share, queries.count)
+    first = (rd.CUBE_COUNT_X - 1 - rd.CUBE_POS_X) * share
+    return TokenRange(queries.batch, queries.head, first, queries.count, min(first + share, length))
+
+
 @rd.launch(flush_denormals=True)
 def attend(
     problem: Problem,
@@ -127,12 +141,12 @@ def attend(
 ) -> None:
     """Attend to all the keys, and write the results."""
     tiling = problem.config.tilings.forward
-    queries = own_queries(tiling.queries)
+    queries = _even_share(q.shape[2], problem.config)
     softmax = _empty_softmax(queries.count, problem.config)
     _attend_to_range(softmax, problem, q, k, v, queries, visible_keys(problem, queries), tiling)
-    out[queries.batch, queries.head].store((queries.first, 0), softmax.result())
+    queries.write(out, softmax.result())
     if lse is not None:
-        lse[queries.batch, queries.head].store(queries.first, softmax.log_sum_exp())
+        lse[queries.batch, queries.head, : queries.end].store(queries.first, softmax.log_sum_exp())
 
 
 @rd.launch(flush_denormals=True)

@@ -99,7 +99,7 @@ def estimate_visible_range(side: Tokens, tokens: TokenRange, other_side: Tokens)
     if not _follows_positions(side, other_side):
         # Where our first and last tokens lie, as indices of the other side.
         first = side.origin + tokens.first - other_side.origin
-        last = first + min(tokens.count, side.shard.count - tokens.first) - 1
+        last = first + min(tokens.wanted(), side.shard.count - tokens.first) - 1
         # A window of 4 * MAX_TOKENS sees as much as any wider one, and cannot overflow.
         if side.before is not None:
             before = min(side.before, 4 * MAX_TOKENS)

@@ -153,7 +153,7 @@ def test_only_an_axis_that_nothing_reads_across_is_trimmed():
         %m = reduce %t <kind = "add", axis = 1> : tile<f32, 32, lanes 0>
         store %y, i64(0), i64(0), %t, bool(true)
     """)
-    trim_edges(program)
+    trim_edges(program, AVX2)
     trims = [[limit.const for limit in op.args] for op in program.body.walk() if op.name == "trim"]
     assert trims == [[None, 32], [None, 32]]
 
