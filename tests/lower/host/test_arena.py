@@ -109,7 +109,7 @@ def test_all_modules_together_keep_bounded_memory(monkeypatch, contexts):
     assert kept(contexts[-1]) == 0
 
 
-def test_long_host_code_passes_every_kind_of_value_between_its_pieces():
+def test_long_host_code_passes_every_kind_of_value_between_its_pieces(either_host):
     @rd.program
     def long(x: Tensor[i32], n: int, narrow: rd.f32, wide: rd.f64, flag: bool):
         count = i32(0)

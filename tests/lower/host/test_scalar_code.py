@@ -1,6 +1,7 @@
-"""A program's own scalar code, which runs in IREE's virtual machine, against the interpreter."""
+"""A program's own scalar code, as native code and in IREE's virtual machine, against the interpreter."""
 
 from typing import TypeVar
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, f32
+from rudac.runtime.artifacts.loaded import Loaded
+from rudac.runtime.artifacts.loading import open_module
+from rudac.runtime.drivers import native
 from tests.support.arithmetic import awkward, of_flags
 
 T = TypeVar("T")
@@ -30,14 +34,20 @@ def on_host(like: Array[T], x: T, y: T, out: Mut[Array], trips: int, function: C
 
 
 def compare(function, count, x, y, out_dtype=float, rtol=0):
-    found, wanted = np.zeros((2, len(x), count), out_dtype)
-    for out, device in (found, "cpu"), (wanted, rd.device("interpret", strict=False)):
-        for at in range(len(x)):
-            on_host(x, x[at], y[at], out[at], 1, function, device=device)
-    if out_dtype is float:
-        assert_allclose(found, wanted, rtol=rtol)
-    else:
-        assert_array_equal(found, wanted)
+    wanted = np.zeros((len(x), count), out_dtype)
+    for at in range(len(x)):
+        on_host(x, x[at], y[at], wanted[at], 1, function, device=rd.device("interpret", strict=False))
+    artifact = rd.compile(on_host, x, x.dtype.type, x.dtype.type, wanted[0], int, function)
+    for is_native in {native.runs_host_code(), False}:
+        found = np.zeros_like(wanted)
+        with mock.patch.object(native, "runs_host_code", return_value=is_native):
+            loaded = Loaded(open_module(artifact._data, "the artifact", "cpu"))
+            for at in range(len(x)):
+                loaded(x, x[at], y[at], found[at], 1)
+        if out_dtype is float:
+            assert_allclose(found, wanted, rtol=rtol)
+        else:
+            assert_array_equal(found, wanted)
 
 
 def some_pairs(dtype):
@@ -99,8 +109,8 @@ def test_casts_agree_with_the_interpreter(dtype):
     compare(casts, 11, awkward(dtype), awkward(dtype))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_loops_and_branches_shuffle_values_of_every_width(seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_loops_and_branches_shuffle_values_of_every_width(seed, either_host):
     random = np.random.default_rng(seed)
     types = (rd.f64, rd.i32, rd.i64, f32) * 4
     order = tuple(random.permuted(np.arange(16).reshape(4, 4), axis=0).ravel().tolist() for _ in range(2))
@@ -140,5 +150,5 @@ def test_what_the_host_cannot_compute_is_a_compile_error(kind, problem):
     def check(n: int, x: rd.f64):
         rd.require((rd.mul_hi(n, n), x % 3, rd.fma(x, x, x), rd.f16(x), rd.u8(n))[kind] > 0, "too small")
 
-    with pytest.raises(rd.CompileError, match=f"(?s)cannot use {problem}.*test_virtual_machine.py"):
+    with pytest.raises(rd.CompileError, match=f"(?s)cannot use {problem}.*test_scalar_code.py"):
         check(1, 1)
