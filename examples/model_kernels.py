@@ -9,7 +9,7 @@ from rudac import Array, Comptime, Mut, Tensor, f32, i32
 
 CLASSES = 256
 STEPS, CHANNELS = 8, 32
-ROWS, COLUMNS, DEPTH = 48, 128, 128
+ROWS, COLUMNS, DEPTH = 96, 128, 128
 SAMPLES = 1024
 
 
@@ -83,6 +83,14 @@ def multiply_groups(rows: Tensor[f32], weights: Tensor[f32], ends: Tensor[int], 
     out[:end].store((top, left), total)
 
 
+@rd.launch
+def mix(products: Tensor[f32], places: Tensor[int], gates: Tensor[f32], out: Mut[Tensor[f32]]) -> None:
+    left, token, total = rd.CUBE_POS_X * COLUMNS, rd.CUBE_POS_Y, rd.zeros(COLUMNS)
+    for rank in range(places.shape[1]):
+        total += gates[token, rank] * products[places[token, rank]].load(left, COLUMNS)
+    out[token].store(left, total)
+
+
 @rd.program
 def mixture_of_experts(x: Tensor[f32], router: Tensor[f32], weights: Tensor[f32], k: int) -> Tensor[f32]:
     """Each token goes through its `k` best experts, which are the matrices in `weights`."""
@@ -94,8 +102,9 @@ def mixture_of_experts(x: Tensor[f32], router: Tensor[f32], weights: Tensor[f32]
     products = rd.empty((len(order), width), f32, clear=False)
     blocks = len(order) // ROWS + experts
     multiply_groups(x[order // k], weights, ends, products, cubes=(blocks, rd.cdiv(width, COLUMNS)))
-    places = rd.argsort(order.astype(i32)).reshape(chosen.shape)
-    return (products[places] * rd.softmax(scores)[:, :, None]).sum(axis=1)
+    places, out = rd.argsort(order.astype(i32)).reshape(chosen.shape), rd.empty((len(x), width), f32, clear=False)
+    mix(products, places, rd.softmax(scores), out, cubes=(rd.cdiv(width, COLUMNS), len(x)))
+    return out
 
 
 @rd.launch

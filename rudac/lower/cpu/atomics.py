@@ -16,10 +16,10 @@ from rudac.ir.dtypes import U8, UNSIGNED, DType
 from rudac.lower.cpu.code import every_lane
 from rudac.lower.cpu.denormals import denormal_mode
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer, advance
-from rudac.lower.cpu.pointers import load_word, stack_words, store_word
 from rudac.lower.mlir.arithmetic import RULES
 from rudac.lower.mlir.atomics import atomic, through_pointer
 from rudac.lower.mlir.code import Code, Register, likely, select
+from rudac.lower.mlir.pointers import load_word, stack_words, store_word
 from rudac.lower.mlir.syntax import type_name
 from rudac.targets.cpus import Cpu
 

@@ -2,9 +2,10 @@
 
 import math
 
-from rudac.dsl.builtins.arrays import arange, broadcast_to, concatenate
+from rudac.dsl.builtins.arrays import arange, concatenate
 from rudac.dsl.builtins.higher_order import elementwise
 from rudac.dsl.builtins.maths import where
+from rudac.dsl.builtins.sorting.candidates import candidates, is_worth_narrowing
 from rudac.dsl.builtins.sorting.rows import least_words, sorted_tile
 from rudac.dsl.builtins.sorting.words import LAST_WORD, POSITION_MASK, high_half, key_of, low_half, word_of
 from rudac.dsl.builtins.staging import require, unroll
@@ -30,9 +31,6 @@ Operand = Value | TensorView
 
 #: For so few of a tile's elements, finding the least again and again beats a sort.
 _MAX_PICKED = 8
-#: A row that is so many times as long as what is wanted of it is first searched by blocks.
-_MIN_SURPLUS = 32
-_BLOCK_STEP = 16
 
 
 # The algorithms, in the language
@@ -75,22 +73,6 @@ def _numbered(keys: Dynamic) -> Dynamic:
 
 
 @func
-def _candidates(x: Dynamic, wanted: int, descending: Dynamic) -> Dynamic:
-    """The words of the `wanted` blocks whose best elements come first, and those that no whole block has.
-
-    No other block can hold one of the first `wanted` elements.
-    """
-    *outer, length = x.shape
-    size = _BLOCK_STEP * max(1, int(math.sqrt(length / wanted)) // _BLOCK_STEP)
-    blocks = length // size
-    best = elementwise(key_of, x[..., : blocks * size].reshape(*outer, blocks, size), descending).min(-1)
-    chosen = _least(_numbered(best), wanted)[..., None] * size + arange(size)
-    rest = broadcast_to(arange(blocks * size, length), (*outer, length - blocks * size))
-    positions = concatenate((chosen.reshape(*outer, wanted * size), rest), -1)
-    return elementwise(word_of, elementwise(key_of, _take(x, positions), descending), positions)
-
-
-@func
 def _order(x: Dynamic, wanted: Dynamic, descending: Dynamic) -> Dynamic:
     """The positions of the elements along the last axis, in their order. With `wanted`, only of so many."""
     length = x.shape[-1]
@@ -102,8 +84,8 @@ def _order(x: Dynamic, wanted: Dynamic, descending: Dynamic) -> Dynamic:
         keys = elementwise(key_of, x, descending)
         by_low_half = _least(_numbered(low_half(keys)), length)
         return _take(by_low_half, _least(_numbered(high_half(_take(keys, by_low_half))), count))
-    if _in_program() and wanted is not None and 0 < wanted <= length // _MIN_SURPLUS and length > 8 * _BLOCK_STEP:
-        words = _candidates(x, wanted, descending)
+    if _in_program() and wanted is not None and is_worth_narrowing(length, wanted):
+        words = candidates(x, wanted, descending)
     else:
         words = _numbered(elementwise(key_of, x, descending))
     return _least(words, count)

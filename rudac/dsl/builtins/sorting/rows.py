@@ -7,18 +7,20 @@ from rudac.dsl.builtins.arrays import empty
 from rudac.dsl.builtins.maths import cdiv
 from rudac.dsl.builtins.sorting.words import LAST_WORD
 from rudac.dsl.builtins.variables import ABSOLUTE_POS, CUBE_POS, ON_GPU
-from rudac.dsl.declare.annotations import Dynamic, Mut, Tensor
+from rudac.dsl.declare.annotations import Comptime, Dynamic, Mut, Tensor
 from rudac.dsl.declare.definitions import Decorated, func
 from rudac.dsl.values import tiles
 from rudac.ir.core import Value
 
-#: The first runs have so many words. Rows that are no longer than the short one take that.
-_RUN, _SHORT_RUN = 64, 16
+#: The first runs have so many words.
+_RUN = 64
+#: They are stored in multiples of this, since a store of part of a vector is slow.
+_VECTOR = 8
 #: A cube sorts so many runs on a CPU, and a unit merges so many words.
 _RUNS_PER_CUBE = 16
 _PIECE = 32
 
-_kernel: Dynamic = partial(Decorated, role="launch", checked=False)
+kernel: Dynamic = partial(Decorated, role="launch", checked=False)
 _program: Dynamic = partial(Decorated, role="program")
 
 
@@ -28,23 +30,24 @@ def sorted_tile(words: Value) -> Dynamic:
 
 
 @func
-def _sort_run(words: Dynamic, out: Dynamic, start: int, length: Dynamic, wanted: int) -> None:
-    out[: start + wanted].store(start, sorted_tile(words.load(start, length, fill=LAST_WORD)))
+def _sort_short_rows(words: Dynamic, out: Dynamic, wanted: int, shape: Dynamic) -> None:
+    corner = CUBE_POS * shape[0], 0
+    out[:, :wanted].store(corner, sorted_tile(words.load(corner, shape, fill=LAST_WORD)))
 
 
-@_kernel
-def sort_runs(words: Tensor[int], out: Mut[Tensor[int]], wanted: int, runs_per_cube: int) -> None:
+@kernel
+def sort_runs(words: Tensor[int], out: Mut[Tensor[int]], wanted: int, runs_per_cube: Comptime[int]) -> None:
     rows, length = words.shape
-    runs, first = cdiv(length, _RUN), CUBE_POS * runs_per_cube
-    row, start = first // runs, first % runs * _RUN
-    for _ in range(min(runs_per_cube, rows * runs - first)):
-        if length <= _SHORT_RUN:
-            _sort_run(words[row], out[row], start, _SHORT_RUN, wanted)
-        else:
-            _sort_run(words[row], out[row], start, _RUN, wanted)
-        start += _RUN
-        if start >= length:
-            row, start = row + 1, 0
+    if length <= _VECTOR:
+        _sort_short_rows(words, out, wanted, (runs_per_cube, _VECTOR))
+    elif length <= 2 * _VECTOR:
+        _sort_short_rows(words, out, wanted, (runs_per_cube, 2 * _VECTOR))
+    else:
+        runs, first = cdiv(length, _RUN), CUBE_POS * runs_per_cube
+        row, start = first // runs, first % runs * _RUN
+        for _ in range(min(runs_per_cube, rows * runs - first)):
+            out[row, : start + wanted].store(start, sorted_tile(words[row].load(start, _RUN, fill=LAST_WORD)))
+            row, start = (row, start + _RUN) if start + _RUN < length else (row + 1, 0)
 
 
 @func
@@ -58,7 +61,7 @@ def _taken_from_left(left: Dynamic, right: Dynamic, count: int) -> int:
     return low
 
 
-@_kernel
+@kernel
 def merge_runs(words: Tensor[int], out: Mut[Tensor[int]], run: int, wanted: int, pairs: int, pieces: int) -> None:
     """Each unit writes one piece of what two neighbouring runs merge into."""
     pair, piece = divmod(ABSOLUTE_POS, pieces)
@@ -79,9 +82,10 @@ def merge_runs(words: Tensor[int], out: Mut[Tensor[int]], run: int, wanted: int,
 def _sort_rows(words: Mut[Tensor[int]], wanted: int) -> Dynamic:
     rows, length = words.shape
     runs_per_cube = 1 if ON_GPU else _RUNS_PER_CUBE
-    merged, spare = empty(words.shape, int, clear=False), words
-    sort_runs(words, merged, wanted, runs_per_cube, cubes=cdiv(rows * cdiv(length, _RUN), runs_per_cube))
-    run = _RUN
+    runs = empty((rows, cdiv(length, _VECTOR) * _VECTOR), int, clear=False)
+    cubes = cdiv(rows * cdiv(length, _RUN), runs_per_cube)
+    sort_runs(words, runs, cdiv(wanted, _VECTOR) * _VECTOR, runs_per_cube, cubes=cubes)
+    merged, spare, run = runs[:, :length], words, _RUN
     while run < length:
         pairs, pieces = cdiv(length, 2 * run), cdiv(min(2 * run, wanted), _PIECE)
         merge_runs(merged, spare, run, wanted, pairs, pieces, elements=rows * pairs * pieces, units=64)
@@ -90,7 +94,11 @@ def _sort_rows(words: Mut[Tensor[int]], wanted: int) -> Dynamic:
 
 
 @func
+def as_rows(x: Dynamic) -> Dynamic:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@func
 def least_words(words: Dynamic, wanted: int) -> Dynamic:
     """So many of the least words along the last axis, in order. `words` is dense, and is overwritten."""
-    rows = words.reshape(math.prod(words.shape[:-1]), words.shape[-1])
-    return _sort_rows(rows, wanted).reshape(words.shape)[..., :wanted]
+    return _sort_rows(as_rows(words), wanted)[:, :wanted].reshape(*words.shape[:-1], wanted)

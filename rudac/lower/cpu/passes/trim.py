@@ -7,6 +7,7 @@ product. A product's `trim` may have a third size, for its depth.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from itertools import takewhile
 
 from rudac.ir.accessors import Access, Dot, Loop, axis_map, carried, launches
 from rudac.ir.builder import Builder
@@ -59,16 +60,21 @@ def _read_in_full(op: Op) -> list[Axis]:
     return [axis for axis in _axes(op.args) if axis not in linked]
 
 
+def _scalar_opening(body: Block) -> list[Op]:
+    """The ops that a kernel runs before it has any tile, such as those that look up where a cube's work lies."""
+    return list(takewhile(lambda op: not any(_axes(inner.results) for inner in op.walk()), body.statements))
+
+
 def _store_limits(body: Block, groups: DisjointSets[Axis], prologue: Builder) -> dict[Axis, list[Value]]:
     """For each group that only stores read along, the distance from each store's offset to its tensor's end."""
     limits: defaultdict[Axis, list[Value]] = defaultdict(list)
     untrimmed = {groups.find(axis) for op in body.walk() for axis in _read_in_full(op)}
-    captures = set(body.captures())
+    settled = {*body.captures(), *(result for op in _scalar_opening(body) for result in op.results)}
     copies: dict[Value, Value] = {}
     for store in [Access(op) for op in body.walk() if op.name == "store"]:
         for axis, size, offset in zip(_axes([store.tile]), store.view.sizes, store.indices, strict=True):
             bounds = backward_slice([size, offset])
-            if not bounds.inputs <= captures:
+            if not bounds.inputs <= settled:
                 # A bound that changes as the kernel runs says nothing about what a later store needs.
                 untrimmed.add(groups.find(axis))
                 continue
@@ -116,7 +122,7 @@ def _trim(body: Block, cpu: Cpu) -> None:
     for op in body.walk():
         for source, destination in _links(op):
             groups.union(source, destination)
-    prologue = Builder(Block())
+    prologue, opening = Builder(Block()), len(_scalar_opening(body))
     store_limits = _store_limits(body, groups, prologue)
     tails, scope = Tails(cpu), Scope(body)
     stops = {op: stop for op, _ in scope.walk() if (stop := tails.stop(op)) and scope.can_emit(stop.limit)}
@@ -143,7 +149,7 @@ def _trim(body: Block, cpu: Cpu) -> None:
         depth = [scope.emit(stops[dot].limit, rewriter)] if dot and dot in stops else []
         if depth or any(size.const != axis.length for size, axis in zip(sizes, axes, strict=True)):
             rewriter.emit("trim", [*sizes, *depth])
-    start = Rewriter(body)
+    start = Rewriter(body, before=body.ops[opening])
     for op in prologue.block.ops:
         start.insert(op)
 
