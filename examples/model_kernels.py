@@ -1,4 +1,4 @@
-"""Five kernels that models need: cross-entropy, a selective scan, routed experts, a split-K product, and a histogram."""
+"""Kernels that models need: cross-entropy, a selective scan, routed experts, a split-K product, and a histogram."""
 
 import math
 
@@ -9,7 +9,8 @@ from rudac import Array, Comptime, Mut, Tensor, f32, i32
 
 CLASSES = 256
 STEPS, CHANNELS = 8, 32
-ROWS, COLUMNS, DEPTH = 96, 128, 128
+COLUMNS = 128
+DEPTH = 256
 SAMPLES = 1024
 
 
@@ -61,7 +62,7 @@ def scan_channels(x: Tensor[f32], dt: Tensor[f32], a: Tensor[f32], b: Tensor[f32
 
 @rd.program
 def selective_scan(x: Tensor[f32], dt: Tensor[f32], a: Tensor[f32], b: Tensor[f32], c: Tensor[f32]) -> Tensor[f32]:
-    """Mamba's recurrence. `x` and `dt` are [batch, time, channel], `b` and `c` [batch, time, state], `a` [channel, state]."""
+    """`x` and `dt` are [batch, time, channel], `a` is [channel, state], and `b` and `c` are [batch, time, state]."""
     batches, times, channels = x.shape
     rd.require(dt.shape == x.shape and len(a) == channels, "'x', 'dt' and 'a' must agree")
     rd.require(b.shape == c.shape == (batches, times, a.shape[1]), "'b' and 'c' must have a state for each step")
@@ -70,16 +71,23 @@ def selective_scan(x: Tensor[f32], dt: Tensor[f32], a: Tensor[f32], b: Tensor[f3
     return y
 
 
+@rd.func
+def group_tile():
+    """The rows, columns and depth of one product."""
+    return (32, 32, 16) if rd.ON_GPU else (96, 256, 64)
+
+
 @rd.launch
 def multiply_groups(rows: Tensor[f32], weights: Tensor[f32], ends: Tensor[int], out: Mut[Tensor[f32]]) -> None:
     """The blocks of rows are numbered through all the groups, and none has rows of two."""
-    block, left, group, start = rd.CUBE_POS_X, rd.CUBE_POS_Y * COLUMNS, 0, 0
-    while group < len(ends) - 1 and block * ROWS >= ends[group] - start:
-        block, group, start = block - rd.cdiv(ends[group] - start, ROWS), group + 1, ends[group]
-    top, end = start + block * ROWS, ends[group]
-    total = rd.zeros((ROWS, COLUMNS))
-    for at in range(0, rows.shape[1] if top < end else 0, DEPTH):
-        total += rows.load((top, at), (ROWS, DEPTH)) @ weights[group].load((at, left), (DEPTH, COLUMNS))
+    height, width, depth = group_tile()
+    left, block, group, start = rd.CUBE_POS_X * width, rd.CUBE_POS_Y, 0, 0
+    while group < len(ends) - 1 and block * height >= ends[group] - start:
+        block, group, start = block - rd.cdiv(ends[group] - start, height), group + 1, ends[group]
+    top, end = start + block * height, ends[group]
+    total = rd.zeros((height, width))
+    for at in range(0, rows.shape[1] if top < end else 0, depth):
+        total += rows.load((top, at), (height, depth)) @ weights[group].load((at, left), (depth, width))
     out[:end].store((top, left), total)
 
 
@@ -100,8 +108,9 @@ def mixture_of_experts(x: Tensor[f32], router: Tensor[f32], weights: Tensor[f32]
     order = rd.argsort(chosen.astype(i32), axis=None)
     ends = (chosen.ravel() <= rd.arange(experts)[:, None]).sum(axis=1)
     products = rd.empty((len(order), width), f32, clear=False)
-    blocks = len(order) // ROWS + experts
-    multiply_groups(x[order // k], weights, ends, products, cubes=(blocks, rd.cdiv(width, COLUMNS)))
+    rows, columns, _ = group_tile()
+    grid = rd.cdiv(width, columns), len(order) // rows + experts
+    multiply_groups(x[order // k], weights, ends, products, cubes=grid)
     places, out = rd.argsort(order.astype(i32)).reshape(chosen.shape), rd.empty((len(x), width), f32, clear=False)
     mix(products, places, rd.softmax(scores), out, cubes=(rd.cdiv(width, COLUMNS), len(x)))
     return out
@@ -110,9 +119,9 @@ def mixture_of_experts(x: Tensor[f32], router: Tensor[f32], weights: Tensor[f32]
 @rd.launch
 def multiply_part(a: Tensor[f32], b: Tensor[f32], out: Mut[Tensor[f32]], size: Comptime[int], share: int) -> None:
     top, left, start = rd.CUBE_POS_Y * size, rd.CUBE_POS_X * size, rd.CUBE_POS_Z * share
-    total = rd.zeros((size, size))
-    for at in range(start, min(start + share, len(b)), DEPTH):
-        total += a.load((top, at), (size, DEPTH)) @ b.load((at, left), (DEPTH, size))
+    total, depth = rd.zeros((size, size)), 32 if rd.ON_GPU else DEPTH
+    for at in range(start, min(start + share, len(b)), depth):
+        total += a.load((top, at), (size, depth)) @ b.load((at, left), (depth, size))
     out.atomic_add((top, left), total)
 
 

@@ -1,9 +1,9 @@
-"""Five everyday kernels: rotary embedding, layer norm with its backward pass, top-k, an int8 product, and a stencil."""
+"""Four everyday kernels: rotary embedding, layer norm with its backward pass, an int8 product, and a stencil."""
 
 import numpy as np
 
 import rudac as rd
-from rudac import Comptime, Mut, Tensor, f32, i8, i32
+from rudac import Comptime, Mut, Tensor, f32, i8
 
 ROWS = 8
 
@@ -73,26 +73,6 @@ def layer_norm_backward(dy: Tensor[f32], x: Tensor[f32], gain: Tensor[f32]):
 
 
 @rd.launch
-def pick(x: Tensor[f32], indices: Mut[Tensor[int]]) -> None:
-    row = x[rd.CUBE_POS].load(0, rd.static(x.shape[1]))
-    # These integers sort as the floats do, and leave a value below -inf to mark the elements already picked.
-    bits = rd.bitcast(row, i32)
-    keys = rd.where(rd.isnan(row), 2**31 - 1, rd.where(bits < 0, -(bits & 2**31 - 1), bits))
-    for rank in range(indices.shape[1]):
-        indices[rd.CUBE_POS, rank] = best = keys.argmax()
-        keys[best] = -(2**31)
-
-
-@rd.program
-def top_k(x: Tensor[f32], k: int) -> Tensor[int]:
-    """The indices of each row's k largest elements, largest first. A NaN counts as the largest."""
-    rd.require(k <= x.shape[1], "'k' must not exceed the length of a row")
-    indices = rd.empty((len(x), k), int)
-    pick(x, indices, cubes=len(x))
-    return indices
-
-
-@rd.launch
 def multiply(x: Tensor[f32], weights: Tensor[i8], scales: Tensor[f32], out: Mut[Tensor[f32]], group: Comptime[int]):
     top, left = rd.CUBE_POS_Y * 64, rd.CUBE_POS_X * 64
     total = rd.zeros((64, 64))
@@ -153,9 +133,6 @@ def check(device: str = "cpu") -> None:
     wanted = np.einsum("ri,rij->rj", dy * gain, jacobian), (dy * rows).sum(0), dy.sum(0, np.float64)
     for name, *pair in zip(("x", "gain", "bias"), layer_norm_backward(dy, x, gain, device=device), wanted, strict=True):
         agree(f"gradient of {name}", *pair)
-
-    scores = np.where(x > 2, x.round(1), -np.inf).astype(np.float32)
-    agree("top-k", top_k(scores, 5, device=device), np.argsort(-scores, kind="stable")[:, :5])
 
     weights, scales = numbers.integers(-128, 128, (101, 71), np.int8), normal(4, 71) / 128
     dense = weights * scales.astype(np.float64).repeat(32, axis=0)[:101]

@@ -47,9 +47,15 @@ def test_example(path, capsys):
     assert capsys.readouterr().out
 
 
-def test_recipes_on_vulkan(vulkan, capsys):
-    runpy.run_path(str(ROOT / "examples/recipes.py"))["check"](vulkan)
-    assert capsys.readouterr().out.count("largest error") == 8
+@pytest.mark.parametrize(("name", "count"), [("recipes", 7), pytest.param("model_kernels", 6, marks=pytest.mark.slow)])
+def test_recipes_on_vulkan(name, count, vulkan, capsys):
+    runpy.run_path(str(ROOT / f"examples/{name}.py"))["check"](vulkan)
+    assert capsys.readouterr().out.count("largest error") == count
+
+
+def test_the_manual_quotes_the_recipes_as_they_are():
+    quoted, source = blocks(ROOT / "docs/recipes.md", "py"), (ROOT / "examples/model_kernels.py").read_text()
+    assert len(quoted) >= 5 and [block for block in quoted if block not in source] == []
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python") or commands(x)], ids=lambda page: page.name)

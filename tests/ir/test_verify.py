@@ -20,7 +20,7 @@ TILE = "%t = load %x, i64(0), i64(0), f32(0.0) : T\n"
         ("check bool(true) <problem = 3>", "needs a string for 'problem'"),
         ("%u = transpose %t <order = 1> : T", "needs a list of integers for 'order'"),
         ("%i = cube_pos <axis = 3> : i64", r"needs one of \(0, 1, 2\) for 'axis'"),
-        ('%u = reduce %t <kind = "mul", axis = 0> : tile<f32, 32>', "needs one of .* for 'kind'"),
+        ('%u = reduce %t <kind = "xor", axis = 0> : tile<f32, 32>', "needs one of .* for 'kind'"),
         ("%u = cumsum %t : T", "needs the attribute 'axis'"),
         ("%i = cube_pos : i64 {\nyield\n}", "'cube_pos' takes 0 region"),
         ("if bool(true) {\nyield\n}", "'if' takes 2 region"),

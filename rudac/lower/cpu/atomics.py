@@ -12,13 +12,13 @@ from typing import NamedTuple
 from rudac.ir.accessors import Access, Launch, view_of
 from rudac.ir.arithmetic import COMBINERS, neutral
 from rudac.ir.core import Op, Value
-from rudac.ir.dtypes import U8, UNSIGNED, DType
-from rudac.lower.cpu.code import every_lane
+from rudac.ir.dtypes import I32, I64, U8, U64, UNSIGNED, DType
+from rudac.lower.cpu.code import every_lane, opaque
 from rudac.lower.cpu.denormals import denormal_mode
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer, advance
 from rudac.lower.mlir.arithmetic import RULES
 from rudac.lower.mlir.atomics import atomic, through_pointer
-from rudac.lower.mlir.code import Code, Register, likely, select
+from rudac.lower.mlir.code import Arm, Code, Register, likely, select
 from rudac.lower.mlir.pointers import load_word, stack_words, store_word
 from rudac.lower.mlir.syntax import type_name
 from rudac.targets.cpus import Cpu
@@ -60,6 +60,24 @@ def _combine_plainly(memory: StridedPointer, position: Index, kind: str, values:
             _update_plainly(memory, position.lane(lane), kind, values.lane(lane))
     else:
         _update_plainly(memory, position, kind, values.reduce(RULES[kind]))
+
+
+def _unpacked(indices: Register) -> list[Register]:
+    """The lanes, which are not negative, as i64. They leave the vector 64 bits at a time, since each move is slow."""
+    code, bits = indices.code, indices.dtype.bits
+    count = indices.lanes * bits // 64
+    if not count:
+        return [indices.lane(lane).resize(I64) for lane in range(indices.lanes)]
+    words = code.value(f"llvm.bitcast {indices} : {indices.type} to {type_name(U64, count)}", U64, count)
+    scalars = [opaque(words.lane(number)) for number in range(count)]
+    return [((word >> shift) & (2**bits - 1)).bitcast(I64) for word in scalars for shift in range(0, 64, bits)]
+
+
+class Row(NamedTuple):
+    """Neighbouring elements of a buffer. The size is 0 if they do not exist."""
+
+    start: Register
+    size: Register
 
 
 class _Table(NamedTuple):
@@ -151,6 +169,40 @@ class Atomics:
             with denormal_mode(self._code, cpu):
                 table.flush()
 
+    def needs_no_lock(self, op: Op) -> bool:
+        """Whether the op's lanes can be combined into memory that no other thread has, with nothing to return."""
+        buffer = Access(op).buffer
+        return buffer in self._tables or (buffer.defined_by("shared") is not None and op in self._blind)
+
+    def update_row(
+        self, op: Op, pointer: Register, row: Row, indices: Register, value: Register, otherwise: Arm
+    ) -> None:
+        """A histogram's update, for an op that `needs_no_lock`. All lanes take part, with indices of at most 32 bits.
+
+        One comparison shows that they are in the row and in the table. If they are not, `otherwise` does the work.
+        """
+        buffer, room = Access(op).buffer, row.size
+        memory = _elements(pointer, buffer.dtype)
+        if table := self._tables.get(buffer):
+            length = load_word(table.length)
+            memory, room = table.memory, RULES["min"](room, select(row.start.in_range(length), length - row.start, 0))
+        limit = select(room < I32.max, room, I32.max).resize(I32)
+
+        def together() -> None:
+            values, in_row = value.broadcast(indices.lanes), memory.starting_at(row.start)
+            for lane, index in enumerate(_unpacked(indices)):
+                _update_plainly(in_row, index, op.attrs["kind"], values.lane(lane))
+
+        def compare() -> list[Register]:
+            return [every_lane(indices.resize(I32).in_range(limit))]
+
+        if indices.dtype is U8:
+            # A row of 256 has every byte.
+            (are_inside,) = self._code.if_else(likely(room > U8.max), lambda: [room > U8.max], compare)
+        else:
+            (are_inside,) = compare()
+        self._code.if_else(likely(are_inside), together, otherwise)
+
     def update(
         self, op: Op, pointer: Register, position: Index, operands: Sequence[Register], enabled: Register
     ) -> Register:
@@ -183,7 +235,7 @@ class Atomics:
             _combine_plainly(table.memory if table else memory, position, kind, operands[0].broadcast(width))
             return [nothing]
 
-        if table is None and not (is_shared and op in self._blind):
+        if not self.needs_no_lock(op):
             return in_turn()[0]
         is_usual = every_lane(enabled) & table.covers(position, width) if table else every_lane(enabled)
         return code.if_else(likely(is_usual), together, in_turn)[0]

@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32, i32
+from tests.dsl.builtins.comparing import QUICK_PLACES, assert_gives
 from tests.support.devices import present
-from tests.support.tiles import QUICK_PLACES, assert_gives
 
 RANDOM = np.random.default_rng(0)
 

@@ -8,8 +8,8 @@ import pytest
 
 import rudac as rd
 from rudac import Mut, Tensor, f32, i32
+from tests.dsl.builtins.comparing import PLACES, QUICK_PLACES, assert_gives
 from tests.support.devices import present
-from tests.support.tiles import PLACES, QUICK_PLACES, assert_gives
 
 RANDOM = np.random.default_rng(0)
 

@@ -6,9 +6,9 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, f32
+from tests.dsl.builtins.comparing import PLACES, QUICK_PLACES, assert_gives
 from tests.support import stock_iree
 from tests.support.devices import present
-from tests.support.tiles import PLACES, QUICK_PLACES, assert_gives
 
 
 def with_ties(shape, dtype=np.float32):

@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32, i32, u32
+from tests.dsl.builtins.comparing import PLACES, QUICK_PLACES
 from tests.support.devices import present
-from tests.support.tiles import PLACES, QUICK_PLACES
 
 RANDOM = np.random.default_rng(0)
 
@@ -80,7 +80,7 @@ def test_the_interpreter_finds_races_with_scatters_and_atomics():
 
 
 @rd.launch
-def counted(x: Array[int], counts: Mut[Array], sums: Mut[Array[f32]], least: Mut[Array[f32]]):
+def counted(x: Array, counts: Mut[Array], sums: Mut[Array[f32]], least: Mut[Array[f32]]):
     if rd.ABSOLUTE_POS < len(x):
         value = x[rd.ABSOLUTE_POS]
         rd.atomic_add(counts, value, 1)
@@ -88,18 +88,43 @@ def counted(x: Array[int], counts: Mut[Array], sums: Mut[Array[f32]], least: Mut
         rd.atomic_min(least, 1, f32(value))
 
 
-def test_a_cpu_workers_own_table_loses_no_update():
+@pytest.mark.parametrize("dtype", [np.int32, pytest.param(np.int64, marks=pytest.mark.long)])
+def test_a_cpu_workers_own_table_loses_no_update(dtype):
     """Some of the bins lie beyond what a table holds, and the arrays have neighbours that must stay as they are."""
     for bins, count in (3, 5), (200, 100_003), (90_000, 300_001):
-        x, floats = RANDOM.integers(0, bins, count), np.full(70, -0.0, np.float32)
+        x, floats = RANDOM.integers(0, bins, count, dtype), np.full(70, -0.0, np.float32)
         counts, least = np.ones(2 * bins, np.int64), np.full(3, np.inf, np.float32)
         counted(x, counts[:bins], floats[3:67], least, elements=count)
         assert_array_equal(counts, 1 + np.bincount(x, minlength=2 * bins))
         assert_array_equal(floats[3:67], np.bincount(np.arange(count) % 64, x % 4, 64))
         assert np.signbit(floats[:3]).all() and least.tolist() == [np.inf, x.min(), np.inf]
-    with pytest.raises(rd.KernelFault, match="updated out of range"):
-        counted(np.arange(64), counts[:60], floats[3:67], least, elements=64)
+    for shift in (0, 10):
+        with pytest.raises(rd.KernelFault, match="updated out of range"):
+            counted(np.arange(64, dtype=dtype) - shift, counts[:60], floats[3:67], least, elements=64)
     assert_array_equal(counts[60:70], 1 + np.bincount(x)[60:70])
+
+
+@rd.launch
+def counted_in_cubes(x: Array, counts: Mut[Tensor[i32]]):
+    ours = rd.shared(rd.CUBE_DIM, i32)
+    ours[rd.UNIT_POS] = 0
+    rd.sync_cube()
+    value = x[rd.ABSOLUTE_POS]
+    rd.atomic_add(ours, value, 1)
+    rd.atomic_add(counts, (1, value), 2)
+    rd.sync_cube()
+    rd.atomic_add(counts, (0, rd.UNIT_POS), ours[rd.UNIT_POS])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_narrow_indices_count_in_shared_arrays_and_in_rows(dtype):
+    x, counts = RANDOM.integers(0, 256, 256 * 40, dtype), np.zeros((2, 256), np.int32)
+    counted_in_cubes(x, counts, cubes=40, units=256)
+    assert_array_equal(counts, np.bincount(x, minlength=256) * [[1], [2]])
+    with pytest.raises(rd.KernelFault, match="updated out of range"):
+        counted_in_cubes(x, counts[:1], cubes=40, units=256)
+    assert_array_equal(counts, np.bincount(x, minlength=256) * 2 * [[1], [1]])
 
 
 @rd.launch

@@ -21,6 +21,23 @@ def small(x, dtype):
 
 
 @rd.func
+def coarse(x, dtype):
+    """A multiple of 1/16. For the few arguments that the maths functions get, no error of theirs changes which."""
+    return (rd.floor(x * 16 + 0.37) / 16).astype(dtype)
+
+
+@rd.func
+def compose(earlier, later):
+    """It is associative, as its integers wrap, but its order matters."""
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+@rd.func
+def steps(tile):
+    return tile.astype(u32) * 2 + 1, tile.astype(u32) + 1
+
+
+@rd.func
 def bits(x):
     """The language leaves open which NaN an operation gives, and which zero is the greater."""
     return rd.bitcast(rd.where((x != x) | (x == 0), 1.5, x), UNSIGNED[x.dtype.bits])

@@ -1,6 +1,7 @@
 """What random programs call: kernels, each with its meaning in NumPy, and their inputs."""
 
-from types import FunctionType
+from functools import partial
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 
@@ -43,9 +44,14 @@ def _add_tiles(out, other, cubes):
     out += np.concatenate([other, np.full(len(out), 7)])[: len(out)]
 
 
+def _topk(x, k, axis):
+    positions = np.take(np.argsort(~x, axis, kind="stable"), range(k), axis).astype(int)
+    return np.take_along_axis(x, positions, axis), positions
+
+
 #: The globals of a program that NumPy runs. Nothing of the compiler takes part.
 IN_NUMPY = {
-    "rd": np,
+    "rd": SimpleNamespace(**vars(np) | {"argsort": partial(np.argsort, kind="stable"), "topk": _topk}),
     "np": np,
     "TABLE": TABLE,
     "running_rows": lambda out, cubes: np.cumsum(out, 1, out=out),

@@ -145,16 +145,16 @@ def test_print_works_in_the_interpreter_only(capsys):
         chatty(x, cubes=1, units=3, device="cpu")
 
 
-OF_TILES = ["x.load((0,), (4,))", "rd.zeros((2, 2), int)", "rd.arange(4)"]
+OF_TILES = ["x.load((0,), (65,))", "rd.zeros((9, 9), int)", "rd.arange(65)"]
 OF_UNITS = ["rd.UNIT_POS", "rd.CUBE_DIM_X", "rd.shared(4)", "rd.local(4)", "rd.sync_cube()", "rd.plane_sum(x[0])"]
 
 
-@pytest.mark.parametrize("use", [*OF_TILES, *OF_UNITS, "rd.atomic_add(x, 0, 1)"])
+@pytest.mark.parametrize("use", [*OF_TILES, *OF_UNITS])
 def test_builtins_of_the_other_level_are_refused(use, tmp_path):
     path = tmp_path / "kernel.py"
     path.write_text(f"import rudac as rd\n@rd.launch\ndef kernel(x: rd.Mut[rd.Tensor[int]]):\n    y = {use}\n")
     kernel = runpy.run_path(str(path))["kernel"]
     right, wrong = ({}, {"units": 32}) if use in OF_TILES else ({"units": 32}, {})
     kernel(np.arange(4), cubes=1, device="interpret", **right)
-    with pytest.raises(rd.CompileError, match=r"unit kernel|units="):
+    with pytest.raises(rd.CompileError, match=r"cubes= alone|units="):
         kernel(np.arange(4), cubes=1, device="interpret", **wrong)

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from rudac.ir.accessors import Access
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BOOL, I64, accumulator
-from rudac.lower.cpu.atomics import Atomics
+from rudac.lower.cpu.atomics import Atomics, Row
 from rudac.lower.cpu.code import every_lane, first_lane
 from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, prefetch, start_of
 from rudac.lower.cpu.unit.emitter import PlaneEmitter
@@ -168,7 +168,38 @@ class PlaneAccess:
 
     def atomic(self, atomics: Atomics) -> Register:
         operands = [self._plane.lanes(value) for value in self._access.operands]
-        return atomics.update(self._op, self._memory.pointer, self._position, operands, self._enabled_lanes())
+        update = partial(atomics.update, self._op, self._memory.pointer, self._position, operands)
+        indices = self._narrow_indices()
+        if indices is None or self._plane.mask is not None or not atomics.needs_no_lock(self._op):
+            return update(self._enabled_lanes())
+
+        def otherwise() -> None:
+            update(self._enabled_lanes())
+
+        atomics.update_row(self._op, self._memory.pointer, self._row(), indices, operands[0], otherwise)
+        return self._code.constant(0, self._dtype)
+
+    def _narrow_indices(self) -> Register | None:
+        """The last index, if the lanes differ in nothing else, and it was widened from at most 32 bits."""
+        plane, view = self._plane, self._view
+        if not view.sizes or view.strides[-1].const != 1:
+            return None
+        *outer, last = self._access.indices
+        cast = last.defined_by("cast")
+        if cast is None or not plane.is_uniform(*outer, *view.operands[1:]):
+            return None
+        (source,) = cast.args
+        indices = plane.scalars.get(source)
+        return indices if indices and indices.lanes and source.dtype.is_integer and source.dtype.bits <= 32 else None
+
+    def _row(self) -> Row:
+        """The line along the last axis that the other indices pick."""
+        scalar, view = self._plane.scalar, self._view
+        start, exists = scalar(view.offset), scalar(view.valid)
+        for index, size, stride in zip(self._access.indices[:-1], view.sizes, view.strides, strict=False):
+            start += scalar(index) * scalar(stride)
+            exists &= scalar(index).in_range(scalar(size))
+        return Row(start, select(exists, scalar(view.sizes[-1]), 0))
 
     # Lines
 

@@ -41,14 +41,20 @@ ON_INTEGERS = (
     *("{same} << {count}", "{same} >> {count}", "{same} >> ({twin} & 7)", "~{same}", "{same} ** 3"),
     *("{same} * 6 // 6", "{same} * 6 % 3"),
     *("rd.mul_hi({same}, {twin})", "rd.cdiv({same}, {twin})", "rd.bitcast({alike}, {dtype})"),
+    *("rd.count_ones({same})", "rd.leading_zeros({same})", "rd.trailing_zeros({same})", "rd.fmod({same}, {twin})"),
 )
 ON_FLOATS = (
     *("normal({a} * {b})", "normal({same} * {literal})", "normal({same} / 8)", "normal({same} % {twin})"),
     *("rd.floor({same})", "rd.ceil({same})", "normal(rd.bitcast({alike}, {dtype}))"),
+    *("rd.trunc({same})", "rd.sign({same})", "rd.copysign({same}, small({any}, {dtype}) - 7)"),
+    "coarse(rd.{function}(small({any}, f32) / 16), {dtype})",
+    "coarse(rd.{of_two}(small({any}, f32) - 7, small({twin}, f32) / 4), {dtype})",
     "small({any}, {dtype}) * small({twin}, {dtype}) + {same}",
     "rd.fma(small({any}, {dtype}), small({twin}, {dtype}), {same})",
     "(small({any}, {dtype}) - 7) // (small({twin}, {dtype}) - 5)",
 )
+#: These are not exact, so their results pass through `coarse`.
+FUNCTIONS = ("expm1", "log10", "cbrt", "erfc", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh")
 ON_BOOLS = ("{same} & {twin}", "{same} | {twin}", "{same} ^ {twin}", "~{same}", "rd.where({flag}, {same}, {twin})")
 
 
@@ -84,6 +90,7 @@ class ArithmeticWriter(Writer):
             left, right = self.pick(*operand_types(dtype))
             forms = [*COMMON, *CHOOSING, *casts, *(ON_FLOATS if dtype in FLOATS else ON_INTEGERS)]
             fields |= {"literal": lambda: self.literal(dtype), "count": lambda: self.between(0, width(dtype))}
+            fields |= {"function": lambda: self.pick(*FUNCTIONS), "of_two": lambda: self.pick("atan2", "hypot")}
         return f"({self.form(*forms, a=operand(left), b=operand(right), alike=alike, dtype=dtype, **fields)})"
 
     @staticmethod

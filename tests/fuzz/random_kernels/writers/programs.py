@@ -143,6 +143,14 @@ class ProgramWriter(Writer):
         )
         return f"{table}[{subscript}]"
 
+    def ordered(self, operand):
+        return self.form(
+            *("rd.take_along_axis({a}, {a} % {a}.shape[{axis}] - 1, {axis})", "rd.sort({a}, {axis})"),
+            *("rd.argsort({a}.astype(np.int16), {axis})", "rd.topk({a}, {a}.shape[{axis}] // 2, {axis})[1]"),
+            a=operand,
+            axis=self.pick(-1, 0),
+        )
+
     def expression(self, depth):
         plain = self.view(self.pick(*self.variables), is_only_read=True)
         if not depth:
@@ -153,6 +161,7 @@ class ProgramWriter(Writer):
             *("rd.cumsum({a}, axis={axis})", "rd.where({a} > {number}, {b}, 1)", "TABLE[{a} % 50 - 25]"),
             *("({a} - {a}.max({axis}, keepdims=True))", "({a} * {a}[..., {one_or_all}])", "({a}[{one_or_all}] - {b})"),
             "({a} * TABLE[: {a}.shape[-1]])",
+            "{ordered}",
             # Floats hold such small integers exactly.
             "(({a} % 7).astype(np.float32) @ ({b} % 5).astype(np.float16)).astype(int)",
             "(({a} % 9).astype(np.float32) * 0.5).sum({axis}).astype(int)",
@@ -167,6 +176,7 @@ class ProgramWriter(Writer):
                 *("({a} + rd.arange({a}.shape[-1]))", "{gathered}", "{gathered}", "({b} + rd.ones_like({a}))"),
                 "(rd.broadcast_to({a}, (2, *{a}.shape)) * {number})",
                 gathered=lambda: self.gathered(first if len(first) < 40 else plain),
+                ordered=lambda: self.ordered(first),
                 one_or_all=ONE_OR_ALL,
                 a=first,
                 b=lambda: self.expression(depth - 1),

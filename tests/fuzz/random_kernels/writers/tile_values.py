@@ -52,7 +52,7 @@ class TileValues(ArithmeticWriter):
         forms = [self.load]
         if depth > 0:
             forms += [self.combine, self.combine, self.move, self.move, self.fold, self.extreme, self.elementwise]
-            forms += [self.product] * 3 * (len(shape) == 2)
+            forms += [self.product] * (0, 3, 1)[len(shape) - 1] + [self.ordered] * (math.prod(shape) < 2000)
         return f"({self.choices.together(lambda: self.pick(*forms)(shape, dtype, depth - 1))})"
 
     def load(self, shape, dtype, depth):
@@ -109,7 +109,13 @@ class TileValues(ArithmeticWriter):
 
     def product(self, shape, dtype, depth):
         inner, (left, right) = self.pick(*self.sizes), self.pick(*operand_types(dtype))
-        product = f"{self.tile((shape[0], inner), left, depth)} @ {self.tile((inner, shape[1]), right, depth)}"
+        *batch, rows, columns = shape
+        lefts, rights = self.pick((batch, batch), (batch, ()), ((), batch))
+        first, second = (
+            self.tile((*lefts, rows, inner), left, depth),
+            self.tile((*rights, inner, columns), right, depth),
+        )
+        product = f"{first} @ {second}"
         # A product of unsigned tiles is signed.
         added = self.form("1", "{tile}", tile=lambda: self.tile(shape, "i32" if dtype[0] == "u" else dtype, 0))
         return f"small({product} + {added}, {dtype})"
@@ -140,13 +146,36 @@ class TileValues(ArithmeticWriter):
         rows = f"{self.tile(shape, self.any_type(), depth)}.astype(int)"
         return f"x[:, 1, 1].gather({rows}{self.pick('', ' * 4 - 3, 1')}).astype({dtype})"
 
+    def ordered(self, shape, dtype, depth):
+        """What depends on the order of the elements along an axis."""
+        axis = self.choices.below(len(shape))
+        longer = *shape[:axis], shape[axis] + self.pick(0, 3, 30), *shape[axis + 1 :]
+        view, offsets = self.place("z", shape)
+        result = self.form(
+            *("rd.sort({tile}, {axis}, descending={flag})", "rd.argsort({extreme}, {axis}, descending={flag})"),
+            "rd.topk({longer}, {size}, {axis}, largest={flag})[{part}]",
+            "rd.take_along_axis({longer}, {tile}.astype(int) - 2, {axis})",
+            "digest(rd.scan(compose, steps({tile}), {axis})[{part}])",
+            tile=lambda: self.tile(shape, dtype, depth),
+            longer=lambda: self.tile(longer, self.any_type(), depth),
+            extreme=f"{view}.load({offsets}, {shape})",
+            flag=lambda: self.pick(False, True),
+            part=lambda: self.pick(1, 0),
+            axis=axis,
+            size=shape[axis],
+        )
+        return f"small({result}, {dtype})"
+
     def fold(self, shape, dtype, depth):
         if len(shape) == 3 or self.one_in(5):
             return f"small(rd.cumsum({self.tile(shape, dtype, depth)}, {self.choices.below(len(shape))}), {dtype})"
         axis = self.between(0, len(shape))
         source = self.tile(self.with_axis(shape, axis), self.any_type(), depth)
+        if self.one_in(5):
+            return f"digest(rd.reduce(compose, steps({source}), {axis})[1]).astype({dtype})"
         endings = (
             ".sum({axis})",
+            ".astype(int).prod({axis})",
             ".max({axis})",
             ".min({axis})",
             ".argmax({axis})",

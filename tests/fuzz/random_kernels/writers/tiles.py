@@ -1,12 +1,13 @@
-"""Writes tile kernels. Each cube has a part of `out` to itself, and leaves its tiles in `kept`."""
+"""Writes tile kernels. Each cube has a part of `out` to itself, leaves its tiles in `kept`, and updates `tally`."""
 
 from .arithmetic import FLOATS, TYPES
 from .tile_values import EXTENT, TileValues
 
 SIZES = (1, 2, 3, 5, 8, 13, 16, 19, 32, 35)
-STATE = "x, y, z, out, kept, n"
+STATE = "x, y, z, out, kept, tally, n"
 HEAD = """@rd.launch
-def kernel(x: rd.Tensor, y: rd.Tensor, z: rd.Tensor, outs: rd.Mut[rd.Tensor], kept: rd.Mut[rd.Tensor], n: int):
+def kernel(x: rd.Tensor, y: rd.Tensor, z: rd.Tensor, outs: rd.Mut[rd.Tensor], kept: rd.Mut[rd.Tensor],
+           tally: rd.Mut[rd.Tensor], n: int):
     out, count = outs[rd.CUBE_POS], rd.CUBE_POS_Y"""
 RUN = """def run(device):
     cubes, numbers, results = {cubes}, np.random.default_rng({seed}), []
@@ -15,8 +16,9 @@ RUN = """def run(device):
         x, y, z = smalls(numbers, shape, {x}), smalls(numbers, shape, {y}){layout}, extremes(numbers, shape, {z})
         outs = smalls(numbers, (count, *shape), {out})
         kept = np.zeros(({slots}, *np.maximum(np.array({largest}) * (count, 1, 1) - short, 1)), numpy_type({x}))
-        kernel(x, y, z, outs, kept, n, cubes=cubes, device=device)
-        results += [outs, kept]
+        tally = smalls(numbers, (3 + count, *shape), {tally})
+        kernel(x, y, z, outs, kept, tally, n, cubes=cubes, device=device)
+        results += [outs, kept, tally]
     return results"""
 
 
@@ -73,6 +75,33 @@ class TileWriter(TileValues):
         wanted = self.tensors["out"]
         is_implicit = wanted in FLOATS or (dtype not in FLOATS and wanted != "bool")
         self.line(f"{view}.store({offsets}, {name}{'' if is_implicit else f'.astype({wanted})'}, {mask})")
+
+    def scatter(self):
+        name, shape, _ = self.variable()
+        view, _ = self.place("out", shape)
+        rows = f"rd.arange({shape[0]}) * {self.pick(1, 3, -2)} + {self.index()}"
+        self.line(f"{view}.scatter({rows}, {name}.astype(out.dtype), {self.pick('None', f'{name} > 3')})")
+
+    def update_atomically(self):
+        """Each of the first three parts of `tally` has one kind of update, so their order does not matter."""
+        name, shape, _ = self.variable()
+        part = self.choices.below(3)
+        view, offsets = self.place(f"tally[{part}]", shape)
+        line = self.form(
+            "{view}.atomic_{kind}({offsets}, {tile}, {mask})",
+            "{sums}.scatter_add({rows}.astype(int) * 3 - 2, {tile}, {mask})",
+            "tally[0, 1].scatter_add(({name}.astype(int), {name}.astype(int) // 2), 1)",
+            "rd.atomic_{kind}(tally, ({part}, 1, {index}, 2), {tile}.max())",
+            "count = int(rd.atomic_add(tally, (3 + rd.CUBE_POS, 0, 0, 0), {tile}.max())) % 5",
+            *("assert {index} < 5", "assert {name}.astype(int).sum() % 7 != 3"),
+            **{"view": view, "offsets": offsets, "name": name, "part": part, "kind": ("add", "min", "max")[part]},
+            sums=lambda: self.place("tally[0]", shape)[0],
+            rows=lambda: self.tile(shape[:1], self.any_type(), 0),
+            tile=f"{name}.astype(tally.dtype)",
+            mask=lambda: self.pick("None", f"{name} < 12", "n > 0"),
+            index=self.index,
+        )
+        self.line(line)
 
     def count(self):
         name, shape, _ = self.variable()
@@ -142,6 +171,7 @@ class TileWriter(TileValues):
 
     def statements(self):
         forms = [self.count, self.define, self.update, self.update, self.swap, self.insert, self.store, self.accumulate]
+        forms += [self.scatter, self.update_atomically, self.update_atomically]
         forms += [self.leave] * (1 + 2 * self.in_loop)
         return forms + [self.loop, self.loop, self.loop, self.branch, self.call] * (self.room > 0)
 
@@ -156,4 +186,5 @@ class TileWriter(TileValues):
         settings = {"cubes": self.pick(1, 2, 3, (2, 2)), "layout": self.pick("", ".T", "[::-1, :, ::2]")}
         settings |= {"slots": len(self.kept), "largest": tuple(map(max, zip(*self.kept, strict=True)))}
         settings |= {"seed": self.choices.below(99), "ragged": ragged, "z": self.extreme_type, "extent": EXTENT}
+        settings["tally"] = self.pick("i32", "f32", "u32")
         return self.module(RUN.format(**settings, **self.tensors))

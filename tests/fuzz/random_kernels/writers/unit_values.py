@@ -18,6 +18,7 @@ VALUES = (
     *("int(y[{i}, {j}])", "int(y[{i}][{j}])", "int(y[:, {i}][{j}])", "x[{j} % 9 :][{i}]", "search(x, {j} % 40, {b})"),
     *("{a} if {flag} else {b}", "x[{j}] if {j} {less} len(x) and {j} >= {low} else 1"),
     *("(x[2:] if {flag} else x[:9])[{j}]", "int(digest({typed}))", "int({typed})"),
+    *("x.load({j}, 3, 5).sum()", "x.load(4 * {b}, 4)[{i}]", "int(rd.sort(y.load(({i}, {j}), (2, 3)))[1, 1])"),
 )
 
 

@@ -4,13 +4,14 @@ from .arithmetic import FLOATS, TYPES
 from .unit_values import CUBE, PLANE, SOURCES, UNIT, UnitValues
 
 COLUMNS = 12
+BITWISE = ("and", "or", "xor")
 #: Cubes, by whether they have whole planes and whether their size is a power of two.
 SHAPES = {
     **dict.fromkeys(("width", "(width, 2)", "4 * width"), (True, True)),
     **dict.fromkeys(("3 * width", "(2, width // 2, 3)"), (True, False)),
     **dict.fromkeys(("5", "37", "(7, 3)", "(3, 2, 5)"), (False, False)),
 }
-STATE = "x, y, p0, p1, p2, out, bins, sums, n, m, scalar, me, mine, ours, notes, board, pair"
+STATE = "x, y, p0, p1, p2, out, bins, sums, lines, n, m, scalar, me, mine, ours, notes, board, pair"
 STRUCT = """@rd.struct
 class Pair:
     count: int
@@ -27,7 +28,7 @@ class Pair:
 HEAD = """@rd.launch
 def kernel(x: rd.Array[int], y: rd.Tensor[i32], p0: rd.Tensor, p1: rd.Tensor, p2: rd.Tensor, out: rd.Mut[rd.Tensor],
            bins: rd.Mut[rd.Tensor], sums: rd.Mut[rd.Tensor], q0: rd.Mut[rd.Tensor], q1: rd.Mut[rd.Tensor],
-           q2: rd.Mut[rd.Tensor], n: int, m: int, scalar: {0}):
+           q2: rd.Mut[rd.Tensor], lines: rd.Mut[rd.Tensor], n: int, m: int, scalar: {0}):
     me, mine, ours = rd.ABSOLUTE_POS, rd.local(5, int), rd.shared(rd.CUBE_DIM, int)
     a, b, c, d, e = n, rd.PLANE_POS, rd.UNIT_POS, m, 2 * me
     s, u, v, w = scalar, p0[me % 64], p1[me % 61], p2[me % 59]
@@ -46,14 +47,16 @@ q0[{0}, 1, me], q1[{0}, 1, me], q2[{0}, 1, me] = s, pair.best, notes[me % 2]"""
 RUN = """def run(device):
     width, types, numbers, results = device.plane_dim, ({types}), np.random.default_rng({seed}), []
     units = {units}
-    count = 3 * int(np.prod(units))
+    count, cube = 3 * int(np.prod(units)), (*np.atleast_1d(units).tolist(), 1)[:3]
     # These are views, so that a read past either end finds something other than 0.
     x, y = numbers.integers(-9, 30, 80)[20:61], numbers.integers(1, 50, (10, 60), np.int32)[2:8, 5:50]
     inputs = [extremes(numbers, 80, dtype)[8:72] for dtype in types]
     for n, m in (3, 21), (-2, 8):
-        outputs = [np.zeros(({columns}, count), int), np.ones((3, 7), np.int32), np.ones((3, 7), {atomic}.numpy)]
+        outputs = [np.zeros(({columns}, count), int), np.full((6, 7), 0x1234567, np.int32)]
+        outputs.append(np.ones((3, 7), {atomic}.numpy))
         outputs += [np.zeros((2, 2, count), numpy_type(dtype)) for dtype in types]
-        kernel(x, y, *inputs, *outputs, n, m, inputs[0][m].item(), cubes=3, units=units, device=device)
+        outputs.append(np.zeros((count, {line}), np.int32))
+        kernel(x, y, *inputs, *outputs, n, m, inputs[0][m].item(), {grid}, units=units, device=device)
         results += outputs
     return results"""
 
@@ -98,14 +101,20 @@ class UnitWriter(UnitValues):
             ),
             f"{update}(bins, ({atomic}, {{bin}}), i32({{value}}))",
             f"{update}(sums, ({atomic}, {{bin}}), {{summable}})",
+            *(f"rd.atomic_{kind}(bins, ({3 + at}, {{bin}}), i32({{value}}))" for at, kind in enumerate(BITWISE)),
+            "lines[me].store({start}, y[{row} % 6].load({value} % 50, {length}, 7) + i32({value}))",
+            "lines.store((me, {start}), rd.array([[c, d, e]], i32) @ y.load((0, {value} % 9), (3, {length})))",
+            "assert {flag} or n < 0",
             *("notes[{note}] = {third}", "w = notes[{note}]", "c += pair.offer({second}, {value} % 5)"),
             "if {flag} and pair.offer({second}, 3):\n    v, pair.best = pair.best, v",
             value=lambda: self.value(UNIT),
+            start=lambda: self.pick(0, 0, -1, "n"),
+            length=lambda: self.pick(3, 4, 2),
             column=lambda: self.between(6, COLUMNS - 1),
             row=lambda: self.index(level, COLUMNS),
             own=lambda: self.index(level, 5),
             note=lambda: self.index(level, 2),
-            bin=lambda: self.index(level, 7),
+            bin=lambda: self.form("{at}", "i8({at}) % 9", "u16({at}) % 8", at=self.index(level, 7)),
             flag=lambda: self.condition(level),
             summable=lambda: self.summable(self.atomic_type, UNIT),
             second=lambda: self.number(self.types[1], UNIT, 1),
@@ -184,6 +193,8 @@ class UnitWriter(UnitValues):
         else:
             agreed += ("sum({a})", *["prod({a})"] * (dtype not in FLOATS))
             own += "inclusive_sum({a})", "exclusive_sum({a})"
+        if name in self.names:
+            agreed += ("ballot({a} % 3 == 1).astype(int)",)
         operation = self.form(
             *agreed,
             *own * (name != "b"),
@@ -208,4 +219,5 @@ class UnitWriter(UnitValues):
                 self.block(count)
                 self.line(RESULTS.format(stage))
         settings = {"types": ", ".join(self.types), "units": self.units, "atomic": self.atomic_type}
+        settings |= {"line": self.pick(4, 3), "grid": self.pick("cubes=3", "elements=(3 * cube[0] - 1, *cube[1:])")}
         return self.module(RUN.format(seed=self.choices.below(99), columns=COLUMNS, **settings))
