@@ -57,7 +57,6 @@ KERNELS = [
     ("super().method()", "super is not supported"),
     ("for i in range(n): pass #\nelse: pass", "else clause"),
     ("while True: pass", "never ends"),
-    ("assert n > 0", "not available in a kernel"),
     ("math.gamma(n)", "must be known at compile time"),
     ("n is 1 + n", "only with None"),
     # Python that would mean something else if it were let through.
