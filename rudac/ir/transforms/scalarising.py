@@ -4,12 +4,12 @@ import math
 import string
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import TypeAlias
 
 import numpy as np
 
 from rudac.errors import CompileError
 from rudac.ir.accessors import Access, Dot, view_of
+from rudac.ir.arithmetic import Array
 from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Type, Value, constant
 from rudac.ir.ops import ELEMENTWISE, OPS
@@ -18,10 +18,10 @@ from rudac.ir.transforms.broadcasting import Arithmetic
 #: Every element is code of its own, and takes a register.
 MAX_UNIT_TILE = 64
 
-#: A `Value` for each element of a tile. Anything else is an array with no axes.
-Elements: TypeAlias = np.ndarray[tuple[int, ...], np.dtype[np.object_]]
+#: An array of objects, with a `Value` for each element of a tile. Anything else is an array with no axes.
+Elements = Array
 #: Appends some ops, and returns what they give.
-_Arm: TypeAlias = Callable[[], Sequence[Value]]
+_Arm = Callable[[], Sequence[Value]]
 
 
 def _array(values: Sequence[Value], shape: tuple[int, ...] = ()) -> Elements:
@@ -121,7 +121,7 @@ class _Memory:
         def clipped() -> list[Value]:
             for place in np.ndindex(shape):
                 is_inside = self._contains(self._at(starts, place), (1,) * len(shape))
-                self.branch(self._emit("and", is_inside, mask[place]), partial(element, place))
+                self.branch(self._emit("and", is_inside, mask.item(place)), partial(element, place))
             return []
 
         if kind or not self._has_lines(shape):
@@ -290,7 +290,7 @@ class _Scalariser:
         tile, mask = np.broadcast_arrays(*operands[-2:])
         for place in np.ndindex(rows.shape):
             part = (*place, None, ...)
-            memory.write([rows[place], *offsets], tile[part], mask[part], op.attrs.get("kind"))
+            memory.write([rows.item(place), *offsets], tile[part], mask[part], op.attrs.get("kind"))
 
     def on_shuffle(self, op: Op, tile: Elements, lane: Elements) -> Elements:
         return _each(lambda value: self.builder.value("shuffle", [value, lane.item()], value.type, **op.attrs), tile)

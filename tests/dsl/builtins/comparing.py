@@ -8,8 +8,9 @@ from rudac import Array, Comptime, Mut, Tensor
 
 #: For `parametrize`: the interpreter, on a tile kernel and on its code for a GPU, and the CPU. Then what only CI runs.
 PLACES = ["interpret", "cuda:sm_80", "cpu", pytest.param("vulkan", marks=pytest.mark.long)]
-#: The same, with the CPU left to CI too.
-QUICK_PLACES = ["interpret", "cuda:sm_80", *(pytest.param(x, marks=pytest.mark.long) for x in ("cpu", "vulkan"))]
+_LATER = pytest.param("cpu", marks=pytest.mark.long), pytest.param("vulkan", marks=pytest.mark.slow)
+#: The same, with less that is compiled for every change.
+QUICK_PLACES = ["interpret", "cuda:sm_80", *_LATER]
 
 
 @rd.launch

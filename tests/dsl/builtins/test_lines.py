@@ -34,6 +34,7 @@ def test_vectors_and_matrices(unit_device):
         assert not out[:, 3:].any()
 
 
+@pytest.mark.long
 def test_cuda_moves_an_aligned_line_at_once():
     rows, flat = rd.Spec(("n", 3), f32), rd.Spec(("m",), f32)
     assembly = rd.compile(turn, rows, rd.Spec((3, 3), f32), rows, flat, units=64, target="cuda:sm_80").assembly
@@ -104,6 +105,7 @@ def visit_all(x: Mut[Tensor[i32]]):
     visit(x, elements=x.shape[::-1])
 
 
+@pytest.mark.parametrize("device", ["interpret", pytest.param("cpu", marks=pytest.mark.long)])
 def test_elements_cover_two_and_three_axes(device):
     x = np.zeros((3, 19, 70), np.int32)
     visit(x, elements=(70, 19, 3), device=device)
@@ -127,7 +129,7 @@ def divide(x: Array, out: Mut[Tensor], divisor: int):
 
 @pytest.mark.parametrize("place", ["cuda:sm_80", "cpu", pytest.param("vulkan", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
-    "dtype", [np.int64, *(pytest.param(x, marks=pytest.mark.long) for x in (np.int32, np.uint32, np.uint64))]
+    "dtype", [np.int64, *(pytest.param(x, marks=pytest.mark.slow) for x in (np.int32, np.uint32, np.uint64))]
 )
 def test_divisions_are_exact_beside_every_multiple(dtype, place):
     for divisor in 1, 2, 3, -1, -7, 49, 641, 2**31 - 1, 2**31, 2**31 + 1, 2**49 - 1, -(2**49), 2**62 + 1:

@@ -1,7 +1,7 @@
 """A merge sort of a program's rows of words, of any length. Of each sorted run it keeps only as many as are wanted."""
 
 import math
-from functools import partial
+from collections.abc import Callable
 
 from rudac.dsl.builtins.arrays import empty
 from rudac.dsl.builtins.maths import cdiv
@@ -20,8 +20,14 @@ _VECTOR = 8
 _RUNS_PER_CUBE = 16
 _PIECE = 32
 
-kernel: Dynamic = partial(Decorated, role="launch", checked=False)
-_program: Dynamic = partial(Decorated, role="program")
+
+def kernel(function: Callable[..., None]) -> Dynamic:
+    """`rd.launch`, for what only traced code calls. The indices are right by construction, and are not checked."""
+    return Decorated(function, "launch", checked=False)
+
+
+def _program(function: Callable[..., object]) -> Dynamic:
+    return Decorated(function, "program")
 
 
 def sorted_tile(words: Value) -> Dynamic:

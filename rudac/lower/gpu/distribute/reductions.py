@@ -92,30 +92,39 @@ def lower_cumsum(tiles: Tiles, op: Op) -> None:
 
 def lower_sort(tiles: Tiles, op: Op) -> None:
     """Batcher's bitonic sort, in place in shared memory. In each stage, a unit puts pairs of elements in order."""
-    builder = tiles.builder
+    builder, apply = tiles.builder, tiles.builder.apply
     (tile,) = op.args
     axis = op.attrs["axis"]
+    length = tile.shape[axis]
     shared = tiles.allocate(tile, packed=False)
     tiles.fill(shared, tile)
-
-    def exchange(pair: Indices, size: int, distance: int) -> None:
-        """Of the blocks of `size` elements, the odd ones fall."""
-        block, place = divmod(pair[axis], distance)
-        low = block * (2 * distance) + place
-        ends = [replace_axis(pair, axis, index) for index in (low, low + distance)]
-        first, second = map(shared.read, ends)
-        falls = builder.apply("ne", builder.apply("and", low.value, size), 0)
-        swaps = builder.apply("ne", builder.apply("lt", second, first), falls)
-        group = tiles.new_write_group()
-        for end, own, other in zip(ends, (first, second), (second, first), strict=True):
-            shared.write(end, to_words(builder, builder.apply("select", swaps, other, own)), group)
-
-    pairs = (*tile.shape[:axis], tile.shape[axis] // 2, *tile.shape[axis + 1 :])
-    for level in range(1, tile.shape[axis].bit_length()):
-        for step in reversed(range(level)):
-            with builder.cooperative_loop(pairs, shared.inner_axis, unroll=1) as (item,):
-                builder.branch(item.guard, partial(exchange, item.indices, 1 << level, 1 << step))
     tiles.define_in_shared(op.result, shared)
+    if length == 1:
+        return
+    group = tiles.new_write_group()
+
+    def exchange(pair: Indices, size: Value, distance: Value) -> None:
+        """Of the blocks of `size` elements, the odd ones fall."""
+        number = pair[axis].value
+        low = apply("add", number, apply("and", number, apply("neg", distance)))
+        ends = [
+            replace_axis(pair, axis, Index.of(builder, at, length - 1)) for at in (low, apply("add", low, distance))
+        ]
+        first, second = map(shared.read, ends)
+        swaps = apply("ne", apply("lt", second, first), apply("ne", apply("and", low, size), 0))
+        for end, own, other in zip(ends, (first, second), (second, first), strict=True):
+            shared.write(end, to_words(builder, apply("select", swaps, other, own)), group)
+
+    pairs = (*tile.shape[:axis], length // 2, *tile.shape[axis + 1 :])
+    state = [constant(2), constant(1)]
+    with builder.loop(constant(0), sum(range(length.bit_length())), 1, state):
+        size, distance = state
+        with builder.cooperative_loop(pairs, shared.inner_axis, unroll=1) as (item,):
+            builder.branch(item.guard, partial(exchange, item.indices, size, distance))
+        builder.ir.emit("sync_cube", [])
+        is_last = apply("eq", distance, 1)
+        state[0] = apply("select", is_last, apply("add", size, size), size)
+        state[1] = apply("select", is_last, size, apply("shr", distance, 1))
 
 
 def lower_distributed_extract(tiles: Tiles, op: Op) -> None:
