@@ -71,8 +71,9 @@ def values_of(arguments: Iterable[Argument]) -> list[object]:
 class Calls(Protocol):
     """The calls of a loaded module that have some arguments in common. Each is made under the module's lock."""
 
-    #: Takes the values of the other arguments, and then those of the results.
-    pack: Callable[..., None]
+    @property
+    def pack(self) -> Callable[..., None]:
+        """Takes the values of the other arguments, and then those of the results."""
 
     def result_types(self, values: list[object]) -> Iterator[ResultType]:
         """For the values of the other arguments."""

@@ -103,8 +103,8 @@ class PreparedCall:
     def _open(self) -> tuple[_Loaded, Calls]:
         with sections.running.entered():
             loaded = self._loader.get()
-            self._opened = loaded, loaded.host.calls(self._fixed)
-        return self._opened
+            opened = self._opened = loaded, loaded.host.calls(self._fixed)
+        return opened
 
     def _allocate_results(self, calls: Calls, library: ArrayLibrary | None, values: list[object]) -> list[object]:
         """Their addresses and sizes are appended to the values."""
