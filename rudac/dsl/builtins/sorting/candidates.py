@@ -10,7 +10,7 @@ from rudac.dsl.builtins.arrays import arange, empty
 from rudac.dsl.builtins.higher_order import elementwise
 from rudac.dsl.builtins.maths import cdiv, where
 from rudac.dsl.builtins.sorting.rows import as_rows, kernel, least_words
-from rudac.dsl.builtins.sorting.words import LAST_WORD, POSITION_MASK, key_of, word_of
+from rudac.dsl.builtins.sorting.words import LAST_WORD, POSITION_MASK, key_of, numbered, word_of
 from rudac.dsl.builtins.variables import CUBE_POS_X, CUBE_POS_Y, ON_GPU
 from rudac.dsl.declare.annotations import Comptime, Dynamic, Mut, Tensor
 from rudac.dsl.declare.definitions import func
@@ -51,7 +51,7 @@ def candidates(x: Dynamic, wanted: int, descending: Dynamic) -> Dynamic:
     size = max(1, int(math.sqrt(length // wanted)) // _STEP) * _STEP
     blocks = rows[:, : length // size * size].reshape(len(rows), length // size, size)
     best = elementwise(key_of, blocks, descending).min(-1)
-    chosen = least_words(elementwise(word_of, best, arange(length // size)), wanted)
+    chosen = least_words(numbered(best), wanted)
     words, blocks_per_cube = empty((len(rows), wanted + 1, size), int, clear=False), 1 if ON_GPU else _BLOCKS_PER_CUBE
     copy_blocks(rows, chosen, words, blocks_per_cube, descending, cubes=(cdiv(wanted + 1, blocks_per_cube), len(rows)))
     return words.reshape(*x.shape[:-1], (wanted + 1) * size)

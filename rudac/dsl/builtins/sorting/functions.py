@@ -2,12 +2,12 @@
 
 import math
 
-from rudac.dsl.builtins.arrays import arange, concatenate
+from rudac.dsl.builtins.arrays import concatenate
 from rudac.dsl.builtins.higher_order import elementwise
 from rudac.dsl.builtins.maths import where
 from rudac.dsl.builtins.sorting.candidates import candidates, is_worth_narrowing
 from rudac.dsl.builtins.sorting.rows import least_words, sorted_tile
-from rudac.dsl.builtins.sorting.words import LAST_WORD, POSITION_MASK, high_half, key_of, low_half, word_of
+from rudac.dsl.builtins.sorting.words import LAST_WORD, POSITION_MASK, high_half, key_of, low_half, numbered
 from rudac.dsl.builtins.staging import require, unroll
 from rudac.dsl.builtins.tensor_ops import emit
 from rudac.dsl.builtins.tensor_ops.methods import ProgramTensor
@@ -48,7 +48,7 @@ def _take(x: Operand, indices: Operand, axis: int = -1) -> Dynamic:
 
 
 #: The builtins that only the traced code of this package uses.
-BUILTINS: list[Rule] = [_in_program, _take, sorted_tile]
+BUILTINS: list[Rule] = [_in_program, _take, numbered, sorted_tile]
 
 
 @func
@@ -68,11 +68,6 @@ def _least(words: Dynamic, wanted: Dynamic) -> Dynamic:
 
 
 @func
-def _numbered(keys: Dynamic) -> Dynamic:
-    return elementwise(word_of, keys, arange(keys.shape[-1]))
-
-
-@func
 def _order(x: Dynamic, wanted: Dynamic, descending: Dynamic) -> Dynamic:
     """The positions of the elements along the last axis, in their order. With `wanted`, only of so many."""
     length = x.shape[-1]
@@ -82,12 +77,12 @@ def _order(x: Dynamic, wanted: Dynamic, descending: Dynamic) -> Dynamic:
     if x.dtype.bits == 64:
         # As in a radix sort, the low halves go first, and the stable sort of the high halves keeps that order.
         keys = elementwise(key_of, x, descending)
-        by_low_half = _least(_numbered(low_half(keys)), length)
-        return _take(by_low_half, _least(_numbered(high_half(_take(keys, by_low_half))), count))
+        by_low_half = _least(numbered(low_half(keys)), length)
+        return _take(by_low_half, _least(numbered(high_half(_take(keys, by_low_half))), count))
     if _in_program() and wanted is not None and is_worth_narrowing(length, wanted):
         words = candidates(x, wanted, descending)
     else:
-        words = _numbered(elementwise(key_of, x, descending))
+        words = numbered(elementwise(key_of, x, descending))
     return _least(words, count)
 
 

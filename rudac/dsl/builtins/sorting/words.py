@@ -1,8 +1,14 @@
-"""Integers that sort as elements do. These functions take scalars or tiles."""
+"""Integers that sort as elements do."""
 
 from rudac.dsl.builtins.maths import bitcast, cast, where
+from rudac.dsl.builtins.tensor_ops.emit import generate
+from rudac.dsl.builtins.tensor_ops.shapes import preferred_sizes
 from rudac.dsl.declare.annotations import Dynamic
 from rudac.dsl.declare.definitions import func
+from rudac.dsl.tracer.calls import call
+from rudac.dsl.values.kinds import TensorView
+from rudac.dsl.values.tiles import iota
+from rudac.ir.core import Value
 from rudac.ir.dtypes import F32, F64, I32, I64
 
 POSITION_MASK = 2**32 - 1
@@ -29,6 +35,13 @@ def key_of(x: Dynamic, descending: Dynamic) -> Dynamic:
 @func
 def word_of(key: Dynamic, position: Dynamic) -> Dynamic:
     return cast(key, I64) << 32 | position
+
+
+def numbered(keys: Value | TensorView) -> Dynamic:
+    """A builtin that only this package uses: the word of each key, with its position along the last axis."""
+    if isinstance(keys, Value):
+        return call(word_of, [keys, iota(keys.shape[-1])])
+    return generate(keys.name, preferred_sizes(keys), lambda place, key: call(word_of, [*key, place[-1]]), [keys])
 
 
 @func

@@ -107,9 +107,8 @@ def lower_sort(tiles: Tiles, op: Op) -> None:
         """Of the blocks of `size` elements, the odd ones fall."""
         number = pair[axis].value
         low = apply("add", number, apply("and", number, apply("neg", distance)))
-        ends = [
-            replace_axis(pair, axis, Index.of(builder, at, length - 1)) for at in (low, apply("add", low, distance))
-        ]
+        places = low, apply("add", low, distance)
+        ends = [replace_axis(pair, axis, Index.of(builder, place, high=length - 1)) for place in places]
         first, second = map(shared.read, ends)
         swaps = apply("ne", apply("lt", second, first), apply("ne", apply("and", low, size), 0))
         for end, own, other in zip(ends, (first, second), (second, first), strict=True):

@@ -96,6 +96,10 @@ class Buffers:
         shared = [name for (_, buffer), others in self.aliases.items() if others for name in (buffer, *others)]
         #: The buffers that need a tag, by which the run can tell whether two are one.
         self.tagged = self._upstream(shared)
+        # A loop's result is its parameter after the last trip, so they both have a tag or neither has.
+        pairs = [item.receivers for op in self._positions for item in carried(op)]
+        while lacking := [name for pair in pairs if self.tagged & {*pair} for name in pair if name not in self.tagged]:
+            self.tagged |= self._upstream(lacking)
 
     def _upstream(self, buffers: list[Value]) -> set[Value]:
         found, pending = set(), list(buffers)
