@@ -3,7 +3,7 @@
 from rudac.dsl.builtins.units import sync_plane
 from rudac.dsl.builtins.variables import own_lane, plane_dim
 from rudac.dsl.declare.annotations import Dynamic, as_declared
-from rudac.dsl.state.trace import builder
+from rudac.dsl.state.trace import builder, require_unit_kernel
 from rudac.dsl.values.conversion import as_index, as_value, convert
 from rudac.dsl.values.operators import apply, select
 from rudac.errors import CompileError
@@ -90,6 +90,7 @@ def plane_any(condition: object) -> bool:
 
 def plane_ballot(condition: object) -> Dynamic:
     """A `u64` with the bit of each lane in which the condition holds, in every unit."""
+    require_unit_kernel("rd.plane_ballot")
     if plane_dim() > U64.bits:
         raise CompileError(f"rd.plane_ballot has {U64.bits} bits, and a plane here has {plane_dim()} units")
     dtype = U32 if plane_dim() <= U32.bits else U64

@@ -6,7 +6,7 @@ from rudac.dsl.builtins.arrays import concatenate
 from rudac.dsl.builtins.higher_order import elementwise
 from rudac.dsl.builtins.maths import where
 from rudac.dsl.builtins.sorting.candidates import candidates, is_worth_narrowing
-from rudac.dsl.builtins.sorting.rows import least_words, sorted_tile
+from rudac.dsl.builtins.sorting.rows import is_for_cpu, least_words, sorted_tile
 from rudac.dsl.builtins.sorting.words import LAST_WORD, POSITION_MASK, high_half, key_of, low_half, numbered
 from rudac.dsl.builtins.staging import require, unroll
 from rudac.dsl.builtins.tensor_ops import emit
@@ -48,7 +48,7 @@ def _take(x: Operand, indices: Operand, axis: int = -1) -> Dynamic:
 
 
 #: The builtins that only the traced code of this package uses.
-BUILTINS: list[Rule] = [_in_program, _take, numbered, sorted_tile]
+BUILTINS: list[Rule] = [_in_program, _take, is_for_cpu, numbered, sorted_tile]
 
 
 @func
@@ -105,6 +105,8 @@ def _operand(given: object, axis: object, what: str) -> tuple[Operand, int]:
     """A tile or a program's tensor, and its axis. As in NumPy, an axis of None flattens it."""
     x = lift_array(given)
     if not tensor_dispatch.is_program_tensor(x):
+        if in_program():
+            raise CompileError(f"{what} needs a tensor, not {describe(x)}")
         tile = tiles.as_tile(x, what)
         return (reshape(tile, (math.prod(tile.shape),)), 0) if axis is None else (tile, as_axis(axis, _rank(tile)))
     return (ProgramTensor(x).ravel(), 0) if axis is None else (x, as_axis(axis, x.rank))

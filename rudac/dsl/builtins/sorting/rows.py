@@ -6,9 +6,10 @@ from collections.abc import Callable
 from rudac.dsl.builtins.arrays import empty
 from rudac.dsl.builtins.maths import cdiv
 from rudac.dsl.builtins.sorting.words import LAST_WORD
-from rudac.dsl.builtins.variables import ABSOLUTE_POS, CUBE_POS, ON_GPU
+from rudac.dsl.builtins.variables import ABSOLUTE_POS, CUBE_POS, CUBE_POS_X, CUBE_POS_Y, ON_GPU
 from rudac.dsl.declare.annotations import Comptime, Dynamic, Mut, Tensor
 from rudac.dsl.declare.definitions import Decorated, func
+from rudac.dsl.state.trace import current
 from rudac.dsl.values import tiles
 from rudac.ir.core import Value
 
@@ -16,9 +17,10 @@ from rudac.ir.core import Value
 _RUN = 64
 #: They are stored in multiples of this, since a store of part of a vector is slow.
 _VECTOR = 8
-#: A cube sorts so many runs on a CPU, and a unit merges so many words.
-_RUNS_PER_CUBE = 16
-_PIECE = 32
+#: A cube sorts runs of so many rows on a CPU.
+_ROWS_PER_CUBE = 8
+#: So many words are merged in one piece.
+_PIECE, _CPU_PIECE = 32, 2048
 
 
 def kernel(function: Callable[..., None]) -> Dynamic:
@@ -30,30 +32,33 @@ def _program(function: Callable[..., object]) -> Dynamic:
     return Decorated(function, "program")
 
 
+def is_for_cpu() -> bool:
+    """A builtin that only these files use. A CPU merges best in scalar code, which the interpreter is slow at."""
+    return current().machine.driver == "cpu"
+
+
 def sorted_tile(words: Value) -> Dynamic:
     """A builtin that only these files use. It sorts along the last axis."""
     return tiles.sort_integers(words, len(words.shape) - 1)
 
 
 @func
-def _sort_short_rows(words: Dynamic, out: Dynamic, wanted: int, shape: Dynamic) -> None:
-    corner = CUBE_POS * shape[0], 0
-    out[:, :wanted].store(corner, sorted_tile(words.load(corner, shape, fill=LAST_WORD)))
+def _sort_block(words: Dynamic, out: Dynamic, corner: Dynamic, shape: Dynamic, wanted: int) -> None:
+    out[:, : corner[1] + wanted].store(corner, sorted_tile(words.load(corner, shape, fill=LAST_WORD)))
 
 
 @kernel
-def sort_runs(words: Tensor[int], out: Mut[Tensor[int]], wanted: int, runs_per_cube: Comptime[int]) -> None:
-    rows, length = words.shape
-    if length <= _VECTOR:
-        _sort_short_rows(words, out, wanted, (runs_per_cube, _VECTOR))
-    elif length <= 2 * _VECTOR:
-        _sort_short_rows(words, out, wanted, (runs_per_cube, 2 * _VECTOR))
+def sort_runs(words: Tensor[int], out: Mut[Tensor[int]], wanted: int, height: int, most_rows: Comptime[int]) -> None:
+    """A cube sorts a run of each of `height` rows, which is 1 or `most_rows`. A CPU's lanes then take a row each."""
+    corner = CUBE_POS_Y * height, CUBE_POS_X * _RUN
+    if height < most_rows:
+        _sort_block(words, out, corner, (1, _RUN), wanted)
+    elif words.shape[1] <= _VECTOR:
+        _sort_block(words, out, corner, (most_rows, _VECTOR), wanted)
+    elif words.shape[1] <= 2 * _VECTOR:
+        _sort_block(words, out, corner, (most_rows, 2 * _VECTOR), wanted)
     else:
-        runs, first = cdiv(length, _RUN), CUBE_POS * runs_per_cube
-        row, start = first // runs, first % runs * _RUN
-        for _ in range(min(runs_per_cube, rows * runs - first)):
-            out[row, : start + wanted].store(start, sorted_tile(words[row].load(start, _RUN, fill=LAST_WORD)))
-            row, start = (row, start + _RUN) if start + _RUN < length else (row + 1, 0)
+        _sort_block(words, out, corner, (most_rows, _RUN), wanted)
 
 
 @func
@@ -67,34 +72,52 @@ def _taken_from_left(left: Dynamic, right: Dynamic, count: int) -> int:
     return low
 
 
+@func
+def _word(run: Dynamic, place: int) -> Dynamic:
+    return run[place] if place < len(run) else LAST_WORD
+
+
+@func
+def _merge_step(left: Dynamic, right: Dynamic, taken: int, at: int, out: Dynamic) -> Dynamic:
+    """Write one word, where so many of those before it were the left run's. Returns that number for the next."""
+    a, b = _word(left, taken), _word(right, at - taken)
+    out[at] = min(a, b)
+    return taken + (a < b)
+
+
 @kernel
 def merge_runs(words: Tensor[int], out: Mut[Tensor[int]], run: int, wanted: int, pairs: int, pieces: int) -> None:
-    """Each unit writes one piece of what two neighbouring runs merge into."""
-    pair, piece = divmod(ABSOLUTE_POS, pieces)
+    """Each unit writes one piece of what two neighbouring runs merge into. On a CPU, each cube does."""
+    pair, piece = divmod(CUBE_POS if is_for_cpu() else ABSOLUTE_POS, pieces)
     row, start = pair // pairs, pair % pairs * 2 * run
     if row >= len(words):
         return
-    kept, first = min(run, wanted), piece * _PIECE
+    kept, length = min(run, wanted), _CPU_PIECE if is_for_cpu() else _PIECE
     left, right = words[row, start : start + kept], words[row, start + run : start + run + kept]
-    in_left = _taken_from_left(left, right, first)
-    for at in range(first, min(first + _PIECE, wanted, len(left) + len(right))):
-        a = left[in_left] if in_left < len(left) else LAST_WORD
-        b = right[at - in_left] if at - in_left < len(right) else LAST_WORD
-        out[row, start + at] = min(a, b)
-        in_left += a < b
+    first, last = piece * length, min((piece + 1) * length, wanted, len(left) + len(right))
+    # Each step waits for the one before it, so two halves go along together.
+    half = cdiv(max(last - first, 0), 2)
+    early, late = _taken_from_left(left, right, first), _taken_from_left(left, right, last - half)
+    for step in range(half):
+        early = _merge_step(left, right, early, first + step, out[row, start:])
+        late = _merge_step(left, right, late, last - half + step, out[row, start:])
 
 
 @_program
 def _sort_rows(words: Mut[Tensor[int]], wanted: int) -> Dynamic:
     rows, length = words.shape
-    runs_per_cube = 1 if ON_GPU else _RUNS_PER_CUBE
+    most_rows = 1 if ON_GPU else _ROWS_PER_CUBE
+    height = most_rows if rows >= most_rows else 1
     runs = empty((rows, cdiv(length, _VECTOR) * _VECTOR), int, clear=False)
-    cubes = cdiv(rows * cdiv(length, _RUN), runs_per_cube)
-    sort_runs(words, runs, cdiv(wanted, _VECTOR) * _VECTOR, runs_per_cube, cubes=cubes)
+    cubes = cdiv(length, _RUN), cdiv(rows, height)
+    sort_runs(words, runs, cdiv(wanted, _VECTOR) * _VECTOR, height, most_rows, cubes=cubes)
     merged, spare, run = runs[:, :length], words, _RUN
     while run < length:
-        pairs, pieces = cdiv(length, 2 * run), cdiv(min(2 * run, wanted), _PIECE)
-        merge_runs(merged, spare, run, wanted, pairs, pieces, elements=rows * pairs * pieces, units=64)
+        pairs, pieces = cdiv(length, 2 * run), cdiv(min(2 * run, wanted), _CPU_PIECE if is_for_cpu() else _PIECE)
+        if is_for_cpu():
+            merge_runs(merged, spare, run, wanted, pairs, pieces, cubes=rows * pairs * pieces)
+        else:
+            merge_runs(merged, spare, run, wanted, pairs, pieces, elements=rows * pairs * pieces)
         merged, spare, run = spare, merged, 2 * run
     return merged
 

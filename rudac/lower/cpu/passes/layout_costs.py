@@ -81,7 +81,7 @@ class CostModel:
             return vectors * (self.width if op.attrs["axis"] == lanes else 1)
         if op.name == "sort":
             stages = shape[op.attrs["axis"]].bit_length() ** 2 / 2
-            return vectors * stages * (1.5 if op.attrs["axis"] == lanes else 1)
+            return vectors * stages * (2 if op.attrs["axis"] == lanes else 1)
         return vectors if op.name in ELEMENTWISE else 0
 
     def operand(self, op: Op, position: int, lanes: int, result_lanes: int | None = None) -> float:

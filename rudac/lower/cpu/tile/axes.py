@@ -6,6 +6,7 @@ from functools import reduce
 
 from rudac.ir.arithmetic import neutral
 from rudac.ir.core import Op
+from rudac.ir.dtypes import BOOL
 from rudac.lower.cpu.loops import outer_loops, points, strip_mine
 from rudac.lower.cpu.memory import Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.tile.emitter import TileEmitter
@@ -136,8 +137,8 @@ def _exchange_lanes(lines: _Lines, memory: StridedPointer, line: Point, size: in
         vector ^= flip
         for distance in reversed(_powers_of_two(below=min(size, lines.step))):
             partner = vector.shuffle([lane ^ distance for lane in lanes])
-            picks = [lane + lines.step * (bool(lane & distance) != bool(lane & size)) for lane in lanes]
-            vector = RULES["min"](vector, partner).shuffle(picks, RULES["max"](vector, partner))
+            keeps_greater = code.constant([bool(lane & distance) != bool(lane & size) for lane in lanes], BOOL)
+            vector = select((partner < vector) ^ keeps_greater, partner, vector)
         memory.write(point, vector ^ flip)
 
 
