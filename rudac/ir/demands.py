@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rudac.ir import dtypes
 from rudac.ir.accessors import Launch, bodies, launches
 from rudac.ir.core import Op, Program
-from rudac.targets.capabilities import Capability
+from rudac.targets.capabilities import Capability, MatrixShape
 from rudac.targets.machine import Demands
 
 #: What it takes to compute with a type.
@@ -26,12 +26,14 @@ _TO_RUN = {"shuffle": [Capability.SHUFFLE], "sin": [Capability.FLOAT64], "cos": 
 _ARRAY_ALIGNMENT = 16
 
 
-def _capabilities(op: Op) -> Iterator[Capability]:
+def _capabilities(op: Op) -> Iterator[str]:
     for value in (*op.args, *op.results):
         yield from _TO_COMPUTE.get(value.dtype, ())
     if op.name == "view":
         yield from _TO_STORE.get(op.result.dtype.itemsize, ())
     yield from _TO_RUN.get(op.name, ())
+    if op.name == "cooperative_product":
+        yield MatrixShape(op.attrs["dtype"], *op.attrs["shape"]).feature
 
 
 def _array_bytes(launch: Launch, space: str) -> int:
@@ -43,12 +45,12 @@ def _array_bytes(launch: Launch, space: str) -> int:
 def demands(program: Program) -> Demands:
     kernels = [launch for body in bodies(program) for launch in launches(body)]
     # Every kernel has 64-bit indices.
-    used = {Capability.INT64}
+    used: set[str] = {Capability.INT64}
     for launch in kernels:
         for op in launch.body.walk():
             used.update(_capabilities(op))
     return Demands(
-        features=sorted(capability.value for capability in used),
+        features=sorted(map(str, used)),
         units=max((launch.units or 0 for launch in kernels), default=0),
         shared_bytes=max((_array_bytes(launch, "shared") for launch in kernels), default=0),
         local_bytes=max((_array_bytes(launch, "local") for launch in kernels), default=0),

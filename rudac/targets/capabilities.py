@@ -1,6 +1,7 @@
 """The features that some machines have and others lack."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Capability(StrEnum):
@@ -17,7 +18,7 @@ class Capability(StrEnum):
     #: Exchanging values between the units of a plane.
     SHUFFLE = "subgroupShuffle"
 
-    #: Products of 16-bit floats on tensor cores: PTX's `mma.m16n8k16`.
+    #: Products of 16-bit floats, of bytes and of tf32 on tensor cores: PTX's `mma.m16n8k16`, `k32` and `k8`.
     MMA = "mma"
     #: Adding the four products of the bytes of two words to a sum: PTX's `dp4a`.
     DP4A = "dp4a"
@@ -29,6 +30,24 @@ class Capability(StrEnum):
     PACKED_CONVERSION = "packedConversion"
     #: `min` and `max` instructions that give NaN if either operand is NaN.
     NAN_MIN_MAX = "nanMinMax"
+
+
+#: Vulkan's name for the feature that a `MatrixShape` is part of.
+COOPERATIVE_MATRIX = "cooperativeMatrix"
+
+
+class MatrixShape(NamedTuple):
+    """A product of cooperative matrices that a plane can compute. Its operands are of `dtype`, and its sums are f32."""
+
+    dtype: str
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def feature(self) -> str:
+        """Its name among the features that an artifact needs."""
+        return f"{COOPERATIVE_MATRIX} {self.rows}x{self.columns}x{self.depth} of {self.dtype}"
 
 
 #: A machine has these unless its driver says otherwise.

@@ -32,6 +32,11 @@ class CudaArchitecture:
         """Those beyond the portable ones."""
         return frozenset(capability for capability, first in _INTRODUCED_IN.items() if first <= self)
 
+    @property
+    def ptx_version(self) -> int:
+        """The version of PTX that its code is written in, without the point. A later one needs a later driver."""
+        return max(version for first, version in _PTX_VERSIONS.items() if first <= self)
+
     def runs_code_for(self, other: Self) -> bool:
         """A card compiles the PTX of any older architecture, unless that has a suffix."""
         return other.number == self.number if other.suffix else other <= self
@@ -47,6 +52,9 @@ _INTRODUCED_IN = {
     Capability.NAN_MIN_MAX: CudaArchitecture(80),
 }
 
+#: Each version serves from that architecture on. Version 8.0 came with driver 525, and the others with driver 570.
+_PTX_VERSIONS = {CudaArchitecture(0): 80, CudaArchitecture(100): 86, CudaArchitecture(120): 87}
+
 #: The architectures that code is made for, and the shared memory that a cube may use on each.
 SHARED_BYTES = {
     CudaArchitecture(70): 96 << 10,
@@ -55,10 +63,18 @@ SHARED_BYTES = {
     CudaArchitecture(86): 99 << 10,
     CudaArchitecture(89): 99 << 10,
     CudaArchitecture(90): 227 << 10,
+    CudaArchitecture(90, "a"): 227 << 10,
+    CudaArchitecture(100): 227 << 10,
+    CudaArchitecture(120): 99 << 10,
 }
 OLDEST = min(SHARED_BYTES)
 
 
+def portable_shared_bytes(architecture: CudaArchitecture) -> int:
+    """The shared memory that every card has, of those that run an architecture's code."""
+    return min(size for card, size in SHARED_BYTES.items() if card.runs_code_for(architecture))
+
+
 def best_for(card: CudaArchitecture) -> CudaArchitecture | None:
-    """The newest architecture that code is made for and that a card runs."""
-    return max(filter(card.runs_code_for, SHARED_BYTES), default=None)
+    """The newest architecture without a suffix that code is made for and that a card runs."""
+    return max((known for known in SHARED_BYTES if not known.suffix and card.runs_code_for(known)), default=None)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
-from rudac.targets.capabilities import PORTABLE, Capability
+from rudac.targets.capabilities import COOPERATIVE_MATRIX, PORTABLE, Capability, MatrixShape
 from rudac.targets.cpus import CPUS, Cpu
 from rudac.targets.cuda import CudaArchitecture
 from rudac.targets.limits import LIMITS, MAX_UNITS, DriverLimits
 
 
 class Demands(NamedTuple):
-    """The portable capabilities that a program uses, and its largest cube, shared memory and local memory."""
+    """The portable capabilities and matrix shapes that a program uses, and its largest cube and arrays."""
 
     features: list[str]
     units: int
@@ -34,6 +34,8 @@ class MachineJson(TypedDict):
     shared_bytes: int
     buffer_bytes: int
     lacks: list[str]
+    matrix_shapes: NotRequired[list[MatrixShape]]
+    portable_shared_bytes: NotRequired[int | None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Machine:
     buffer_bytes: int = 1 << 62
     #: The features that the driver reports to be absent, by Vulkan's names.
     lacks: tuple[str, ...] = ()
+    #: The cooperative matrices of a Vulkan device.
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+    #: For a target whose code is to run on other cards too, the shared memory that they all have.
+    portable_shared_bytes: int | None = None
 
     def __str__(self) -> str:
         return f"{self.driver}:{self.architecture}"
@@ -73,6 +79,11 @@ class Machine:
         """The size of the cubes that `elements=` launches."""
         return min(self.max_units, self.limits.default_units)
 
+    @property
+    def shared_budget(self) -> int:
+        """The shared memory that tiles are sized and placed for. Only a kernel's own arrays may take more."""
+        return self.portable_shared_bytes or self.shared_bytes
+
     @cached_property
     def capabilities(self) -> frozenset[Capability]:
         portable = frozenset(capability for capability in PORTABLE if capability not in self.lacks)
@@ -93,6 +104,12 @@ class Machine:
         if missing := [feature for feature in wanted.features if feature in self.lacks]:
             return Shortfall(
                 f"{' and '.join(missing)}, which this device lacks", "use 32-bit types, a newer driver, or the CPU"
+            )
+        offered = {shape.feature for shape in self.matrix_shapes}
+        if missing := [name for name in wanted.features if name.startswith(COOPERATIVE_MATRIX) and name not in offered]:
+            return Shortfall(
+                f"{' and '.join(missing)}, which this device lacks",
+                f'compile it on this device, or with target="{self}", which uses no cooperative matrices',
             )
         if wanted.units > self.max_units:
             return Shortfall(
@@ -120,6 +137,8 @@ class Machine:
             shared_bytes=self.shared_bytes,
             buffer_bytes=self.buffer_bytes,
             lacks=list(self.lacks),
+            matrix_shapes=list(self.matrix_shapes),
+            portable_shared_bytes=self.portable_shared_bytes,
         )
 
     @classmethod
@@ -132,4 +151,6 @@ class Machine:
             saved["shared_bytes"],
             saved["buffer_bytes"],
             tuple(saved["lacks"]),
+            tuple(MatrixShape(*shape) for shape in saved.get("matrix_shapes", ())),
+            saved.get("portable_shared_bytes"),
         )

@@ -20,6 +20,7 @@ def fold_accumulators(program: Program) -> None:
                 # The product takes the sum's place, where the addend is certain to be defined.
                 op.name = "dot"
                 op.args = [*dot.args, addend]
+                op.attrs = dot.attrs
                 folded.add(dot)
                 break
     erase_ops(program.body, lambda op: op in folded)

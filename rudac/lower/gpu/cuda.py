@@ -9,7 +9,7 @@ from rudac.ir.ops import COPY_BYTES
 from rudac.lower.dispatch import GRID_ROW
 from rudac.lower.gpu.kernel import Memref, Space
 from rudac.lower.gpu.llvm import GLOBAL_POINTER, SHARED_POINTER, LlvmKernel
-from rudac.lower.mlir.code import Register, select, types_of
+from rudac.lower.mlir.code import Code, Register, select, types_of
 from rudac.lower.mlir.syntax import commas, opaque_type, type_name
 from rudac.targets.capabilities import Capability
 
@@ -17,6 +17,7 @@ _CONSTRAINTS = {I32: "r", U32: "r", I64: "l", U64: "l", F32: "f", F64: "d"}
 _PAIR_OF_F16 = opaque_type("vector<2xf16>")
 #: The operands of `mma` open with four words of A and two of B.
 _MMA_WORDS = 6
+_BYTES = {"i8": "s8", "u8": "u8"}
 #: All the bits that a cube's position along one axis of the grid can have.
 _GRID_AXIS_MASK = 0xFFFF
 
@@ -32,7 +33,17 @@ def _atomic_suffix(kind: str, dtype: DType) -> str:
     return f"{kind}.{'s' if dtype.kind == 'i' else 'u'}{dtype.bits}"
 
 
+class _CudaCode(Code):
+    def operation(self, name: str, operands: Sequence[Register], types: str, dtype: DType, lanes: int = 0) -> Register:
+        """IREE makes `sqrt.approx` of MLIR's root of an f32, and `rsqrt.approx` of a division by that."""
+        if name == "math.sqrt" and dtype is F32:
+            return self.value(f'llvm.inline_asm "sqrt.rn.f32 $0, $1;", "=f,f" {commas(operands)} : (f32) -> f32', F32)
+        return super().operation(name, operands, types, dtype, lanes)
+
+
 class CudaKernel(LlvmKernel):
+    code_class = _CudaCode
+
     def constraint(self, dtype: DType) -> str:
         return _CONSTRAINTS[dtype]
 
@@ -89,6 +100,7 @@ class CudaKernel(LlvmKernel):
     def _native_f32(self, op: Op) -> Register | None:
         """One instruction for an op on f32 that takes several in portable arithmetic, if there is one."""
         if op.name == "exp2":
+            # The one approximate instruction that is used. Its 2 ulp are within the 3 of the portable function.
             mode = ".ftz" if self.code.flush_denormals else ""
             return self._instruction(f"ex2.approx{mode}.f32 $0, $1;", op, F32)
         if op.name in ("min", "max") and self.machine.has(Capability.NAN_MIN_MAX):
@@ -144,11 +156,21 @@ class CudaKernel(LlvmKernel):
     def emit_mma(self, op: Op) -> None:
         operands = [self.scalar(arg) for arg in op.args]
         words, sums = operands[:_MMA_WORDS], operands[_MMA_WORDS:]
-        if op.attrs["dtype"] == "f16":
+        dtype = op.attrs["dtype"]
+        if dtype in _BYTES:
+            types = dict.fromkeys(_BYTES[name] for name in (dtype, op.attrs.get("right_dtype", dtype)))
+            self._intrinsic(f"mma.m16n8k32.row.col.{'.'.join(types)}", operands, op.results)
+        elif dtype == "tf32":
+            self._intrinsic("mma.m16n8k8.row.col.tf32", [*map(self._round_to_tf32, words), *sums], op.results)
+        elif dtype == "f16":
             pairs = [word.convert("llvm.bitcast", _PAIR_OF_F16) for word in words]
             self._intrinsic("mma.m16n8k16.row.col.f32.f32", [*pairs, *sums], op.results)
         else:
             self._intrinsic("mma.m16n8k16.row.col.bf16", operands, op.results)
+
+    def _round_to_tf32(self, word: Register) -> Register:
+        """`mma` would only ignore the low bits, which rounds toward zero and makes infinities of some NaNs."""
+        return self.code.value(f'llvm.call_intrinsic "llvm.nvvm.f2tf32.rna"({word.bitcast(F32)}) : (f32) -> i32', U32)
 
     def emit_ldmatrix(self, op: Op) -> None:
         words, index = op.args

@@ -66,5 +66,5 @@ def fill_gradients(
         scan_back(
             heads, d_out, d_final, solutions, chunk_states, dv, dstate, *partials, config, cubes=heads.grid(config)
         )
-        cubes = k.shape[2], rd.cdiv(tokens, config.chunk_size), batch
+        cubes = k.shape[2], rd.cdiv(tokens, config.sum_tokens), batch
         add_partials(heads, *partials, dq, dk, dg, dbeta, config, cubes=cubes)

@@ -24,6 +24,8 @@ class Config:
     #: How many of the state's value features a cube holds.
     value_block: int
     chunk_size: int
+    #: The tokens for which a cube adds up the partial gradients.
+    sum_tokens: int
     #: The type of the state, and of all sums.
     compute: FloatType
     #: The type of both sides of a large matrix product.
@@ -70,8 +72,10 @@ def _gpu_sizes(
     """`(value_block, chunk_size)`. Shared memory holds a few tiles of whole keys, and registers hold the state."""
     tiles = 6 if algorithm == "backward" else 4
     max_rows = _floor_power_of_two(min(shared_bytes, 96 << 10) // (tiles * key_bytes))
-    best_block = 64 if matrix_units and algorithm != "recurrent" else 32
-    best_chunk = 64 if matrix_units and algorithm == "chunked" else 32
+    # With over 64 key features, the registers have no room for the larger tiles.
+    is_large = matrix_units and key_bytes <= 128
+    best_block = 64 if is_large and algorithm != "recurrent" else 32
+    best_chunk = 64 if is_large and algorithm == "chunked" else 32
     padded_value_size = _floor_power_of_two(2 * value_size - 1)
     value_block = min(max_rows, best_block, padded_value_size)
     chunk_size = min(max_rows, best_chunk, _floor_power_of_two(max_chunk or best_chunk))
@@ -97,11 +101,19 @@ def configure(
     else:
         operand, key_bytes = compute, key_size * (8 if compute == f64 else 4)
     if rd.ON_GPU:
-        sizes = _gpu_sizes(algorithm, key_bytes, value_size, max_chunk, matrix_units, rd.SHARED_BYTES)
-        return Config(
-            key_size, *sizes, compute, operand, normalize_qk, presolve=True, max_recurrent_tokens=4, min_cubes=4096
-        )
-    sizes = _cpu_sizes(algorithm, key_bytes, value_size, max_chunk)
+        block, chunk = _gpu_sizes(algorithm, key_bytes, value_size, max_chunk, matrix_units, rd.SHARED_BYTES)
+    else:
+        block, chunk = _cpu_sizes(algorithm, key_bytes, value_size, max_chunk)
     return Config(
-        key_size, *sizes, compute, compute, normalize_qk, presolve=False, max_recurrent_tokens=10, min_cubes=2 * CORES
+        key_size,
+        block,
+        chunk,
+        # A GPU's unit keeps an address for each element that it adds up.
+        sum_tokens=min(chunk, 8) if rd.ON_GPU else chunk,
+        compute=compute,
+        operand=operand,
+        normalize_qk=normalize_qk,
+        presolve=bool(rd.ON_GPU),
+        max_recurrent_tokens=4 if rd.ON_GPU else 10,
+        min_cubes=4096 if rd.ON_GPU else 2 * CORES,
     )

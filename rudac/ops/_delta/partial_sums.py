@@ -17,7 +17,7 @@ def add_partials(
     dbeta: Mut[Tensor[Float]],
     config: Comptime[Config],
 ) -> None:
-    """There is a cube for each key head (X), chunk of tokens (Y) and row of the batch (Z)."""
+    """There is a cube for each key head (X), block of tokens (Y) and row of the batch (Z)."""
     add_rows(inputs.q, qk_partials[0], dq, inputs.scale, config)
     add_rows(inputs.k, qk_partials[1], dk, 1.0, config)
     add_gates(gate_partials[0], dg, config)
@@ -29,8 +29,8 @@ def add_rows(
     x: Tensor[Float], partials: Tensor[Float], dx: Mut[Tensor[Float]], scale: Float, config: Comptime[Config]
 ) -> None:
     """Add up the gradient of a head's scaled queries or keys, and take it back through the normalisation."""
-    head, start, batch = rd.CUBE_POS_X, rd.CUBE_POS_Y * config.chunk_size, rd.CUBE_POS_Z
-    shape = config.chunk_size, config.key_size
+    head, start, batch = rd.CUBE_POS_X, rd.CUBE_POS_Y * config.sum_tokens, rd.CUBE_POS_Z
+    shape = config.sum_tokens, config.key_size
     parts = partials.shape[2] // x.shape[2]
     total = rd.zeros(shape, config.compute)
     for part in range(head * parts, (head + 1) * parts):
@@ -46,11 +46,11 @@ def add_rows(
 @rd.func
 def add_gates(partials: Tensor[Float], dx: Mut[Tensor[Float]], config: Comptime[Config]) -> None:
     """Add up the gradient of g or beta, for each value head that shares this cube's key head."""
-    start, batch = rd.CUBE_POS_Y * config.chunk_size, rd.CUBE_POS_Z
+    start, batch = rd.CUBE_POS_Y * config.sum_tokens, rd.CUBE_POS_Z
     group = dx.shape[2] // rd.CUBE_COUNT_X
     for head in range(rd.CUBE_POS_X * group, (rd.CUBE_POS_X + 1) * group):
-        total = rd.zeros(config.chunk_size, config.compute)
+        total = rd.zeros(config.sum_tokens, config.compute)
         parts = partials.shape[2] // dx.shape[2]
         for part in range(head * parts, (head + 1) * parts):
-            total += partials[batch, :, part].load(start, config.chunk_size)
+            total += partials[batch, :, part].load(start, config.sum_tokens)
         dx[batch, :, head].store(start, total)

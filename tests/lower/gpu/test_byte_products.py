@@ -1,7 +1,4 @@
-"""Products of bytes on CUDA, with `dp4a`. The interpreter runs that code, and finds its races."""
-
-import shutil
-import subprocess
+"""Products of bytes on CUDA, with `dp4a` and with `mma`. The interpreter runs that code, and finds its races."""
 
 import numpy as np
 import pytest
@@ -9,7 +6,8 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Mut, Tensor
-from tests.support.devices import present, unavailable
+from tests.support.devices import present
+from tests.support.ptxas import assemble_ptx
 
 
 @rd.launch
@@ -25,7 +23,7 @@ def byte_products(a: Tensor, b: Tensor, out: Mut[Tensor]):
     out[2].store((0, 0), total.astype(a.dtype) @ b.load((0, 0), (24, 24)))
 
 
-@pytest.mark.parametrize("name", ["cuda:sm_75", "cuda"])
+@pytest.mark.parametrize("name", ["cuda:sm_75", "cuda:sm_80", "cuda"])
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_values(dtype, name):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -36,12 +34,16 @@ def test_values(dtype, name):
     assert_array_equal(out, [product, product, product.astype(dtype).astype(np.int64) @ b[:24]])
 
 
-@pytest.mark.parametrize(("dtype", "instruction"), [(rd.i8, "dp4a.s32.s32"), (rd.u8, "dp4a.u32.u32")])
-def test_ptxas_accepts_the_instruction(dtype, instruction, tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "architecture", "instruction"),
+    [
+        (rd.i8, "sm_75", "dp4a.s32.s32"),
+        (rd.u8, "sm_75", "dp4a.u32.u32"),
+        pytest.param(rd.i8, "sm_80", "m16n8k32.row.col.s32.s8.s8.s32", marks=pytest.mark.long),
+    ],
+)
+def test_ptxas_accepts_the_instruction(dtype, architecture, instruction, tmp_path):
     specs = rd.Spec(["m", "k"], dtype), rd.Spec(["k", "n"], dtype), rd.Spec([3, "m", "n"], rd.i32)
-    ptx = rd.compile(byte_products, *specs, target="cuda:sm_80").assembly
+    ptx = rd.compile(byte_products, *specs, target=f"cuda:{architecture}").assembly
     assert instruction in ptx
-    if not shutil.which("ptxas"):
-        unavailable("tools", "ptxas is not on the PATH")
-    (tmp_path / "bytes.ptx").write_text(ptx)
-    subprocess.run(["ptxas", "-arch=sm_80", "bytes.ptx"], cwd=tmp_path, check=True)
+    assemble_ptx(ptx, architecture, tmp_path)

@@ -121,7 +121,8 @@ def describe(out: Mut[Tensor]):
         ("interpret", [0, 0, 4096]),
         ("vulkan:plane8", [1, 0, 32]),
         ("cuda:sm_75", [1, 0, 64]),
-        ("cuda:sm_90", [1, 1, 227]),
+        ("cuda:sm_90", [1, 1, 99]),
+        ("cuda:sm_90a", [1, 1, 227]),
     ],
 )
 def test_a_kernel_can_ask_where_it_runs(name, wanted):

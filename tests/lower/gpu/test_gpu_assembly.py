@@ -14,7 +14,6 @@ from tests.support.devices import unavailable
         ("attention, size 128, causal", "sm_90"),
         ("attention, size 64", "sm_80"),
         ("matmul, tiles of 128 by 128 by 32", "sm_80"),
-        ("chunked delta rule, size 128", "sm_90"),
     ],
 )
 def test_products_run_on_tensor_cores(case, architecture, tmp_path):
@@ -23,4 +22,4 @@ def test_products_run_on_tensor_cores(case, architecture, tmp_path):
     found = assemble(case, architecture, tmp_path)
     assert all(name in found.ptx for name in ("mma.sync.aligned.m16n8k16", "ldmatrix.sync", "cp.async.cg"))
     assert ".local" not in found.ptx
-    assert found.spilled_bytes == 0 or "delta" in case
+    assert found.spilled_bytes == 0

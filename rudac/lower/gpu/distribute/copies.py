@@ -4,14 +4,15 @@ from functools import partial
 
 from rudac.ir.accessors import Access, View, view_of
 from rudac.ir.core import Value, constant, view_type
-from rudac.ir.dtypes import BOOL, F32
+from rudac.ir.dtypes import BOOL
 from rudac.ir.ops import COPY_BYTES
 from rudac.lower.gpu.distribute.builder import TRUE, Action, GuardedAction
 from rudac.lower.gpu.distribute.cube import is_half
-from rudac.lower.gpu.distribute.indices import Indices, clamp, each_below
+from rudac.lower.gpu.distribute.indices import Indices, clamp, each_below, replace_axis
 from rudac.lower.gpu.distribute.layouts import contiguous_axis
-from rudac.lower.gpu.distribute.shared import SharedTile
+from rudac.lower.gpu.distribute.shared import SharedTile, elements_per_word, pack_word
 from rudac.lower.gpu.distribute.tiles import Tiles, is_zero
+from rudac.lower.gpu.distribute.units import DEFAULT_UNROLL
 from rudac.targets.capabilities import Capability
 
 
@@ -86,24 +87,50 @@ class Copies:
             return False
         load, inner_axis = Access(op), contiguous_axis(tile)
         return (
-            (is_half(tile) or tile.dtype is F32)
+            tile.dtype.bits in (8, 16, 32)
             and load.buffer not in self._written
             and is_zero(load.fill)
             and load.view.unit_axis == inner_axis
             and _is_whole_runs(tile, inner_axis)
         )
 
-    def stage(self, tile: Value) -> SharedTile:
-        """A product's operand in shared memory."""
-        tiles, builder, packed = self._tiles, self._builder, is_half(tile)
-        if tiles.shared_copy(tile, packed) is None and self.can_copy_async(tile):
-            with builder.hoisted(tiles.depths[tile]):
-                shared = tiles.allocate(tile, packed)
+    def is_packed(self, tile: Value) -> bool:
+        """Whether its elements share words once staged. From registers they do only if one unit has a word's worth."""
+        layout, per_word = self._tiles.layouts[tile], elements_per_word(tile.dtype)
+        if not any(layout):
+            return per_word > 1
+        return per_word == 2 and any(axis is None or axis.run == 2 for axis in layout)
+
+    def stage(self, tile: Value, must_pack: bool = False) -> SharedTile:
+        """A product's operand in shared memory, or a tile that one is computed from."""
+        tiles, builder, packed = self._tiles, self._builder, must_pack or self.is_packed(tile)
+        if shared := tiles.shared_copy(tile, packed):
+            return shared
+        with builder.hoisted(tiles.depths[tile]):
+            shared = tiles.allocate(tile, packed)
+            if self.can_copy_async(tile):
                 self.start_load(shared, tile)
                 builder.ir.emit("copy_commit", [])
                 builder.ir.emit("copy_wait", [shared.view], pending=0)
-                tiles.define_in_shared(tile, shared)
-        return tiles.share(tile, packed)
+            else:
+                self._fill(shared, tile)
+            tiles.define_in_shared(tile, shared)
+        return shared
+
+    def _fill(self, shared: SharedTile, tile: Value, unroll: int = DEFAULT_UNROLL, asynchronous: bool = False) -> None:
+        """Like `Tiles.fill`, and for packed bytes too."""
+        tiles, builder, axis = self._tiles, self._builder, shared.inner_axis
+        if not shared.packed or tile.dtype.bits != 8:
+            tiles.fill(shared, tile, unroll, asynchronous)
+            return
+        group, run = tiles.new_write_group(), elements_per_word(tile.dtype)
+        with builder.cooperative_loop(shared.extents, axis, run, unroll) as items:
+            writes = []
+            for indices, guard in items:
+                places = [replace_axis(indices, axis, indices[axis] + step) for step in range(run)]
+                word = pack_word(builder, [tiles.element_or_zero(tile, place) for place in places])
+                writes.append(GuardedAction(guard, partial(shared.write, indices, [word], group, asynchronous)))
+            builder.guarded(writes)
 
     def start_load(self, shared: SharedTile, tile: Value) -> None:
         """Only a tile that is aligned can be copied, and only one that is clear of the edges needs no checks."""
@@ -124,7 +151,7 @@ class Copies:
                 builder.branch(item.guard, lambda: copy(item.indices, footprint.contains(item.indices)))
 
         def by_element() -> None:
-            self._tiles.fill(shared, tile, unroll=1, asynchronous=True)
+            self._fill(shared, tile, unroll=1, asynchronous=True)
 
         is_interior, can_clip = footprint.is_interior(), footprint.can_clip()
         builder.branch(is_interior, interior, lambda: builder.branch(can_clip, clipped, by_element))

@@ -73,7 +73,8 @@ def contiguous_axis(tile: Value) -> int:
         unit_axis = Access(load).view.unit_axis
         if unit_axis is not None and unit_axis in long_axes:
             return unit_axis
-    return long_axes[-1]
+    # A line of fewer than four bytes would leave part of a word of shared memory empty.
+    return max(long_axes, key=lambda axis: (tile.shape[axis] * tile.dtype.itemsize >= 4, axis))
 
 
 def complete(layout: Layout, shape: tuple[int, ...], cube: Cube, fastest: int, run: int = 1) -> Layout:

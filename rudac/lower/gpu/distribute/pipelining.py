@@ -11,9 +11,9 @@ from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import U64
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.gpu.distribute.copies import Copies
-from rudac.lower.gpu.distribute.cube import is_half
+from rudac.lower.gpu.distribute.cube import has_many_products
 from rudac.lower.gpu.distribute.indices import Index
-from rudac.lower.gpu.distribute.products import untransposed
+from rudac.lower.gpu.distribute.products.operands import narrow_sources
 from rudac.lower.gpu.distribute.tiles import Tiles
 
 _MIN_STAGES, _MAX_STAGES = 2, 4
@@ -29,6 +29,9 @@ def _made_each_trip(loop: Loop) -> set[Value]:
 
 def loads_to_pipeline(loop: Loop, copies: Copies) -> list[Op]:
     """The operands of a loop's products, and whatever is small beside those, if its place follows from the index."""
+    if has_many_products(loop):
+        # A wait is a small part of so long a trip, and the addresses of later trips would take registers.
+        return []
     varying = _made_each_trip(loop)
     loads = [
         op
@@ -39,7 +42,7 @@ def loads_to_pipeline(loop: Loop, copies: Copies) -> list[Op]:
     # What an inner loop multiplies is loaded seldom enough as it is.
     in_inner_loops = {op for inner in loop.body.walk() if inner.name == "for" for op in inner.walk()}
     dots = [Dot(op) for op in loop.body.walk() if op.name == "dot" and op not in in_inner_loops]
-    operands = {untransposed(operand).tile for dot in dots for operand in (dot.left, dot.right)}
+    operands = {tile for dot in dots for operand in (dot.left, dot.right) for tile in narrow_sources(operand)}
     small = _bytes([load for load in loads if load.result in operands]) // 2
     return [load for load in loads if load.result in operands or _bytes([load]) <= small]
 
@@ -54,13 +57,15 @@ class SoftwarePipeline:
         self._loop = loop
         self._lower = lower
         # More stages hide more latency, but two cubes should still fit a multiprocessor.
-        fitting = tiles.machine.shared_bytes // 3 // _bytes(loads)
+        fitting = tiles.machine.shared_budget // 3 // _bytes(loads)
         self._stages = max(_MIN_STAGES, min(_MAX_STAGES, fitting))
         varying = _made_each_trip(loop)
         addressing = backward_slice([arg for load in loads for arg in load.args]).ops
         #: What has to run again for a later trip's index.
         self._ops = [*(op for op in addressing if op.result in varying), *loads]
-        self._buffers = {load.result: tiles.allocate(load.result, is_half(load.result), self._stages) for load in loads}
+        self._buffers = {
+            load.result: tiles.allocate(load.result, copies.is_packed(load.result), self._stages) for load in loads
+        }
 
     def prologue(self) -> None:
         """Before the loop: fill all stages but the last."""
