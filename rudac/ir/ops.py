@@ -176,6 +176,7 @@ _OUTSIDE_TILE = "an index into a tile is out of range"
 AXIS = Attribute("axis", int, "The axis of the tile that the op works along.")
 SIZE = Attribute("size", int, "The number of elements.")
 HALF = Attribute("dtype", str, "The type of the two floats in each word.", choices=("f16", "bf16"))
+TF32 = _flag("tf32", "A device may round operands of f32 to 10 bits after the point.")
 SITE = _optional("site", int, "The number by which a device reports this op's fault. Without one it reports none.")
 IN_BOUNDS = _flag("in_bounds", "The element is certain to be in range, so the back end does not test its indices.")
 ON_HOST = _flag("on_host", "Kernels take the result from the host, which has f64, and do not compute it again.")
@@ -347,6 +348,7 @@ _TENSORS = [
         "tensor_matmul",
         rules.tensor_matmul,
         "out, left, right: matrix products of elements cast to the accumulator of out's dtype. Leading axes broadcast.",
+        [TF32],
     ),
 ]
 
@@ -507,8 +509,9 @@ _TILES = [
         Level.TILE,
         rules.dot,
         "left, right[, accumulator]: the matrix product, added to a tile or a scalar. Only the GPU's passes add one."
-        " The operands have one type, except that the CPU's passes may pair u8 with i8.",
+        " The operands have one type, except that passes may pair u8 with i8.",
         [
+            TF32,
             _flag("inner_product", "On the CPU, vectors run along the depth, and each element is a sum across lanes."),
             _flag("pack_panel", "On the CPU, the operand that gives vectors is packed into a contiguous panel first."),
         ],
@@ -580,7 +583,7 @@ _UNITS = [
     ),
 ]
 
-#: These are PTX's instructions of the same names. `rudac.ir.interpret.matrices` has their layouts.
+#: All but Vulkan's `cooperative_product` are PTX's instructions. `rudac.ir.interpret.matrices` has their layouts.
 _MATRIX_UNITS = [
     OpDef("pack", Level.UNIT, fixed([Type(F32)] * 2, [WORD]), "low, high: both as 16-bit floats, in a word.", [HALF]),
     OpDef(
@@ -593,9 +596,27 @@ _MATRIX_UNITS = [
     OpDef(
         "mma",
         Level.UNIT,
-        fixed([WORD] * 6 + [Type(F32)] * 4, [Type(F32)] * 4),
-        "4 words of A, 2 of B, 4 sums: the plane adds a 16 by 16 times a 16 by 8 matrix to its sums.",
-        [HALF],
+        rules.mma,
+        "4 words of A, 2 of B, 4 sums: the plane adds to its sums a 16 by 8 product, whose depth is 8 words.",
+        [
+            Attribute("dtype", str, "The type of the elements.", choices=("f16", "bf16", "tf32", "i8", "u8")),
+            _optional("right_dtype", str, "That of B's bytes, if it may differ.", ("i8", "u8")),
+        ],
+    ),
+    OpDef(
+        "cooperative_product",
+        Level.UNIT,
+        fixed([WORDS, INDEX] * 3),
+        "out, index, left, index, right, index: the plane multiplies matrices in shared memory, and writes f32 sums.",
+        [
+            HALF,
+            Attribute("shape", tuple, "The rows, columns and depth of the device's instruction."),
+            Attribute("counts", tuple, "How many instructions the product has along each of those."),
+            Attribute("strides", tuple, "For the three matrices, the words from one row or column to the next."),
+            Attribute("inner_axes", tuple, "For the three matrices, the axis that is contiguous."),
+            WRITE_GROUP,
+        ],
+        Effect.READ | Effect.WRITE,
     ),
     OpDef(
         "ldmatrix",

@@ -387,6 +387,11 @@ def shuffle(op: Op) -> bool:
     return _are(op.args, scalar, INDEX) and _are(op.results, scalar)
 
 
+def mma(op: Op) -> bool:
+    sums = [Type(I32 if op.attrs["dtype"] in ("i8", "u8") else F32)] * 4
+    return _are(op.args, *[WORD] * 6, *sums) and _are(op.results, *sums)
+
+
 def copy_async(op: Op) -> bool:
     *_, source = op.args
     return _are(op.args, WORDS, INDEX, view_type(source.dtype, 0)) and not op.results

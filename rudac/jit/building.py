@@ -136,7 +136,9 @@ def export_linalg(traces: Sequence[Traced]) -> str:
 
     signature = traces[0].signature
     with progress.showing(f"exporting {signature.name} as linalg"):
-        return export({traced.machine: traced.program for traced in traces}, signature, pipeline.transform)
+        # Stock IREE cannot make valid SPIR-V of cooperative matrices.
+        programs = {replace(traced.machine, matrix_shapes=()): traced.program for traced in traces}
+        return export(programs, signature, pipeline.transform)
 
 
 def build(traces: Sequence[Traced], standalone: bool = False, weights: Weights | None = None) -> Artifact:

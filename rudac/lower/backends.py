@@ -14,6 +14,7 @@ from rudac.lower.gpu.metal import MetalKernel
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.mlir.code import Code
 from rudac.targets.cpus import Cpu
+from rudac.targets.cuda import CudaArchitecture
 from rudac.targets.machine import Machine
 
 
@@ -31,7 +32,7 @@ class _GpuBackend:
 _SPIRV = "spirv:v1.3,cap:Shader"
 _FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
 _GPU_BACKENDS = {
-    "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", "+ptx80", names_architecture=True),
+    "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", names_architecture=True),
     "hip": _GpuBackend(HipKernel, "rocm", "rocm-hsaco-fb", names_architecture=True),
     "vulkan": _GpuBackend(VulkanKernel, "vulkan-spirv", "vulkan-spirv-fb", f"{_SPIRV},{_FLOAT_CONTROLS}"),
     "metal": _GpuBackend(MetalKernel, "metal-spirv", "metal-msl-fb", _SPIRV),
@@ -70,6 +71,12 @@ def _cpu_target(cpu: Cpu) -> str:
     )
 
 
+def _features(machine: Machine) -> str:
+    if machine.driver == "cuda":
+        return f"+ptx{CudaArchitecture.parse(machine.architecture).ptx_version}"
+    return _GPU_BACKENDS[machine.driver].features
+
+
 def _gpu_target(machine: Machine) -> str:
     """The targets that IREE knows by name have no plane operations, or do not parse, so this spells one out.
 
@@ -79,7 +86,7 @@ def _gpu_target(machine: Machine) -> str:
     architecture = machine.architecture if backend.names_architecture else ""
     return (
         f'#hal.executable.target<"{backend.name}", "{backend.format}", {{iree_codegen.target_info = #iree_gpu.target<'
-        f'arch = "{architecture}", features = "{backend.features}", wgp = <'
+        f'arch = "{architecture}", features = "{_features(machine)}", wgp = <'
         "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = shuffle,"
         f" subgroup_size_choices = [{machine.plane_dim}], max_workgroup_sizes = [{machine.max_units}, 1, 1],"
         f" max_thread_count_per_workgroup = {machine.max_units}, max_workgroup_memory_bytes = {machine.shared_bytes},"

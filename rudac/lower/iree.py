@@ -9,16 +9,20 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from rudac.errors import CompileError
+from rudac.lower import spirv_upgrade
 
 _FLAGS = (
-    # The module has no tensors, so the phases before this one would only take time.
-    "--compile-from=stream",
     # It is still verified once, as it is parsed.
     "--verify=false",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
 )
+
+#: The module has no tensors, so the phases before this one would only take time.
+_FIRST_PHASE = "stream"
+#: After this phase, kernels are in their targets' own dialects.
+_TRANSLATED = "executable-targets"
 
 #: The files with each kind of target's assembly, among those that the compiler can dump.
 _ASSEMBLY_FILES = ("*.s", "*.ptx", "*.spirv.mlir", "*.rocmasm", "*.metal")
@@ -64,6 +68,15 @@ def _failure(status: int, report: str) -> CompileError:
 
 def compile_module(mlir: str, *flags: str) -> bytes:
     """The contents of a `.vmfb`."""
+    if not spirv_upgrade.is_needed(mlir):
+        return _run(mlir, f"--compile-from={_FIRST_PHASE}", *flags)
+    # IREE cannot read back its own syntax for `vm.trace`.
+    first_half = f"--compile-from={_FIRST_PHASE}", f"--compile-to={_TRANSLATED}", "--mlir-print-op-generic"
+    translated = _run(spirv_upgrade.with_features(mlir), *flags, *first_half)
+    return _run(spirv_upgrade.upgrade(translated.decode()), f"--compile-from={_TRANSLATED}", *flags)
+
+
+def _run(mlir: str, *flags: str) -> bytes:
     try:
         compiler = Popen([_tool(), "-", *_FLAGS, *flags], stdin=PIPE, stdout=PIPE, stderr=PIPE)
     except OSError as error:

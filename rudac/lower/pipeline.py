@@ -19,6 +19,7 @@ from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
 from rudac.lower.gpu.accumulate import fold_accumulators
 from rudac.lower.gpu.distribute.kernel import distribute
+from rudac.lower.gpu.narrow import narrow_products
 from rudac.lower.locations import reached_from
 from rudac.lower.passes.bounds import prove_bounds
 from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_sites
@@ -63,6 +64,8 @@ def steps(machine: Machine) -> list[Step]:
     ]
     if machine.is_gpu:
         pipeline += [
+            Step("narrow products", partial(narrow_products, machine=machine)),
+            Step("remove unused casts", remove_dead_code),
             Step("fold accumulators", fold_accumulators),
             Step("distribute tiles over units", partial(distribute, machine=machine)),
         ]

@@ -30,7 +30,10 @@ def vulkan_machine(
 def cuda_machine(
     architecture: CudaArchitecture, max_units: int = MAX_UNITS, shared_bytes: int | None = None
 ) -> Machine:
-    return Machine("cuda", str(architecture), 32, max_units, shared_bytes or cuda.SHARED_BYTES[architecture])
+    """Without the `shared_bytes` of a card, it is a named target, whose code also has to fit later cards."""
+    portable = None if shared_bytes else cuda.portable_shared_bytes(architecture)
+    shared_bytes = shared_bytes or cuda.SHARED_BYTES[architecture]
+    return Machine("cuda", str(architecture), 32, max_units, shared_bytes, portable_shared_bytes=portable)
 
 
 _MACHINES = (

@@ -1,5 +1,6 @@
 """The builtins that make and combine tiles, or in a program whole tensors."""
 
+from rudac.dsl.builtins.tensor_ops import emit
 from rudac.dsl.builtins.tensor_ops import methods as tensor_ops
 from rudac.dsl.declare.annotations import Dynamic, Tensor, as_declared
 from rudac.dsl.state.trace import in_program, require_program
@@ -62,7 +63,9 @@ def dot(a: object, b: object, precision: str | None = None) -> Dynamic:
     """`a @ b`. With `precision="tf32"`, a device may round f32 operands to 10 bits; a CPU does not."""
     if precision is not None and not (isinstance(precision, str) and precision == "tf32"):
         raise CompileError(f"precision is None or 'tf32', not {describe(precision)}")
-    return operate("matmul", a, b)
+    if precision is None:
+        return operate("matmul", a, b)
+    return emit.matmul(a, b, tf32=True) if is_tensor_op(a, b) else tiles.matmul(a, b, tf32=True)
 
 
 def cumsum(tile: object, axis: int | None = None) -> Dynamic:

@@ -75,4 +75,4 @@ UNIT_POS_PLANE = _variable("UNIT_POS_PLANE", own_lane)
 
 ON_GPU = _variable("ON_GPU", lambda: current().machine.is_gpu)
 MATRIX_UNITS = _variable("MATRIX_UNITS", lambda: current().machine.has(Capability.MMA))
-SHARED_BYTES = _variable("SHARED_BYTES", lambda: current().machine.shared_bytes)
+SHARED_BYTES = _variable("SHARED_BYTES", lambda: current().machine.shared_budget)

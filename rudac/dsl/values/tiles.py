@@ -217,7 +217,7 @@ def cumsum(tile: Value, axis: object) -> Value:
     return convert(builder().value("cumsum", [wide], wide.type, axis=as_axis(axis, len(tile.shape))), dtype)
 
 
-def matmul(left: object, right: object) -> Value:
+def matmul(left: object, right: object, tf32: bool = False) -> Value:
     a, b = as_tile(left, "@"), as_tile(right, "@")
     if max(len(a.shape), len(b.shape)) > 2:
         raise CompileError("@ on tiles takes one or two axes", "loop over the leading axes")
@@ -230,5 +230,6 @@ def matmul(left: object, right: object) -> Value:
         result_dtype = I32 if dtype.max <= I32.max else I64
     rows, depth, columns = math.prod(a.shape[:-1]), b.shape[0], math.prod(b.shape[1:])
     matrices = [reshape(convert(a, dtype), (rows, depth)), reshape(convert(b, dtype), (depth, columns))]
-    result = builder().value("dot", matrices, tile_type(result_dtype, (rows, columns)))
+    attrs = {"tf32": True} if tf32 else {}
+    result = builder().value("dot", matrices, tile_type(result_dtype, (rows, columns)), **attrs)
     return reshape(result, a.shape[:-1] + b.shape[1:])

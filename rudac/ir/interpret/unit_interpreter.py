@@ -248,7 +248,8 @@ class UnitLaunch:
 
     def _clips(self, op: Op) -> bool:
         """Whether an access may be out of range without a fault, as the loads and stores of tiles may."""
-        return self.launch.is_from_tiles and not op.attrs.get("in_bounds") and "site" not in op.attrs
+        is_proven = op.attrs.get("in_bounds") or op.name == "cooperative_product"
+        return self.launch.is_from_tiles and not is_proven and "site" not in op.attrs
 
     def _locate(self, op: Op, active: Array, view: _View, indices: Sequence[Array], clips: bool) -> _Reached:
         inside, places = view.valid, view.offset
@@ -296,7 +297,7 @@ class UnitLaunch:
 
     def run_read(self, op: Op, active: Array, view: _View, *indices: Array) -> Array:
         units, places = self._reach(op, "read", active, view, indices, self._clips(op))
-        result = np.zeros(len(self.units), op.result.dtype.numpy)
+        result = np.zeros(len(self.units), view.buffer.dtype)
         result[units] = view.buffer[places]
         return result
 
@@ -356,7 +357,17 @@ class UnitLaunch:
 
     def run_mma(self, op: Op, active: Array, *operands: Array) -> list[Array]:
         self._check_whole_planes(op, active)
-        return matrices.mma(operands, by_name(op.attrs["dtype"]))
+        return matrices.mma(operands, op.attrs["dtype"], op.attrs.get("right_dtype"))
+
+    def run_cooperative_product(self, op: Op, active: Array, *operands: Datum) -> None:
+        self._check_whole_planes(op, active)
+        product = matrices.CooperativeProduct(op, self.plane_dim, starts=operands[1::2])
+        out, left, right = operands[::2]
+        self._check(op, active & product.is_misplaced(), lambda unit: "a matrix is not aligned, or not the plane's")
+        lefts = [self.run_read(op, active, left, word) for word in product.words(1)]
+        rights = [self.run_read(op, active, right, word) for word in product.words(2)]
+        for word, sums in zip(product.words(0), product.multiply(lefts, rights), strict=True):
+            self.run_write(op, active, out, word, sums)
 
     def run_ldmatrix(self, op: Op, active: Array, shared: _View, start: Array) -> list[Array]:
         self._check_whole_planes(op, active)

@@ -1,6 +1,7 @@
 """Unit kernels on Vulkan."""
 
 from rudac.ir.dtypes import F16, F32, F64
+from rudac.lower.gpu.cooperative import CooperativeMatrices
 from rudac.lower.gpu.spirv import SpirvCode, SpirvKernel
 
 
@@ -15,5 +16,5 @@ class _VulkanCode(SpirvCode):
         return [*super().module_ops(name, attribute), *modes]
 
 
-class VulkanKernel(SpirvKernel):
+class VulkanKernel(CooperativeMatrices, SpirvKernel):
     code_class = _VulkanCode

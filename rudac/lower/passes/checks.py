@@ -16,6 +16,7 @@ from rudac.ir.faults import TRIPS_AFTER_FAULT, Sites, problem_of
 from rudac.ir.host_limits import unsupported_on_host
 from rudac.ir.ops import BARRIERS, DIVISIONS, ELEMENT_ACCESSES, TILE_ACCESSES
 from rudac.ir.rewriter import Rewriter
+from rudac.lower.passes import fault_votes
 from rudac.lower.passes.bounds import index_and_limit
 from rudac.targets.machine import Machine
 
@@ -87,12 +88,14 @@ def _end_after_fault(loop: Loop) -> None:
 def end_faulty_loops(program: Program, machine: Machine) -> None:
     """Make a `while` loop that can fault give up some time after it has. It might never end otherwise.
 
-    A GPU's units know only of their own faults, so there a loop that they have to leave together goes on.
+    A GPU's units know only of their own faults, so there they vote on a loop that they have to leave together.
     """
     for launch in launches(program):
         for loop in [Loop(op) for op in launch.body.walk() if op.name == "for"]:
             if not loop.is_while or not can_fault(loop.body):
                 continue
             has_barrier = any(op.name in BARRIERS for op in loop.body.walk())
-            if not (machine.is_gpu and has_barrier):
+            if machine.is_gpu and has_barrier:
+                fault_votes.end_together(loop, launch)
+            else:
                 _end_after_fault(loop)

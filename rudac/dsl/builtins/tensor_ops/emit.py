@@ -153,7 +153,7 @@ def scan(kind: str, x: TensorView, axis: int) -> TensorView:
     return out
 
 
-def matmul(left: object, right: object) -> TensorView:
+def matmul(left: object, right: object, tf32: bool = False) -> TensorView:
     left, right = lift_array(left), lift_array(right)
     if not (isinstance(left, TensorView) and isinstance(right, TensorView) and left.sizes and right.sizes):
         raise CompileError(f"@ needs two tensors with axes, not {describe(left)} and {describe(right)}")
@@ -166,6 +166,6 @@ def matmul(left: object, right: object) -> TensorView:
     a, b = aligned(a, (*batch, rows, depth), what), aligned(b, (*batch, depth, columns), what)
     # Booleans are counted, and the count is then compared with 0.
     out = allocate(left.name, (*batch, rows, columns), I64 if dtype is BOOL else dtype)
-    operation_builder().emit("tensor_matmul", [readable(x) for x in (out, a, b)])
+    operation_builder().emit("tensor_matmul", [readable(x) for x in (out, a, b)], **({"tf32": True} if tf32 else {}))
     added = [axis for axis, x in enumerate((left, right), start=len(batch)) if x.rank == 1]
     return tensors.as_result(tensors.without_axes(converted(out, dtype), added))

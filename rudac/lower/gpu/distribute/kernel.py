@@ -1,6 +1,7 @@
 """The pass itself: control flow, scalars and stores. Every unit computes every scalar, so they all branch alike."""
 
 import math
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
@@ -16,7 +17,7 @@ from rudac.lower.dispatch import WORD_BYTES
 from rudac.lower.gpu.distribute import arena, barriers, products, reductions
 from rudac.lower.gpu.distribute.builder import GuardedAction
 from rudac.lower.gpu.distribute.copies import Copies
-from rudac.lower.gpu.distribute.cube import choose_cube
+from rudac.lower.gpu.distribute.cube import choose_cube, late_addresses
 from rudac.lower.gpu.distribute.layouts import contiguous_axis
 from rudac.lower.gpu.distribute.pipelining import SoftwarePipeline, loads_to_pipeline
 from rudac.lower.gpu.distribute.propagation import Layouts
@@ -53,12 +54,16 @@ def _distribute(launch: Launch, machine: Machine, host: Rewriter) -> None:
     levels = [Staging.OPERANDS, Staging.MINIMAL]
     if machine.has(Capability.ASYNC_COPY):
         levels.insert(0, Staging.PIPELINED)
-    for staging in levels:
+    attempts = [(machine, staging) for staging in levels]
+    if machine.matrix_shapes:
+        # The sums of cooperative matrices take shared memory too.
+        attempts.insert(1, (replace(machine, matrix_shapes=()), Staging.OPERANDS))
+    for variant, staging in attempts:
         with budget.refusing(f"the kernel '{launch.name}'", launch.op.location):
-            lowering = _Lowering(launch, machine, staging)
+            lowering = _Lowering(launch, variant, staging)
             body = lowering.run()
         remove_dead_code(Program(launch.name, body))
-        fits = arena.pack_arena(body) * WORD_BYTES <= machine.shared_bytes
+        fits = arena.pack_arena(body) * WORD_BYTES <= machine.shared_budget
         if fits:
             break
     barriers.insert_barriers(body)
@@ -80,6 +85,7 @@ class _Lowering:
         self._tiles = Tiles(self._builder, Layouts(launch.body, self.cube), machine)
         self._copies = Copies(self._tiles, self._written)
         self._staged_early = products.reused_operands(launch.body) if staging >= Staging.OPERANDS else set()
+        self._late_addresses = late_addresses(launch.body)
 
     def run(self) -> Block:
         statements = self._body.statements
@@ -96,7 +102,7 @@ class _Lowering:
 
     def _rematerialise(self, ops: list[Op]) -> None:
         """Work out positions and views again, so that they need no registers during the loop that has just ended."""
-        self._builder.unit = self._builder.unhoistable_unit()
+        self._builder.reread_unit()
         for op in ops:
             if op.name == "cube_pos":
                 self._copy(op).attrs["no_hoist"] = True
@@ -109,6 +115,8 @@ class _Lowering:
         self._builder.ir.location = op.location
         tiles.depths.update(dict.fromkeys(op.results, self._builder.depth))
         self._refuse_large_results(op)
+        if op in self._late_addresses:
+            self._builder.reread_unit()
         match op.name:
             case "for":
                 self._lower_for(Loop(op))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rudac.ir.core import INDEX, Value
-from rudac.lower.gpu.distribute.builder import ScopedBuilder
+from rudac.lower.gpu.distribute.builder import ScopedBuilder, ScopedCache
 from rudac.lower.gpu.distribute.indices import Index, Indices, each_below
 from rudac.lower.gpu.distribute.layouts import Axis, Cube, Layout, bits_of
 from rudac.lower.rounding import ceil_div
@@ -30,7 +30,18 @@ class UnitBuilder(ScopedBuilder):
     def __init__(self, cube: Cube) -> None:
         super().__init__()
         self.cube = cube
-        self.unit = Index.of(self, self.ir.value("unit_pos", [], INDEX), high=cube.units - 1)
+        self._unit = ScopedCache[None, Index](self)
+        self._unit[None] = Index.of(self, self.ir.value("unit_pos", [], INDEX), high=cube.units - 1)
+
+    @property
+    def unit(self) -> Index:
+        unit = self._unit.get(None)
+        assert unit
+        return unit
+
+    def reread_unit(self) -> None:
+        """For the rest of this scope, what follows from `unit` is computed here, and takes no registers until now."""
+        self._unit[None] = self.unhoistable_unit()
 
     def constant_index(self, number: int = 0) -> Index:
         return Index(self, number)

@@ -44,6 +44,8 @@ class Product:
     epilogue: Stack
     out: View
     staging: Staging | None = None
+    #: Whether operands of f32 may be rounded for the matrix units.
+    tf32: bool = False
 
     @property
     def batch(self) -> list[Value]:

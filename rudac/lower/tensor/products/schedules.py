@@ -157,7 +157,7 @@ def lower_product(
 ) -> None:
     """Write the launches of a `tensor_matmul`, with the maps that give its operands and that take its result."""
     host = Writer(builder, machine)
-    product = describe(host, matmul, left, right, epilogue)
+    product = replace(describe(host, matmul, left, right, epilogue), tf32=matmul.attrs.get("tf32", False))
     is_broadcast = _broadcasts_result(host, product)
     for axis in reversed(range(-len(product.sizes), ROWS)):
         product = _merge_into_rows(host, product, axis, is_allowed=~is_broadcast)

@@ -77,4 +77,5 @@ class Tiles:
             operands = narrow
         else:
             operands = [writer(tile).cast(dtype).value for tile in operands]
-        return writer(writer.builder.value("dot", operands, Type(dtype, (self._height, self._width))))
+        attrs = {"tf32": True} if product.tf32 else {}
+        return writer(writer.builder.value("dot", operands, Type(dtype, (self._height, self._width)), **attrs))
