@@ -71,7 +71,7 @@ def _transform(traced: Traced) -> Demands:
     from rudac.lower import pipeline
 
     pipeline.transform(traced.program, traced.machine)
-    needs = demands(traced.program)
+    needs = demands(traced.program, traced.machine)
     if shortfall := traced.machine.shortfall(needs):
         raise DeviceError(f"'{traced.program.name}' needs {shortfall.missing}", shortfall.remedy)
     return needs

@@ -13,6 +13,7 @@ from rudac.lower.gpu.kernel import GpuKernel
 from rudac.lower.gpu.metal import MetalKernel
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.mlir.code import Code
+from rudac.targets.capabilities import FloatControl
 from rudac.targets.cpus import Cpu
 from rudac.targets.machine import Machine
 
@@ -29,7 +30,7 @@ class _GpuBackend:
 
 
 _SPIRV = "spirv:v1.3,cap:Shader"
-_FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
+_FLOAT_CONTROLS = ",".join([*(f"cap:{control}" for control in FloatControl), "ext:SPV_KHR_float_controls"])
 _GPU_BACKENDS = {
     "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", "+ptx80", names_architecture=True),
     "hip": _GpuBackend(HipKernel, "rocm", "rocm-hsaco-fb", names_architecture=True),

@@ -31,6 +31,21 @@ class Capability(StrEnum):
     NAN_MIN_MAX = "nanMinMax"
 
 
+FLOAT_WIDTHS = (16, 32, 64)
+
+
+class FloatControl(StrEnum):
+    """SPIR-V's execution modes that make float arithmetic follow IEEE 754. Without one, the driver chooses."""
+
+    SPECIALS = "SignedZeroInfNanPreserve"
+    DENORMALS = "DenormPreserve"
+    ROUNDING = "RoundingModeRTE"
+
+    def feature(self, bits: int) -> str:
+        """Vulkan's name for a device's having it at one width."""
+        return f"shader{self}Float{bits}"
+
+
 #: A machine has these unless its driver says otherwise.
 PORTABLE = frozenset(
     {

@@ -1,10 +1,10 @@
 """What a program is compiled for, and whether that can meet the program's demands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
-from rudac.targets.capabilities import PORTABLE, Capability
+from rudac.targets.capabilities import PORTABLE, Capability, FloatControl
 from rudac.targets.cpus import CPUS, Cpu
 from rudac.targets.cuda import CudaArchitecture
 from rudac.targets.limits import LIMITS, MAX_UNITS, DriverLimits
@@ -34,6 +34,7 @@ class MachineJson(TypedDict):
     shared_bytes: int
     buffer_bytes: int
     lacks: list[str]
+    avoids: NotRequired[list[str]]
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class Machine:
     buffer_bytes: int = 1 << 62
     #: The features that the driver reports to be absent, by Vulkan's names.
     lacks: tuple[str, ...] = ()
+    #: Those that some of a named target's devices lack. Code does without them where it can.
+    avoids: tuple[str, ...] = ()
+    #: On Vulkan, the widths of a plane among which code can choose, if any, and the most planes in a cube if it does.
+    plane_dims: tuple[int, ...] = field(default=(), compare=False)
+    max_planes: int = field(default=MAX_UNITS, compare=False)
 
     def __str__(self) -> str:
         return f"{self.driver}:{self.architecture}"
@@ -82,6 +88,27 @@ class Machine:
 
     def has(self, capability: Capability) -> bool:
         return capability in self.capabilities
+
+    def is_sure_of(self, feature: str) -> bool:
+        """Whether code may use one of Vulkan's features although it could do without."""
+        return feature not in self.lacks and feature not in self.avoids
+
+    def float_controls(self, bits: int) -> list[FloatControl]:
+        """The modes that Vulkan code sets for floats of one width.
+
+        f16 is only ever converted, which takes integer arithmetic unless every mode is there.
+        """
+        present = [control for control in FloatControl if self.is_sure_of(control.feature(bits))]
+        if bits == 16:
+            return present if len(present) == len(FloatControl) else []
+        return [control for control in FloatControl if control in present or control is not FloatControl.DENORMALS]
+
+    def at(self, plane_dim: int) -> Self:
+        """The device as it is for code with planes of this width, if code can require that."""
+        if plane_dim not in self.plane_dims:
+            return self
+        max_units = min(self.max_units, plane_dim * self.max_planes)
+        return replace(self, architecture=f"plane{plane_dim}", plane_dim=plane_dim, max_units=max_units)
 
     def runs_code_for(self, architecture: str) -> bool:
         """A newer CUDA card runs an older one's code. On Vulkan, the width of a plane must be the same."""
@@ -120,6 +147,7 @@ class Machine:
             shared_bytes=self.shared_bytes,
             buffer_bytes=self.buffer_bytes,
             lacks=list(self.lacks),
+            avoids=list(self.avoids),
         )
 
     @classmethod
@@ -132,4 +160,5 @@ class Machine:
             saved["shared_bytes"],
             saved["buffer_bytes"],
             tuple(saved["lacks"]),
+            tuple(saved.get("avoids", ())),
         )

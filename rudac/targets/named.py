@@ -1,7 +1,9 @@
 """The targets that can be compiled for by name, with no such device present."""
 
+from dataclasses import replace
+
 from rudac.targets import cuda
-from rudac.targets.capabilities import Capability
+from rudac.targets.capabilities import FLOAT_WIDTHS, Capability, FloatControl
 from rudac.targets.cpus import CPUS
 from rudac.targets.cuda import CudaArchitecture
 from rudac.targets.limits import MAX_UNITS, SMALL_BUFFER_BYTES
@@ -33,9 +35,12 @@ def cuda_machine(
     return Machine("cuda", str(architecture), 32, max_units, shared_bytes or cuda.SHARED_BYTES[architecture])
 
 
+#: NVIDIA's cards cannot be asked to keep f32's denormals, and many phones have no 64-bit integers.
+_NOT_ON_EVERY_VULKAN = (Capability.INT64.value, *map(FloatControl.DENORMALS.feature, FLOAT_WIDTHS))
+
 _MACHINES = (
     *(Machine("cpu", name, plane_dim=cpu.lanes) for name, cpu in CPUS.items()),
-    *(vulkan_machine(plane_dim) for plane_dim in PLANE_DIMS if plane_dim >= 4),
+    *(replace(vulkan_machine(plane_dim), avoids=_NOT_ON_EVERY_VULKAN) for plane_dim in PLANE_DIMS),
     *(cuda_machine(architecture) for architecture in cuda.SHARED_BYTES),
     Machine("hip", "gfx90a", plane_dim=64, shared_bytes=64 << 10),
     Machine("hip", "gfx942", plane_dim=64, shared_bytes=64 << 10),

@@ -1,6 +1,7 @@
 """What the GPUs whose code goes through SPIR-V share: Vulkan and Metal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from rudac.errors import DeviceError
@@ -40,6 +41,13 @@ class SpirvCode(Code):
             return super().operation(name, operands, types, dtype, lanes)
         return self.value(f"{_FLOAT_INSTRUCTIONS[name]} {commas(operands)} {{no_contraction}} : {types}", dtype, lanes)
 
+    @contextmanager
+    def charged_once(self) -> Iterator[None]:
+        """What stands in for one instruction counts as one, so that a kernel's limits are the same on every device."""
+        before = self.size
+        yield
+        self.size = before + 1
+
     def if_else(self, condition: Register, then: Arm, otherwise: Arm) -> list[Register]:
         """MLIR merges arms that differ only in their operands, and its SPIR-V then has one arm's on both paths.
 
@@ -56,10 +64,12 @@ class SpirvCode(Code):
 
 class SpirvKernel(GpuKernel):
     local_space = ", #spirv.storage_class<Function>"
-    code_class = SpirvCode
 
     def __init__(self, launch: Launch, interface: Interface, machine: Machine) -> None:
-        super().__init__(self.code_class(launch.flushes_denormals), launch, interface, machine)
+        super().__init__(self.new_code(launch, machine), launch, interface, machine)
+
+    def new_code(self, launch: Launch, machine: Machine) -> SpirvCode:
+        return SpirvCode(launch.flushes_denormals)
 
     def emit_atomic(self, op: Op) -> None:
         if op.result.dtype.bits == 64:

@@ -53,7 +53,7 @@ def _device_for(target: Target, origin: str, device: Device | None) -> Device:
         raise ArtifactError(f"{origin} is for {driver}, which is a compile-only target", "run it with IREE's own tools")
     device = device or _find_device(driver, origin)
     if device.is_gpu:
-        _check_gpu(target, origin, device.machine)
+        _check_gpu(target, origin, device.machine.at(target.machine.plane_dim))
     else:
         _check_cpu(target, origin)
     return device

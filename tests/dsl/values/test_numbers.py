@@ -40,13 +40,13 @@ def features(monkeypatch):
 
     def recording(program, machine):
         transform(program, machine)
-        found.update(demands(program).features)
+        found.update(demands(program, machine).features)
 
     def run(function, *args, **kwargs):
         found.clear()
         uncompiled = (rd.launch if "cubes" in kwargs else rd.program)(function.__wrapped__)
         uncompiled(*args, **kwargs, device=rd.device("interpret", target="vulkan:plane32"))
-        assert "shaderInt64" in found
+        assert "shaderRoundingModeRTEFloat32" in found
         return found
 
     monkeypatch.setattr(pipeline, "transform", recording)

@@ -1,0 +1,1 @@
+"""What not every Vulkan device can do, or do exactly, built from 32-bit integer arithmetic."""
