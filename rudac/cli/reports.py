@@ -54,8 +54,7 @@ def _print_summary(described: Description) -> None:
     print(f"IREE: {described.iree_version}")
     print(f"{'kernel' if described.signature.is_kernel else 'program'}: {_signature_text(described.signature)}")
     for target in described.targets:
-        suffix = " (compile-only)" if registry.get(target.machine.driver).is_compile_only else ""
-        print(f"target: {target.machine}{suffix}")
+        print(f"target: {target.machine}")
         if target.cpu_features:
             print(f"  CPU features: {', '.join(target.cpu_features)}")
         print(f"  demands: {_demands_text(target)}")

@@ -37,7 +37,7 @@ _GPU_BACKENDS = {
     "vulkan": _GpuBackend(VulkanKernel, "vulkan-spirv", "vulkan-spirv-fb", f"{_SPIRV},{_FLOAT_CONTROLS}"),
     "metal": _GpuBackend(MetalKernel, "metal-spirv", "metal-msl-fb", _SPIRV),
 }
-_CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64"}
+_CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64", "riscv64": "embedded-elf-riscv_64"}
 
 
 def emit_kernel(launch: Launch, interface: Interface, machine: Machine) -> Code:
@@ -64,9 +64,10 @@ def executable_target(machine: Machine) -> str:
 
 
 def _cpu_target(cpu: Cpu) -> str:
+    abi = f'target_abi = "{cpu.abi}", ' if cpu.abi else ""
     return (
         f'#hal.executable.target<"llvm-cpu", "{_CPU_FORMATS[cpu.architecture]}", {{cpu = "{cpu.cpu}", '
-        f'cpu_features = "{cpu.features}", native_vector_size = {4 * cpu.lanes} : i64, '
+        f'cpu_features = "{cpu.features}", native_vector_size = {4 * cpu.lanes} : i64, {abi}'
         f'target_triple = "{cpu.architecture}-unknown-unknown-eabi-elf", data_layout = "{cpu.data_layout}"}}>'
     )
 

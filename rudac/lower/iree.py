@@ -9,6 +9,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from rudac.errors import CompileError
+from rudac.lower.metal_source import with_safe_math
 
 _FLAGS = (
     # The module has no tensors, so the phases before this one would only take time.
@@ -77,7 +78,7 @@ def compile_module(mlir: str, *flags: str) -> bytes:
             compiler.wait()
     if compiler.returncode:
         raise _failure(compiler.returncode, report.decode(errors="replace")[:2000].rstrip())
-    return data
+    return with_safe_math(data) if b"metal-msl-fb" in data else data
 
 
 def assembly(mlir: str, *flags: str) -> str:

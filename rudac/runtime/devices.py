@@ -75,7 +75,9 @@ def _find(name: str) -> Device:
         return Device("interpret")
     driver = registry.runnable().get(driver_name)
     if driver is None or not driver.is_gpu:
-        raise DeviceError(f"there is no back end for the device {name!r}", 'use "cpu", "vulkan", "cuda" or "interpret"')
+        raise DeviceError(
+            f"there is no back end for the device {name!r}", 'use "cpu", "vulkan", "cuda", "hip", "metal" or "interpret"'
+        )
     for info in driver.devices():
         if path in ("", str(info.number), info.path):
             return Device(info.name)

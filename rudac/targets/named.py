@@ -42,9 +42,8 @@ _MACHINES = (
     *(Machine("cpu", name, plane_dim=cpu.lanes) for name, cpu in CPUS.items()),
     *(replace(vulkan_machine(plane_dim), avoids=_NOT_ON_EVERY_VULKAN) for plane_dim in PLANE_DIMS),
     *(cuda_machine(architecture) for architecture in cuda.SHARED_BYTES),
-    Machine("hip", "gfx90a", plane_dim=64, shared_bytes=64 << 10),
-    Machine("hip", "gfx942", plane_dim=64, shared_bytes=64 << 10),
-    Machine("hip", "gfx1100", plane_dim=32, shared_bytes=64 << 10),
+    *(Machine("hip", name, plane_dim=64, shared_bytes=64 << 10) for name in ("gfx90a", "gfx942")),
+    *(Machine("hip", name, plane_dim=32, shared_bytes=64 << 10) for name in ("gfx1100", "gfx1101", "gfx1201")),
     Machine(
         "metal",
         "apple7",

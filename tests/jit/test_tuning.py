@@ -23,7 +23,7 @@ def grid(arguments):
 @pytest.fixture
 def races(monkeypatch):
     """Counts the configurations that are timed, in a cache with no earlier choice."""
-    for path in tuning.cache.directory().glob("*.json"):
+    for path in tuning.cache.cache_directory().glob("*.json"):
         path.unlink()
     timed, measure = [], tuning.Tuned._time
     monkeypatch.setattr(tuning.Tuned, "_time", lambda *args: timed.append(args) or measure(*args))
@@ -49,7 +49,7 @@ def test_the_fastest_serves_its_size_class_and_outlives_its_kernel(races):
         assert len(races) == total
     tuned()(np.zeros(50, np.float32), 1.0, cubes=grid)
     assert len(races) == 6
-    for path in tuning.cache.directory().glob("*.json"):
+    for path in tuning.cache.cache_directory().glob("*.json"):
         path.write_bytes(b"\xff{")
     assert tuned().best(np.zeros(50, np.float32), 1.0, cubes=grid) == CONFIGS[2]
     assert len(races) == 9

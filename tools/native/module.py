@@ -12,7 +12,7 @@ from rudac.targets.machine import Machine
 from rudac.targets.named import NAMED
 from tools.native import team
 
-MACHINES = NAMED["cpu:x86-64-v3"], NAMED["cpu:aarch64"]
+MACHINES = NAMED["cpu:x86-64-v2"], NAMED["cpu:aarch64"], NAMED["cpu:riscv64"]
 
 _ATTRIBUTE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 _LAYOUT = "#hal.pipeline.layout<bindings = [#hal.pipeline.binding<storage_buffer>]>"

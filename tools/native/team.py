@@ -39,7 +39,7 @@ class _System(NamedTuple):
     sched_yield: int
 
 
-_SYSTEMS = {"x86_64": _System("pause", 202, 24), "aarch64": _System("isb", 98, 124)}
+_SYSTEMS = {"x86_64": _System("pause", 202, 24), "aarch64": _System("isb", 98, 124), "riscv64": _System("nop", 98, 124)}
 
 
 class _Field(Protocol):

@@ -1,13 +1,16 @@
 """The body of a CPU kernel, and tests on the lanes of a mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rudac.ir.core import Op, Value
-from rudac.ir.dtypes import I64, U32, U64, DType
+from rudac.ir.dtypes import F16, F32, I64, U32, U64, DType
 from rudac.ir.ops import DIVISIONS
 from rudac.lower.cpu.entry import BodyParameters, Entry
+from rudac.lower.cpu.fused import fused_multiply_add
+from rudac.lower.mlir import halves
 from rudac.lower.mlir.code import Code, Register, declared, likely
 from rudac.lower.mlir.syntax import braces
+from rudac.targets.cpus import Cpu
 
 
 def _as_integer(mask: Register) -> Register:
@@ -48,9 +51,20 @@ class CpuCode(Code):
 
     entry: Entry
 
-    def __init__(self, flush_denormals: bool = False) -> None:
+    def __init__(self, cpu: Cpu, flush_denormals: bool = False) -> None:
         super().__init__(flush_denormals)
+        self._cpu = cpu
         self.parameters = BodyParameters(self.fresh(I64), self.fresh(I64), self.fresh(I64))
+
+    def operation(self, name: str, operands: Sequence[Register], types: str, dtype: DType, lanes: int = 0) -> Register:
+        """For an instruction that the CPU lacks, LLVM would call one of IREE's functions, which are not exact."""
+        if name == "math.fma" and not self._cpu.has_fma:
+            with self.charged_once():
+                return fused_multiply_add(*operands)
+        if {operands[0].dtype, dtype} == {F16, F32} and not self._cpu.has_f16_conversions:
+            with self.charged_once():
+                return halves.narrow(*operands) if dtype is F16 else halves.widen(*operands)
+        return super().operation(name, operands, types, dtype, lanes)
 
     def exports(self, name: str) -> list[str]:
         return self.entry.exports(name)

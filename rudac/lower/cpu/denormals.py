@@ -50,6 +50,10 @@ class _Fpcr:
 
 @contextmanager
 def denormal_mode(code: Code, cpu: Cpu) -> Iterator[None]:
+    if cpu.architecture == "riscv64":
+        # It has no such mode, and always keeps denormals.
+        yield
+        return
     control = _Mxcsr(code) if cpu.architecture == "x86_64" else _Fpcr(code)
     original = control.read()
     keeping = original & (original.dtype.max ^ control.FLUSH_BITS)

@@ -8,7 +8,7 @@ from rudac.lower.mlir.syntax import POINTER, braces, commas, type_name
 
 _MAX_ARGUMENTS = 5
 #: A jump to the address in the register of the argument after those.
-_JUMPS = {"x86_64": "jmp *%r9", "aarch64": "br x5"}
+_JUMPS = {"x86_64": "jmp *%r9", "aarch64": "br x5", "riscv64": "jr a5"}
 
 
 def as_pointer(address: Register) -> Register:

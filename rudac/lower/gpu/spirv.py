@@ -1,7 +1,6 @@
 """What the GPUs whose code goes through SPIR-V share: Vulkan and Metal."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 
 from rudac.errors import DeviceError
@@ -40,13 +39,6 @@ class SpirvCode(Code):
         if name not in _FLOAT_INSTRUCTIONS:
             return super().operation(name, operands, types, dtype, lanes)
         return self.value(f"{_FLOAT_INSTRUCTIONS[name]} {commas(operands)} {{no_contraction}} : {types}", dtype, lanes)
-
-    @contextmanager
-    def charged_once(self) -> Iterator[None]:
-        """What stands in for one instruction counts as one, so that a kernel's limits are the same on every device."""
-        before = self.size
-        yield
-        self.size = before + 1
 
     def if_else(self, condition: Register, then: Arm, otherwise: Arm) -> list[Register]:
         """MLIR merges arms that differ only in their operands, and its SPIR-V then has one arm's on both paths.

@@ -6,14 +6,14 @@ from rudac.ir.accessors import Launch
 from rudac.ir.core import Op
 from rudac.ir.demands import uses_int64
 from rudac.ir.dtypes import F16, F32, F64, DType
-from rudac.lower.gpu.emulation import halves
-from rudac.lower.gpu.emulation.code import PairedCode
+from rudac.lower.mlir import halves
+from rudac.lower.gpu.int64.code import PairedCode
 from rudac.lower.gpu.spirv import SpirvCode, SpirvKernel
 from rudac.lower.mlir.code import Register
 from rudac.targets.machine import Machine
 
 #: The ops in which the units of a plane work together.
-_PLANE_OPS = {"shuffle", "sync_plane", "mma"}
+_PLANE_OPS = {"shuffle", "sync_plane", "cooperative_product"}
 
 
 class _VulkanCode(SpirvCode):
@@ -49,7 +49,7 @@ class VulkanKernel(SpirvKernel):
         return kind(launch.flushes_denormals, machine)
 
     def emit_unit_pos(self, op: Op) -> None:
-        """Vulkan does not say which invocations make up a subgroup, so where that matters, the subgroups number them."""
+        """Vulkan does not say which invocations make up a subgroup, so where that matters, subgroups number them."""
         launch, code = self.launch, self.code
         if (launch.units or 0) % launch.plane_dim or not any(inner.name in _PLANE_OPS for inner in launch.body.walk()):
             super().emit_unit_pos(op)

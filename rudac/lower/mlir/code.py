@@ -272,6 +272,13 @@ class Code:
         if self.size > self._limit:
             raise budget.TooLarge(self._limit)
 
+    @contextmanager
+    def charged_once(self) -> Iterator[None]:
+        """What stands in for one instruction counts as one, so that a kernel's limits are the same without it."""
+        before = self.size
+        yield
+        self.size = before + 1
+
     # Instructions
 
     def fresh(self, dtype: DType, lanes: int = 0) -> Register:

@@ -78,7 +78,7 @@ def _clamp(x: Register, low: float, high: float) -> Register:
     return select(x > high, high, x)
 
 
-def _two_sum(a: Register, b: Register) -> tuple[Register, Register]:
+def two_sum(a: Register, b: Register) -> tuple[Register, Register]:
     """a + b, and its rounding error."""
     total = a + b
     of_b = total - a
@@ -272,10 +272,10 @@ def _extended_log(x: Register) -> tuple[Register, Register]:
     ratio = rest / divisor
     ratio_error = fma(-ratio, rest - (divisor - 2), fma(-ratio, divisor, rest)) / divisor
     coarse, fine, finer = coefficients.SPLIT_LN2[x.dtype]
-    high, low = _two_sum(exponent * coarse, ratio + ratio)
+    high, low = two_sum(exponent * coarse, ratio + ratio)
     tail = _atanh_tail(ratio)
     small = fma(ratio_error + ratio_error, fma(ratio, ratio, 1), fma(exponent, finer, low))
-    return _two_sum(high, fma(exponent, fine, fma(ratio, tail, small)))
+    return two_sum(high, fma(exponent, fine, fma(ratio, tail, small)))
 
 
 def power(x: Register, y: Register) -> Register:
@@ -311,7 +311,7 @@ def _reduce_large_angle(x: Register) -> list[Register]:
         product = x * piece
         for part in (product, fma(x, piece, -product)):
             turns = (part * 0.25).apply("math.roundeven")
-            total, error = _two_sum(total, fma(turns, -4, part))
+            total, error = two_sum(total, fma(turns, -4, part))
             low += error
         state[:] = total, low
     total, low = state

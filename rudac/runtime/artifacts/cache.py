@@ -10,13 +10,12 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from rudac.errors import ArtifactError, DeviceError, Location
 from rudac.ir.faults import Site, SiteKind
 from rudac.ir.signature import JsonObject
-from rudac.runtime.artifacts.files import write_atomically
+from rudac.runtime.artifacts.files import cache_directory, write_atomically
 from rudac.runtime.artifacts.loading import open_module
 from rudac.runtime.devices import Device
 from rudac.runtime.launcher import Launcher
@@ -69,11 +68,6 @@ class Entry(NamedTuple):
         return cls(saved["key"], sites)
 
 
-def directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rudac")
-    return Path(os.path.expanduser(os.environ.get("RUDAC_CACHE_DIR") or default))
-
-
 def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:_KEY_LENGTH]
 
@@ -88,7 +82,7 @@ def _max_bytes() -> float:
 def _trim(max_bytes: float) -> None:
     """Keep the entries that were used last. Another process may be removing the same ones."""
     entries = []
-    for path in directory().iterdir():
+    for path in cache_directory().iterdir():
         with contextlib.suppress(OSError):
             if _ENTRY.fullmatch(path.name):
                 status = path.stat()
@@ -107,7 +101,7 @@ def read(name: str) -> bytes:
     """Raises `OSError` if there is no such entry."""
     if not _ENTRY.fullmatch(name):
         raise FileNotFoundError(name)
-    path = directory() / name
+    path = cache_directory() / name
     data = path.read_bytes()
     # The time of the last change stands for that of the last use.
     with contextlib.suppress(OSError):
@@ -119,9 +113,9 @@ def _write_all(files: Mapping[str, bytes]) -> None:
     """A cache that cannot be written only costs time."""
     max_bytes = _max_bytes()
     with contextlib.suppress(OSError):
-        directory().mkdir(parents=True, exist_ok=True)
+        cache_directory().mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
-            write_atomically(directory() / name, data)
+            write_atomically(cache_directory() / name, data)
         _trim(max_bytes)
 
 

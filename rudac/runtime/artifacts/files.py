@@ -124,3 +124,8 @@ def write_files(contents: Mapping[str, bytes]) -> None:
         for path, place in regular.items():
             with _failure_to("write", path):
                 partials[path].replace(place)
+
+
+def cache_directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rudac")
+    return Path(os.path.expanduser(os.environ.get("RUDAC_CACHE_DIR") or default))

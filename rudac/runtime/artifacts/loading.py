@@ -5,7 +5,7 @@ from dataclasses import replace
 from rudac.errors import ArtifactError, DeviceError
 from rudac.ir.faults import Site
 from rudac.runtime import devices
-from rudac.runtime.artifacts import description
+from rudac.runtime.artifacts import description, probe
 from rudac.runtime.artifacts.description import Description, Target
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers import registry
@@ -48,10 +48,7 @@ def _check_gpu(target: Target, origin: str, gpu: Machine) -> None:
 
 def _device_for(target: Target, origin: str, device: Device | None) -> Device:
     """The given device, or else the first of the target's driver, once it is known to run the target."""
-    driver = target.machine.driver
-    if registry.get(driver).is_compile_only:
-        raise ArtifactError(f"{origin} is for {driver}, which is a compile-only target", "run it with IREE's own tools")
-    device = device or _find_device(driver, origin)
+    device = device or _find_device(target.machine.driver, origin)
     if device.is_gpu:
         _check_gpu(target, origin, device.machine.at(target.machine.plane_dim))
     else:
@@ -89,6 +86,7 @@ def open_module(data: bytes, origin: str, device: str | Device | None, sites: li
     """`sites` is for a module from the disk cache, which does not carry its own."""
     described = description.read(data, origin)
     target, chosen = choose(described, origin, device)
+    probe.require_pass(chosen)
     signature = replace(described.signature, units=target.units)
     module = Module(data, signature, described.refusals, sites or target.sites, target.kernels)
     return Launcher(signature, registry.get(chosen.driver).load(module, chosen.info), chosen)

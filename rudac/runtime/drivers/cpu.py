@@ -2,7 +2,9 @@
 
 import os
 import platform
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
@@ -12,11 +14,27 @@ from rudac.runtime.drivers.native.calls import CpuExecutor
 from rudac.targets.cpus import CPUS
 from rudac.targets.named import NAMED
 
+#: The features that NumPy does not report, by Linux's names.
+_FROM_LINUX = {"avx_vnni": "AVXVNNI", "bf16": "ASIMDBF16"}
+
+
+@cache
+def features() -> frozenset[str]:
+    """What this machine has, by the names in `CPUS`."""
+    found = {name for name, is_present in __cpu_features__.items() if is_present}
+    if platform.machine() == "riscv64":
+        found.add("RV64GC")
+    # The first core's flags come early, and reading all of them is slow on a large machine.
+    with suppress(OSError), Path("/proc/cpuinfo").open() as cores:
+        flags = next((line for line in cores if line.startswith(("flags", "Features"))), "").split()
+        found.update(name for flag, name in _FROM_LINUX.items() if flag in flags)
+    return frozenset(found)
+
 
 @cache
 def runnable_targets() -> tuple[str, ...]:
     """The CPU targets whose code this machine can run, with the fastest first."""
-    return tuple(name for name, cpu in CPUS.items() if all(map(__cpu_features__.get, cpu.required_features)))
+    return tuple(name for name, cpu in CPUS.items() if features().issuperset(cpu.required_features))
 
 
 def host_target() -> str:
@@ -24,13 +42,13 @@ def host_target() -> str:
     targets = runnable_targets()
     if not targets:
         raise DeviceError(
-            f"this {platform.machine()} CPU has neither AVX2 with FMA nor 64-bit NEON",
+            f"this {platform.machine()} CPU is not x86-64 with SSE4.2, 64-bit Arm or 64-bit RISC-V",
             'device="interpret" runs anywhere, slowly',
         )
     chosen = os.environ.get("RUDAC_CPU")
     if chosen and chosen not in targets:
         raise DeviceError(f"RUDAC_CPU is {chosen!r}, but this machine runs only {', '.join(targets)}")
-    return chosen or next(name for name in targets if not any(map(__cpu_features__.get, CPUS[name].slow_with_features)))
+    return chosen or next(name for name in targets if features().isdisjoint(CPUS[name].slow_with_features))
 
 
 class CpuDriver(Driver):

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rudac.errors import DeviceError
 from rudac.ir.faults import Site
 from rudac.ir.signature import Signature
 from rudac.runtime.operands import Operand
@@ -57,8 +56,6 @@ class Driver(ABC):
     name: str
     #: Whether its memory is out of the host's reach, so that arrays go through `upload` and `download`.
     is_gpu = True
-    #: Whether code is made for it, but only IREE's own tools can run that.
-    is_compile_only = False
 
     @abstractmethod
     def devices(self) -> list[DeviceInfo]:
@@ -67,20 +64,14 @@ class Driver(ABC):
     @abstractmethod
     def load(self, module: Module, device: DeviceInfo) -> Executor: ...
 
+    def release(self) -> str:
+        """The version of the maker's driver, unless that is in each device's `model` or comes with the system."""
+        return ""
+
     def upload(self, device: DeviceInfo, data: np.ndarray | memoryview) -> IreeObject:
         """A new buffer on a GPU, with a copy of the bytes."""
         raise NotImplementedError
 
     def download(self, device: DeviceInfo, buffer: IreeObject) -> np.ndarray:
         """The bytes of a buffer on a GPU."""
-        raise NotImplementedError
-
-
-class CompileOnlyDriver(Driver):
-    is_compile_only = True
-
-    def devices(self) -> list[DeviceInfo]:
-        raise DeviceError(f"{self.name} is a compile-only target", "run its artifacts with IREE's own tools")
-
-    def load(self, module: Module, device: DeviceInfo) -> Executor:
         raise NotImplementedError

@@ -22,5 +22,5 @@ def get(name: str) -> Driver:
 
 
 def runnable() -> dict[str, Driver]:
-    """The drivers that can run code, whether or not this machine has a device for them."""
-    return {name: driver for name, driver in _drivers.items() if not driver.is_compile_only}
+    """All the drivers, whether or not this machine has a device for them."""
+    return dict(_drivers)

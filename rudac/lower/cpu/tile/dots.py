@@ -45,6 +45,11 @@ def words_across(steps: list[Register], dtype: DType) -> Register:
     return word
 
 
+def add_product(cpu: Cpu, left: Register, right: Register, sums: Register) -> Register:
+    """One step of a product without a dot instruction."""
+    return fma(left, right, sums) if cpu.has_fma else left * right + sums
+
+
 def add_dot_products(cpu: Cpu, words: list[Register], dtypes: list[DType], sums: Register) -> Register:
     """Add to each sum the products of the elements in its lane of two vectors of words. Integers wrap."""
     names = tuple(dtype.name for dtype in dtypes)
@@ -52,9 +57,12 @@ def add_dot_products(cpu: Cpu, words: list[Register], dtypes: list[DType], sums:
     if instruction.operands != names:
         words, dtypes = words[::-1], dtypes[::-1]
     if instruction.lanes == sums.lanes:
-        operands = [sums, *map(_reinterpret, words, dtypes)]
-        call = f'llvm.call_intrinsic "{instruction.intrinsic}"({commas(operands)})'
-        return sums.code.value(f"{call} : ({types_of(operands)}) -> {sums.type}", sums.dtype, sums.lanes)
+        elements = list(map(_reinterpret, words, dtypes))
+        for intrinsic in filter(None, (instruction.intrinsic, instruction.odd_intrinsic)):
+            operands = [sums, *elements]
+            call = f'llvm.call_intrinsic "{intrinsic}"({commas(operands)})'
+            sums = sums.code.value(f"{call} : ({types_of(operands)}) -> {sums.type}", sums.dtype, sums.lanes)
+        return sums
     left, right = (
         decode(_reinterpret(word, UNSIGNED[dtype.bits]), dtype).resize(sums.dtype)
         for word, dtype in zip(words, dtypes, strict=True)

@@ -19,7 +19,7 @@ from rudac.targets.cpus import Cpu
 
 class _TileKernel(TileEmitter):
     def __init__(self, launch: Launch, interface: Interface, cpu: Cpu) -> None:
-        super().__init__(CpuCode(launch.flushes_denormals), cpu)
+        super().__init__(CpuCode(cpu, launch.flushes_denormals), cpu)
         self._body = launch.body
         self._worker = Worker(self, launch, interface, cpu)
         self.scalars.update(self._worker.arguments)

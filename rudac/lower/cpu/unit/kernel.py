@@ -35,7 +35,7 @@ _HOISTABLE = frozenset({*ELEMENTWISE, "cube_pos", "check"})
 
 class _UnitKernel(PlaneEmitter):
     def __init__(self, launch: Launch, interface: Interface, cpu: Cpu) -> None:
-        super().__init__(CpuCode(launch.flushes_denormals), Uniformity(launch), cpu)
+        super().__init__(CpuCode(cpu, launch.flushes_denormals), Uniformity(launch), cpu)
         assert launch.units is not None
         self._units = launch.units
         self._body = launch.body

@@ -10,11 +10,14 @@ from rudac.runtime.drivers.workers import CALLING_THREAD
 from rudac.runtime.operands import ADDRESS_SPACE
 from rudac.runtime.process import IreeObject
 
+#: LLVM's names for those that Python reports.
+_ARCHITECTURES = {"aarch64": "aarch64", "arm64": "aarch64", "riscv64": "riscv64"}
+
 
 class NativeCode:
     def __init__(self) -> None:
         iree, instance, device = process.iree(), process.current.instance, CALLING_THREAD.hal_device()
-        architecture = "aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"
+        architecture = _ARCHITECTURES.get(platform.machine().lower(), "x86_64")
         module = iree.VmModule.copy_buffer(instance, native.path(architecture).read_bytes())
         self._invoke = iree.VmContext(instance, [iree.create_hal_module(instance, device), module]).invoke
         self._assign = module.lookup_function("assign")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from rudac.errors import DeviceError
 from rudac.ir.dtypes import I64, U32, U64, DType
-from rudac.lower.gpu.emulation import pairs
-from rudac.lower.gpu.emulation.pairs import Pair
+from rudac.lower.gpu.int64 import pairs
+from rudac.lower.gpu.int64.pairs import Pair
 from rudac.lower.gpu.spirv import SpirvCode
 from rudac.lower.mlir.code import Register
 

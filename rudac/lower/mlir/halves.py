@@ -1,4 +1,4 @@
-"""Conversions between f16 and f32 that do not depend on a driver's rounding, or on its keeping denormals."""
+"""Conversions between f16 and f32 for a machine that has none, or whose own may round otherwise or lose denormals."""
 
 from rudac.ir.dtypes import F16, F32, U16, U32
 from rudac.lower.mlir.code import Register, select

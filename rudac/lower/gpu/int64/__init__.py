@@ -1,0 +1,1 @@
+"""64-bit integers for a Vulkan device that has none."""
