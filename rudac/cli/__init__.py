@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rudac import __version__
-from rudac.cli import commands, reports
+from rudac.cli import checking, commands, reports
 from rudac.errors import ArgumentError, RudacError
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": commands.run,
     "inspect": reports.inspect_file,
     "devices": reports.list_devices,
+    "check": checking.check,
 }
 _STAGES = ("ir", "linalg", "mlir", "assembly")
 #: The statuses that a shell reports for SIGINT and SIGPIPE.
@@ -66,6 +67,12 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     add = parsers["inspect"].add_argument
     add("file", metavar="FILE")
     add("--emit", choices=_STAGES, help="print this stage in place of the summary")
+
+    add = parsers["check"].add_argument
+    add("device", metavar="DEVICE", nargs="?", default="cpu", help="such as vulkan or cuda:1; the default is cpu")
+    add(
+        "--only", nargs="+", action="extend", metavar="WORD", help="run the cases with one of these in their names"
+    )
     return top, parsers
 
 

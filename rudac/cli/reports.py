@@ -84,7 +84,7 @@ def inspect_file(options: Namespace) -> None:
         _print_summary(described)
 
 
-def _print_device(name: str, machine: Machine, model: str = "") -> None:
+def print_device(name: str, machine: Machine, model: str = "") -> None:
     print(f"{name}: {machine}, {model}" if model else f"{name}: {machine}")
     print(f"  planes of {machine.plane_dim}, {machine.max_units} units in a cube, {machine.shared_bytes} bytes shared")
     if machine.limits.has_small_buffers:
@@ -98,10 +98,10 @@ def list_devices(options: Namespace) -> None:
     for driver in registry.runnable().values():
         try:
             for info in driver.devices():
-                _print_device(info.name, info.machine, info.model)
+                print_device(info.name, info.machine, info.model)
         except DeviceError as error:
             print(f"{driver.name}: absent")
-            print(f"  {error.message}")
+            print(f"  {error.message.splitlines()[0]}")
             if error.remedy:
                 print(f"  hint: {error.remedy}")
-    _print_device("interpret", devices.device("interpret").machine)
+    print_device("interpret", devices.device("interpret").machine)

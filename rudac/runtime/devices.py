@@ -76,7 +76,8 @@ def _find(name: str) -> Device:
     driver = registry.runnable().get(driver_name)
     if driver is None or not driver.is_gpu:
         raise DeviceError(
-            f"there is no back end for the device {name!r}", 'use "cpu", "vulkan", "cuda", "hip", "metal" or "interpret"'
+            f"there is no back end for the device {name!r}",
+            'use "cpu", "vulkan", "cuda", "hip", "metal" or "interpret"',
         )
     for info in driver.devices():
         if path in ("", str(info.number), info.path):

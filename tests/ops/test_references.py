@@ -23,6 +23,7 @@ def delta_shapes(batch, sequences):
 
 ATTENTION_SHAPES = [(2, 5, 4, 6), (2, 7, 2, 6), (2, 7, 2, 3), (4, 1, 7)]
 CASES = {
+    "causal attention": (references.causal_attention, [(2, 4, 2, 3)] * 3, {}),
     "sigmoid gate": (references.sigmoid_gate, [(3, 4), (3, 4)], {}),
     "softplus gate": (references.softplus_gate, [(2, 3, 4), (2, 3)], {}),
     "norm": (references.gated_rms_norm, [(2, 3, 4), (2, 3, 4), (4,)], {"eps": 0.3}),

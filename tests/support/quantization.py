@@ -1,23 +1,11 @@
-"""GGUF's Q8_0 and Q4_0 in NumPy, and a check of `ops.linear` against them."""
+"""A check of `ops.linear` against GGUF's Q8_0 and Q4_0 in NumPy."""
 
 import numpy as np
 
 from rudac import ops
+from rudac.check.references import quantized as rounded
 
 FORMATS = ["q8_0", "q4_0"]
-
-
-def rounded(w, format):
-    """What the weights become."""
-    blocks = w.astype(np.float32).reshape(-1, 32)
-    largest = np.take_along_axis(blocks, abs(blocks).argmax(1)[:, None], 1)
-    d = abs(largest) / np.float32(127) if format == "q8_0" else largest / np.float32(-8)
-    scaled = blocks * np.divide(1, d, out=np.zeros_like(d), where=d != 0)
-    if format == "q8_0":
-        levels = np.sign(scaled) * np.floor(abs(scaled.astype(np.float64)) + 0.5)
-    else:
-        levels = np.minimum(np.trunc(scaled + np.float32(8.5)), 15) - 8
-    return (d.astype(np.float16) * levels.astype(np.float32)).reshape(w.shape)
 
 
 def normal(*shape, dtype=np.float32):

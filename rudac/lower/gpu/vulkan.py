@@ -6,9 +6,9 @@ from rudac.ir.accessors import Launch
 from rudac.ir.core import Op
 from rudac.ir.demands import uses_int64
 from rudac.ir.dtypes import F16, F32, F64, DType
-from rudac.lower.mlir import halves
 from rudac.lower.gpu.int64.code import PairedCode
 from rudac.lower.gpu.spirv import SpirvCode, SpirvKernel
+from rudac.lower.mlir import halves
 from rudac.lower.mlir.code import Register
 from rudac.targets.machine import Machine
 

@@ -27,6 +27,7 @@ from rudac.targets.machine import Machine
 ARCHIVE = Path(__file__).with_name("probes.zip")
 #: The kernel's one cube has so many planes, and passes values round them so many times.
 PLANES, ROUNDS = 2, 5
+SUBJECTS = "planes", "barriers", "infinities", "rounding"
 #: They are arguments, so that no compiler can work the results out.
 INPUTS = np.float32([np.inf, 0, 1, 2**-24])
 

@@ -1,10 +1,11 @@
 """The CPU as a device: which targets it runs."""
 
+import ctypes
 import os
 import platform
+import sys
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
@@ -14,21 +15,27 @@ from rudac.runtime.drivers.native.calls import CpuExecutor
 from rudac.targets.cpus import CPUS
 from rudac.targets.named import NAMED
 
-#: The features that NumPy does not report, by Linux's names.
-_FROM_LINUX = {"avx_vnni": "AVXVNNI", "bf16": "ASIMDBF16"}
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
+
+
+def _features_from_linux() -> set[str]:
+    """Those that NumPy does not report."""
+    if platform.machine() == "riscv64":
+        return {"RV64GC"}
+    if platform.machine() == "aarch64":
+        return {"ASIMDBF16"} if ctypes.CDLL(None).getauxval(_AT_HWCAP2) & _HWCAP2_BF16 else set()
+    # The first core's flags come early, and reading all of them is slow on a large machine.
+    with suppress(OSError), open("/proc/cpuinfo") as cores:
+        if "avx_vnni" in next((line for line in cores if line.startswith("flags")), "").split():
+            return {"AVXVNNI"}
+    return set()
 
 
 @cache
 def features() -> frozenset[str]:
     """What this machine has, by the names in `CPUS`."""
     found = {name for name, is_present in __cpu_features__.items() if is_present}
-    if platform.machine() == "riscv64":
-        found.add("RV64GC")
-    # The first core's flags come early, and reading all of them is slow on a large machine.
-    with suppress(OSError), Path("/proc/cpuinfo").open() as cores:
-        flags = next((line for line in cores if line.startswith(("flags", "Features"))), "").split()
-        found.update(name for flag, name in _FROM_LINUX.items() if flag in flags)
-    return frozenset(found)
+    return frozenset(found | _features_from_linux() if sys.platform == "linux" else found)
 
 
 @cache
