@@ -13,6 +13,7 @@ from rudac.lower.gpu.kernel import GpuKernel
 from rudac.lower.gpu.metal import MetalKernel
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.mlir.code import Code
+from rudac.targets.capabilities import FloatControl
 from rudac.targets.cpus import Cpu
 from rudac.targets.cuda import CudaArchitecture
 from rudac.targets.machine import Machine
@@ -30,14 +31,14 @@ class _GpuBackend:
 
 
 _SPIRV = "spirv:v1.3,cap:Shader"
-_FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
+_FLOAT_CONTROLS = ",".join([*(f"cap:{control}" for control in FloatControl), "ext:SPV_KHR_float_controls"])
 _GPU_BACKENDS = {
     "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", names_architecture=True),
     "hip": _GpuBackend(HipKernel, "rocm", "rocm-hsaco-fb", names_architecture=True),
     "vulkan": _GpuBackend(VulkanKernel, "vulkan-spirv", "vulkan-spirv-fb", f"{_SPIRV},{_FLOAT_CONTROLS}"),
     "metal": _GpuBackend(MetalKernel, "metal-spirv", "metal-msl-fb", _SPIRV),
 }
-_CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64"}
+_CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64", "riscv64": "embedded-elf-riscv_64"}
 
 
 def emit_kernel(launch: Launch, interface: Interface, machine: Machine) -> Code:
@@ -64,9 +65,10 @@ def executable_target(machine: Machine) -> str:
 
 
 def _cpu_target(cpu: Cpu) -> str:
+    abi = f'target_abi = "{cpu.abi}", ' if cpu.abi else ""
     return (
         f'#hal.executable.target<"llvm-cpu", "{_CPU_FORMATS[cpu.architecture]}", {{cpu = "{cpu.cpu}", '
-        f'cpu_features = "{cpu.features}", native_vector_size = {4 * cpu.lanes} : i64, '
+        f'cpu_features = "{cpu.features}", native_vector_size = {4 * cpu.lanes} : i64, {abi}'
         f'target_triple = "{cpu.architecture}-unknown-unknown-eabi-elf", data_layout = "{cpu.data_layout}"}}>'
     )
 

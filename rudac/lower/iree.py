@@ -10,6 +10,7 @@ from subprocess import PIPE, Popen
 
 from rudac.errors import CompileError
 from rudac.lower import spirv_upgrade
+from rudac.lower.metal_source import with_safe_math
 
 _FLAGS = (
     # It is still verified once, as it is parsed.
@@ -68,12 +69,14 @@ def _failure(status: int, report: str) -> CompileError:
 
 def compile_module(mlir: str, *flags: str) -> bytes:
     """The contents of a `.vmfb`."""
-    if not spirv_upgrade.is_needed(mlir):
-        return _run(mlir, f"--compile-from={_FIRST_PHASE}", *flags)
-    # IREE cannot read back its own syntax for `vm.trace`.
-    first_half = f"--compile-from={_FIRST_PHASE}", f"--compile-to={_TRANSLATED}", "--mlir-print-op-generic"
-    translated = _run(spirv_upgrade.with_features(mlir), *flags, *first_half)
-    return _run(spirv_upgrade.upgrade(translated.decode()), f"--compile-from={_TRANSLATED}", *flags)
+    phase = _FIRST_PHASE
+    if spirv_upgrade.is_needed(mlir):
+        # IREE cannot read back its own syntax for `vm.trace`.
+        first_half = f"--compile-from={phase}", f"--compile-to={_TRANSLATED}", "--mlir-print-op-generic"
+        translated = _run(spirv_upgrade.with_features(mlir), *flags, *first_half)
+        mlir, phase = spirv_upgrade.upgrade(translated.decode()), _TRANSLATED
+    data = _run(mlir, f"--compile-from={phase}", *flags)
+    return with_safe_math(data) if b"metal-msl-fb" in data else data
 
 
 def _run(mlir: str, *flags: str) -> bytes:

@@ -50,6 +50,21 @@ class MatrixShape(NamedTuple):
         return f"{COOPERATIVE_MATRIX} {self.rows}x{self.columns}x{self.depth} of {self.dtype}"
 
 
+FLOAT_WIDTHS = (16, 32, 64)
+
+
+class FloatControl(StrEnum):
+    """SPIR-V's execution modes that make float arithmetic follow IEEE 754. Without one, the driver chooses."""
+
+    SPECIALS = "SignedZeroInfNanPreserve"
+    DENORMALS = "DenormPreserve"
+    ROUNDING = "RoundingModeRTE"
+
+    def feature(self, bits: int) -> str:
+        """Vulkan's name for a device's having it at one width."""
+        return f"shader{self}Float{bits}"
+
+
 #: A machine has these unless its driver says otherwise.
 PORTABLE = frozenset(
     {

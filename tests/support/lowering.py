@@ -24,7 +24,7 @@ def lowered(function, *arguments, **options):
 
     def stop_after(program, machine):
         transform(program, machine)
-        raise _Stop(Lowered(to_text(program), demands(program).shared_bytes))
+        raise _Stop(Lowered(to_text(program), demands(program, machine).shared_bytes))
 
     with mock.patch.object(pipeline, "transform", stop_after):
         try:

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, bf16, f16, f32
 from rudac.lower import iree
-from rudac.runtime.drivers.vulkan_matrices import enabled_shapes
+from rudac.runtime.drivers.vulkan.matrices import enabled_shapes
 from rudac.targets.capabilities import MatrixShape
 from rudac.targets.named import NAMED
 from tests.support.devices import present, unavailable
