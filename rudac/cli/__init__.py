@@ -70,9 +70,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     add = parsers["check"].add_argument
     add("device", metavar="DEVICE", nargs="?", default="cpu", help="such as vulkan or cuda:1; the default is cpu")
-    add(
-        "--only", nargs="+", action="extend", metavar="WORD", help="run the cases with one of these in their names"
-    )
+    add("--only", nargs="+", action="extend", metavar="WORD", help="run the cases with one of these in their names")
     return top, parsers
 
 

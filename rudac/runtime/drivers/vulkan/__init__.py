@@ -8,6 +8,7 @@ from functools import cached_property
 from rudac.runtime import process
 from rudac.runtime.drivers.gpu import GpuDriver, Listing
 from rudac.runtime.drivers.interface import DeviceInfo, Executor, Module
+from rudac.runtime.drivers.vulkan.matrices import enabled_shapes
 from rudac.runtime.drivers.vulkan.pipelines import without_required_size
 from rudac.runtime.drivers.vulkan.properties import Properties, read_properties
 from rudac.runtime.drivers.vulkan.window import loader_without_windows
@@ -23,6 +24,7 @@ def _machine(report: str, properties: Properties) -> Machine:
     machine = vulkan_machine(
         properties.plane_dim, properties.max_units, properties.shared_bytes, properties.buffer_bytes, tuple(lacks)
     )
+    machine = replace(machine, matrix_shapes=enabled_shapes(properties.matrix_shapes, lacks))
     if not properties.plane_dims or "subgroupSizeControl" in lacks:
         return machine
     return replace(machine, plane_dims=properties.plane_dims, max_planes=properties.max_planes).at(machine.plane_dim)

@@ -7,7 +7,8 @@ from ctypes import Structure, byref, c_byte, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
 
-from rudac.targets.capabilities import FLOAT_WIDTHS, Capability, FloatControl
+from rudac.runtime.drivers.vulkan.matrices import read_matrix_shapes
+from rudac.targets.capabilities import FLOAT_WIDTHS, Capability, FloatControl, MatrixShape
 
 _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _VERSION_1_3 = 1 << 22 | 3 << 12
@@ -109,6 +110,7 @@ class Properties(NamedTuple):
     max_planes: int
     has_window: bool
     lacks: list[str]
+    matrix_shapes: list[MatrixShape]
 
 
 @cache
@@ -138,7 +140,7 @@ def _is_recent(handle: c_void_p) -> bool:
     return _limit(core, _API_VERSION) >= _VERSION_1_3
 
 
-def _read_device(handle: c_void_p) -> tuple[str, Properties]:
+def _read_device(instance: c_void_p, handle: c_void_p) -> tuple[str, Properties]:
     sizes = _SubgroupSizeControlProperties(_SUBGROUP_SIZE_CONTROL_PROPERTIES)
     floats = _FloatControlsProperties(_FLOAT_CONTROLS_PROPERTIES, ctypes.addressof(sizes))
     general = _Vulkan11Properties(_VULKAN_1_1_PROPERTIES, ctypes.addressof(floats))
@@ -162,6 +164,7 @@ def _read_device(handle: c_void_p) -> tuple[str, Properties]:
         max_planes=sizes.max_subgroups,
         has_window=bool(memory.windows()),
         lacks=lacks + _missing_float_controls(floats),
+        matrix_shapes=read_matrix_shapes(loader(), instance, handle),
     )
 
 
@@ -176,6 +179,8 @@ def read_properties() -> dict[str, Properties]:
     count = c_uint32(len(handles))
     if loader().vkEnumeratePhysicalDevices(instance, byref(count), handles) < 0:
         count.value = 0
-    found = dict(map(_read_device, filter(_is_recent, map(c_void_p, handles[: count.value]))))
+    found = dict(
+        _read_device(instance, handle) for handle in map(c_void_p, handles[: count.value]) if _is_recent(handle)
+    )
     loader().vkDestroyInstance(instance, None)
     return found
