@@ -67,6 +67,10 @@ def scan_back(
         d_errors = d_weighted * solved.beta
         sequence.head_rows(dv, head_index).store((start, first_value), d_errors.T)
 
+        # The gates' sums over value features. Taken now, they let a GPU give up the registers of their terms.
+        through_predictions, through_errors = (d_errors * predicted).sum(axis=0), (d_weighted * errors).sum(axis=0)
+        d_log_to_end = (d_written * corrections).sum(axis=0)
+
         # dP and dL, and from them the gradients of Q K^T and of K K^T, which is M.
         d_scores = rd.where(lags(size) >= 0, d_out.astype(operand).T @ corrections.astype(operand), 0.0)
         d_system = rd.where(lags(size) > 0, -(d_weighted.astype(operand).T @ corrections.astype(operand)), 0.0)
@@ -75,9 +79,18 @@ def scan_back(
         # dQ. Its first term also gives the queries' part of the gradient of log c.
         d_queries = (d_out.astype(operand).T @ state) * chunk.decays_from_start[:, None]
         d_log_from_start = (d_queries * queries.astype(compute)).sum(axis=1) * chunk.query_scales
-        d_log_from_start -= (d_errors * predicted).sum(axis=0)
+        d_log_from_start -= through_predictions
         d_queries += (d_qk * chunk.key_scales).astype(operand) @ keys
         sequence.head_rows(qk_partials[0], part).store((start, 0), d_queries)
+
+        # dg, from the gradients of the logs of all the decays, and dbeta.
+        d_beta_terms = d_system * overlaps
+        d_log_between = d_scores * scores + d_beta_terms * beta
+        d_log_across = solved.decay * (d_state * state.astype(compute)).sum(axis=1).sum()
+        dg = sum_over_spans(d_log_between, d_log_from_start, d_log_to_end) + d_log_across
+        sequence.head_rows(gate_partials[0], part).store(start, dg)
+        dbeta = through_errors + d_beta_terms.sum(axis=1)
+        sequence.head_rows(gate_partials[1], part).store(start, dbeta)
 
         # dK.
         d_keys = (corrections * chunk.decays[-1]).astype(operand).T @ d_next_state
@@ -85,16 +98,6 @@ def scan_back(
         d_keys += (d_qk.T * chunk.query_scales).astype(operand) @ queries
         d_keys += ((d_kk + d_kk.T) * chunk.key_scales).astype(operand) @ keys
         sequence.head_rows(qk_partials[1], part).store((start, 0), d_keys)
-
-        # dg, from the gradients of the logs of all the decays, and dbeta.
-        d_beta_terms = d_system * overlaps
-        d_log_between = d_scores * scores + d_beta_terms * beta
-        d_log_across = solved.decay * (d_state * state.astype(compute)).sum(axis=1).sum()
-        d_log_to_end = (d_written * corrections).sum(axis=0)
-        dg = sum_over_spans(d_log_between, d_log_from_start, d_log_to_end) + d_log_across
-        sequence.head_rows(gate_partials[0], part).store(start, dg)
-        dbeta = (d_weighted * errors).sum(axis=0) + d_beta_terms.sum(axis=1)
-        sequence.head_rows(gate_partials[1], part).store(start, dbeta)
 
         # dS.
         d_state *= solved.decay
