@@ -9,7 +9,7 @@ from rudac.jit.tuning import autotune
 from rudac.language import *  # noqa: F403
 from rudac.runtime.artifacts.artifact import Artifact, load
 from rudac.runtime.device_arrays import DeviceArray
-from rudac.runtime.devices import device, devices
+from rudac.runtime.devices import device, devices, synchronize
 from rudac.runtime.interop.arrays import to_device
 from rudac.runtime.profiling import Profile, profile
 
@@ -30,6 +30,7 @@ __all__ = [
     "load",
     "ops",
     "profile",
+    "synchronize",
     "to_device",
 ]
 __all__ += _language.__all__

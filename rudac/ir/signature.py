@@ -1,6 +1,7 @@
 """How a program is called: the contract between the front end, the lowering and the launcher."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 from rudac.ir.core import INDEX, Type, buffer_type
@@ -31,6 +32,30 @@ UNNUMBERED = -1
 TRIM_SUFFIX = "$trim"
 #: The most that is kept, by one module and by all the modules on a device.
 MAX_KEPT_BYTES = 256 << 20
+
+#: Code for CUDA has three entries with which rudac's runtime launches the kernels itself. In them, a buffer is an address.
+#: This one returns two strings of bytes, which each end in a zero: the kernels' names on a line each, and the constants.
+SETUP_SUFFIX = "$setup"
+#: This one is like that for sizes. After those, it returns the bytes of workspace that the call needs.
+PREPARE_SUFFIX = "$prepare"
+#: This one follows it, and is like the strided one. It also takes the addresses of the workspace and of the constants.
+#: It runs nothing, but returns a list of commands.
+COMMANDS_SUFFIX = "$commands"
+
+
+class Command(IntEnum):
+    """A command is a string of bytes. It opens with one of these, which like the numbers after it is an i64."""
+
+    #: The kernel's line among the names, two numbers for profiles as above, and the grid's X and Y. Then its parameters.
+    LAUNCH = 0
+    #: An address, and the number of bytes there to set to zero.
+    CLEAR = 1
+    #: An address. Then words to write there.
+    WRITE = 2
+    #: The address of the call's fault record, and what its first word holds if no kernel has faulted. The record has
+    #: the numbers that go to `FAILURE_MODULE`, with the two sites as words.
+    REPORT = 3
+
 
 #: The most memory that one cube's tiles may take. The runtime sets this much aside for each worker.
 MAX_SCRATCH_BYTES = 8 << 20

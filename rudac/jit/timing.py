@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from rudac.errors import ArgumentError
+from rudac.runtime import devices
 from rudac.runtime.interop import torch_tensors
 
 _LEAST_CALLS = 3
@@ -34,6 +35,12 @@ class Timing:
         return f"{median} {unit} (from {best} to {worst}, in {self.calls} calls)"
 
 
+def _synchronize() -> None:
+    """On CUDA, neither our launches nor torch's wait until they are done."""
+    torch_tensors.synchronize()
+    devices.synchronize()
+
+
 def benchmark(
     function: Callable[[], object], seconds: float = 0.5, *, setup: Callable[[], object] | None = None
 ) -> Timing:
@@ -49,11 +56,10 @@ def benchmark(
     def timed() -> float:
         if setup:
             setup()
-        # Our own launches return when they are done, but torch's on CUDA do not.
-        torch_tensors.synchronize()
+        _synchronize()
         start = perf_counter()
         function()
-        torch_tensors.synchronize()
+        _synchronize()
         return perf_counter() - start
 
     timed()

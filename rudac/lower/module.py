@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rudac.ir.core import Program
-from rudac.ir.signature import STRIDED_SUFFIX, Signature
+from rudac.ir.signature import COMMANDS_SUFFIX, STRIDED_SUFFIX, Signature
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
 from rudac.lower.dispatch import KernelSymbol
@@ -70,19 +70,24 @@ def _device(machines: list[Machine]) -> str:
 
 
 def _functions(entries: dict[Machine, dict[str, VmFunction]], signature: Signature, description: str) -> list[str]:
-    """The entry points. If there are several targets, each entry point only calls the right target's own function."""
+    """The entry points. If there are several targets, one that they all have calls the right one's function."""
     machines = list(entries)
     exported = entries[machines[0]]
     for_one_target = []
     if len(machines) > 1:
-        exported = {name: choose_by_device(name, function, machines) for name, function in exported.items()}
+        common = {name for name in exported if all(name in functions for functions in entries.values())}
+        exported = {name: choose_by_device(name, exported[name], machines) for name in exported if name in common}
         for machine, functions in entries.items():
             for name, function in functions.items():
-                for_one_target.append(function.definition(name_for_target(name, machine)))
+                if name in common:
+                    for_one_target.append(function.definition(name_for_target(name, machine)))
+                else:
+                    exported[name] = function
+    described = signature.name + (STRIDED_SUFFIX if signature.name + STRIDED_SUFFIX in exported else COMMANDS_SUFFIX)
     definitions = []
     for name, function in exported.items():
         attributes = ["iree.abi.stub"]
-        if name == signature.name + STRIDED_SUFFIX:
+        if name == described:
             attributes.append(f"iree.reflection = {{rudac = {quoted(description)}}}")
         definitions.append(function.definition(name, *attributes))
     return definitions + for_one_target

@@ -3,6 +3,7 @@
 Each line imports only those above it:
 
     sections, process     forks and exits, and what this process has opened in IREE
+    dlpack                the structures in which libraries pass arrays
     scalars, operands     the arguments of a launch
     drivers/              finding devices, and running a module on one
     devices, device_arrays

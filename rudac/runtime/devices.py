@@ -42,7 +42,7 @@ class Device:
     def info(self) -> DeviceInfo:
         """What its driver knows of it."""
         driver, _, number = self.name.partition(":")
-        return registry.get(driver).devices()[int(number or 0)]
+        return next(info for info in registry.get(driver).devices() if info.number == int(number or 0))
 
     @property
     def machine(self) -> Machine:
@@ -79,7 +79,14 @@ def _find(name: str) -> Device:
     for info in driver.devices():
         if path in ("", str(info.number), info.path):
             return Device(info.name)
-    raise DeviceError(f"there is no device {name!r}", f"{driver.name} has {len(driver.devices())}, numbered from 0")
+    numbers = ", ".join(str(info.number) for info in driver.devices())
+    raise DeviceError(f"there is no device {name!r}", driver.why_unusable(path) or f"{driver.name} has {numbers}")
+
+
+def synchronize() -> None:
+    """Wait until every launch has run. This raises the `KernelFault` of any that had returned before it faulted."""
+    for driver in registry.runnable().values():
+        driver.synchronize()
 
 
 def device(

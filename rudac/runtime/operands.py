@@ -43,6 +43,9 @@ class Home(Protocol):
 class ArrayLibrary(Protocol):
     """What a launch needs from a library other than NumPy, to take its arrays and to return them. See `interop`."""
 
+    #: Whether its allocator for GPUs is the best source of temporaries too: a pool that knows of streams and graphs.
+    pools_temporaries = False
+
     def can_allocate(self) -> bool:
         """Whether a new array on the host would have real memory just now."""
 
@@ -68,6 +71,15 @@ class ArrayLibrary(Protocol):
     def synchronize(self, gpu: int) -> None:
         """Wait for the work that the library has queued."""
 
+    def stream(self, gpu: int) -> int | None:
+        """The handle of the stream on which this thread's work with the library goes, if the library tells."""
+
+    def order_before(self, array: object, stream: int) -> None:
+        """Make a stream wait until a result, or an operand's owner, is ready.
+
+        Only a library that does not tell its stream is asked.
+        """
+
 
 class _Axis(NamedTuple):
     size: int
@@ -88,6 +100,10 @@ def _unit_axis(shape: tuple[int, ...], strides: list[int], is_native: bool) -> i
     if shape and (strides[-1] == 1 or not is_native):
         return len(shape) - 1
     return max((axis for axis, stride in enumerate(strides) if stride == 1 and shape[axis] > 1), default=None)
+
+
+def dense_steps(dtype: DType, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Layout:
@@ -152,8 +168,7 @@ class Layout:
 
     @classmethod
     def dense(cls, dtype: DType, shape: tuple[int, ...], device: Home | None) -> "Layout":
-        steps = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(dtype, dtype.numpy, shape, steps, device)
+        return cls(dtype, dtype.numpy, shape, dense_steps(dtype, shape), device)
 
 
 class GpuArray:

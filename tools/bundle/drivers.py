@@ -68,6 +68,9 @@ class Retargeted(Driver):
     def load(self, module: Module, device: DeviceInfo) -> Executor:
         return self._real.load(module, device)
 
+    def synchronize(self) -> None:
+        self._real.synchronize()
+
     def upload(self, device: DeviceInfo, data: np.ndarray | memoryview) -> IreeObject:
         return self._real.upload(device, data)
 

@@ -202,19 +202,35 @@ class Arena:
                 buffers[segment] = hal.allocate(size, tensor_memory(self._machine))
                 sizes[segment] = size
 
+    def _take_record(self, code: Code) -> tuple[Register, Register]:
+        """The address and the size of the next temporary."""
+        records, cursor = self._records(code), self._next_record(code)
+        record = cursor[0]
+        cursor[0] = record + len(_RECORD)
+        return records[record + _ADDRESS], records[record + _SIZE]
+
     def next_temporary(self, code: Code) -> Register:
         """The buffer for the next record."""
 
         def body(code: Code) -> list[Register]:
-            records, cursor = self._records(code), self._next_record(code)
-            record = cursor[0]
-            cursor[0] = record + len(_RECORD)
-            address = records[record + _ADDRESS]
-            buffer = self._buffers(code)[_segment(address)]
-            return [Hal(code).part(buffer, _offset(address), records[record + _SIZE])]
+            address, size = self._take_record(code)
+            return [Hal(code).part(self._buffers(code)[_segment(address)], _offset(address), size)]
 
         (buffer,) = self._library.call(code, "next_temporary", [], body)
         return buffer
+
+    def planned_bytes(self, code: Code) -> Register:
+        """For a caller that brings the memory, in one piece. No device has enough for a second segment."""
+        peaks = self._peaks(code)
+        state = [code.integer(0)]
+        with _each_position(peaks, state) as segment:
+            state[0] = _larger(state[0], (segment << _OFFSET_BITS) + peaks[segment])
+        return state[0]
+
+    def next_offset(self, code: Code) -> Register:
+        """Where the next temporary is in that memory."""
+        (offset,) = self._library.call(code, "next_offset", [], lambda code: [self._take_record(code)[0]])
+        return offset
 
     def trim(self, code: Code, limit: Register) -> Register:
         """End a call's use of the arena, and free it if it has more bytes than the limit. Returns the bytes kept."""

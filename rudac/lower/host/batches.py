@@ -5,7 +5,7 @@ fault word. On the CPU, the control block of each launch in the open batch follo
 the second buffer as their control block, and its fault word is copied to the first when the call ends.
 
 rudac's own runtime needs no batches on the CPU. It gives the module a seat in its team of threads, and each command
-then runs on the calling thread as soon as it is recorded.
+then runs on the calling thread as soon as it is recorded. Nor does it on CUDA, where it uses `commands`.
 """
 
 from collections.abc import Sequence
@@ -42,6 +42,10 @@ _HEADER_BYTES = CONTROL_WORDS * WORD_BYTES
 def profiling_flag(library: Library, code: Code) -> VmList:
     """While it is not 0, each command is a batch of its own, and is timed."""
     return library.load_list(code, "is_profiling", I64, length=1)
+
+
+def gpu_grid(cubes: Register) -> list[Register]:
+    return [select(cubes < GRID_ROW, cubes, GRID_ROW), (cubes - 1) // GRID_ROW + 1]
 
 
 class Batches:
@@ -222,7 +226,7 @@ class Batches:
         if not self._machine.is_gpu:
             workers = hal.workers()
             return [select(cubes < workers, cubes, workers)]
-        return [select(cubes < GRID_ROW, cubes, GRID_ROW), (cubes - 1) // GRID_ROW + 1]
+        return gpu_grid(cubes)
 
     def _cpu_control_block(self, hal: Hal, commands: Register, interface: Interface, spilled: list[Register]) -> str:
         """Fill in the block that belongs to the launch's place in the batch, and return its binding."""

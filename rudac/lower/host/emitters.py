@@ -9,6 +9,7 @@ from rudac.ir.dtypes import I64
 from rudac.ir.ops import DIVISIONS, ELEMENTWISE
 from rudac.lower.host.arena import NO_RECORD, Arena
 from rudac.lower.host.batches import Batches
+from rudac.lower.host.commands import Commands
 from rudac.lower.host.failures import Failures
 from rudac.lower.host.functions import Library, name_for_target
 from rudac.lower.host.hal import BUFFER, Hal
@@ -27,6 +28,7 @@ class Host:
         self.machine = machine
         self.arena = Arena(library, machine)
         self.batches = Batches(library, machine, stages.dispatches)
+        self.commands = Commands(library, stages.dispatches)
         self.failures = Failures(library, machine, stages.failures)
         self._numbers: dict[Function, int] = {}
 
@@ -129,3 +131,22 @@ class Run(StageEmitter):
 
     def emit_dispatch(self, op: Op) -> None:
         self.host.batches.dispatch(self.code, op.attrs["number"], self.operands(op))
+
+
+class ListCommands(StageEmitter):
+    """The stage of `Run`, for a caller that launches the kernels itself. Here a buffer is its address."""
+
+    stage = "list"
+
+    def emit_constant(self, op: Op) -> None:
+        self.scalars[op.result] = self.host.commands.constant(self.code, bytes.fromhex(Constant(op).hex))
+
+    def emit_temporary(self, op: Op) -> None:
+        self.scalars[op.result] = self.host.commands.temporary(self.code, self.host.arena.next_offset(self.code))
+
+    def emit_clear(self, op: Op) -> None:
+        address, count = self.operands(op)
+        self.host.commands.clear(self.code, address, count * op.args[0].dtype.itemsize)
+
+    def emit_dispatch(self, op: Op) -> None:
+        self.host.commands.dispatch(self.code, op.attrs["number"], self.operands(op))

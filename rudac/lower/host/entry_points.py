@@ -7,9 +7,12 @@ from itertools import islice
 from rudac.ir.core import Value
 from rudac.ir.dtypes import I64, DType
 from rudac.ir.signature import (
+    COMMANDS_SUFFIX,
     MAX_KEPT_BYTES,
+    PREPARE_SUFFIX,
     SEAT_SUFFIX,
     SET_PROFILING,
+    SETUP_SUFFIX,
     SIZES_SUFFIX,
     STRIDED_SUFFIX,
     TRIM_SUFFIX,
@@ -18,7 +21,8 @@ from rudac.ir.signature import (
 from rudac.lower.dispatch import NO_FAULT
 from rudac.lower.host.arena import NO_RECORD
 from rudac.lower.host.batches import profiling_flag
-from rudac.lower.host.emitters import Check, Host, Plan, Run, StageEmitter
+from rudac.lower.host.commands import lists_commands
+from rudac.lower.host.emitters import Check, Host, ListCommands, Plan, Run, StageEmitter
 from rudac.lower.host.functions import Library, VmFunction, call, name_for_target
 from rudac.lower.host.hal import BUFFER, BUFFER_VIEW, Hal, is_device_of, load_device, tensor_bytes, tensor_memory
 from rudac.lower.host.parameters import fixed_shape, load_parameters
@@ -31,6 +35,27 @@ def entry_points(
     host: Host, stages: Stages, signature: Signature, has_arena: bool, dense: bool
 ) -> dict[str, VmFunction]:
     """One target's functions, by name. `has_arena` says whether any target of the module has temporaries."""
+    if not lists_commands(host.machine):
+        return _running_entries(host, stages, signature, has_arena, dense)
+    functions = _listing_entries(host, stages, signature)
+    if dense:
+        return _running_entries(host, stages, signature, has_arena, dense) | functions
+    return functions | {"rudac.kernels": VmFunction.write([], host.commands.name_kernels)}
+
+
+def _listing_entries(host: Host, stages: Stages, signature: Signature) -> dict[str, VmFunction]:
+    types = [I64 if parameter.type.is_buffer else parameter.dtype for parameter in stages.parameters]
+    without_results = types[: len(types) - len(signature.results)]
+    return {
+        signature.name + PREPARE_SUFFIX: VmFunction.write(without_results, partial(_prepare_entry, host, stages)),
+        signature.name + COMMANDS_SUFFIX: VmFunction.write([*types, I64, I64], partial(_commands_entry, host, stages)),
+        signature.name + SETUP_SUFFIX: VmFunction.write([], host.commands.setup),
+    }
+
+
+def _running_entries(
+    host: Host, stages: Stages, signature: Signature, has_arena: bool, dense: bool
+) -> dict[str, VmFunction]:
     types = [_register_type(parameter) for parameter in stages.parameters]
     functions = {signature.name + STRIDED_SUFFIX: VmFunction.write(types, partial(_strided_entry, host, stages))}
     if signature.results:
@@ -80,6 +105,28 @@ def _strided_entry(host: Host, stages: Stages, code: Code, *parameters: Register
 def _sizes_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
     """Returns the sizes of all results in a row, so that the caller can allocate them."""
     return _call_stage(host, code, stages.check, parameters, Check)
+
+
+def _prepare_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
+    def with_buffers(buffer: Register) -> list[Register]:
+        return [buffer if value.type.is_buffer else parameters[at] for at, value in enumerate(stages.parameters)]
+
+    sizes = _call_stage(host, code, stages.check, with_buffers(Hal(code).null(BUFFER)), Check)
+    workspace_bytes = code.integer(host.commands.control_bytes)
+    if stages.plan:
+        host.arena.begin(code)
+        _call_stage(host, code, stages.plan, with_buffers(code.integer(NO_RECORD)), Plan)
+        workspace_bytes += host.arena.planned_bytes(code)
+    return [*sizes, workspace_bytes]
+
+
+def _commands_entry(host: Host, stages: Stages, code: Code, *parameters: Register) -> list[Register]:
+    *arguments, workspace, constants = parameters
+    host.commands.begin(code, workspace, constants)
+    _call_stage(host, code, stages.run, arguments, ListCommands)
+    if stages.plan:
+        host.arena.trim(code, code.integer(0))
+    return [host.commands.finish(code)]
 
 
 def _trim_entry(host: Host, code: Code, limit: Register) -> list[Register]:

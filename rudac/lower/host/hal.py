@@ -18,6 +18,8 @@ BUFFER = opaque_type("!hal.buffer")
 BUFFER_VIEW = opaque_type("!hal.buffer_view")
 COMMAND_BUFFER = opaque_type("!hal.command_buffer")
 FENCE = opaque_type("!hal.fence")
+#: Memory of the virtual machine's own.
+BYTES = opaque_type("!util.buffer")
 #: The global that holds the device on which the module was loaded.
 DEVICE = "@__device"
 #: The most that one command can write from the host's memory.
@@ -56,6 +58,22 @@ def device_id(machine: Machine) -> str:
 
 def _typed(register: Register) -> str:
     return f"{register} : {register.type}"
+
+
+def constant_bytes(code: Code, data: bytes) -> Register:
+    elements = f'dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
+    return code.value(f"util.buffer.constant : {BYTES.name} = {elements}", BYTES)
+
+
+def packed(code: Code, integers: Sequence[Register]) -> Register:
+    """Integers of 32 or 64 bits in a row. Each has to be aligned there."""
+    *offsets, size = accumulate((integer.dtype.itemsize for integer in integers), initial=0)
+    sized_type = f"{BYTES.name}{{{code.to_index(size)}}}"
+    row = code.value(f"util.buffer.alloc uninitialized : {sized_type}", BYTES)
+    for offset, integer in zip(offsets, integers, strict=True):
+        place = f"{code.to_index(offset)} for {code.to_index(integer.dtype.itemsize)}"
+        code.emit(f"util.buffer.store {integer}, {row}[{place}] : {integer.type} -> {sized_type}")
+    return row
 
 
 def load_device(code: Code) -> str:
@@ -113,9 +131,7 @@ class Hal:
         commands = self.new_command_buffer()
         for start in range(0, len(data), _MAX_UPDATE_BYTES):
             piece = data[start : start + _MAX_UPDATE_BYTES]
-            elements = f'dense<"0x{piece.hex()}"> : vector<{len(piece)}xi8>'
-            source = code.handle(f"util.buffer.constant : !util.buffer = {elements}")
-            self._update_from(commands, buffer, start, source, len(piece))
+            self._update_from(commands, buffer, start, constant_bytes(code, piece), len(piece))
         self.submit(commands)
         return buffer
 
@@ -179,17 +195,13 @@ class Hal:
         self._code.emit(f'hal.command_buffer.execution_barrier<{_typed(commands)}> {stages} flags("None")')
 
     def update(self, commands: Register, buffer: Register, start: int | Register, integers: list[Register]) -> None:
-        """Write integers of 32 or 64 bits in a row. Each has to be aligned there."""
-        code = self._code
-        *offsets, size = accumulate((integer.dtype.itemsize for integer in integers), initial=0)
-        source_type = f"!util.buffer{{{code.to_index(size)}}}"
-        source = code.handle(f"util.buffer.alloc uninitialized : {source_type}")
-        for offset, integer in zip(offsets, integers, strict=True):
-            place = f"{code.to_index(offset)} for {code.to_index(integer.dtype.itemsize)}"
-            code.emit(f"util.buffer.store {integer}, {source}[{place}] : {integer.type} -> {source_type}")
-        self._update_from(commands, buffer, start, source, size)
+        """Write the integers, `packed`."""
+        size = sum(integer.dtype.itemsize for integer in integers)
+        self._update_from(commands, buffer, start, packed(self._code, integers), size)
 
-    def _update_from(self, commands: Register, buffer: Register, start: int | Register, source: str, size: int) -> None:
+    def _update_from(
+        self, commands: Register, buffer: Register, start: int | Register, source: Register, size: int
+    ) -> None:
         code = self._code
         length = code.to_index(size)
         source_operand = f"source({source} : !util.buffer{{{length}}})[{code.to_index(0)}]"

@@ -7,23 +7,18 @@ from collections.abc import Sequence
 from rudac.ir.dtypes import I32
 from rudac.ir.signature import Parameter
 from rudac.lower.host.functions import Library
-from rudac.lower.host.hal import BUFFER, DEVICE, FENCE, Hal, Status, tensor_memory
+from rudac.lower.host.hal import BUFFER, BYTES, DEVICE, FENCE, Hal, Status, constant_bytes, tensor_memory
 from rudac.lower.host.virtual_machine import VmList
 from rudac.lower.mlir.code import Code, Register
 from rudac.lower.mlir.syntax import opaque_type
 from rudac.targets.machine import Machine
 
-_BYTES, _DEVICE = opaque_type("!util.buffer"), opaque_type("!hal.device")
+_DEVICE = opaque_type("!hal.device")
 
 
 def fixed_shape(parameter: Parameter) -> list[int]:
     """That of a tensor in an archive, which has no run-time sizes."""
     return [size for size in parameter.shape or () if isinstance(size, int)]
-
-
-def _constant(code: Code, data: bytes) -> Register:
-    elements = f'dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
-    return code.value(f"util.buffer.constant : {_BYTES.name} = {elements}", _BYTES)
 
 
 def _tables(parameters: Sequence[Parameter]) -> tuple[bytes, bytes, bytes]:
@@ -52,8 +47,8 @@ def load_parameters(library: Library, code: Code, parameters: Sequence[Parameter
         done, any_queue = hal.new_fence(), code.integer(-1)
         memory_type = code.value(f'hal.memory_type<"{tensor_memory(machine).value}"> : i32', I32)
         usage = code.value('hal.buffer_usage<"Transfer|DispatchStorage|SharingImmutable"> : i32', I32)
-        arguments = [device, any_queue, hal.null(FENCE), done, hal.null(_BYTES), any_queue, memory_type, usage]
-        arguments += [_constant(code, table) for table in _tables(parameters)]
+        arguments = [device, any_queue, hal.null(FENCE), done, hal.null(BYTES), any_queue, memory_type, usage]
+        arguments += [constant_bytes(code, table) for table in _tables(parameters)]
         (loaded,) = library.call_import(code, "io_parameters.load", arguments, _without_the_module)
         hal.wait(done, "the parameters could not be read")
         for position in range(len(parameters)):

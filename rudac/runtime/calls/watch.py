@@ -45,7 +45,7 @@ class Watch:
                 if hasattr(given, "tolist") and not isinstance(given, np.generic):
                     # A scalar that is given as an array follows its contents.
                     self.add_result(partial(_number_text, given))
-            elif given.layout.library:
+            elif torch_tensors.is_tensor(given.owner):
                 tensors.append(given)
             else:
                 self._pin(given.owner)

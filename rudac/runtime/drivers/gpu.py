@@ -2,7 +2,7 @@
 
 import ctypes
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypedDict
@@ -30,6 +30,12 @@ class Listing(TypedDict):
     path: str
 
 
+class Unusable(NamedTuple):
+    """Stands for the machine of a device that is left out. The devices after it keep their numbers."""
+
+    reason: str
+
+
 class Borrowed(NamedTuple):
     """A buffer over memory that another library owns. The address that was asked for is `offset` bytes into it."""
 
@@ -48,9 +54,10 @@ class GpuDriver(Driver):
     def __init__(self) -> None:
         self._listings: list[Listing] = []
         self._devices: list[DeviceInfo] = []
+        self._unusable: dict[str, str] = {}
 
     @abstractmethod
-    def read_machines(self, listings: list[Listing]) -> list[Machine]: ...
+    def read_machines(self, listings: list[Listing]) -> Sequence[Machine | Unusable]: ...
 
     def is_usable(self, listing: Listing) -> bool:
         return True
@@ -82,13 +89,18 @@ class GpuDriver(Driver):
             # IREE's message opens with a place in its own source.
             reason = str(error).split("; ", 1)[-1]
             raise DeviceError(f"{self.name} is not available: {reason}", self.remedy) from None
-        if not machines:
-            raise DeviceError(f"there is no {self.name} device", self.remedy)
         self._listings = listings
+        self._unusable = {str(at): found.reason for at, found in enumerate(machines) if isinstance(found, Unusable)}
         self._devices = [
-            DeviceInfo(number, machines[number], listing["name"], listing["path"])
-            for number, listing in enumerate(listings)
+            DeviceInfo(number, machine, listing["name"], listing["path"])
+            for number, (machine, listing) in enumerate(zip(machines, listings, strict=True))
+            if not isinstance(machine, Unusable)
         ]
+        if not self._devices:
+            raise DeviceError(f"there is no {self.name} device", "; ".join(self._unusable.values()) or self.remedy)
+
+    def why_unusable(self, path: str) -> str | None:
+        return self._unusable.get(path)
 
     def hal_device(self, device: DeviceInfo) -> IreeObject:
         return process.current.open_once(device.name, lambda: self.create_device(device))
@@ -155,6 +167,13 @@ def _staging_memory(is_cached: bool) -> tuple[int, int]:
     if is_cached:
         memory_type |= int(iree.MemoryType.HOST_CACHED)
     return memory_type, int(iree.BufferUsage.TRANSFER) | int(iree.BufferUsage.MAPPING_SCOPED)
+
+
+def copy_back(span: np.ndarray, operand: Operand) -> None:
+    """Update a `Mut` array on the host from a copy of its span."""
+    downloaded = replace(operand, address=span.ctypes.data - operand.layout.low, owner=span)
+    # Only the array's own elements are written: what lies between them may be another argument's.
+    operand.as_numpy()[...] = downloaded.as_numpy()
 
 
 def _lender(operand: Operand) -> ArrayLibrary | None:
@@ -243,7 +262,4 @@ class _GpuExecutor:
 
     def _download(self, copied: list[tuple[Operand, IreeObject]]) -> None:
         for operand, buffer in copied:
-            span = self._driver.download(self._device, buffer)
-            downloaded = replace(operand, address=span.ctypes.data - operand.layout.low, owner=span)
-            # Only the array's own elements are written: what lies between them may be another argument's.
-            operand.as_numpy()[...] = downloaded.as_numpy()
+            copy_back(self._driver.download(self._device, buffer), operand)

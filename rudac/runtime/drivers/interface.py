@@ -67,6 +67,13 @@ class Driver(ABC):
     @abstractmethod
     def load(self, module: Module, device: DeviceInfo) -> Executor: ...
 
+    def why_unusable(self, path: str) -> str | None:
+        """The reason, if this is the number of a device that `devices` has left out."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027 - most drivers' launches return when they are done
+        """Wait for the launches that have returned early, and raise a fault that one of them has had."""
+
     def upload(self, device: DeviceInfo, data: np.ndarray | memoryview) -> IreeObject:
         """A new buffer on a GPU, with a copy of the bytes."""
         raise NotImplementedError

@@ -3,13 +3,14 @@
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from time import perf_counter
 
 from rudac.errors import ArgumentError, DeviceError, RudacError
 from rudac.ir import faults
 from rudac.ir.dtypes import DType
+from rudac.ir.faults import Site
 from rudac.ir.signature import (
     FAILURE_MODULE,
     LAUNCHES_MODULE,
@@ -35,6 +36,17 @@ def first_line(error: Exception) -> str:
     return (str(error) or type(error).__name__).splitlines()[0]
 
 
+def error_at(sites: Sequence[Site], first: int, with_values: int, *values: int) -> RudacError:
+    """The error for the numbers that a module reports as it fails."""
+    return sites[with_values if sites[first].value_count else first].error(list(values))
+
+
+def record_launch(module: Module, kernel: int, site: int, seconds: float) -> None:
+    """Add a launch to the open profiles, given the numbers that a module reports for it."""
+    if kernel != UNNUMBERED:
+        profiling.record(module.kernels[kernel], seconds, None if site == UNNUMBERED else module.sites[site].location)
+
+
 class Context:
     """A module that is loaded on one of IREE's devices. It runs one call at a time, under `lock`."""
 
@@ -55,6 +67,7 @@ class Context:
             self._invoke = iree.VmContext(instance, [hal, *imported, loaded]).invoke
         except FAILURES as error:
             raise DeviceError(f"the device did not accept '{name}': {first_line(error)}") from None
+        self._loaded = loaded
         self._sizes_entry = loaded.lookup_function(name + SIZES_SUFFIX)
         self._strided_entry = loaded.lookup_function(name + STRIDED_SUFFIX)
         self._set_profiling_entry = loaded.lookup_function(SET_PROFILING)
@@ -64,6 +77,15 @@ class Context:
         self.kept_bytes = self.last_used = 0
         self._no_results = self.new_list(0)
         self.process.holders.add(self)
+
+    def entry(self, suffix: str) -> IreeObject | None:
+        return self._loaded.lookup_function(self._signature.name + suffix)
+
+    def call(self, entry: IreeObject, arguments: IreeObject) -> IreeObject:
+        """The list of what an entry returns."""
+        returned = self.new_list(8)
+        self._invoke(entry, arguments, returned)
+        return returned
 
     def take_seat(self, address: int) -> bool:
         """Give the module's kernels a seat in a team of threads. Returns whether they can use one."""
@@ -75,10 +97,11 @@ class Context:
 
     def result_types(self, arguments: IreeObject) -> Iterator[tuple[DType, tuple[int, ...], int]]:
         """The dtype, shape and bytes of each result. The caller appends a buffer for each to the arguments."""
-        if not self._signature.results:
-            return
-        returned = self.new_list(8)
-        self._invoke(self._sizes_entry, arguments, returned)
+        if self._signature.results:
+            yield from self.types_from(self.call(self._sizes_entry, arguments))
+
+    def types_from(self, returned: IreeObject) -> Iterator[tuple[DType, tuple[int, ...], int]]:
+        """The same, from a list that opens with the sizes of all results."""
         sizes = map(returned.get_variant, range(len(returned)))
         for dtype, rank in self._signature.results:
             shape = tuple(islice(sizes, rank))
@@ -106,9 +129,7 @@ class Context:
             self._set_profiling(False)
             numbers = iter(self._launches)
             for kernel, site, nanoseconds in zip(numbers, numbers, numbers, strict=True):
-                location = None if site == UNNUMBERED else self._module.sites[site].location
-                if kernel != UNNUMBERED:
-                    profiling.record(self._module.kernels[kernel], nanoseconds / 1e9, location)
+                record_launch(self._module, kernel, site, nanoseconds / 1e9)
             self._launches.clear()
 
     def _time_whole_call(self, arguments: IreeObject) -> None:
@@ -122,9 +143,7 @@ class Context:
         reported = self._failure[-2 - MAX_SHOWN_VALUES :]
         self._failure.clear()
         if reported and reported[0] >= 0 and re.search("INVALID_ARGUMENT|OUT_OF_RANGE", str(error)):
-            first, with_values, *values = reported
-            sites = self._module.sites
-            return sites[with_values if sites[first].value_count else first].error(values)
+            return error_at(self._module.sites, *reported)
         return _from_message(self._module, error)
 
     def trim_arena(self, limit: int) -> int:

@@ -9,7 +9,8 @@ from rudac.errors import ArgumentError
 from rudac.runtime import devices
 from rudac.runtime.device_arrays import DeviceArray, copy_to_device
 from rudac.runtime.devices import Device
-from rudac.runtime.interop import torch_tensors
+from rudac.runtime.drivers import cuda
+from rudac.runtime.interop import dlpack_arrays, torch_tensors
 from rudac.runtime.operands import Operand, numpy_operand
 
 #: What `operand` comes to for the commonest types, so that a call can go straight there. torch's joins when it is met.
@@ -30,11 +31,7 @@ def operand(value: object, name: str) -> Operand:
         if not hasattr(value, "filled"):
             return numpy_operand(value, name)
     elif hasattr(value, "__dlpack__"):
-        try:
-            array = np.from_dlpack(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise ArgumentError(f"'{name}' cannot be read through DLPack: {error}") from None
-        return numpy_operand(array, name)
+        return dlpack_arrays.operand(value, name)
     raise ArgumentError(
         f"'{name}' must be an array, not {type(value).__name__}", "pass a plain NumPy, torch or DLPack array"
     )
@@ -47,7 +44,10 @@ def to_device(array: object, device: str | Device) -> DeviceArray:
         array = array.numpy()
     elif torch_tensors.is_tensor(array) and array.is_cuda:
         array = array.cpu()
-    return copy_to_device(operand(array, "array"), chosen)
+    given = operand(array, "array")
+    if isinstance(given.layout.device, Device):
+        given = cuda.copy_to_host(given, given.layout.device.info)
+    return copy_to_device(given, chosen)
 
 
 def clone(original: Operand) -> Operand:

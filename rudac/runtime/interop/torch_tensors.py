@@ -160,6 +160,8 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 class _Torch(ArrayLibrary):
+    pools_temporaries = True
+
     def can_allocate(self) -> bool:
         """Under a dispatch mode or a function transform, `torch.empty` may give a tensor with no memory."""
         state = sys.modules["torch"]._C
@@ -211,6 +213,12 @@ class _Torch(ArrayLibrary):
 
     def synchronize(self, gpu: int) -> None:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+
+    def stream(self, gpu: int) -> int:
+        return sys.modules["torch"].cuda.current_stream(gpu).cuda_stream
+
+    def order_before(self, array: object, stream: int) -> None:
+        raise NotImplementedError
 
 
 _LIBRARY = _Torch()
