@@ -32,7 +32,7 @@ def _aligned(size: int) -> int:
     return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
-class Commands:
+class CommandList:
     """Its `dispatch` ops refer to `dispatches` by number, and so do the commands."""
 
     def __init__(self, library: Library, dispatches: Sequence[Dispatch]) -> None:

@@ -3,14 +3,13 @@
 import math
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from time import perf_counter
 
 from rudac.errors import ArgumentError, DeviceError, RudacError
 from rudac.ir import faults
 from rudac.ir.dtypes import DType
-from rudac.ir.faults import Site
 from rudac.ir.signature import (
     FAILURE_MODULE,
     LAUNCHES_MODULE,
@@ -19,11 +18,11 @@ from rudac.ir.signature import (
     SIZES_SUFFIX,
     STRIDED_SUFFIX,
     TRIM_SUFFIX,
-    UNNUMBERED,
 )
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.runtime import process, profiling
 from rudac.runtime.drivers.interface import Module
+from rudac.runtime.drivers.outcomes import failure_at, record_launches
 from rudac.runtime.drivers.reports import Report, reporting_module
 from rudac.runtime.process import IreeObject
 
@@ -34,17 +33,6 @@ FAILURES = ValueError, RuntimeError, IndexError, MemoryError
 def first_line(error: Exception) -> str:
     """IREE's messages go on with a stack of its own."""
     return (str(error) or type(error).__name__).splitlines()[0]
-
-
-def error_at(sites: Sequence[Site], first: int, with_values: int, *values: int) -> RudacError:
-    """The error for the numbers that a module reports as it fails."""
-    return sites[with_values if sites[first].value_count else first].error(list(values))
-
-
-def record_launch(module: Module, kernel: int, site: int, seconds: float) -> None:
-    """Add a launch to the open profiles, given the numbers that a module reports for it."""
-    if kernel != UNNUMBERED:
-        profiling.record(module.kernels[kernel], seconds, None if site == UNNUMBERED else module.sites[site].location)
 
 
 class Context:
@@ -127,9 +115,7 @@ class Context:
             self._invoke(self._strided_entry, arguments, self._no_results)
         finally:
             self._set_profiling(False)
-            numbers = iter(self._launches)
-            for kernel, site, nanoseconds in zip(numbers, numbers, numbers, strict=True):
-                record_launch(self._module, kernel, site, nanoseconds / 1e9)
+            record_launches(self._module, self._launches)
             self._launches.clear()
 
     def _time_whole_call(self, arguments: IreeObject) -> None:
@@ -143,7 +129,8 @@ class Context:
         reported = self._failure[-2 - MAX_SHOWN_VALUES :]
         self._failure.clear()
         if reported and reported[0] >= 0 and re.search("INVALID_ARGUMENT|OUT_OF_RANGE", str(error)):
-            return error_at(self._module.sites, *reported)
+            first, with_values, *values = reported
+            return failure_at(self._module, first, with_values, values)
         return _from_message(self._module, error)
 
     def trim_arena(self, limit: int) -> int:

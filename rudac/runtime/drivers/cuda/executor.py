@@ -8,13 +8,14 @@ from functools import partial
 
 from rudac.errors import DeviceError, RudacError
 from rudac.ir.signature import COMMANDS_SUFFIX, PREPARE_SUFFIX, SETUP_SUFFIX, Command
-from rudac.runtime import process, profiling
+from rudac.runtime import arenas, process, profiling
 from rudac.runtime.drivers import vm
 from rudac.runtime.drivers.cuda import calls, cards, executables, memory, streams
 from rudac.runtime.drivers.cuda.calls import ALIGNMENT, Call
 from rudac.runtime.drivers.cuda.faults import RECORD
-from rudac.runtime.drivers.gpu import Borrowed, GpuDriver
+from rudac.runtime.drivers.gpu import GpuDriver
 from rudac.runtime.drivers.interface import Argument, DeviceInfo, Module
+from rudac.runtime.drivers.outcomes import failure_at, record_launches
 from rudac.runtime.operands import Operand
 from rudac.runtime.process import IreeObject
 
@@ -58,6 +59,7 @@ class _OnStream:
         self._module = module
         self._context = context
         self._card = card
+        self._without_code = module._replace(data=b"")
         self._prepare_entry = context.entry(PREPARE_SUFFIX)
         self._commands_entry = context.entry(COMMANDS_SUFFIX)
         setup = context.call(context.entry(SETUP_SUFFIX), context.new_list(0))
@@ -107,32 +109,33 @@ class _OnStream:
             elif call.waits:
                 return self._read_fault(stream, *_ADDRESS_AND_NUMBER.unpack(command))
             else:
-                card.faults.report(stream, self._module.sites, *_ADDRESS_AND_NUMBER.unpack(command))
+                card.faults.report(stream, self._without_code, *_ADDRESS_AND_NUMBER.unpack(command))
         return None
 
     def _launch(self, stream: int, command: memoryview) -> None:
         number, name, line, x, y = _LAUNCH.unpack_from(command)
         launch = partial(self._kernels[number].launch, stream, command[_LAUNCH.size :], x, y)
         if profiling.active.get():
-            vm.record_launch(self._module, name, line, streams.seconds_for(stream, launch))
+            record_launches(self._module, [name, line, streams.nanoseconds_for(stream, launch)])
         else:
             launch()
 
     def _read_fault(self, stream: int, address: int, no_fault: int) -> RudacError | None:
-        record = RECORD.unpack(memory.download(stream, address, RECORD.size).data)
-        return None if record[0] == no_fault else vm.error_at(self._module.sites, *record)
+        first, with_values, *values = RECORD.unpack(memory.download(stream, address, RECORD.size).data)
+        return None if first == no_fault else failure_at(self._module, first, with_values, values)
 
 
 class _ThroughIree:
     """A module that lists no commands. IREE runs it on a stream of its own, and returns once that is idle."""
 
-    def __init__(self, module: Module, context: vm.Context, borrow: Callable[[int, int], Borrowed]) -> None:
+    def __init__(self, module: Module, context: vm.Context, driver: GpuDriver, device: DeviceInfo) -> None:
         self._module = module
         self._context = context
-        self._borrow = borrow
+        self._driver = driver
+        self._device = device
 
     def _push_buffer(self, marshalled: IreeObject, address: int, size: int) -> None:
-        marshalled.push_ref(self._borrow(address, size or ALIGNMENT).buffer)
+        marshalled.push_ref(self._driver.borrow(self._device, address, size or ALIGNMENT).buffer)
 
     def run(self, call: Call, arguments: list[Argument]) -> list[object]:
         marshalled = _marshal(self._module, call, arguments, self._push_buffer)
@@ -149,6 +152,7 @@ class _ThroughIree:
             except vm.FAILURES as error:
                 raise self._context.explain(error) from None
             finally:
+                arenas.note_use(self._context, self._device.name)
                 call.copy_back()
         return results
 
@@ -172,7 +176,7 @@ class CudaExecutor:
         context = vm.Context(self._module, self._driver.hal_device(self._device))
         if context.entry(COMMANDS_SUFFIX):
             return _OnStream(self._module, context, card)
-        return _ThroughIree(self._module, context, partial(self._driver.borrow, self._device))
+        return _ThroughIree(self._module, context, self._driver, self._device)
 
     def _refuse_capture_if(self, reason: str | None) -> None:
         if reason:

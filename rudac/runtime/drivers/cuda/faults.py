@@ -6,15 +6,14 @@ a ring in the host's memory. So the host finds faults without asking CUDA, and t
 
 import struct
 import threading
-from collections.abc import Sequence
 
 from rudac.errors import RudacError
-from rudac.ir.faults import Site
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
-from rudac.runtime.drivers import vm
 from rudac.runtime.drivers.cuda import memory, streams
 from rudac.runtime.drivers.cuda.executables import Export
 from rudac.runtime.drivers.cuda.kernels import Kernels
+from rudac.runtime.drivers.interface import Module
+from rudac.runtime.drivers.outcomes import failure_at
 
 #: A call's fault record: two sites, and the values.
 RECORD = struct.Struct(f"<2i{MAX_SHOWN_VALUES}q")
@@ -84,14 +83,14 @@ class LateFaults:
         streams.wait_for(stream)
         self._lock = threading.Lock()
         self._taken = 0
-        #: The sites of each module that has a tag. They outlast it, as its launches may.
-        self._sites: dict[int, Sequence[Site]] = {}
+        #: By their tags. They are kept, since their launches may outlast them.
+        self._modules: dict[int, Module] = {}
 
-    def report(self, stream: int, sites: Sequence[Site], record: int, no_fault: int) -> None:
+    def report(self, stream: int, module: Module, record: int, no_fault: int) -> None:
         """End a call, whose fault record is at that address."""
-        self._sites[id(sites)] = sites
+        self._modules[id(module)] = module
         addresses = record, self._ring_address, self._claimed_address
-        self._report.launch(stream, struct.pack("<4QI", *addresses, id(sites), no_fault))
+        self._report.launch(stream, struct.pack("<4QI", *addresses, id(module), no_fault))
 
     def _next_entry(self) -> int | None:
         start = _TAKEN.size + self._taken % _CAPACITY * _ENTRY_BYTES
@@ -103,8 +102,8 @@ class LateFaults:
         with self._lock:
             while len(errors) < _CAPACITY and (start := self._next_entry()) is not None:
                 _, tag = _ENTRY_HEADER.unpack_from(self._ring, start)
-                record = RECORD.unpack_from(self._ring, start + _ENTRY_HEADER.size)
-                errors.append(vm.error_at(self._sites[tag], *record))
+                first, with_values, *values = RECORD.unpack_from(self._ring, start + _ENTRY_HEADER.size)
+                errors.append(failure_at(self._modules[tag], first, with_values, values))
                 self._taken += 1
             # One store of the whole word, which a kernel may be reading.
             memoryview(self._ring).cast("B").cast("Q")[0] = self._taken

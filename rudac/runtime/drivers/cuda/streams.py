@@ -41,7 +41,7 @@ def order(earlier: int, later: int) -> None:
         api.call("cuStreamWaitEvent", later, event, 0)
 
 
-def seconds_for(stream: int, enqueue: Callable[[], None]) -> float:
+def nanoseconds_for(stream: int, enqueue: Callable[[], None]) -> int:
     """How long the card takes over some work. This waits for it."""
     milliseconds = ctypes.c_float()
     with _event(_TIMED) as start, _event(_TIMED) as end:
@@ -50,4 +50,4 @@ def seconds_for(stream: int, enqueue: Callable[[], None]) -> float:
         api.call("cuEventRecord", end, stream)
         api.call("cuEventSynchronize", end)
         api.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
-    return milliseconds.value / 1e3
+    return round(milliseconds.value * 1e6)
