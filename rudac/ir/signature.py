@@ -33,8 +33,8 @@ TRIM_SUFFIX = "$trim"
 #: The most that is kept, by one module and by all the modules on a device.
 MAX_KEPT_BYTES = 256 << 20
 
-#: Code for CUDA has three entries with which rudac's runtime launches the kernels itself. In them, a buffer is an address.
-#: This one returns two strings of bytes, which each end in a zero: the kernels' names on a line each, and the constants.
+#: Code for CUDA has three entries with which rudac's runtime launches the kernels itself. A buffer is an address there.
+#: This one returns two strings of bytes that end in a zero: the kernels' names on a line each, and the constants.
 SETUP_SUFFIX = "$setup"
 #: This one is like that for sizes. After those, it returns the bytes of workspace that the call needs.
 PREPARE_SUFFIX = "$prepare"
@@ -46,7 +46,7 @@ COMMANDS_SUFFIX = "$commands"
 class Command(IntEnum):
     """A command is a string of bytes. It opens with one of these, which like the numbers after it is an i64."""
 
-    #: The kernel's line among the names, two numbers for profiles as above, and the grid's X and Y. Then its parameters.
+    #: The kernel's line among the names, two numbers for profiles as above, the grid's X and Y, and the parameters.
     LAUNCH = 0
     #: An address, and the number of bytes there to set to zero.
     CLEAR = 1

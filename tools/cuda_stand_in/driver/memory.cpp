@@ -78,6 +78,10 @@ API cuMemHostAlloc(u64* address, size_t size, unsigned) {
   });
 }
 
+// IREE's own tools put their inputs in managed memory, which the host reads and writes as it does pinned memory.
+API cuMemAllocManaged(u64* address, size_t size, unsigned) { return cuMemHostAlloc(address, size, 0); }
+API cuMemPrefetchAsync(u64, size_t, int, Stream* stream) { CALL({ stream_of(stream); }); }
+
 API cuMemFree_v2(u64 address) {
   CALL({
     refuse_during_capture();

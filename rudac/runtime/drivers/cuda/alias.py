@@ -1,7 +1,8 @@
 """Lets IREE find NVIDIA's library.
 
 IREE opens it as libcuda.so. Containers often have only libcuda.so.1, and a toolkit's libcuda.so may be a stub. But the
-loader first looks among the libraries that are loaded. So this loads an empty one of that name, which depends on the real one.
+loader first looks among the libraries that are loaded. So this loads an empty one of that name, which depends on the
+real one.
 """
 
 import ctypes

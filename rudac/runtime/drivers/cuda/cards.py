@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from rudac.errors import DeviceError
 from rudac.runtime import process, sections
@@ -25,7 +26,7 @@ _contexts: dict[int, int] = {}
 def entered(ordinal: int) -> Iterator[None]:
     """Make a card's primary context current, which is the one that torch, CuPy, JAX and IREE use.
 
-    Another library's choice comes back afterwards. A thread that had none keeps this one, as it does with those libraries.
+    Another library's choice comes back afterwards. A thread that had none keeps this one.
     """
     with sections.running.entered():
         if ordinal not in _contexts:
@@ -95,6 +96,9 @@ class Allocation:
         self.size = size
         self.address = card.arrays.allocate(card.stream, size)
         weakref.finalize(self, _free, card, self.address).atexit = False  # type: ignore[misc]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an array on a GPU cannot be pickled or copied deeply: use .numpy(), or rd.to_device")
 
 
 def _free(card: Card, address: int) -> None:
