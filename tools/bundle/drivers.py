@@ -20,7 +20,7 @@ def _on_host(argument: Argument) -> Argument:
     return argument
 
 
-class StandIn(Driver):
+class Interpreted(Driver):
     """While a bundle is built, the interpreter plays the GPU, so that each test goes on to compile all its kernels.
 
     Its buffers are NumPy arrays of bytes.
@@ -31,7 +31,7 @@ class StandIn(Driver):
         self._machine = machine
 
     def devices(self) -> list[DeviceInfo]:
-        return [DeviceInfo(0, self._machine, model="a stand-in")]
+        return [DeviceInfo(0, self._machine, model="the interpreter")]
 
     def load(self, module: Module, device: DeviceInfo) -> Executor:
         targets = description.read(module.data, module.signature.name).targets

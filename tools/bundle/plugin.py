@@ -14,7 +14,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def _is_wanted(item: pytest.Item) -> bool:
     if not isinstance(item, pytest.Function) or not hasattr(item, "callspec"):
         return False
-    # Another process would bypass the stand-in, and so would IREE's own tools, which take a "driver".
+    # Another process would bypass the bundle's drivers, and so would IREE's own tools, which take a "driver".
     if hasattr(item.function, "is_isolated"):
         return False
     values = [value for name, value in item.callspec.params.items() if name != "driver"]

@@ -13,7 +13,7 @@ from rudac.runtime.devices import named_machine
 from rudac.runtime.drivers import registry
 from rudac.runtime.drivers.cpu import runnable_targets
 from rudac.runtime.drivers.interface import Driver
-from tools.bundle.drivers import Absent, Retargeted, StandIn
+from tools.bundle.drivers import Absent, Retargeted, Interpreted
 
 ROOT = Path(__file__).parents[2]
 IS_BUILDING = os.environ["RUDAC_BUNDLE"] == "build"
@@ -35,7 +35,7 @@ def _replacement(driver: Driver) -> Driver:
     machine = MACHINES.get(driver.name)
     if machine is None:
         return Absent(driver.name)
-    return StandIn(machine) if IS_BUILDING else Retargeted(driver, machine)
+    return Interpreted(machine) if IS_BUILDING else Retargeted(driver, machine)
 
 
 def install() -> None:

@@ -23,6 +23,8 @@ _ON_HOST = DeviceType.CPU, DeviceType.CUDA_HOST, DeviceType.ROCM_HOST
 _ON_CUDA = DeviceType.CUDA, DeviceType.CUDA_MANAGED
 #: As the stream of `__dlpack__`, this asks for no ordering.
 _UNORDERED = -1
+#: What libraries raise from `__dlpack__`.
+_REFUSALS = BufferError, RuntimeError, TypeError, ValueError
 
 
 class _Lent(NamedTuple):
@@ -98,7 +100,10 @@ class _Library(ArrayLibrary):
 
     def order_before(self, array: object, stream: int) -> None:
         lent: Foreign = array.array if isinstance(array, _Lent) else array
-        lent.__dlpack__(stream=stream)
+        try:
+            lent.__dlpack__(stream=stream)
+        except _REFUSALS as error:
+            raise ArgumentError(f"an array cannot be read through DLPack any more: {error}") from None
 
 
 class _CuPy(_Library):
@@ -171,7 +176,7 @@ def operand(array: Foreign, name: str) -> Operand:
     try:
         capsule = _capsule(array)
         tensor, is_writable = dlpack.contents(capsule)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except _REFUSALS as error:
         raise ArgumentError(f"'{name}' cannot be read through DLPack: {error}") from None
     if tensor.device_type not in _ON_HOST + _ON_CUDA:
         raise ArgumentError(

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_no_fault_is_lost(stand_in):
             kernel(x, where)
         del kernel
         gc.collect()
-        with pytest.raises(rd.KernelFault, match="^index 10 is out") as raised:
+        with pytest.raises(rd.KernelFault, match=r"^index 10 is out") as raised:
             rd.synchronize()
         notes = raised.value.__notes__
         assert sum("faulted too" in note for note in notes) == min(count, 64) - 1
@@ -90,6 +91,29 @@ def test_a_fault_at_the_end_is_printed_unless_launches_block(stand_in):
     late, at_once = run_script(script), run_script(script, CUDA_LAUNCH_BLOCKING="1")
     assert late.stdout == "on\n" and "KernelFault" in late.stderr
     assert at_once.stdout == "" and at_once.returncode == 1 and at_once.stderr.count("KernelFault") == 1
+
+
+def test_a_thread_keeps_its_own_context(stand_in):
+    def launch():
+        out = twice_bumped(np.float32([1]), device=stand_in)
+        return out.tolist(), control.create("cuCtxGetCurrent")
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(launch).result() == ([6], 0)
+
+
+def test_a_forked_child_is_told_to_spawn(stand_in):
+    script = """
+import os
+x = rd.to_device(np.float32([1]), "cuda")
+if os.fork() == 0:
+    del x
+    twice_bumped(np.float32([1]), device="cuda")
+os.wait()
+print(x.numpy())
+"""
+    run = run_script(script)
+    assert run.stdout == "[1.]\n" and "'spawn' method" in run.stderr and "Exception ignored" not in run.stderr
 
 
 def test_no_second_owner_of_an_arrays_memory_is_made(stand_in):

@@ -163,7 +163,7 @@ def test_a_replay_reports_its_fault(device):
     look_up(x, where, device=device)
     needs_streams()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = look_up(x, where)
+        out = look_up(x, where, device=device)
     for index in 9, 11:
         where.fill_(index)
         graph.replay()
@@ -187,7 +187,7 @@ def test_what_cannot_be_captured_is_refused_and_spoils_nothing(stand_in):
             affine(x, ours)
         with pytest.raises(rd.DeviceError, match=r"cannot be captured.*profiled"), rd.profile():
             affine(x, x)
-        with pytest.raises(rd.DeviceError, match="call it once before"):
+        with pytest.raises(rd.DeviceError, match="make the same call once before"):
             rd.program(affine.__wrapped__)(x, x)
         del dropped
         gc.collect()

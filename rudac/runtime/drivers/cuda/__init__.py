@@ -102,6 +102,11 @@ class CudaDriver(GpuDriver):
     def load(self, module: Module, device: DeviceInfo) -> Executor:
         return CudaExecutor(self, module, device)
 
+    def release(self) -> str:
+        version = ctypes.c_int()
+        api.call("cuDriverGetVersion", ctypes.byref(version))
+        return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+
     def synchronize(self) -> None:
         cards.synchronize()
 

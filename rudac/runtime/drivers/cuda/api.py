@@ -15,6 +15,7 @@ LIBRARY = {"win32": "nvcuda.dll", "darwin": "libcuda.dylib"}.get(sys.platform, "
 _POINTER, _ADDRESS = c_void_p, c_uint64
 #: The parameters of each function. A name without _v2, where there is one with it, is an older function of 32 bits.
 _PARAMETERS: dict[str, tuple[type, ...]] = {
+    "cuDriverGetVersion": (_POINTER,),
     "cuDeviceGet": (_POINTER, c_int),
     "cuDeviceGetAttribute": (_POINTER, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_POINTER, c_int),

@@ -6,7 +6,7 @@ import hashlib
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
 from rudac.errors import DeviceError
@@ -26,7 +26,7 @@ _contexts: dict[int, int] = {}
 def entered(ordinal: int) -> Iterator[None]:
     """Make a card's primary context current, which is the one that torch, CuPy, JAX and IREE use.
 
-    Another library's choice comes back afterwards. A thread that had none keeps this one.
+    The thread's own comes back afterwards, since for those libraries it says which card is the current one.
     """
     with sections.running.entered():
         if ordinal not in _contexts:
@@ -41,7 +41,7 @@ def entered(ordinal: int) -> Iterator[None]:
             yield
         finally:
             api.call("cuThreadExchangeStreamCaptureMode", mode)
-            if before and before != wanted:
+            if before != wanted:
                 api.call("cuCtxSetCurrent", before)
 
 
@@ -85,8 +85,10 @@ def synchronize() -> None:
     for each in opened:
         with entered(each.ordinal):
             api.call("cuCtxSynchronize")
-    for each in opened:
-        each.faults.raise_any()
+    # If several cards have faults, each is the context of the next.
+    with ExitStack() as raising:
+        for each in opened:
+            raising.callback(each.faults.raise_any)
 
 
 class Allocation:

@@ -205,7 +205,7 @@ class CudaExecutor:
 
     def _obstacle_to_capture(self) -> str | None:
         if not self._loaded:
-            return "it has not been loaded yet: call it once before the capture"
+            return "it has not been loaded yet: make the same call once before the capture"
         if isinstance(self._loaded[0], _ThroughIree):
             return "its file does not list its commands: compile it again"
         return None
