@@ -44,7 +44,7 @@ class ArrayLibrary(Protocol):
     """What a launch needs from a library other than NumPy, to take its arrays and to return them. See `interop`."""
 
     #: Whether its allocator for GPUs is the best source of temporaries too: a pool that knows of streams and graphs.
-    pools_temporaries = False
+    pools_temporaries: bool = False
 
     def can_allocate(self) -> bool:
         """Whether a new array on the host would have real memory just now."""

@@ -13,7 +13,7 @@ from rudac.runtime.devices import named_machine
 from rudac.runtime.drivers import registry
 from rudac.runtime.drivers.cpu import runnable_targets
 from rudac.runtime.drivers.interface import Driver
-from tools.bundle.drivers import Absent, Retargeted, Interpreted
+from tools.bundle.drivers import Absent, Interpreted, Retargeted
 
 ROOT = Path(__file__).parents[2]
 IS_BUILDING = os.environ["RUDAC_BUNDLE"] == "build"

@@ -180,6 +180,7 @@ def installed() -> Iterator[None]:
         "stream": _using,
         "current_stream": lambda device=None: Stream(_thread.stream),
         "synchronize": _synchronize,
+        "is_current_stream_capturing": lambda: isinstance(_thread.pool, CUDAGraph),
         "CUDAGraph": CUDAGraph,
         "graph": _capture,
     }

@@ -97,7 +97,7 @@ class Allocation:
     def __init__(self, card: Card, size: int) -> None:
         self.size = size
         self.address = card.arrays.allocate(card.stream, size)
-        weakref.finalize(self, _free, card, self.address).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _free, card, self.address).atexit = False
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an array on a GPU cannot be pickled or copied deeply: use .numpy(), or rd.to_device")

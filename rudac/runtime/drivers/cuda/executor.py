@@ -170,7 +170,7 @@ class CudaExecutor:
         self._device = device
         #: It has one item from the first call on.
         self._loaded: list[_OnStream | _ThroughIree] = []
-        weakref.finalize(self, _unload, device.number, self._loaded).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _unload, device.number, self._loaded).atexit = False
 
     def _load(self, card: cards.Card) -> _OnStream | _ThroughIree:
         context = vm.Context(self._module, self._driver.hal_device(self._device))

@@ -98,7 +98,7 @@ class LateFaults:
         return start if number == self._taken + 1 else None
 
     def _take(self) -> list[RudacError]:
-        errors = []
+        errors: list[RudacError] = []
         with self._lock:
             while len(errors) < _CAPACITY and (start := self._next_entry()) is not None:
                 _, tag = _ENTRY_HEADER.unpack_from(self._ring, start)

@@ -55,7 +55,7 @@ class Kernel:
 
     def launch(self, stream: int, parameters: bytes | memoryview, x: int = 1, y: int = 1) -> None:
         with self._lock:
-            self._parameters.raw = parameters
+            self._parameters.raw = bytes(parameters)
             api.call("cuLaunchKernel", self._function, x, y, 1, *self._block_and_shared, stream, self._pointers, None)
 
 
