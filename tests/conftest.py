@@ -85,7 +85,9 @@ def op_device(request):
     return present(request.param) if ":" in request.param else request.param
 
 
-@pytest.fixture(params=runnable_targets())
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] if name == "x86-64-v2" else []) for name in runnable_targets()]
+)
 def target(request):
     """Each CPU target that this machine can run, for `rd.compile`."""
     return f"cpu:{request.param}"

@@ -34,7 +34,7 @@ def integers(call: Call) -> None:
     assert_close("arithmetic on i32", out, wanted)
 
 
-def _words(*arrays: Array) -> Array:
+def as_words(*arrays: Array) -> Array:
     """Two rows for each, with the low words first."""
     return np.stack([half.astype(np.uint32) for array in arrays for half in (array, array >> 32)])
 
@@ -42,11 +42,11 @@ def _words(*arrays: Array) -> Array:
 def indices(call: Call) -> None:
     x, y = _integers(np.int64)
     out, floats = np.zeros((18, len(x)), np.uint32), np.zeros(len(x), np.float32)
-    call(kernels.indices, _words(x, y), out, floats, elements=len(x))
+    call(kernels.indices, as_words(x, y), out, floats, elements=len(x))
     through_float = (x >> 1).astype(np.float32).astype(np.int64)
     with np.errstate(over="ignore"):
         wanted = x + y, x - y, x * y, x // y, x % y, x << (y & 63), x >> (y & 63), np.minimum(x, y), through_float
-    assert_close("arithmetic on int", out, _words(*wanted))
+    assert_close("arithmetic on int", out, as_words(*wanted))
     assert_close("int as f32", floats, x.astype(np.float32))
 
 

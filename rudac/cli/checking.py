@@ -79,7 +79,7 @@ def check(options: Namespace) -> None:
     device, start = rd.device(options.device), perf_counter()
     _print_machine(device)
     if device.is_gpu:
-        wrong = probe.failures(device)
+        wrong = probe.failures(device, device.machine)
         print(f"{'FAILED' if wrong else 'passed':<8}probe: {', '.join(wrong or probe.SUBJECTS)}", flush=True)
         if wrong:
             raise DeviceError(f"{device.name} failed the probe, so nothing else can run on it")

@@ -127,7 +127,7 @@ def test_inspect(rudac):
 def test_inspect_a_file_for_other_machines(rudac):
     rudac("compile user_kernels.py:axpy x.npy 4xf32 2 --units 64 --target hip:gfx942 vulkan:plane32 -o far.vmfb")
     summary = rudac("inspect far.vmfb")
-    for part in "axpy(x: 4xf32, target: Mut 4xf32)", "hip:gfx942 (compile-only)", "vulkan:plane32\n", "runs here: no":
+    for part in "axpy(x: 4xf32, target: Mut 4xf32)", "hip:gfx942\n", "vulkan:plane32\n", "runs here: no":
         assert part in summary
 
 
@@ -154,7 +154,7 @@ def test_devices(rudac):
     for device in present:
         assert f"{device.name}: {device.machine}" in listing
         assert f"planes of {device.plane_dim}," in listing
-    for driver in {"vulkan", "cuda"} - {device.name for device in present}:
+    for driver in {"vulkan", "cuda", "hip", "metal"} - {device.name for device in present}:
         assert f"{driver}: absent" in listing
         assert registry.get(driver).remedy in listing
 

@@ -70,9 +70,9 @@ def maths(a: f32, x: Mut[Array[f32]]):
     x[rd.UNIT_POS] = rd.exp(v) + rd.log(v) + rd.tanh(v) + rd.erf(v) + rd.sqrt(v) + v**a + v // a + v % a + len(x) / 3
 
 
-def test_f32_code_has_no_f64_in_it():
+def test_f32_code_has_no_64_bit_type_in_it():
     assembly = rd.compile(maths, f32, rd.Spec(("n",), f32), units=32, target="vulkan:plane32").assembly
-    assert "Int64" in assembly and "Float64" not in assembly
+    assert "RoundingModeRTE" in assembly and "Int64" not in assembly and "Float64" not in assembly
 
 
 def test_an_array_over_the_buffer_limit_is_refused(weaken):

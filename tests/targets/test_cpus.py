@@ -1,4 +1,4 @@
-"""Which CPU target a machine gets, and which files it refuses, given the features that NumPy reports."""
+"""Which CPU target a machine gets, and which files it refuses, given its features."""
 
 import pytest
 
@@ -13,7 +13,7 @@ AVX512 = f"{AVX2} AVX512F AVX512CD AVX512VL AVX512BW AVX512DQ"
 def pretend(monkeypatch):
     def with_features(features):
         monkeypatch.delenv("RUDAC_CPU", raising=False)
-        monkeypatch.setattr(cpu, "__cpu_features__", dict.fromkeys(features.split(), True))
+        monkeypatch.setattr(cpu, "features", lambda: frozenset(features.split()))
         cpu.runnable_targets.cache_clear()
 
     yield with_features
@@ -23,13 +23,17 @@ def pretend(monkeypatch):
 @pytest.mark.parametrize(
     ("features", "name"),
     [
+        ("SSSE3 SSE41 SSE42 POPCNT AVX", "x86-64-v2"),
         (AVX2, "x86-64-v3"),
+        (f"{AVX2} AVXVNNI", "x86-64-v3-vnni"),
         (AVX512, "x86-64-v4"),
         (f"{AVX512} AVX512VNNI", "x86-64-v4-vnni"),
         (f"{AVX512} AVX512VNNI AVX512BF16", "x86-64-v4-bf16"),
         (f"{AVX512} AVX512VNNI AVX512BF16 AVX512FP16", "x86-64-v4-vnni"),
         ("ASIMD", "aarch64"),
         ("ASIMD ASIMDDP", "aarch64-dotprod"),
+        ("ASIMD ASIMDDP ASIMDBF16", "aarch64-bf16"),
+        ("RV64GC", "riscv64"),
     ],
 )
 def test_a_machine_gets_its_best_target(features, name, pretend):

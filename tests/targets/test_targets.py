@@ -1,4 +1,4 @@
-"""One file for several devices, compile-only targets, and the saved file of each format version."""
+"""One file for several devices, HIP's and Metal's code, and the saved file of each format version."""
 
 import re
 
@@ -97,12 +97,22 @@ def test_a_list_has_one_target_for_each_driver(targets):
 
 
 @pytest.mark.parametrize(("name", "code"), [("hip:gfx942", "s_barrier"), ("metal", "threadgroup_barrier")])
-def test_compile_only_targets(name, code, tmp_path):
+def test_hip_and_metal_compile_anywhere(name, code, tmp_path):
     matrix = rd.Spec(("rows", "columns"), rd.i32)
     assert code in rd.compile(atomics, rd.Spec("n", rd.i32), matrix, matrix, units=256, target=name).assembly
     rd.compile(layer, *SPECS, target=name).save(path := tmp_path / "layer.vmfb")
-    with pytest.raises(rd.ArtifactError, match="compile-only"):
-        rd.load(path)
+    if name.partition(":")[0] not in [device.driver for device in rd.devices()]:
+        with pytest.raises(rd.ArtifactError, match=r"(?s)cannot run here.*hint: install"):
+            rd.load(path)
+
+
+def test_every_metal_kernel_turns_fast_math_off():
+    data = rd.compile(layer, *SPECS, target="metal")._data
+    sources = re.findall(rb"(?s)(....)(#pragma METAL[^\0]*)", data)
+    assert len(sources) == data.count(b"#include <metal_stdlib>") > 1
+    for length, source in sources:
+        assert source.startswith(b"#pragma METAL fp math_mode(safe)\n#pragma METAL fp contract(off)\n#include")
+        assert int.from_bytes(length, "little") == len(source) and source.rstrip().endswith(b"}")
 
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])

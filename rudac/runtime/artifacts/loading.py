@@ -86,7 +86,8 @@ def open_module(data: bytes, origin: str, device: str | Device | None, sites: li
     """`sites` is for a module from the disk cache, which does not carry its own."""
     described = description.read(data, origin)
     target, chosen = choose(described, origin, device)
-    probe.require_pass(chosen)
+    if chosen.is_gpu:
+        probe.require_pass(chosen, chosen.machine.at(target.machine.plane_dim))
     signature = replace(described.signature, units=target.units)
     module = Module(data, signature, described.refusals, sites or target.sites, target.kernels)
     return Launcher(signature, registry.get(chosen.driver).load(module, chosen.info), chosen)

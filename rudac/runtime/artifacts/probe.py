@@ -31,7 +31,7 @@ SUBJECTS = "planes", "barriers", "infinities", "rounding"
 #: They are arguments, so that no compiler can work the results out.
 INPUTS = np.float32([np.inf, 0, 1, 2**-24])
 
-_passed: set[DeviceInfo] = set()
+_passed: set[tuple[DeviceInfo, Machine]] = set()
 
 
 def member_name(machine: Machine) -> str:
@@ -65,31 +65,31 @@ def _is_same(found: np.ndarray, wanted: np.ndarray) -> bool:
     return bool(((found.view(np.uint32) == wanted.view(np.uint32)) | np.isnan(found) & np.isnan(wanted)).all())
 
 
-def failures(device: Device) -> list[str]:
-    """Run the kernel, and name the subjects that the device gets wrong."""
+def failures(device: Device, machine: Machine) -> list[str]:
+    """Run the kernel with the planes of `machine`, and name the subjects that the device gets wrong."""
     with zipfile.ZipFile(ARCHIVE) as archive:
-        data = archive.read(member_name(device.machine))
+        data = archive.read(member_name(machine))
     described = description.read(data, "the probe")
     (target,) = described.targets
     module = Module(data, described.signature, described.refusals, target.sites, target.kernels)
     probe = Loaded(Launcher(described.signature, registry.get(device.driver).load(module, device.info), device))
-    rows = expected(device.machine)
-    out = np.full((len(rows), PLANES * device.plane_dim), -1, np.float32)
+    rows = expected(machine)
+    out = np.full((len(rows), PLANES * machine.plane_dim), -1, np.float32)
     probe(INPUTS, out, cubes=1)
     wrong = (subject for (subject, wanted), found in zip(rows, out, strict=True) if not _is_same(found, wanted))
     return list(dict.fromkeys(wrong))
 
 
-def require_pass(device: Device) -> None:
+def require_pass(device: Device, machine: Machine) -> None:
     """Refuse a GPU that fails. A pass is kept in the disk cache, until the driver, the system or the probe changes."""
     driver = registry.get(device.driver)
-    if not isinstance(driver, GpuDriver) or device.info in _passed:
+    if not isinstance(driver, GpuDriver) or (device.info, machine) in _passed:
         return
-    identity = device.info, driver.release(), platform.release(), description.iree_version()
+    identity = device.info, machine, driver.release(), platform.release(), description.iree_version()
     digest = hashlib.sha256(repr(identity).encode() + ARCHIVE.read_bytes()).hexdigest()
     note = files.cache_directory() / f"{digest[:40]}.passed"
     if not os.path.exists(note):
-        if wrong := failures(device):
+        if wrong := failures(device, machine):
             raise DeviceError(
                 f"{device.name}, {device.info.model}, gives wrong results in a test of {' and '.join(wrong)}",
                 f"update its driver or use another device, and please report what `rudac check {device.name}` prints",
@@ -97,4 +97,4 @@ def require_pass(device: Device) -> None:
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
-    _passed.add(device.info)
+    _passed.add((device.info, machine))

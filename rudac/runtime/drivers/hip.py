@@ -1,25 +1,42 @@
 """AMD's GPUs, through ROCm."""
 
+import ctypes
 import re
+import sys
 
-from rudac.runtime.drivers.gpu import GpuDriver, Listing
+from rudac.runtime.drivers.cuda import import_memory
+from rudac.runtime.drivers.gpu import Borrowed, GpuDriver, Listing, Unusable
+from rudac.runtime.drivers.interface import DeviceInfo
 from rudac.targets.machine import Machine
 from rudac.targets.named import NAMED
 
+_LIBRARY = "amdhip64.dll" if sys.platform == "win32" else "libamdhip64.so"
 _MACHINES = {machine.architecture: machine for machine in NAMED.values() if machine.driver == "hip"}
+#: Kernels take every buffer to start on a multiple of this.
+_ALIGNMENT = 16
+
+
+def _machine(report: str) -> Machine | Unusable:
+    """IREE's report has the architecture with its settings, as in gfx942:sramecc+:xnack-. Code is for any settings."""
+    [name] = re.findall(r"gpu-arch-name: (\w+)", report)
+    return _MACHINES.get(name) or Unusable(f"the card is a {name}, and code is made for {', '.join(_MACHINES)}")
 
 
 class HipDriver(GpuDriver):
     name = "hip"
-    remedy = f"install ROCm, so that libamdhip64.so can be loaded; the card must be one of {', '.join(_MACHINES)}"
+    remedy = f"install ROCm, so that {_LIBRARY} can be loaded"
+    # Otherwise IREE asks for write-combined memory, which is very slow to read.
+    needs_cached_staging = True
 
-    def _architecture(self, listing: Listing) -> str:
-        """IREE reports it with settings, as in gfx942:sramecc+:xnack-. The code is for any of those."""
-        [name] = re.findall(r"gpu-arch-name: (\w+)", self.hal_driver.dump_device_info(listing["device_id"]))
-        return name
+    def read_machines(self, listings: list[Listing]) -> list[Machine | Unusable]:
+        return [_machine(self.hal_driver.dump_device_info(listing["device_id"])) for listing in listings]
 
-    def is_usable(self, listing: Listing) -> bool:
-        return self._architecture(listing) in _MACHINES
+    def release(self) -> str:
+        version = ctypes.c_int()
+        ctypes.CDLL(_LIBRARY).hipDriverGetVersion(ctypes.byref(version))
+        return str(version.value)
 
-    def read_machines(self, listings: list[Listing]) -> list[Machine]:
-        return [_MACHINES[self._architecture(listing)] for listing in listings]
+    def borrow(self, device: DeviceInfo, address: int, size: int) -> Borrowed:
+        """IREE takes a DLPack tensor to be on the importing device, whatever kind it names."""
+        offset = address % _ALIGNMENT
+        return Borrowed(import_memory(self.hal_device(device), address - offset, size + offset), offset)

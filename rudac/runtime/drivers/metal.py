@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from rudac.runtime.drivers.gpu import GpuDriver, Listing
+from rudac.runtime.drivers.gpu import GpuDriver, Listing, Unusable
 from rudac.targets.machine import Machine
 from rudac.targets.named import NAMED
 
@@ -12,20 +12,17 @@ _MACHINE = NAMED["metal:apple7"]
 _OLDEST_FAMILY = 7
 
 
+def _machine(report: str) -> Machine | Unusable:
+    family = re.search(r"gpu-family: apple(\d+)", report)
+    if family is None or int(family[1]) < _OLDEST_FAMILY:
+        return Unusable("code is made for Apple's own GPUs, from the M1 on")
+    [mebibytes] = re.findall(r"max-buffer-size: (\d+)MB", report)
+    return replace(_MACHINE, buffer_bytes=min(_MACHINE.buffer_bytes, int(mebibytes) << 20))
+
+
 class MetalDriver(GpuDriver):
     name = "metal"
     remedy = "install IREE's runtime on a Mac that has Apple silicon and macOS 15 or later"
 
-    def _report(self, listing: Listing) -> str:
-        return self.hal_driver.dump_device_info(listing["device_id"])
-
-    def is_usable(self, listing: Listing) -> bool:
-        family = re.search(r"gpu-family: apple(\d+)", self._report(listing))
-        return family is not None and int(family[1]) >= _OLDEST_FAMILY
-
-    def read_machines(self, listings: list[Listing]) -> list[Machine]:
-        machines = []
-        for listing in listings:
-            [mebibytes] = re.findall(r"max-buffer-size: (\d+)MB", self._report(listing))
-            machines.append(replace(_MACHINE, buffer_bytes=min(_MACHINE.buffer_bytes, int(mebibytes) << 20)))
-        return machines
+    def read_machines(self, listings: list[Listing]) -> list[Machine | Unusable]:
+        return [_machine(self.hal_driver.dump_device_info(listing["device_id"])) for listing in listings]

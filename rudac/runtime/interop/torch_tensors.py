@@ -52,7 +52,9 @@ def _layout(torch_dtype: object, shape: tuple[int, ...], strides: tuple[int, ...
     dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
     if dtype is None:
         return None
-    device = None if gpu is None else devices.device(f"cuda:{gpu}")
+    # ROCm's build of torch calls its GPUs "cuda" too.
+    driver = "hip" if sys.modules["torch"].version.hip else "cuda"
+    device = None if gpu is None else devices.device(f"{driver}:{gpu}")
     steps = tuple(stride * dtype.itemsize for stride in strides)
     return Layout(dtype, dtype.numpy, tuple(shape), steps, device, _LIBRARY)
 

@@ -17,7 +17,9 @@ from tests.support import stock_iree
 
 from . import JUDGED_IN_PYTHON
 
-BLOCKS = {target.lanes: (target.rows, target.columns) for target in CPUS.values()}
+BLOCKS = {
+    target.lanes: (target.rows, target.columns) for target in map(CPUS.get, ("x86-64-v4", "x86-64-v3", "aarch64"))
+}
 
 
 def _load(source):

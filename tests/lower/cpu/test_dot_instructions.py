@@ -40,18 +40,20 @@ def compiled(left, right, sizes, is_inner, target, flush_denormals=True):
     ("name", "left", "right", "instruction"),
     [
         ("x86-64-v3", i8, i8, r"vpmaddwd.*ymm"),
+        ("x86-64-v3-vnni", u8, i8, r"\{vex\}\s+vpdpbusd\s.*ymm"),
         ("x86-64-v4", u8, i8, r"vpmaddwd.*zmm"),
         ("x86-64-v4-vnni", i8, i8, r"vpdpwssd\s.*zmm"),
         ("x86-64-v4-vnni", u8, i8, r"vpdpbusd\s.*zmm"),
         ("x86-64-v4-bf16", bfloat16, bfloat16, r"vdpbf16ps.*zmm"),
         ("aarch64-dotprod", i8, i8, r"\ssdot\s+v\d+\.4s"),
         ("aarch64-dotprod", u8, u8, r"\sudot\s+v\d+\.4s"),
+        ("aarch64-bf16", bfloat16, bfloat16, r"\sbfmlal[bt]\s+v\d+\.4s"),
     ],
 )
 def test_a_target_uses_its_instruction(name, left, right, instruction, is_inner):
     assembly = compiled(left, right, (2, 32, 128) if is_inner else (12, 64, 64), is_inner, f"cpu:{name}").assembly
     assert len(re.findall(instruction, assembly)) >= 4
-    assert not re.search(r"vpmulld|vfmadd...ps|\smla\s|vpdpbusds|vpdpwssds|vpmaddubsw", assembly)
+    assert not re.search(r"vpmulld|vfmadd...ps|\smla\s|vpdpbusds|vpdpwssds|vpmaddubsw|bfdot", assembly)
 
 
 def test_a_kernel_that_keeps_denormals_has_no_bf16_instruction():

@@ -137,7 +137,7 @@ def byte_products(x: Tensor, w: Tensor, out: Mut[Tensor]):
 def test_bytes_are_multiplied_in_pairs(target, tmp_path):
     specs = [rd.Spec((f"rows{at}", f"columns{at}"), dtype) for at, dtype in enumerate((rd.i8, rd.i8, rd.i32))]
     artifact = rd.compile(byte_products, *specs, target=target)
-    assert re.search("vpmaddwd|vpdpwssd", artifact.assembly) or "x86" not in target
+    assert re.search("pmaddwd|vpdpwssd", artifact.assembly) or "x86" not in target
     artifact.save(tmp_path / "bytes.vmfb")
     x, w = (np.random.default_rng(rows).integers(-128, 128, (rows, 141), np.int8) for rows in (3, 16))
     x[0], w[0] = -128, -128

@@ -102,6 +102,11 @@ class CudaDriver(GpuDriver):
     def load(self, module: Module, device: DeviceInfo) -> Executor:
         return CudaExecutor(self, module, device)
 
+    def release(self) -> str:
+        version = ctypes.c_int()
+        api.library().cuDriverGetVersion(ctypes.byref(version))
+        return str(version.value)
+
     def synchronize(self) -> None:
         cards.synchronize()
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rudac.runtime.drivers.vulkan.matrices import read_matrix_shapes
 from rudac.targets.capabilities import FLOAT_WIDTHS, Capability, FloatControl, MatrixShape
 
-_LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
+LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _VERSION_1_3 = 1 << 22 | 3 << 12
 
 #: From VkStructureType.
@@ -115,7 +115,7 @@ class Properties(NamedTuple):
 
 @cache
 def loader() -> ctypes.CDLL:
-    return ctypes.CDLL(_LOADER)
+    return ctypes.CDLL(LOADER)
 
 
 def _missing_float_controls(floats: _FloatControlsProperties) -> list[str]:
