@@ -9,16 +9,21 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from rudac.errors import CompileError
+from rudac.lower import spirv_upgrade
+from rudac.lower.metal_source import with_safe_math
 
 _FLAGS = (
-    # The module has no tensors, so the phases before this one would only take time.
-    "--compile-from=stream",
     # It is still verified once, as it is parsed.
     "--verify=false",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
 )
+
+#: The module has no tensors, so the phases before this one would only take time.
+_FIRST_PHASE = "stream"
+#: After this phase, kernels are in their targets' own dialects.
+_TRANSLATED = "executable-targets"
 
 #: The files with each kind of target's assembly, among those that the compiler can dump.
 _ASSEMBLY_FILES = ("*.s", "*.ptx", "*.spirv.mlir", "*.rocmasm", "*.metal")
@@ -64,6 +69,17 @@ def _failure(status: int, report: str) -> CompileError:
 
 def compile_module(mlir: str, *flags: str) -> bytes:
     """The contents of a `.vmfb`."""
+    phase = _FIRST_PHASE
+    if spirv_upgrade.is_needed(mlir):
+        # IREE cannot read back its own syntax for `vm.trace`.
+        first_half = f"--compile-from={phase}", f"--compile-to={_TRANSLATED}", "--mlir-print-op-generic"
+        translated = _run(spirv_upgrade.with_features(mlir), *flags, *first_half)
+        mlir, phase = spirv_upgrade.upgrade(translated.decode()), _TRANSLATED
+    data = _run(mlir, f"--compile-from={phase}", *flags)
+    return with_safe_math(data) if b"metal-msl-fb" in data else data
+
+
+def _run(mlir: str, *flags: str) -> bytes:
     try:
         compiler = Popen([_tool(), "-", *_FLAGS, *flags], stdin=PIPE, stdout=PIPE, stderr=PIPE)
     except OSError as error:
