@@ -68,6 +68,13 @@ class Driver(ABC):
         """The version of the maker's driver, unless that is in each device's `model` or comes with the system."""
         return ""
 
+    def why_unusable(self, path: str) -> str | None:
+        """The reason, if this is the number of a device that `devices` has left out."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027 - most drivers' launches return when they are done
+        """Wait for the launches that have returned early, and raise a fault that one of them has had."""
+
     def upload(self, device: DeviceInfo, data: np.ndarray | memoryview) -> IreeObject:
         """A new buffer on a GPU, with a copy of the bytes."""
         raise NotImplementedError

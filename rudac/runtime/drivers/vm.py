@@ -18,11 +18,11 @@ from rudac.ir.signature import (
     SIZES_SUFFIX,
     STRIDED_SUFFIX,
     TRIM_SUFFIX,
-    UNNUMBERED,
 )
 from rudac.ir.type_rules import MAX_SHOWN_VALUES
 from rudac.runtime import process, profiling
 from rudac.runtime.drivers.interface import Module
+from rudac.runtime.drivers.outcomes import failure_at, record_launches
 from rudac.runtime.drivers.reports import Report, reporting_module
 from rudac.runtime.process import IreeObject
 
@@ -55,6 +55,7 @@ class Context:
             self._invoke = iree.VmContext(instance, [hal, *imported, loaded]).invoke
         except FAILURES as error:
             raise DeviceError(f"the device did not accept '{name}': {first_line(error)}") from None
+        self._loaded = loaded
         self._sizes_entry = loaded.lookup_function(name + SIZES_SUFFIX)
         self._strided_entry = loaded.lookup_function(name + STRIDED_SUFFIX)
         self._set_profiling_entry = loaded.lookup_function(SET_PROFILING)
@@ -64,6 +65,15 @@ class Context:
         self.kept_bytes = self.last_used = 0
         self._no_results = self.new_list(0)
         self.process.holders.add(self)
+
+    def entry(self, suffix: str) -> IreeObject | None:
+        return self._loaded.lookup_function(self._signature.name + suffix)
+
+    def call(self, entry: IreeObject, arguments: IreeObject) -> IreeObject:
+        """The list of what an entry returns."""
+        returned = self.new_list(8)
+        self._invoke(entry, arguments, returned)
+        return returned
 
     def take_seat(self, address: int) -> bool:
         """Give the module's kernels a seat in a team of threads. Returns whether they can use one."""
@@ -75,10 +85,11 @@ class Context:
 
     def result_types(self, arguments: IreeObject) -> Iterator[tuple[DType, tuple[int, ...], int]]:
         """The dtype, shape and bytes of each result. The caller appends a buffer for each to the arguments."""
-        if not self._signature.results:
-            return
-        returned = self.new_list(8)
-        self._invoke(self._sizes_entry, arguments, returned)
+        if self._signature.results:
+            yield from self.types_from(self.call(self._sizes_entry, arguments))
+
+    def types_from(self, returned: IreeObject) -> Iterator[tuple[DType, tuple[int, ...], int]]:
+        """The same, from a list that opens with the sizes of all results."""
         sizes = map(returned.get_variant, range(len(returned)))
         for dtype, rank in self._signature.results:
             shape = tuple(islice(sizes, rank))
@@ -104,11 +115,7 @@ class Context:
             self._invoke(self._strided_entry, arguments, self._no_results)
         finally:
             self._set_profiling(False)
-            numbers = iter(self._launches)
-            for kernel, site, nanoseconds in zip(numbers, numbers, numbers, strict=True):
-                location = None if site == UNNUMBERED else self._module.sites[site].location
-                if kernel != UNNUMBERED:
-                    profiling.record(self._module.kernels[kernel], nanoseconds / 1e9, location)
+            record_launches(self._module, self._launches)
             self._launches.clear()
 
     def _time_whole_call(self, arguments: IreeObject) -> None:
@@ -123,8 +130,7 @@ class Context:
         self._failure.clear()
         if reported and reported[0] >= 0 and re.search("INVALID_ARGUMENT|OUT_OF_RANGE", str(error)):
             first, with_values, *values = reported
-            sites = self._module.sites
-            return sites[with_values if sites[first].value_count else first].error(values)
+            return failure_at(self._module, first, with_values, values)
         return _from_message(self._module, error)
 
     def trim_arena(self, limit: int) -> int:

@@ -52,7 +52,9 @@ def _layout(torch_dtype: object, shape: tuple[int, ...], strides: tuple[int, ...
     dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
     if dtype is None:
         return None
-    device = None if gpu is None else devices.device(f"cuda:{gpu}")
+    # ROCm's build of torch calls its GPUs "cuda" too.
+    driver = "hip" if sys.modules["torch"].version.hip else "cuda"
+    device = None if gpu is None else devices.device(f"{driver}:{gpu}")
     steps = tuple(stride * dtype.itemsize for stride in strides)
     return Layout(dtype, dtype.numpy, tuple(shape), steps, device, _LIBRARY)
 
@@ -160,6 +162,8 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 class _Torch(ArrayLibrary):
+    pools_temporaries = True
+
     def can_allocate(self) -> bool:
         """Under a dispatch mode or a function transform, `torch.empty` may give a tensor with no memory."""
         state = sys.modules["torch"]._C
@@ -211,6 +215,12 @@ class _Torch(ArrayLibrary):
 
     def synchronize(self, gpu: int) -> None:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+
+    def stream(self, gpu: int) -> int:
+        return sys.modules["torch"].cuda.current_stream(gpu).cuda_stream
+
+    def order_before(self, array: object, stream: int) -> None:
+        raise NotImplementedError
 
 
 _LIBRARY = _Torch()
