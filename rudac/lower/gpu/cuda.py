@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rudac.ir.accessors import view_of
+from rudac.ir.accessors import Launch, view_of
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import BF16, F32, F64, I32, I64, U32, U64, DType
 from rudac.ir.ops import COPY_BYTES
@@ -34,6 +34,12 @@ def _atomic_suffix(kind: str, dtype: DType) -> str:
 
 
 class _CudaCode(Code):
+    #: Whether `ptxas` may spill registers that it has, so that one more cube fits a multiprocessor.
+    may_spill = True
+
+    def module_ops(self, name: str, attribute: str) -> list[str]:
+        return super().module_ops(name, attribute if self.may_spill else f"{attribute}, nvvm.minctasm = 1 : i32")
+
     def operation(self, name: str, operands: Sequence[Register], types: str, dtype: DType, lanes: int = 0) -> Register:
         """IREE makes `sqrt.approx` of MLIR's root of an f32, and `rsqrt.approx` of a division by that."""
         if name == "math.sqrt" and dtype is F32:
@@ -42,7 +48,11 @@ class _CudaCode(Code):
 
 
 class CudaKernel(LlvmKernel):
-    code_class = _CudaCode
+    def new_code(self, launch: Launch) -> Code:
+        code = _CudaCode(launch.flushes_denormals)
+        # A loop over tiles would pay for a spill on every trip.
+        code.may_spill = not any(op.name == "for" and op.attrs.get("uniform") for op in launch.body.walk())
+        return code
 
     def constraint(self, dtype: DType) -> str:
         return _CONSTRAINTS[dtype]

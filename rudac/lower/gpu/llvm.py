@@ -20,10 +20,9 @@ SHARED_POINTER = opaque_type("!llvm.ptr<3>")
 
 class LlvmKernel(GpuKernel):
     no_unroll_attributes = ROLLED
-    code_class = Code
 
     def __init__(self, launch: Launch, interface: Interface, machine: Machine) -> None:
-        super().__init__(self.code_class(launch.flushes_denormals), launch, interface, machine)
+        super().__init__(self.new_code(launch), launch, interface, machine)
         if any(op.name in BARRIERS for op in launch.body.walk()):
             # MLIR would search the whole of a nest for each barrier, to see whether that is needed.
             self.code.nests_long_blocks = False
@@ -32,6 +31,9 @@ class LlvmKernel(GpuKernel):
             for buffer in interface.buffers:
                 if buffer in written:
                     self.inline_assembly("", [self.address(self.memrefs[buffer])])
+
+    def new_code(self, launch: Launch) -> Code:
+        return Code(launch.flushes_denormals)
 
     @abstractmethod
     def constraint(self, dtype: DType) -> str:

@@ -74,7 +74,8 @@ def contiguous_axis(tile: Value) -> int:
         if unit_axis is not None and unit_axis in long_axes:
             return unit_axis
     # A line of fewer than four bytes would leave part of a word of shared memory empty.
-    return max(long_axes, key=lambda axis: (tile.shape[axis] * tile.dtype.itemsize >= 4, axis))
+    wide_axes = [axis for axis, size in enumerate(tile.shape) if size > 1 and size * tile.dtype.itemsize >= 4]
+    return (wide_axes or long_axes)[-1]
 
 
 def complete(layout: Layout, shape: tuple[int, ...], cube: Cube, fastest: int, run: int = 1) -> Layout:
