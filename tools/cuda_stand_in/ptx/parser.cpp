@@ -246,7 +246,8 @@ class KernelParser {
       std::string modifier = opcode.substr(dot + 1, next - dot - 1);
       if (modifier.empty()) throw Invalid{"a modifier is empty"};
       if (auto type = type_named(modifier)) statement.types.push_back(*type);
-      statement.modifiers.push_back(modifier == "shared::cta" ? "shared" : modifier);
+      if (modifier == "shared::cta" || modifier == "param::entry") modifier.resize(modifier.find(':'));
+      statement.modifiers.push_back(modifier);
     }
     while (!tokens.accept(";")) {
       statement.operands.push_back(parse_operand());
