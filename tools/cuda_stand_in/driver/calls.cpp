@@ -72,7 +72,9 @@ API cuGetErrorString(int, const char** text) {
   return SUCCESS;
 }
 
-static int not_implemented() { CALL({ throw Error{NOT_SUPPORTED, "the stand-in lacks this function"}; }); }
+static int not_implemented() {
+  CALL({ throw Error{NOT_SUPPORTED, "the stand-in lacks this function"}; });
+}
 
 // IREE asks for more functions than it calls. As in NVIDIA's library, today's version of some ends in _v2.
 API cuGetProcAddress(const char* name, void** function, int, u64) {

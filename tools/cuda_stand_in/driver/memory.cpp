@@ -44,7 +44,8 @@ static Allocation& allocation_at(u64 address) {
 }
 
 static void release(u64 address) {
-  if (Allocation& allocation = allocation_at(address); allocation.context) allocation.context->allocated_bytes -= allocation.size;
+  if (Allocation& allocation = allocation_at(address); allocation.context)
+    allocation.context->allocated_bytes -= allocation.size;
   allocations.erase(address);
   std::free(host_bytes(address));
 }
@@ -54,12 +55,15 @@ ptx::Region find_region(const Context& context, u64 address) {
   if (after == allocations.begin()) return {};
   auto& [start, allocation] = *std::prev(after);
   bool is_reached = allocation.is_live && (!allocation.context || allocation.context == &context);
-  return is_reached && address < start + allocation.size ? ptx::Region{start, start + allocation.size, host_bytes(start)} : ptx::Region{};
+  return is_reached && address < start + allocation.size
+             ? ptx::Region{start, start + allocation.size, host_bytes(start)}
+             : ptx::Region{};
 }
 
 // The bytes that a copy reads or writes, as it runs.
 static u8* checked_bytes(const Context& context, u64 address, size_t size) {
-  if (address & DEVICE_BIT) require(address + size <= find_region(context, address).end, ILLEGAL_ADDRESS, "a copy is out of bounds");
+  if (address & DEVICE_BIT)
+    require(address + size <= find_region(context, address).end, ILLEGAL_ADDRESS, "a copy is out of bounds");
   return host_bytes(address);
 }
 
@@ -80,7 +84,9 @@ API cuMemHostAlloc(u64* address, size_t size, unsigned) {
 
 // IREE's own tools put their inputs in managed memory, which the host reads and writes as it does pinned memory.
 API cuMemAllocManaged(u64* address, size_t size, unsigned) { return cuMemHostAlloc(address, size, 0); }
-API cuMemPrefetchAsync(u64, size_t, int, Stream* stream) { CALL({ stream_of(stream); }); }
+API cuMemPrefetchAsync(u64, size_t, int, Stream* stream) {
+  CALL({ stream_of(stream); });
+}
 
 API cuMemFree_v2(u64 address) {
   CALL({
@@ -112,7 +118,8 @@ struct PoolProperties {
 
 API cuMemPoolCreate(Context** pool, const PoolProperties* properties) {
   CALL({
-    require(properties->allocation_type == 1 && properties->location_type == 1, INVALID_VALUE, "a pool is pinned, and on a device");
+    require(properties->allocation_type == 1 && properties->location_type == 1, INVALID_VALUE,
+            "a pool is pinned, and on a device");
     require(context_of(properties->location).has_pools, NOT_SUPPORTED, "the card has no pools");
     *pool = &context_of(properties->location);
   });
@@ -148,10 +155,13 @@ static void submit_copy(u64 target, u64 source, size_t size, Stream* handle) {
   Stream& stream = stream_of(handle);
   note("bytes", size);
   const Context* context = stream.context;
-  stream.submit([=] { std::memmove(checked_bytes(*context, target, size), checked_bytes(*context, source, size), size); });
+  stream.submit(
+      [=] { std::memmove(checked_bytes(*context, target, size), checked_bytes(*context, source, size), size); });
 }
 
-API cuMemcpyAsync(u64 target, u64 source, size_t size, Stream* stream) { CALL({ submit_copy(target, source, size, stream); }); }
+API cuMemcpyAsync(u64 target, u64 source, size_t size, Stream* stream) {
+  CALL({ submit_copy(target, source, size, stream); });
+}
 
 API cuMemcpyHtoDAsync_v2(u64 target, u64 source, size_t size, Stream* stream) {
   CALL({
@@ -176,9 +186,15 @@ static void submit_fill(u64 address, Element value, size_t count, Stream* handle
   stream.submit([=] { std::fill_n((Element*)checked_bytes(*context, address, count * sizeof value), count, value); });
 }
 
-API cuMemsetD8Async(u64 address, u8 value, size_t count, Stream* stream) { CALL({ submit_fill(address, value, count, stream); }); }
-API cuMemsetD16Async(u64 address, u16 value, size_t count, Stream* stream) { CALL({ submit_fill(address, value, count, stream); }); }
-API cuMemsetD32Async(u64 address, u32 value, size_t count, Stream* stream) { CALL({ submit_fill(address, value, count, stream); }); }
+API cuMemsetD8Async(u64 address, u8 value, size_t count, Stream* stream) {
+  CALL({ submit_fill(address, value, count, stream); });
+}
+API cuMemsetD16Async(u64 address, u16 value, size_t count, Stream* stream) {
+  CALL({ submit_fill(address, value, count, stream); });
+}
+API cuMemsetD32Async(u64 address, u32 value, size_t count, Stream* stream) {
+  CALL({ submit_fill(address, value, count, stream); });
+}
 
 // Not NVIDIA's: where a device's bytes really are, for the arrays that tests pass off as another library's.
 API standInHostAddress(u8** bytes, u64 address) {

@@ -73,8 +73,10 @@ static void check_shape(const Function& function, const ptx::Launch& launch) {
   u64 threads = u64(block[0]) * block[1] * block[2];
   require(grid[0] && grid[1] && grid[2] && threads, INVALID_VALUE, "the launch is empty");
   require(grid[0] <= 0x7fffffff && grid[1] <= 65535 && grid[2] <= 65535, INVALID_VALUE, "the grid is too large");
-  require(threads <= std::min(function.kernel.max_threads, 1024u) && block[2] <= 64, INVALID_VALUE, "the block is too large");
-  require(launch.shared_bytes <= function.max_shared_bytes, INVALID_VALUE, "the kernel has not opted in to so much shared memory");
+  require(threads <= std::min(function.kernel.max_threads, 1024u) && block[2] <= 64, INVALID_VALUE,
+          "the block is too large");
+  require(launch.shared_bytes <= function.max_shared_bytes, INVALID_VALUE,
+          "the kernel has not opted in to so much shared memory");
 }
 
 static std::vector<u8> copy_parameters(const ptx::Kernel& kernel, void** values) {
@@ -82,7 +84,8 @@ static std::vector<u8> copy_parameters(const ptx::Kernel& kernel, void** values)
   for (const ptx::Parameter& parameter : kernel.parameters) {
     std::memcpy(&bytes[parameter.offset], *values++, parameter.size);
     // NVIDIA's compiler relies on the alignment that a kernel declares.
-    bool is_aligned = parameter.pointee_alignment == 1 || *(u64*)&bytes[parameter.offset] % parameter.pointee_alignment == 0;
+    bool is_aligned =
+        parameter.pointee_alignment == 1 || *(u64*)&bytes[parameter.offset] % parameter.pointee_alignment == 0;
     require(is_aligned, MISALIGNED_ADDRESS, "a pointer is less aligned than the kernel declares");
   }
   return bytes;
@@ -98,8 +101,9 @@ static void run_kernel(const Function& function, const ptx::Launch& launch) {
   }
 }
 
-API cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                   unsigned block_z, unsigned shared_bytes, Stream* handle, void** parameters, void** extra) {
+API cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* handle, void** parameters,
+                   void** extra) {
   CALL({
     note("name", function->name);
     Stream& stream = stream_of(handle);

@@ -122,8 +122,12 @@ API cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* data) {
 
 // Events
 
-API cuEventCreate(Event** event, unsigned flags) { CALL({ *event = new Event{&current_context(), !(flags & 2)}; }); }
-API cuEventDestroy_v2(Event* event) { CALL({ delete event; }); }
+API cuEventCreate(Event** event, unsigned flags) {
+  CALL({ *event = new Event{&current_context(), !(flags & 2)}; });
+}
+API cuEventDestroy_v2(Event* event) {
+  CALL({ delete event; });
+}
 
 API cuEventRecord(Event* event, Stream* handle) {
   CALL({
@@ -150,7 +154,9 @@ static void finish(const Event& event) {
   if (event.stream) finish(*event.stream, event.count);
 }
 
-API cuEventSynchronize(Event* event) { CALL({ finish(*event); }); }
+API cuEventSynchronize(Event* event) {
+  CALL({ finish(*event); });
+}
 
 // The work is done just after the first query, so that a caller who polls gets an answer.
 API cuEventQuery(Event* event) {
@@ -171,7 +177,9 @@ API cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
 
 // Graphs
 
-API cuThreadExchangeStreamCaptureMode(CaptureMode* mode) { CALL({ std::swap(*mode, thread_capture_mode); }); }
+API cuThreadExchangeStreamCaptureMode(CaptureMode* mode) {
+  CALL({ std::swap(*mode, thread_capture_mode); });
+}
 
 API cuStreamBeginCapture_v2(Stream* handle, CaptureMode mode) {
   CALL({
@@ -186,7 +194,8 @@ API cuStreamIsCapturing(Stream* handle, int* status) {
   CALL({
     Stream& stream = stream_of(handle);
     for (Stream& other : stream.context->streams)
-      require(stream.number || !other.is_blocking || !other.capture, STREAM_CAPTURE_IMPLICIT, "a blocking stream is being captured");
+      require(stream.number || !other.is_blocking || !other.capture, STREAM_CAPTURE_IMPLICIT,
+              "a blocking stream is being captured");
     *status = !stream.capture ? 0 : stream.capture->is_invalidated ? 2 : 1;
   });
 }
@@ -201,9 +210,15 @@ API cuStreamEndCapture(Stream* handle, Graph** graph) {
   });
 }
 
-API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, u64) { CALL({ *executable = new Graph(*graph); }); }
-API cuGraphDestroy(Graph* graph) { CALL({ delete graph; }); }
-API cuGraphExecDestroy(Graph* executable) { CALL({ delete executable; }); }
+API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, u64) {
+  CALL({ *executable = new Graph(*graph); });
+}
+API cuGraphDestroy(Graph* graph) {
+  CALL({ delete graph; });
+}
+API cuGraphExecDestroy(Graph* executable) {
+  CALL({ delete executable; });
+}
 
 API cuGraphLaunch(Graph* executable, Stream* handle) {
   CALL({

@@ -12,7 +12,8 @@ constexpr u64 SHARED_WINDOW = 1ul << 54, LOCAL_WINDOW = 1ul << 53;
 [[noreturn]] static void bad_access(Fault::Kind kind, const char* space, u64 address, size_t size, int lane) {
   char text[120];
   const char* problem = kind == Fault::ALIGNMENT ? "misaligned" : "out of bounds";
-  std::snprintf(text, sizeof text, "lane %d's %zu bytes at %#lx in %s memory are %s", lane, size, address, space, problem);
+  std::snprintf(text, sizeof text, "lane %d's %zu bytes at %#lx in %s memory are %s", lane, size, address, space,
+                problem);
   throw Fault{kind, text};
 }
 
@@ -28,7 +29,8 @@ static u8* locate_global(Block& block, int lane, u64 address, size_t size) {
 }
 
 u8* locate(Warp& warp, int lane, Space space, u64 address, size_t size, bool is_load) {
-  if (space == Space::GENERIC) space = address & SHARED_WINDOW ? Space::SHARED : address & LOCAL_WINDOW ? Space::LOCAL : Space::GLOBAL;
+  if (space == Space::GENERIC)
+    space = address & SHARED_WINDOW ? Space::SHARED : address & LOCAL_WINDOW ? Space::LOCAL : Space::GLOBAL;
   static const char* const names[] = {"generic", "global", "shared", "local", "parameter"};
   const char* name = names[int(space)];
   if (address & (size - 1)) bad_access(Fault::ALIGNMENT, name, address, size, lane);
@@ -88,7 +90,9 @@ static Step load_or_store(const Statement& statement) {
   };
 }
 
-static float without_denormals(float value) { return std::isnormal(value) || !std::isfinite(value) ? value : 0 * value; }
+static float without_denormals(float value) {
+  return std::isnormal(value) || !std::isfinite(value) ? value : 0 * value;
+}
 
 // What an atomic makes of the old value and its operands.
 static std::function<u64(u64, u64, u64)> atomic_update(const Statement& statement) {
@@ -99,14 +103,16 @@ static std::function<u64(u64, u64, u64)> atomic_update(const Statement& statemen
       return std::bit_cast<u32>(flushes ? without_denormals(without_denormals(x) + without_denormals(y)) : x + y);
     };
   if (statement.has("add") && statement.has("f64"))
-    return [=](u64 old, u64 value, u64) { return std::bit_cast<u64>(float_value(type, old) + float_value(type, value)); };
+    return
+        [=](u64 old, u64 value, u64) { return std::bit_cast<u64>(float_value(type, old) + float_value(type, value)); };
   if (type.is_float()) throw Invalid{"this type is not implemented"};
   if (statement.has("add")) return [](u64 old, u64 value, u64) { return old + value; };
   if (statement.has("and")) return [](u64 old, u64 value, u64) { return old & value; };
   if (statement.has("or")) return [](u64 old, u64 value, u64) { return old | value; };
   if (statement.has("xor")) return [](u64 old, u64 value, u64) { return old ^ value; };
   if (statement.has("exch")) return [](u64, u64 value, u64) { return value; };
-  if (statement.has("cas")) return [=](u64 old, u64 expected, u64 value) { return type.extend(old ^ expected) ? old : value; };
+  if (statement.has("cas"))
+    return [=](u64 old, u64 expected, u64 value) { return type.extend(old ^ expected) ? old : value; };
   if (!statement.has("min") && !statement.has("max")) throw Invalid{"this operation is not implemented"};
   return [=, is_min = statement.has("min")](u64 old, u64 value, u64) {
     u64 x = type.extend(old), y = type.extend(value);
@@ -141,7 +147,8 @@ static Step start_copy(const Statement& statement) {
   return [=](Warp& warp, Mask mask) {
     FOR_EACH_LANE(lane, mask) {
       Thread& thread = warp.threads[lane];
-      PendingCopy copy{locate(warp, lane, Space::SHARED, target.of(warp, lane), size, false), {}, size, thread.committed_groups};
+      PendingCopy copy{
+          locate(warp, lane, Space::SHARED, target.of(warp, lane), size, false), {}, size, thread.committed_groups};
       u64 address = source.of(warp, lane);
       u32 count = warp[source_size][lane];
       if (count > size) throw Fault{Fault::INSTRUCTION, "a copy reads more bytes than it writes"};

@@ -1,4 +1,5 @@
-// Which architecture introduced each instruction, from the "Target ISA notes" of the PTX manual. All are sm_70 or later.
+// Which architecture introduced each instruction, from the "Target ISA notes" of the PTX manual. All are sm_70 or
+// later.
 #include "code.h"
 
 namespace ptx {

@@ -168,7 +168,7 @@ template <typename Order>
 Step set_predicate(const Statement& statement, Order order) {
   // For each test, the orders for which it holds, as bits.
   static const std::map<std::string, int> tests = {
-      {"lt", 1}, {"eq", 2}, {"le", 3},  {"gt", 4},  {"ne", 5},   {"ge", 6},   {"lo", 1},   {"ls", 3},   {"hi", 4},
+      {"lt", 1}, {"eq", 2},  {"le", 3},  {"gt", 4},  {"ne", 5},   {"ge", 6},   {"lo", 1},   {"ls", 3},   {"hi", 4},
       {"hs", 6}, {"num", 7}, {"nan", 8}, {"ltu", 9}, {"equ", 10}, {"leu", 11}, {"gtu", 12}, {"neu", 13}, {"geu", 14}};
   auto test = tests.find(statement.modifiers[0]);
   if (test == tests.end() || statement.operand(0).registers.size() != 1) throw Invalid{"this form is not implemented"};

@@ -57,12 +57,15 @@ static Step load_matrices(const Statement& statement) {
   };
 }
 
-static double element_value(Type type, u64 bits) { return type.is_float() ? float_value(type, bits) : s64(type.extend(bits)); }
+static double element_value(Type type, u64 bits) {
+  return type.is_float() ? float_value(type, bits) : s64(type.extend(bits));
+}
 
 // Unpacks the part of a row of A, or of a column of B, that four lanes hold in one register.
 static void unpack_fragment(Type type, const u64* four_lanes, double* elements) {
   int per_lane = 32 / type.bits;
-  for (int at = 0; at < 4 * per_lane; at++) elements[at] = element_value(type, four_lanes[at / per_lane] >> at % per_lane * type.bits);
+  for (int at = 0; at < 4 * per_lane; at++)
+    elements[at] = element_value(type, four_lanes[at / per_lane] >> at % per_lane * type.bits);
 }
 
 // D = A B + C, with 16 rows and 8 columns, for f16, bf16, tf32, s8 and u8.
@@ -72,14 +75,16 @@ static Step multiply_matrices(const Statement& statement) {
   std::vector<Register> b = statement.operand(2).registers, c = statement.operand(3).registers;
   Type sum_type = statement.type(0), a_type = statement.type(1), b_type = statement.type(2);
   int per_register = 128 / a_type.bits, depth = per_register * b.size();
-  if (!statement.has("m16n8k" + std::to_string(depth)) || a.size() != 2 * b.size() || b.size() > 2 || c.size() != 4 || d.size() != 4)
+  if (!statement.has("m16n8k" + std::to_string(depth)) || a.size() != 2 * b.size() || b.size() > 2 || c.size() != 4 ||
+      d.size() != 4)
     throw Invalid{"the operands do not fit the shape"};
   return [=](Warp& warp, Mask) {
     double rows[16][32], columns[8][32];
     for (int group = 0; group < 8; group++) {
       for (size_t at = 0; at < a.size(); at++)
         unpack_fragment(a_type, &warp[a[at]][4 * group], &rows[group + at % 2 * 8][at / 2 * per_register]);
-      for (size_t at = 0; at < b.size(); at++) unpack_fragment(b_type, &warp[b[at]][4 * group], &columns[group][at * per_register]);
+      for (size_t at = 0; at < b.size(); at++)
+        unpack_fragment(b_type, &warp[b[at]][4 * group], &columns[group][at * per_register]);
     }
     for (int lane = 0; lane < WARP_SIZE; lane++) {
       double sums[4];
@@ -88,7 +93,8 @@ static Step multiply_matrices(const Statement& statement) {
         sums[at] = element_value(sum_type, warp[c[at]][lane]);
         for (int step = 0; step < depth; step++) sums[at] += row[step] * column[step];
       }
-      for (int at = 0; at < 4; at++) warp[d[at]][lane] = sum_type.is_float() ? std::bit_cast<u32>(float(sums[at])) : s64(sums[at]);
+      for (int at = 0; at < 4; at++)
+        warp[d[at]][lane] = sum_type.is_float() ? std::bit_cast<u32>(float(sums[at])) : s64(sums[at]);
     }
   };
 }

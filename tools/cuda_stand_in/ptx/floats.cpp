@@ -1,4 +1,5 @@
-// Arithmetic on floats. It is done in f64 and then rounded, which gives the right bits for one operation on narrower types.
+// Arithmetic on floats. It is done in f64 and then rounded, which gives the right bits for one operation on narrower
+// types.
 #include <cfenv>
 #include <cmath>
 
@@ -12,7 +13,9 @@ static int fraction_bits(Type type) {
 }
 
 // The exponent of the least normal number.
-static int least_exponent(Type type) { return type.bits == 64 ? -1022 : type.kind == Type::IEEE && type.bits == 16 ? -14 : -126; }
+static int least_exponent(Type type) {
+  return type.bits == 64 ? -1022 : type.kind == Type::IEEE && type.bits == 16 ? -14 : -126;
+}
 
 static double half_value(u16 bits) {
   int exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -34,7 +37,8 @@ static u64 narrow_bits(Type type, double value) {
   if (std::isinf(value)) return sign | infinity;
   int exponent = std::max(std::ilogb(value), least);
   // A normal number's leading one carries into the exponent's field.
-  u64 bits = (u64(exponent - least) << fraction) + u64(std::abs(std::nearbyint(std::ldexp(value, fraction - exponent))));
+  u64 bits =
+      (u64(exponent - least) << fraction) + u64(std::abs(std::nearbyint(std::ldexp(value, fraction - exponent))));
   if (bits < infinity) return sign | bits;
   int mode = std::fegetround();
   bool stays_finite = mode == FE_TOWARDZERO || mode == (sign ? FE_UPWARD : FE_DOWNWARD);
@@ -76,11 +80,21 @@ static Step with_rounding(const Statement& statement, Step step) {
 
 template <typename Function>
 static Step arithmetic(const Statement& statement, Function function) {
+  // Most of a kernel's time goes here.
+  if (statement.has("f32") && !statement.has("ftz"))
+    return with_rounding(statement, lanewise(statement, [=](u32 x, u32 y, u32 z) {
+                           float result =
+                               function(std::bit_cast<float>(x), std::bit_cast<float>(y), std::bit_cast<float>(z));
+                           return std::isnan(result) ? 0x7fffffff : std::bit_cast<u32>(result);
+                         }));
   Format format(statement, statement.type());
-  auto one = [=](u64 x, u64 y, u64 z) { return format.write(function(format.read(x), format.read(y), format.read(z))); };
+  auto one = [=](u64 x, u64 y, u64 z) {
+    return format.write(function(format.read(x), format.read(y), format.read(z)));
+  };
   return with_rounding(statement, lanewise(statement, [=](u64 x, u64 y, u64 z) {
-    return format.type.is_pair ? one(x >> 16, y >> 16, z >> 16) << 16 | one(x, y, z) : one(x, y, z);
-  }));
+                         return format.type.is_pair ? one(x >> 16, y >> 16, z >> 16) << 16 | one(x, y, z)
+                                                    : one(x, y, z);
+                       }));
 }
 
 // An approximate instruction on f32, and the greatest error that the PTX manual gives for it.
@@ -143,7 +157,8 @@ static Step convert_float(const Statement& statement) {
   Format to(statement, statement.type(0)), from(statement, statement.type(1));
   statement.allow({"rn", "rz", "rm", "rp", "rni", "rzi", "rmi", "rpi", "ftz"});
   if (to.type.is_pair)
-    return lanewise(statement, [=](u64 high, u64 low, u64) { return to.write(from.read(high)) << 16 | to.write(from.read(low)); });
+    return lanewise(statement,
+                    [=](u64 high, u64 low, u64) { return to.write(from.read(high)) << 16 | to.write(from.read(low)); });
   if (!to.type.is_float())
     return lanewise(statement, [=](u64 x, u64, u64) -> u64 {
       double value = from.read(x);
@@ -158,16 +173,18 @@ static Step convert_float(const Statement& statement) {
       return to.write(from.type.kind == Type::SIGNED ? double(s64(value)) : double(value));
     });
   bool is_integral = statement.modifiers[0].ends_with("i");
-  return lanewise(statement, [=](u64 x, u64, u64) { return to.write(is_integral ? std::nearbyint(from.read(x)) : from.read(x)); });
+  return lanewise(statement,
+                  [=](u64 x, u64, u64) { return to.write(is_integral ? std::nearbyint(from.read(x)) : from.read(x)); });
 }
 
 static Step extremum(const Statement& statement) {
   statement.allow({"NaN", "ftz"});
-  return arithmetic(statement, [is_max = statement.name == "max", keeps_nan = statement.has("NaN")](double x, double y, double) {
-    if (std::isunordered(x, y)) return keeps_nan ? NAN : std::isnan(x) ? y : x;
-    bool is_x_greater = x == y ? std::signbit(y) : x > y;
-    return is_x_greater == is_max ? x : y;
-  });
+  return arithmetic(statement,
+                    [is_max = statement.name == "max", keeps_nan = statement.has("NaN")](double x, double y, double) {
+                      if (std::isunordered(x, y)) return keeps_nan ? NAN : std::isnan(x) ? y : x;
+                      bool is_x_greater = x == y ? std::signbit(y) : x > y;
+                      return is_x_greater == is_max ? x : y;
+                    });
 }
 
 // `neg`, `abs` and `copysign`.

@@ -29,8 +29,12 @@ static Step move_parts(const Statement& statement) {
 }
 
 Step decode_move(const Statement& statement) {
-  if (statement.name == "selp") return lanewise(statement, [](u64 x, u64 y, u64 chooses_x) { return chooses_x & 1 ? x : y; });
-  if (statement.name == "trap") return [](Warp&, Mask mask) { if (mask) throw Fault{Fault::INSTRUCTION, "a trap"}; };
+  if (statement.name == "selp")
+    return lanewise(statement, [](u64 x, u64 y, u64 chooses_x) { return chooses_x & 1 ? x : y; });
+  if (statement.name == "trap")
+    return [](Warp&, Mask mask) {
+      if (mask) throw Fault{Fault::INSTRUCTION, "a trap"};
+    };
   if (statement.name != "mov") return {};
   if (statement.operand(0).registers.size() + statement.operand(1).registers.size() > 2) return move_parts(statement);
   return lanewise(statement, [](u64 x, u64, u64) { return x; });
@@ -110,11 +114,13 @@ static Step decode_bits(const Statement& s) {
   if (name == "xor") return lanewise(s, [](u64 x, u64 y, u64) { return x ^ y; });
   if (name == "not") return lanewise(s, [](u64 x, u64, u64) { return ~x; });
   if (name == "shl") return lanewise(s, [](u64 x, u64 count, u64) { return u32(count) < 64 ? x << u32(count) : 0; });
-  if (name == "shr") return lanewise(s, [=](u64 x, u64 count, u64) { return u64(wide(type, x) >> std::min<u32>(count, 64)); });
+  if (name == "shr")
+    return lanewise(s, [=](u64 x, u64 count, u64) { return u64(wide(type, x) >> std::min<u32>(count, 64)); });
   if (name == "popc") return lanewise(s, [=](u64 x, u64, u64) { return std::popcount(type.extend(x)); });
   if (name == "clz") return lanewise(s, [=](u64 x, u64, u64) { return type.bits - std::bit_width(type.extend(x)); });
   if (name == "prmt") return lanewise(s, permute_bytes);
-  if (name == "bfe") return lanewise(s, [=](u64 x, u64 start, u64 length) { return extract_field(type, x, start, length); });
+  if (name == "bfe")
+    return lanewise(s, [=](u64 x, u64 start, u64 length) { return extract_field(type, x, start, length); });
   if (name == "bfi") return insert_field(s);
   if (name != "brev") return {};
   return lanewise(s, [=](u64 x, u64, u64) {
@@ -133,7 +139,8 @@ Step decode_integer(const Statement& s) {
   if (name == "shf") return funnel_shift(s);
   if (name == "cvt") return convert_integer(s);
   if (name == "setp")
-    return set_predicate(s, [=](u64 x, u64 y) { return (wide(type, x) >= wide(type, y)) + (wide(type, x) > wide(type, y)); });
+    return set_predicate(
+        s, [=](u64 x, u64 y) { return (wide(type, x) >= wide(type, y)) + (wide(type, x) > wide(type, y)); });
   s.allow({});
   if (name == "add") return lanewise(s, [](u64 x, u64 y, u64) { return x + y; });
   if (name == "sub") return lanewise(s, [](u64 x, u64 y, u64) { return x - y; });
