@@ -18,7 +18,8 @@ from rudac.targets.named import NAMED
 
 @rd.launch
 def probe(inputs: Array[f32], out: Mut[Tensor[f32]], has_shuffle: Comptime[bool]) -> None:
-    me = rd.UNIT_POS
+    # On a device whose planes are not as it says, a position may be too large.
+    me = rd.UNIT_POS % out.shape[1]
     out[0, me] = rd.plane_shuffle(f32(me), rd.PLANE_DIM - 1 - rd.UNIT_POS_PLANE) if has_shuffle else 0.0
     out[1, me] = rd.plane_sum(f32(me)) if has_shuffle else 0.0
 

@@ -1,5 +1,6 @@
 """Cards that differ from lavapipe, as `tools/vulkan_shim` reports them. Each test has a process of its own."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -13,11 +14,12 @@ import pytest
 import rudac as rd
 from rudac import Array, Mut, Tensor, f16, f32, i64
 from rudac.runtime.artifacts import probe
-from tests.support.devices import present, unavailable
+from tests.support.devices import present, unavailable, vulkan_at_rest
 from tests.support.isolation import isolated
 from tools import vulkan_shim
 
 pytestmark = pytest.mark.usefixtures("shim")
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,7 @@ def shim(tmp_path_factory):
 
 
 def pretend(**settings):
+    _UNTIL_EXIT.enter_context(vulkan_at_rest())
     os.environ.update({f"SHIM_{name.upper()}": str(value) for name, value in settings.items()})
 
 
