@@ -104,8 +104,8 @@ class CudaDriver(GpuDriver):
 
     def release(self) -> str:
         version = ctypes.c_int()
-        api.library().cuDriverGetVersion(ctypes.byref(version))
-        return str(version.value)
+        api.call("cuDriverGetVersion", ctypes.byref(version))
+        return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
     def synchronize(self) -> None:
         cards.synchronize()

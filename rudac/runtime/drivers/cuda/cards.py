@@ -6,7 +6,8 @@ import hashlib
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
 
 from rudac.errors import DeviceError
 from rudac.runtime import process, sections
@@ -25,7 +26,7 @@ _contexts: dict[int, int] = {}
 def entered(ordinal: int) -> Iterator[None]:
     """Make a card's primary context current, which is the one that torch, CuPy, JAX and IREE use.
 
-    Another library's choice comes back afterwards. A thread that had none keeps this one, as it does with those libraries.
+    The thread's own comes back afterwards, since for those libraries it says which card is the current one.
     """
     with sections.running.entered():
         if ordinal not in _contexts:
@@ -40,7 +41,7 @@ def entered(ordinal: int) -> Iterator[None]:
             yield
         finally:
             api.call("cuThreadExchangeStreamCaptureMode", mode)
-            if before and before != wanted:
+            if before != wanted:
                 api.call("cuCtxSetCurrent", before)
 
 
@@ -84,8 +85,10 @@ def synchronize() -> None:
     for each in opened:
         with entered(each.ordinal):
             api.call("cuCtxSynchronize")
-    for each in opened:
-        each.faults.raise_any()
+    # If several cards have faults, each is the context of the next.
+    with ExitStack() as raising:
+        for each in opened:
+            raising.callback(each.faults.raise_any)
 
 
 class Allocation:
@@ -94,7 +97,10 @@ class Allocation:
     def __init__(self, card: Card, size: int) -> None:
         self.size = size
         self.address = card.arrays.allocate(card.stream, size)
-        weakref.finalize(self, _free, card, self.address).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _free, card, self.address).atexit = False
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an array on a GPU cannot be pickled or copied deeply: use .numpy(), or rd.to_device")
 
 
 def _free(card: Card, address: int) -> None:

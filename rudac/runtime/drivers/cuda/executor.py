@@ -170,7 +170,7 @@ class CudaExecutor:
         self._device = device
         #: It has one item from the first call on.
         self._loaded: list[_OnStream | _ThroughIree] = []
-        weakref.finalize(self, _unload, device.number, self._loaded).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _unload, device.number, self._loaded).atexit = False
 
     def _load(self, card: cards.Card) -> _OnStream | _ThroughIree:
         context = vm.Context(self._module, self._driver.hal_device(self._device))
@@ -205,7 +205,7 @@ class CudaExecutor:
 
     def _obstacle_to_capture(self) -> str | None:
         if not self._loaded:
-            return "it has not been loaded yet: call it once before the capture"
+            return "it has not been loaded yet: make the same call once before the capture"
         if isinstance(self._loaded[0], _ThroughIree):
             return "its file does not list its commands: compile it again"
         return None
