@@ -41,7 +41,8 @@ def test_an_unknown_device_or_case_is_refused(capsys):
 
 
 def test_a_gpu_is_probed_and_what_it_lacks_is_skipped(vulkan, capsys):
-    with registered(Retargeted(registry.get("vulkan"), replace(vulkan.machine, lacks=("shaderFloat64",)))):
+    machine = replace(vulkan.machine, lacks=(*vulkan.machine.lacks, "shaderFloat64"))
+    with registered(Retargeted(registry.get("vulkan"), machine)):
         assert main(["check", "vulkan", "--only", "f64", "faults"]) == 0
     report = capsys.readouterr().out
     assert "passed  probe: planes" in report and "skipped language: f64" in report and "1 skipped, 1 passed" in report

@@ -52,9 +52,9 @@ def test_a_missing_driver_is_an_error_with_a_remedy(name, tmp_path):
     assert "DeviceError" in run.stderr and "hint: install" in run.stderr
 
 
-def test_a_missing_feature_stops_only_the_kernels_that_need_it(weaken, tmp_path):
+def test_a_missing_feature_stops_only_the_kernels_that_need_it(weaken, vulkan, tmp_path):
     path = saved(tmp_path, "vulkan", rd.f64)
-    weaken(lacks=("shaderFloat64",))
+    weaken(lacks=(*vulkan.machine.lacks, "shaderFloat64"))
     with pytest.raises(rd.DeviceError, match=r"(?s)needs shaderFloat64.*hint: use 32-bit"):
         rd.launch(axpy)(2.0, *pair(np.float64), elements=40, device="vulkan")
     with pytest.raises(rd.ArtifactError, match="needs shaderFloat64"):

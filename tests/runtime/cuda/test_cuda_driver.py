@@ -9,8 +9,8 @@ import pytest
 
 import rudac as rd
 from rudac.errors import DeviceError
-from rudac.runtime.drivers import cuda
-from rudac.runtime.drivers.cuda import alias, api, executables, faults, kernels
+from rudac.runtime.drivers import cuda, elf
+from rudac.runtime.drivers.cuda import api, executables, faults, kernels
 from rudac.runtime.drivers.cuda.api import Attribute
 from rudac.runtime.drivers.workers import CALLING_THREAD
 from tests.runtime.cuda.kernels import mark
@@ -33,9 +33,8 @@ def test_a_card_is_described_by_its_attributes_or_left_out(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs ELF")
-def test_an_alias_leads_to_the_real_library(tmp_path):
-    (tmp_path / "file.so").write_bytes(alias._empty_library("librudac-test-alias.so", "libm.so.6"))
-    ctypes.CDLL(tmp_path / "file.so")
+def test_an_alias_leads_to_the_real_library():
+    elf.load_alias("librudac-test-alias.so", "libm.so.6", {})
     assert ctypes.CDLL("librudac-test-alias.so").ilogb(ctypes.c_double(40)) == 5
 
 

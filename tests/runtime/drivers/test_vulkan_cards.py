@@ -128,4 +128,4 @@ def test_a_finding_of_the_validation_layers_ends_the_process(tmp_path):
     (tool,) = Path(sys.prefix).glob("lib/*/site-packages/iree/_runtime_libs/iree-run-module")
     command = [tool, "--device=vulkan", f"--module={tmp_path / 'wide.vmfb'}", "--function=plane_sums"]
     run = subprocess.run(command, env=os.environ | {"SHIM_INT64": "0"}, capture_output=True, text=True, timeout=60)
-    assert run.returncode == -signal.SIGTRAP
+    assert run.returncode == -signal.SIGTRAP and "Capability Int64 was declared" in run.stdout + run.stderr
