@@ -58,7 +58,7 @@ def expectations(
 
 
 def epsilon(dtype: DTypeLike) -> float:
-    return 2**-7 if np.dtype(dtype).name == "bfloat16" else float(np.finfo(np.dtype(dtype)).eps)
+    return 2**-7 if np.dtype(dtype).name == "bfloat16" else float(np.finfo(np.dtype(dtype).name).eps)
 
 
 def assert_as_exact(

@@ -1,7 +1,12 @@
 """The kernels and programs of the language's cases."""
 
+from typing import TypeVar
+
 import rudac as rd
 from rudac import Array, Mut, Tensor, bf16, f16, f32, i32, i64, u32
+
+Operand = TypeVar("Operand")
+Sum = TypeVar("Sum")
 
 
 @rd.launch
@@ -76,7 +81,7 @@ def look_up(table: Array[i32], places: Mut[Array[i32]]) -> None:
 
 
 @rd.launch
-def product(a: Tensor, b: Tensor, out: Mut[Tensor]) -> None:
+def product(a: Tensor[Operand], b: Tensor[Operand], out: Mut[Tensor[Sum]]) -> None:
     row, column = rd.CUBE_POS_X * 32, rd.CUBE_POS_Y * 32
     total = rd.zeros((32, 32), out.dtype)
     for start in range(0, a.shape[1], 32):

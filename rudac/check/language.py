@@ -54,11 +54,18 @@ def _maths(call: Call, dtype: DTypeLike) -> None:
     x = np.array([*np.linspace(-20, 20, 1000), 0, math.inf, -math.inf, math.nan], dtype)
     out, wide = np.zeros((7, len(x)), dtype), x.astype(np.float64)
     call(kernels.maths, x, out, elements=len(x))
-    functions = np.exp, np.log, np.tanh, np.vectorize(math.erf), np.sqrt, np.reciprocal, np.floor
-    names = "exp", "log", "tanh", "erf", "sqrt", "1 / x", "floor"
-    for name, function, found in zip(names, functions, out, strict=True):
-        with np.errstate(all="ignore"):
-            assert_close(name, found, function(wide), 8 * epsilon(dtype))
+    with np.errstate(all="ignore"):
+        wanted = {
+            "exp": np.exp(wide),
+            "log": np.log(wide),
+            "tanh": np.tanh(wide),
+            "erf": np.vectorize(math.erf)(wide),
+            "sqrt": np.sqrt(wide),
+            "1 / x": 1 / wide,
+            "floor": np.floor(wide),
+        }
+    for found, (name, values) in zip(out, wanted.items(), strict=True):
+        assert_close(name, found, values, 8 * epsilon(dtype))
 
 
 def f32_maths(call: Call) -> None:
@@ -76,10 +83,10 @@ def narrow_floats(call: Call) -> None:
     """Every f16, and for each, the f32 at the tie above it and on both sides of that."""
     halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)
     finite = np.sort(halves[np.isfinite(halves)]).astype(np.float32)
-    ties = np.append((finite[1:] + finite[:-1]) / 2, np.float32([65520, 1e9, -1e-9]))
+    ties = np.append((finite[1:] + finite[:-1]) / 2, np.array([65520, 1e9, -1e-9], np.float32))
     ties = ties[ties != 0]
     singles = np.concatenate(
-        [ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), np.float32([math.inf, math.nan])]
+        [ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), np.array([math.inf, math.nan], np.float32)]
     )
     widened, as_f16, as_bf16 = call(kernels.conversions, halves, singles)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -108,7 +115,7 @@ def long_loops(call: Call) -> None:
 
 def faults(call: Call) -> None:
     try:
-        call(kernels.look_up, np.zeros(3, np.int32), np.int32([0, 1, 3, 2]), cubes=1, units=4)
+        call(kernels.look_up, np.zeros(3, np.int32), np.array([0, 1, 3, 2], np.int32), cubes=1, units=4)
     except rd.KernelFault:
         return
     raise AssertionError("an index that is out of range raised no KernelFault")

@@ -83,7 +83,7 @@ def rope(call: Call) -> None:
 def quantized_linear(call: Call) -> None:
     x, w = normal((_TOKENS, 128), (100, 128))
     words, scales = call(ops.quantize, w, "q4_0")
-    packed = ops.Quantized(words, scales, w.shape, "q4_0")
+    packed = ops.Quantized(words, scales, w.shape, "q4_0")  # type: ignore[arg-type]
     (weights,) = call(ops.dequantize, packed)
     # A GPU's division may put a weight that lies between two levels on the other one.
     assert_close("the weights' error", abs(weights - w), abs(references.quantized(w, "q4_0") - w), absolute=2e-3)

@@ -32,7 +32,8 @@ class _TimedCalls:
 
     def _on_device(self, argument: object) -> object:
         if isinstance(argument, rd.ops.Quantized):
-            return replace(argument, words=self._on_device(argument.words), scales=self._on_device(argument.scales))
+            words, scales = (rd.to_device(array, self._device) for array in (argument.words, argument.scales))
+            return replace(argument, words=words, scales=scales)  # type: ignore[arg-type]
         return rd.to_device(argument, self._device) if isinstance(argument, np.ndarray) else argument
 
     def __call__(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> list[np.ndarray]:

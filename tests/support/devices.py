@@ -8,6 +8,7 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, f32
+from rudac.runtime.artifacts import probe
 from rudac.runtime.drivers import registry
 from rudac.runtime.drivers.vulkan import VulkanDriver
 
@@ -25,9 +26,13 @@ def unavailable(what, reason):
 def present(name):
     """A target such as "cuda:sm_80" stands for the interpreter running that GPU's code."""
     try:
-        return rd.device("interpret", target=name) if ":" in name else rd.device(name)
+        device = rd.device("interpret", target=name) if ":" in name else rd.device(name)
     except rd.DeviceError as error:
         unavailable(name, error.message)
+    if device.is_gpu:
+        # Otherwise a test that watches the driver might see this.
+        probe.require_pass(device, device.machine)
+    return device
 
 
 @contextlib.contextmanager

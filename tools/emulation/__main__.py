@@ -51,6 +51,12 @@ class EmulatedCalls:
         return as_list(returned)
 
 
+def team_seconds(worker: subprocess.Popen[bytes]) -> float:
+    """The time for which the runtime's own threads have run."""
+    statuses = [path.read_text().split() for path in Path(f"/proc/{worker.pid}/task").glob("*/stat")]
+    return sum(int(fields[13]) for fields in statuses if fields[1] == "(rudac-worker)") / os.sysconf("SC_CLK_TCK")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.emulation")
     parser.add_argument("root", type=Path, help="the folder that install.sh has filled")
@@ -66,6 +72,8 @@ def main() -> None:
             if any(word in name for word in options.only):
                 case(call)
                 print(f"passed  {name}", flush=True)
+        if options.only == [""] and not team_seconds(worker):
+            sys.exit("the team of threads has done no work")
     sys.exit(worker.returncode)
 
 

@@ -3,6 +3,7 @@
 The kernel comes compiled for each named target, since a machine may have no compiler. Its source is in `tools/probes`.
 """
 
+import contextvars
 import hashlib
 import os
 import platform
@@ -29,7 +30,7 @@ ARCHIVE = Path(__file__).with_name("probes.zip")
 PLANES, ROUNDS = 2, 5
 SUBJECTS = "planes", "barriers", "infinities", "rounding"
 #: They are arguments, so that no compiler can work the results out.
-INPUTS = np.float32([np.inf, 0, 1, 2**-24])
+INPUTS = np.array([np.inf, 0, 1, 2**-24], np.float32)
 
 _passed: set[tuple[DeviceInfo, Machine]] = set()
 
@@ -75,7 +76,8 @@ def failures(device: Device, machine: Machine) -> list[str]:
     probe = Loaded(Launcher(described.signature, registry.get(device.driver).load(module, device.info), device))
     rows = expected(machine)
     out = np.full((len(rows), PLANES * machine.plane_dim), -1, np.float32)
-    probe(INPUTS, out, cubes=1)
+    # In an empty context, no `rd.profile` counts it.
+    contextvars.Context().run(probe, INPUTS, out, cubes=1)
     wrong = (subject for (subject, wanted), found in zip(rows, out, strict=True) if not _is_same(found, wanted))
     return list(dict.fromkeys(wrong))
 

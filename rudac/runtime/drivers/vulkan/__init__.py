@@ -25,7 +25,7 @@ def _machine(report: str, properties: Properties) -> Machine:
         properties.plane_dim, properties.max_units, properties.shared_bytes, properties.buffer_bytes, tuple(lacks)
     )
     machine = replace(machine, matrix_shapes=enabled_shapes(properties.matrix_shapes, lacks))
-    if not properties.plane_dims or "subgroupSizeControl" in lacks:
+    if not properties.plane_dims:
         return machine
     return replace(machine, plane_dims=properties.plane_dims, max_planes=properties.max_planes).at(machine.plane_dim)
 
@@ -59,6 +59,6 @@ class VulkanDriver(GpuDriver):
         ]
 
     def load(self, module: Module, device: DeviceInfo) -> Executor:
-        if not device.machine.plane_dims:
+        if not self._properties[device.path].plane_dims:
             module = module._replace(data=without_required_size(module.data))
         return super().load(module, device)

@@ -32,20 +32,20 @@ _TIED_WIDTHS = {0: {16, 64}, 1: set(), 2: {16, 32, 64}}
 
 #: In VkMemoryPropertyFlags.
 DEVICE_LOCAL, HOST_VISIBLE = 0x1, 0x2
+#: How each structure opens that can be part of a chain.
+CHAINED = ("type", c_uint32), ("next", c_void_p)
 
 
-class Chained(Structure):
-    """How each structure opens that can be part of a chain."""
-
-    _fields_ = (("type", c_uint32), ("next", c_void_p))
-
-
-class _Properties2(Chained):
-    _fields_ = (("properties", c_uint64 * 103),)
-
-
-class _Vulkan11Properties(Chained):
+class _Properties2(Structure):
     _fields_ = (
+        *CHAINED,
+        ("properties", c_uint64 * 103),
+    )
+
+
+class _Vulkan11Properties(Structure):
+    _fields_ = (
+        *CHAINED,
         ("device_uuid", c_byte * 16),
         ("other_ids", c_byte * 32),
         ("subgroup_size", c_uint32),
@@ -56,10 +56,11 @@ class _Vulkan11Properties(Chained):
     )
 
 
-class _FloatControlsProperties(Chained):
+class _FloatControlsProperties(Structure):
     """Each array has a flag for each of `FLOAT_WIDTHS`."""
 
     _fields_ = (
+        *CHAINED,
         ("denormal_independence", c_uint32),
         ("rounding_independence", c_uint32),
         ("preserves_specials", c_uint32 * 3),
@@ -70,8 +71,14 @@ class _FloatControlsProperties(Chained):
     )
 
 
-class _SubgroupSizeControlProperties(Chained):
-    _fields_ = (("least", c_uint32), ("greatest", c_uint32), ("max_subgroups", c_uint32), ("stages", c_uint32))
+class _SubgroupSizeControlProperties(Structure):
+    _fields_ = (
+        *CHAINED,
+        ("least", c_uint32),
+        ("greatest", c_uint32),
+        ("max_subgroups", c_uint32),
+        ("stages", c_uint32),
+    )
 
 
 class MemoryType(Structure):
