@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Unpack QEMU, and Debian's Python for aarch64 with NumPy and IREE's runtime, into a folder. Nothing is installed on the system.
+# On Debian 12, unpack QEMU and a Python for aarch64, with NumPy and IREE's runtime, into a folder. It installs nothing.
 set -euo pipefail
 root=$(realpath -m "$1")
 mkdir -p "$root"/apt/{lists/partial,cache}
@@ -11,7 +11,7 @@ apt=(apt-get -qq -o APT::Architectures::=arm64 -o APT::Sandbox::User=root -o Acq
 "${apt[@]}" download qemu-user-static \
     {python3.11-minimal,libpython3.11-minimal,libpython3.11-stdlib,libc6,libgcc-s1,libstdc++6}:arm64 \
     {libexpat1,zlib1g,libffi8,libssl3,libbz2-1.0,liblzma5}:arm64
-for package in qemu*.deb; do dpkg-deb --fsys-tarfile "$package" | tar -x -C "$root" ./usr/bin/qemu-{aarch64,riscv64}-static; done
+for package in qemu*.deb; do dpkg-deb --fsys-tarfile "$package" | tar -x -C "$root" ./usr/bin/qemu-aarch64-static; done
 for package in *_arm64.deb; do dpkg-deb --extract "$package" "$root"; done
 pip install --quiet --root-user-action=ignore --target "$root/packages" --python-version 3.11 --only-binary :all: \
     --platform manylinux_2_28_aarch64 --no-compile numpy ml_dtypes "iree-base-runtime~=3.14.0"
