@@ -168,7 +168,7 @@ class CudaKernel(LlvmKernel):
         words, sums = operands[:_MMA_WORDS], operands[_MMA_WORDS:]
         dtype = op.attrs["dtype"]
         if dtype in _BYTES:
-            types = dict.fromkeys(_BYTES[name] for name in (dtype, op.attrs.get("right_dtype", dtype)))
+            types = dict.fromkeys(_BYTES[name] for name in (dtype, op.attrs.get("right_dtype") or dtype))
             self._intrinsic(f"mma.m16n8k32.row.col.{'.'.join(types)}", operands, op.results)
         elif dtype == "tf32":
             self._intrinsic("mma.m16n8k8.row.col.tf32", [*map(self._round_to_tf32, words), *sums], op.results)

@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Mut, Tensor
+from tests.lower.gpu.inspection import assemble_ptx
 from tests.support.devices import present
-from tests.support.ptxas import assemble_ptx
 
 
 @rd.launch

@@ -14,8 +14,8 @@ from rudac.lower import iree
 from rudac.runtime.drivers.vulkan.matrices import enabled_shapes
 from rudac.targets.capabilities import MatrixShape
 from rudac.targets.named import NAMED
+from tests.lower.gpu.inspection import lowered
 from tests.support.devices import present, unavailable
-from tests.support.lowering import lowered
 
 CARDS = {
     "vulkan:square": (32, [MatrixShape("f16", 16, 8, 8), MatrixShape("f16", 16, 16, 16)]),

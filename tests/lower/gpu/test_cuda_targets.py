@@ -9,9 +9,8 @@ from numpy.testing import assert_array_equal
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, bf16, f16, f32, f64
 from rudac.targets.named import NAMED
+from tests.lower.gpu.inspection import assemble_ptx, lowered
 from tests.support.devices import present
-from tests.support.lowering import lowered
-from tests.support.ptxas import assemble_ptx
 
 
 @rd.launch
@@ -91,3 +90,15 @@ def test_tiles_are_placed_for_the_later_card_with_the_least_shared_memory():
     assert lowered(wide_product, *specs, target="cuda:sm_90a").shared_bytes > 128 << 10
     for name in "cuda:sm_80", "cuda:sm_90", "cuda:sm_100":
         assert lowered(wide_product, *specs, target=name).shared_bytes <= NAMED["cuda:sm_120"].shared_bytes
+
+
+@rd.launch
+def multiply_then_add(x: Mut[Array]):
+    x[rd.UNIT_POS] = x[rd.UNIT_POS + 64] * x[rd.UNIT_POS + 128] + x[rd.UNIT_POS]
+
+
+@pytest.mark.parametrize("dtype", [f32, *(pytest.param(dtype, marks=pytest.mark.long) for dtype in (f16, f64))])
+def test_hip_rounds_a_product_before_it_adds(dtype):
+    assembly = rd.compile(multiply_then_add, rd.Spec("n", dtype), units=64, target="hip:gfx942").assembly
+    assert re.search(r"v_mul_f\d+", assembly)
+    assert not re.search(r"v_(fma|mac|mad)\w*_f\d+", assembly)

@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Comptime, Mut, Tensor, bf16, f16, f32, i8, i16, i32, u8
+from tests.lower.gpu.inspection import lowered
 from tests.support.devices import present
-from tests.support.lowering import lowered
 
 
 def whole_numbers(shape, dtype, seed=0):

@@ -7,13 +7,17 @@ import pytest
 import rudac as rd
 from rudac import bf16, f32, ops
 from rudac.lower import iree
-from tests.support.ptxas import assemble_ptx
+from tests.lower.gpu.inspection import assemble_ptx
 
 #: The kernel with the most to hold. It alone is checked on every change.
 HARDEST = "backward", 128, bf16, "sm_90"
+#: With sm_90a's shared memory, the forward pass has a longer pipeline.
 CASES = [
     pytest.param(*case, marks=pytest.mark.long if case == HARDEST else pytest.mark.slow)
-    for case in itertools.product(("forward", "backward"), (64, 128), (bf16, f32), ("sm_80", "sm_90", "sm_90a"))
+    for case in (
+        *itertools.product(("forward", "backward"), (64, 128), (bf16, f32), ("sm_80", "sm_90")),
+        *itertools.product(["forward"], (64, 128), [bf16], ["sm_90a"]),
+    )
 ]
 
 

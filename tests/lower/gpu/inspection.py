@@ -1,5 +1,8 @@
-"""Running the passes for a target, without IREE."""
+"""Running the passes for a target without IREE, and NVIDIA's assembler without a GPU."""
 
+import re
+import shutil
+import subprocess
 from typing import NamedTuple
 from unittest import mock
 
@@ -7,6 +10,7 @@ import rudac as rd
 from rudac.ir.demands import demands
 from rudac.ir.text.printer import to_text
 from rudac.lower import pipeline
+from tests.support.devices import unavailable
 
 
 class Lowered(NamedTuple):
@@ -32,3 +36,15 @@ def lowered(function, *arguments, **options):
         except _Stop as stop:
             return stop.args[0]
     raise AssertionError("the passes did not run")
+
+
+def assemble_ptx(ptx, architecture, folder):
+    """Assemble PTX for a card. Returns the bytes that each kernel spills, by its name without the number."""
+    if not shutil.which("ptxas"):
+        unavailable("tools", "ptxas is not on the PATH")
+    (folder / "code.ptx").write_text(ptx)
+    command = ["ptxas", "-v", f"-arch={architecture}", "code.ptx"]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert not run.returncode, run.stderr
+    spills = re.findall(r"properties for kernel\d+_(\w+)\s+\d+ bytes stack frame, (\d+) bytes spill", run.stderr)
+    return {name: int(size) for name, size in spills}
