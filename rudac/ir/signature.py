@@ -12,8 +12,6 @@ from rudac.ir.dtypes import F64, DType, by_name
 SIZES_SUFFIX = "$sizes"
 #: The one with this suffix also takes a buffer for each result, and runs the program.
 STRIDED_SUFFIX = "$strided"
-#: The one with this suffix takes an address, through which a CPU's kernels then share their cubes with other threads.
-SEAT_SUFFIX = "$seat"
 #: This function of a module takes an i64. While that is not 0, the module times each launch.
 SET_PROFILING = "__set_profiling"
 

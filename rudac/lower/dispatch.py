@@ -32,8 +32,6 @@ CONTROL_WORDS = 16
 COUNTER = 0
 #: The word after those has the distance in bytes back to the call's fault word. It may be negative.
 FAULT_DISTANCE = 2
-#: The last two have the address of a seat in the runtime's team of threads, or 0 if IREE's own threads run the kernel.
-SEAT = 14
 
 #: What the fault word holds until a thread lowers it to the number of a site.
 NO_FAULT = 2**31 - 1
@@ -74,8 +72,6 @@ class KernelSymbol(NamedTuple):
     executable: str
     variant: str
     export: str
-    #: Another that does the same in less time, but needs a seat in the runtime's team.
-    seated_export: str | None = None
 
     def __str__(self) -> str:
         return f"@{self.executable}::@{self.variant}::@{self.export}"

@@ -3,15 +3,12 @@
 A module has two buffers for as long as it is loaded. The host can read and write the first, which opens with a call's
 fault word. On the CPU, the control block of each launch in the open batch follows. A GPU's launches take turns with
 the second buffer as their control block, and its fault word is copied to the first when the call ends.
-
-rudac's own runtime needs no batches on the CPU. It gives the module a seat in its team of threads, and each command
-then runs on the calling thread as soon as it is recorded. Nor does it on CUDA, where it uses `commands`.
 """
 
 from collections.abc import Sequence
 from functools import partial
 
-from rudac.ir.dtypes import BOOL, I32, I64, U32
+from rudac.ir.dtypes import I32, I64, U32
 from rudac.ir.signature import LAUNCHES_MODULE, UNNUMBERED
 from rudac.lower.dispatch import (
     CLAIM,
@@ -21,7 +18,6 @@ from rudac.lower.dispatch import (
     FAULT_RECORD_WORDS,
     GRID_ROW,
     NO_FAULT,
-    SEAT,
     SHOWN_VALUES,
     WORD_BYTES,
     Dispatch,
@@ -70,23 +66,9 @@ class Batches:
         """Holds the number of commands in it."""
         return self._library.load_list(code, "batch_length", I64, length=1)
 
-    def _inline_commands(self, code: Code) -> VmList:
-        """Once the module has a seat, it holds the command buffer that runs commands at once."""
-        return self._library.load_list(code, "inline_commands", COMMAND_BUFFER)
-
-    def _has_seat(self, code: Code) -> Register:
-        return self._inline_commands(code).length().differs(0)
-
-    def _is_inline(self, code: Code) -> VmList:
-        """Holds whether this call uses that."""
-        return self._library.load_list(code, "is_inline", I64, length=1)
-
     def _host_words(self, code: Code) -> Register:
         def allocate(code: Code) -> Register:
-            words = Hal(code).allocate(code.integer(_HEADER_BYTES + MAX_COMMANDS * self._control_stride), Memory.HOST)
-            if not self._machine.is_gpu:
-                self._write_seat(code, words, code.integer(0))
-            return words
+            return Hal(code).allocate(code.integer(_HEADER_BYTES + MAX_COMMANDS * self._control_stride), Memory.HOST)
 
         return self._library.load(code, name_for_target("host_words", self._machine), BUFFER, allocate)
 
@@ -96,23 +78,6 @@ class Batches:
 
         return self._library.load(code, name_for_target("device_words", self._machine), BUFFER, allocate)
 
-    def take_seat(self, code: Code, address: Register) -> None:
-        """Put the address of a seat in the runtime's team in every control block, where it stays."""
-        if not self._machine.is_gpu:
-            self._write_seat(code, self._host_words(code), address)
-            self._inline_commands(code).append(Hal(code).new_command_buffer(is_inline=True))
-
-    def _write_seat(self, code: Code, control: Register, address: Register) -> None:
-        hal = Hal(code)
-        halves = address.resize(I32), (address >> 32).resize(I32)
-        state = [code.constant(True, BOOL), code.integer(0)]
-        with code.while_loop(state):
-            start = state[1] * self._control_stride + _HEADER_BYTES
-            for position, half in enumerate(halves, SEAT):
-                hal.store_word(control, start + WORD_BYTES * position, half)
-            following = state[1] + 1
-            state[:] = following < MAX_COMMANDS, following
-
     # A call
 
     def _open(self, code: Code, commands: Register) -> None:
@@ -121,10 +86,7 @@ class Batches:
 
     def begin(self, code: Code) -> None:
         hal = Hal(code)
-        inline = self._inline_commands(code)
-        is_inline = self._has_seat(code) & profiling_flag(self._library, code)[0].equals(0)
-        self._is_inline(code)[0] = is_inline.resize(I64)
-        code.if_else(is_inline, lambda: self._open(code, inline[0]), lambda: self._open(code, hal.new_command_buffer()))
+        self._open(code, hal.new_command_buffer())
         no_fault = code.constant(NO_FAULT, I32)
         positions = [0, CLAIM] if self._shows_values else [0]
         if self._can_fault and self._machine.is_gpu:
@@ -178,8 +140,7 @@ class Batches:
                 )
                 self._open(code, hal.new_command_buffer())
 
-        with code.when(self._is_inline(code)[0].equals(0)):
-            self._library.call(code, "advance", [name, line], body)
+        self._library.call(code, "advance", [name, line], body)
 
     def _submit_timed(self, hal: Hal, commands: Register, name: Register, line: Register) -> None:
         code = commands.code
@@ -217,8 +178,7 @@ class Batches:
                 if spilled:
                     hal.update(commands, control, _HEADER_BYTES, spilled)
                 bindings.append(hal.span(control, 0, interface.control_bytes))
-            has_seat = self._has_seat(code) if dispatch.kernel.seated_export else None
-            hal.dispatch(commands, dispatch.kernel, self._workgroups(hal, cubes), constants, bindings, has_seat)
+            hal.dispatch(commands, dispatch.kernel, self._workgroups(hal, cubes), constants, bindings)
             self._advance(code, name, line)
 
     def _workgroups(self, hal: Hal, cubes: Register) -> list[Register]:
@@ -233,10 +193,8 @@ class Batches:
         code = commands.code
         control = self._host_words(code)
         start = self._length(code)[0] * self._control_stride + _HEADER_BYTES
-        # A team has counters of its own.
-        with code.when(~self._has_seat(code)):
-            for position in COUNTER, COUNTER + 1:
-                hal.store_word(control, start + WORD_BYTES * position, code.constant(0, I32))
+        for position in COUNTER, COUNTER + 1:
+            hal.store_word(control, start + WORD_BYTES * position, code.constant(0, I32))
         if interface.can_fault:
             hal.store_word(control, start + WORD_BYTES * FAULT_DISTANCE, start.resize(I32))
         if spilled:

@@ -182,10 +182,8 @@ class Hal:
 
     # Commands. They are recorded in a command buffer, and each waits for the one before.
 
-    def new_command_buffer(self, is_inline: bool = False) -> Register:
-        """On the device `local-sync`, an inline one runs each command as it is recorded."""
-        mode = "OneShot|AllowInlineExecution" if is_inline else "OneShot"
-        kind = f'mode("{mode}") categories("Transfer|Dispatch") {self._any_queue}'
+    def new_command_buffer(self) -> Register:
+        kind = f'mode("OneShot") categories("Transfer|Dispatch") {self._any_queue}'
         text = f"hal.command_buffer.create device({self._device}) {kind} : {COMMAND_BUFFER}"
         return self._code.value(text, COMMAND_BUFFER)
 
@@ -232,14 +230,10 @@ class Hal:
         workgroups: list[Register],
         constants: list[Register],
         bindings: list[str],
-        has_seat: Register | None,
     ) -> None:
         """Run a kernel on a grid of up to three axes. Each binding is a `span`."""
         code = self._code
         target, function = self.look_up(kernel)
-        if kernel.seated_export and has_seat:
-            _, seated = self.look_up(kernel._replace(export=kernel.seated_export))
-            function = select(has_seat, seated, function)
         grid = [code.to_index(count) for count in workgroups]
         grid += [code.to_index(1)] * (3 - len(grid))
         words = f"constants([{commas(constants)}])" if constants else ""

@@ -13,7 +13,6 @@ from rudac.ir.dtypes import DType
 from rudac.ir.signature import (
     FAILURE_MODULE,
     LAUNCHES_MODULE,
-    SEAT_SUFFIX,
     SET_PROFILING,
     SIZES_SUFFIX,
     STRIDED_SUFFIX,
@@ -59,7 +58,6 @@ class Context:
         self._sizes_entry = loaded.lookup_function(name + SIZES_SUFFIX)
         self._strided_entry = loaded.lookup_function(name + STRIDED_SUFFIX)
         self._set_profiling_entry = loaded.lookup_function(SET_PROFILING)
-        self._seat_entry = loaded.lookup_function(name + SEAT_SUFFIX)
         self._trim_entry = loaded.lookup_function(name + TRIM_SUFFIX)
         self.has_arena = self._trim_entry is not None
         self.kept_bytes = self.last_used = 0
@@ -74,14 +72,6 @@ class Context:
         returned = self.new_list(8)
         self._invoke(entry, arguments, returned)
         return returned
-
-    def take_seat(self, address: int) -> bool:
-        """Give the module's kernels a seat in a team of threads. Returns whether they can use one."""
-        if self._seat_entry:
-            arguments = self.new_list(1)
-            arguments.push_int(address)
-            self._invoke(self._seat_entry, arguments, self._no_results)
-        return self._seat_entry is not None
 
     def result_types(self, arguments: IreeObject) -> Iterator[tuple[DType, tuple[int, ...], int]]:
         """The dtype, shape and bytes of each result. The caller appends a buffer for each to the arguments."""

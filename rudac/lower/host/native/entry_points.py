@@ -133,7 +133,7 @@ def native_entry(host: NativeHost, symbol: KernelSymbol, library: Library, refle
         commands = hal.new_command_buffer()
 
         def run(kernel: KernelSymbol, *bindings: str) -> None:
-            hal.dispatch(commands, kernel, [code.integer(1)], [], list(bindings), None)
+            hal.dispatch(commands, kernel, [code.integer(1)], [], list(bindings))
 
         for entry, position in host.table.entries.items():
             place = hal.span(table, position * I64.itemsize, I64.itemsize)
