@@ -18,22 +18,25 @@ _CARDS = ("sm_75", "sm_89", "sm_90")
 #: These need no parameter to use CUDA.
 _ALWAYS_ON_CUDA = ("tests/runtime/cuda/", "tests/tools/test_cuda_stand_in.py")
 
-#: When tests are dealt, these go to every card, as their code differs most between cards.
-_ON_EVERY_CARD = (
-    "tests/tools/test_cuda_stand_in.py",
-    "tests/ops/test_ops_on_gpus.py::test_attention[",
-    "tests/ops/test_ops_on_gpus.py::test_delta_rule[",
-)
-#: These share their kernels, so one card takes them all.
-_KEPT_TOGETHER = "tests/runtime/cuda/"
-#: These go to none. Each op is still run, forward and backward, by `test_ops_on_gpus.py`.
-_TOO_LONG = (
-    "tests/examples/",
-    "tests/fuzz/test_random_kernels.py",
-    "tests/ops/attention/",
+_OPS = "tests/ops/test_ops_on_gpus.py"
+#: The tests that are not dealt by a hash of their names. On sm_90, attention runs on torch's tensors.
+_CARDS_FOR = {
+    "tests/tools/test_cuda_stand_in.py": _CARDS,
+    "tests/runtime/cuda/": ("sm_90",),
+    f"{_OPS}::test_attention[": ("sm_75", "sm_89"),
+    f"{_OPS}::test_delta_rule[": ("sm_75", "sm_89"),
+    f"{_OPS}::test_attention_": (),
+}
+#: These take too long to be dealt, or to be collected. Each op still runs, forward and backward.
+_LEFT_OUT = (
+    "tests/examples",
+    "tests/fuzz",
+    "tests/lower/gpu/test_narrow_operands.py",
+    "tests/ops/attention",
     "tests/ops/test_convolution.py",
     "tests/ops/test_gated_delta.py",
     "tests/ops/test_gates.py",
+    "tests/torch",
 )
 
 
@@ -45,13 +48,12 @@ def _uses_cuda(item: pytest.Item) -> bool:
 
 
 def _is_dealt_to(card: str, test: str) -> bool:
-    if test.startswith(_ON_EVERY_CARD):
-        return True
-    if test.startswith(_KEPT_TOGETHER):
-        return card == _CARDS[-1]
+    for prefix, cards in _CARDS_FOR.items():
+        if test.startswith(prefix):
+            return card in cards
     # The cases of one test tend to share kernels too.
     function, _, _ = test.partition("[")
-    return not test.startswith(_TOO_LONG) and _CARDS[zlib.crc32(function.encode()) % len(_CARDS)] == card
+    return _CARDS[zlib.crc32(function.encode()) % len(_CARDS)] == card
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -78,7 +80,8 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     if options.card:
         return _run(options.card, "-m", "not slow", *arguments)
-    statuses = [_run(card, f"--dealt-to={card}", *arguments) for card in _CARDS]
+    ignored = [f"--ignore={path}" for path in _LEFT_OUT]
+    statuses = [_run(card, f"--dealt-to={card}", *ignored, *arguments) for card in _CARDS]
     return 1 if any(statuses) else 0
 
 

@@ -12,13 +12,29 @@
 namespace driver {
 
 // From CUresult.
-#define STATUSES(X)                                                                                                  \
-  X(INVALID_VALUE, 1)                                                                                                \
-  X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) X(INVALID_CONTEXT, 201)         \
-      X(INVALID_PTX, 218) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600)           \
-          X(ILLEGAL_ADDRESS, 700) X(ILLEGAL_INSTRUCTION, 715) X(MISALIGNED_ADDRESS, 716) X(NOT_SUPPORTED, 801)       \
-              X(STREAM_CAPTURE_UNSUPPORTED, 900) X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_ISOLATION, 905) \
-                  X(STREAM_CAPTURE_IMPLICIT, 906) X(CAPTURED_EVENT, 907)
+// clang-format off
+#define STATUSES(X) \
+  X(INVALID_VALUE, 1) \
+  X(OUT_OF_MEMORY, 2) \
+  X(NOT_INITIALIZED, 3) \
+  X(NO_DEVICE, 100) \
+  X(INVALID_DEVICE, 101) \
+  X(INVALID_CONTEXT, 201) \
+  X(INVALID_PTX, 218) \
+  X(INVALID_HANDLE, 400) \
+  X(ILLEGAL_STATE, 401) \
+  X(NOT_FOUND, 500) \
+  X(NOT_READY, 600) \
+  X(ILLEGAL_ADDRESS, 700) \
+  X(ILLEGAL_INSTRUCTION, 715) \
+  X(MISALIGNED_ADDRESS, 716) \
+  X(NOT_SUPPORTED, 801) \
+  X(STREAM_CAPTURE_UNSUPPORTED, 900) \
+  X(STREAM_CAPTURE_INVALIDATED, 901) \
+  X(STREAM_CAPTURE_ISOLATION, 905) \
+  X(STREAM_CAPTURE_IMPLICIT, 906) \
+  X(CAPTURED_EVENT, 907)
+// clang-format on
 
 enum Status {
   SUCCESS = 0,
