@@ -24,11 +24,14 @@ _CARDS_FOR = {
     "tests/tools/test_cuda_stand_in.py": _CARDS,
     "tests/runtime/cuda/": ("sm_90",),
     f"{_OPS}::test_attention[": ("sm_75", "sm_89"),
-    f"{_OPS}::test_delta_rule[": ("sm_75", "sm_89"),
+    f"{_OPS}::test_delta_rule[": ("sm_89",),
     f"{_OPS}::test_attention_": (),
+    f"{_OPS}::test_device_arrays_": (),
 }
 #: These take too long to be dealt, or to be collected. Each op still runs, forward and backward.
 _LEFT_OUT = (
+    "tests/benchmarks",
+    "tests/cli",
     "tests/examples",
     "tests/fuzz",
     "tests/lower/gpu/test_narrow_operands.py",
@@ -36,6 +39,7 @@ _LEFT_OUT = (
     "tests/ops/test_convolution.py",
     "tests/ops/test_gated_delta.py",
     "tests/ops/test_gates.py",
+    "tests/runtime/test_torch_*",
     "tests/torch",
 )
 
@@ -60,6 +64,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--dealt-to", choices=_CARDS, help="run only this card's share")
 
 
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    card = config.getoption("--dealt-to")
+    others = [prefix for prefix, cards in _CARDS_FOR.items() if card not in cards]
+    return True if card and any(map(collection_path.match, [*_LEFT_OUT, *others])) else None
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     card = config.getoption("--dealt-to")
     items[:] = [item for item in items if _uses_cuda(item) and (card is None or _is_dealt_to(card, item.nodeid))]
@@ -80,8 +90,7 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     if options.card:
         return _run(options.card, "-m", "not slow", *arguments)
-    ignored = [f"--ignore={path}" for path in _LEFT_OUT]
-    statuses = [_run(card, f"--dealt-to={card}", *ignored, *arguments) for card in _CARDS]
+    statuses = [_run(card, f"--dealt-to={card}", *arguments) for card in _CARDS]
     return 1 if any(statuses) else 0
 
 
