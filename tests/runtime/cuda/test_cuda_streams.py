@@ -38,12 +38,12 @@ def test_a_chain_of_launches_never_waits(stand_in):
 
 
 @pytest.mark.parametrize("finder", ["synchronize", "numpy", "a call that waits"])
-def test_a_late_fault_is_raised_once_with_its_line(device, finder):
-    x, where = marking(device, 7)
+def test_a_late_fault_is_raised_once_with_its_line(stand_in, finder):
+    x, where = marking(stand_in, 7)
     on_host = np.zeros(4, np.float32)
-    bump(on_host, elements=4, device=device)
+    bump(on_host, elements=4, device=stand_in)
     find = {"synchronize": rd.synchronize, "numpy": x.numpy}.get(
-        finder, lambda: bump(on_host, elements=4, device=device)
+        finder, lambda: bump(on_host, elements=4, device=stand_in)
     )
     with pytest.raises(rd.KernelFault, match=r"(?s)written out of range.*x\[where\["):
         mark(x, where, elements=2)
