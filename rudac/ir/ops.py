@@ -255,6 +255,7 @@ _STRUCTURE = [
         Effect.REPORT,
     ),
     OpDef("retype", Level.TRACING, rules.retype, "buffer: the same buffer, whose weak dtype has met another dtype."),
+    OpDef("alias", Level.TRACING, rules.retype, "buffer: the same buffer, as an argument with a gradient of its own."),
 ]
 
 _HOST = [

@@ -13,10 +13,10 @@ from rudac.ir.accessors import carried, launches
 from rudac.ir.core import Block, Op, Program, Type, Value
 from rudac.ir.ops import ELEMENTWISE
 from rudac.ir.rewriter import Rewriter
+from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.lower.cpu.passes.layout_costs import CostModel, candidate_axes
 from rudac.lower.cpu.passes.minimise import Cost, Variable, minimise
 from rudac.lower.cpu.passes.nests import interpose
-from rudac.lower.passes.disjoint_sets import DisjointSets
 from rudac.targets.cpus import Cpu
 
 #: How often a region is guessed to run, each time that its op does.

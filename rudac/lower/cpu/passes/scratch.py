@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from rudac.ir.accessors import Dot, Launch, Loop, carried
 from rudac.ir.core import Block, Op, Type, Value
+from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.lower.cpu.passes.nests import inputs_of, is_fused
-from rudac.lower.passes.disjoint_sets import DisjointSets
 from rudac.lower.rounding import round_up
 from rudac.targets.cpus import CACHE_LINE, Cpu
 

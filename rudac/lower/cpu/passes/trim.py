@@ -12,10 +12,10 @@ from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.ops import ELEMENTWISE, REINDEXING
 from rudac.ir.rewriter import Rewriter
+from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.cpu.passes.depths import Axis, DepthLimits
 from rudac.lower.cpu.passes.nests import product_in
-from rudac.lower.passes.disjoint_sets import DisjointSets
 
 #: The roots of the nests that can stop early. A store always stops at its tensor's end.
 _TRIMMABLE = frozenset({"materialise", "relayout", "load", "reduce"})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rudac.ir.accessors import carried, host_ops, view_of
 from rudac.ir.core import Op, Program, Value
-from rudac.lower.passes.disjoint_sets import DisjointSets
+from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.lower.tensor.groups import Group
 
 Aliases = DisjointSets[Value]
