@@ -2,6 +2,7 @@
 
 from rudac import language as _language
 from rudac import ops
+from rudac.jit.gradients import grad, vjp
 from rudac.jit.inputs import Parameters, Spec
 from rudac.jit.kernel import compile
 from rudac.jit.timing import Timing, benchmark
@@ -27,9 +28,11 @@ __all__ = [
     "compile",
     "device",
     "devices",
+    "grad",
     "load",
     "ops",
     "profile",
     "to_device",
+    "vjp",
 ]
 __all__ += _language.__all__

@@ -26,6 +26,7 @@ from rudac.errors import ArgumentError, CompileError
 from rudac.ir.accessors import view_of
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, Block, Program, Value, constant
+from rudac.ir.gradients.forward import erase_aliases
 from rudac.ir.signature import Parameter, Signature
 from rudac.ir.transforms.widths import settle_widths
 from rudac.ir.verify import verify
@@ -217,6 +218,7 @@ class _ProgramTracer:
 
         program = Program(definition.name, self.block)
         active_functions.get().finish(program)
+        erase_aliases(program)
         pins = self._substitute_pins()
         settle_widths(program, has_f64=machine.has(Capability.FLOAT64))
         verify(program)

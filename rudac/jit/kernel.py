@@ -1,6 +1,6 @@
 """`@rd.launch`, `@rd.program` and `rd.compile`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, overload
@@ -41,7 +41,7 @@ def device_for(operands: Sequence[object], named: str | Device | None) -> Device
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
-    __slots__ = ("_arguments", "_parameters", "_variants")
+    __slots__ = ("_arguments", "_gradients", "_parameters", "_variants")
 
     def __init__(self, function: object, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         super().__init__(function, role, checked, flush_denormals)
@@ -49,6 +49,8 @@ class Kernel(Decorated):
         #: The position, hint and name of each.
         self._parameters: list[tuple[int, Hint, str]] = []
         self._arguments: Arguments | None = None
+        #: What `rd.grad` and `rd.vjp` have made of it, so that asking again compiles nothing.
+        self._gradients: dict[Hashable, Kernel] = {}
 
     def _read_parameters(self) -> Arguments:
         """This waits for the first call, since annotations may name what is defined later."""

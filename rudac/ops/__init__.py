@@ -1,5 +1,6 @@
 """Library ops. Each is a program in the public language, so `rd.compile` exports it and other programs can call it."""
 
+from rudac.ops import _gradients  # noqa: F401
 from rudac.ops._attention import (
     attention,
     attention_backward,

@@ -109,6 +109,23 @@ def rms_norm(x: Tensor[Float], weight: Tensor[Float] | None = None, *, eps: f64 
     return normed.astype(x.dtype)
 
 
+@rd.func
+def rms_norm_backward(
+    grad: Tensor[Float], x: Tensor[Float], weight: Tensor[Float] | None, *, eps: f64
+) -> tuple[Tensor[Float], Tensor[Float] | None]:
+    """`(dx, dweight)` of `rms_norm`."""
+    compute = compute_type(x.dtype, x.dtype if weight is None else weight.dtype)
+    rows = x.astype(compute)
+    r = rd.rsqrt((rows * rows).mean(axis=-1, keepdims=True) + rd.cast(eps, compute))
+    normed, dn = rows * r, grad.astype(compute)
+    if weight is not None:
+        dn = dn * rd.broadcast_to(weight, x.shape).astype(compute)
+    dx = r * (dn - normed * (dn * normed).mean(axis=-1, keepdims=True))
+    if weight is None:
+        return dx, None
+    return dx, (grad.astype(compute) * x.astype(compute) * r).sum(axis=tuple(rd.unroll(x.ndim - 1)))
+
+
 @rd.program
 def gated_rms_norm(x: Tensor[Float], gate: Tensor[Float], weight: Tensor[Float], *, eps: f64 = 1e-6) -> Tensor[Float]:
     """x / sqrt(mean(x * x) + eps) * weight * silu(gate), with the mean along the last axis."""

@@ -27,8 +27,9 @@ def _fixed_point(angle: float) -> int:
     return (fraction + _WHOLE_TURN // 2) % _WHOLE_TURN - _WHOLE_TURN // 2
 
 
-def _steps(frequencies: Sequence[float]) -> tuple[int, ...]:
-    return tuple(_fixed_point(float(frequency)) for frequency in frequencies)
+def _steps(frequencies: Sequence[float], is_inverse: bool) -> tuple[int, ...]:
+    sign = -1 if is_inverse else 1
+    return tuple(_fixed_point(sign * float(frequency)) for frequency in frequencies)
 
 
 def _geometric(base: float, pairs: int) -> tuple[float, ...]:
@@ -66,6 +67,43 @@ def rotate(
             target[head, feature] = source[head, feature]
 
 
+@rd.func
+def rotated(
+    x: Tensor[Float],
+    positions: Tensor[Integer] | None,
+    start: int,
+    base: Comptime[float],
+    rotary_dim: Comptime[int | None],
+    frequencies: Comptime[Sequence[float] | None],
+    interleaved: Comptime[bool],
+    layout: Comptime[str],
+    is_inverse: Comptime[bool],
+) -> Tensor[Float]:
+    check_layout(layout)
+    rd.require(x.ndim == 4, "'x' must have 4 axes")
+    if frequencies is None:
+        count = rd.static(x.shape[3]) if rotary_dim is None else rotary_dim
+        rd.require(count > 0 and count % 2 == 0, "the number of features to rotate must be positive and even")
+        rd.require(0 < base < math.inf, "'base' must be positive and finite")
+        rd.require(count <= x.shape[3], "'rotary_dim' must be at most the number of features")
+        frequencies = _geometric(base, count // 2)
+    else:
+        rd.require(len(frequencies) > 0 and _are_finite(frequencies), "'frequencies' must be some finite numbers")
+        rd.require(rotary_dim in (None, 2 * len(frequencies)), "'rotary_dim' must be twice the number of 'frequencies'")
+        rd.require(2 * len(frequencies) <= x.shape[3], "'x' must have two features for each of 'frequencies'")
+    out = rd.empty(x.shape, x.dtype, clear=False)
+    source, target = (x, out) if layout == "bshd" else (x.swapaxes(1, 2), out.swapaxes(1, 2))
+    batch, tokens = source.shape[:2]
+    if positions is not None:
+        problem = "'positions' must be [tokens], [1, tokens] or [batch, tokens]"
+        rd.require(positions.ndim in (1, 2) and positions.shape[-1] == tokens, problem)
+        rd.require(positions.ndim == 1 or len(positions) in (1, batch), problem)
+        positions = rd.broadcast_to(positions, (batch, tokens))
+    table = np.array(_steps(frequencies, is_inverse), np.int64)
+    rotate(source, target, positions, start, table, interleaved, cubes=(tokens, batch), units=rd.PLANE_DIM)
+    return out
+
+
 @rd.program
 def rope(
     x: Tensor[Float],
@@ -79,27 +117,4 @@ def rope(
     layout: Comptime[str] = "bshd",
 ) -> Tensor[Float]:
     """Rotate each token's features by its position, which is `start` plus its index or its entry in `positions`."""
-    check_layout(layout)
-    rd.require(x.ndim == 4, "'x' must have 4 axes")
-    if frequencies is None:
-        rotated = rd.static(x.shape[3]) if rotary_dim is None else rotary_dim
-        rd.require(rotated > 0 and rotated % 2 == 0, "the number of features to rotate must be positive and even")
-        rd.require(0 < base < math.inf, "'base' must be positive and finite")
-        rd.require(rotated <= x.shape[3], "'rotary_dim' must be at most the number of features")
-        steps = _steps(_geometric(base, rotated // 2))
-    else:
-        rd.require(len(frequencies) > 0 and _are_finite(frequencies), "'frequencies' must be some finite numbers")
-        rd.require(rotary_dim in (None, 2 * len(frequencies)), "'rotary_dim' must be twice the number of 'frequencies'")
-        rd.require(2 * len(frequencies) <= x.shape[3], "'x' must have two features for each of 'frequencies'")
-        steps = _steps(frequencies)
-    out = rd.empty(x.shape, x.dtype, clear=False)
-    source, target = (x, out) if layout == "bshd" else (x.swapaxes(1, 2), out.swapaxes(1, 2))
-    batch, tokens = source.shape[:2]
-    if positions is not None:
-        problem = "'positions' must be [tokens], [1, tokens] or [batch, tokens]"
-        rd.require(positions.ndim in (1, 2) and positions.shape[-1] == tokens, problem)
-        rd.require(positions.ndim == 1 or len(positions) in (1, batch), problem)
-        positions = rd.broadcast_to(positions, (batch, tokens))
-    table = np.array(steps, np.int64)
-    rotate(source, target, positions, start, table, interleaved, cubes=(tokens, batch), units=rd.PLANE_DIM)
-    return out
+    return rotated(x, positions, start, base, rotary_dim, frequencies, interleaved, layout, is_inverse=False)

@@ -6,7 +6,7 @@ from rudac.dsl.builtins.arrays import concatenate, empty, ones, zeros
 from rudac.dsl.builtins.maths import cast, ceil, exp, floor, maximum, minimum, mul_hi, sqrt, where
 from rudac.dsl.builtins.staging import comptime, static_assert, unroll
 from rudac.dsl.declare.annotations import Dynamic
-from rudac.dsl.declare.definitions import func
+from rudac.dsl.declare.definitions import as_func, func
 from rudac.ir.dtypes import BF16, F16, F32, F64, U32, U64
 
 
@@ -41,6 +41,21 @@ def softmax(x: Dynamic, axis: Dynamic = -1) -> Dynamic:
     powers = exp(wide - wide.max(axis, keepdims=True))
     shares = powers / powers.sum(axis, keepdims=True)
     return cast(shares, x.dtype) if is_half else shares
+
+
+def _sigmoid_backward(grad: Dynamic, x: Dynamic, *, saved: Dynamic) -> Dynamic:
+    return grad * saved * (1 - saved)
+
+
+def _softmax_backward(grad: Dynamic, x: Dynamic, axis: Dynamic, *, saved: Dynamic) -> Dynamic:
+    """The maximum cancels out, so no gradient has to go through it."""
+    wide = F32 if x.dtype in (F16, BF16) else x.dtype
+    shares, weights = cast(saved, wide), cast(grad, wide)
+    return shares * (weights - (shares * weights).sum(axis, keepdims=True))
+
+
+as_func(sigmoid).defvjp(_sigmoid_backward)
+as_func(softmax).defvjp(_softmax_backward)
 
 
 @func

@@ -4,11 +4,12 @@ import ast
 import dataclasses
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from functools import cached_property
 from types import FunctionType, MethodType
-from typing import NamedTuple, Self, TypeVar, cast, dataclass_transform
+from typing import NamedTuple, Self, TypeVar, cast, dataclass_transform, overload
 
 from rudac.dsl.declare import hints, pickling
 from rudac.dsl.declare.hints import Hint, Namespace
@@ -19,6 +20,17 @@ C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., object])
 
 LAUNCH_KEYWORDS = ("cubes", "units", "elements", "device")
+
+#: How often `defvjp` has been called. Compiled gradients are guarded by it, so that none outlives its backward passes.
+BACKWARD_PASSES: dict[str, object] = {"version": 0}
+_versions = itertools.count(1)
+
+
+class Backward(NamedTuple):
+    """What `defvjp` was given."""
+
+    function: "Decorated"
+    forward: "Decorated | None"
 
 
 def _own_signature(function: FunctionType, annotations: dict[str, object]) -> inspect.Signature:
@@ -40,6 +52,7 @@ class Definition:
         self.role = role
         self.checked = checked
         self.flush_denormals = flush_denormals
+        self.backward: Backward | None = None
         self.source = Source(function)
         annotations = self._written_annotations() if hasattr(function, "__wrapped__") else function.__annotations__
         self.signature = _own_signature(function, annotations)
@@ -81,6 +94,16 @@ class Definition:
     def result_hint(self) -> Hint:
         return self._parse(self.signature.return_annotation)
 
+    @property
+    def result_count(self) -> int:
+        """How many tensors it returns, as far as its annotation or its `return` statements tell before it is traced."""
+        if self.result_hint.kind == "tuple" and not self.result_hint.repeats:
+            return len(self.result_hint.parts)
+        returned = [node.value for node in ast.walk(self.source.tree) if isinstance(node, ast.Return) and node.value]
+        if not returned or self.signature.return_annotation in (None, "None"):
+            return 0
+        return max(len(node.elts) if isinstance(node, ast.Tuple) else 1 for node in returned)
+
     def _parse(self, annotation: object) -> Hint:
         return hints.parse(annotation, self.function.__globals__ | self.scope)
 
@@ -114,6 +137,7 @@ class _Pickled(NamedTuple):
     arguments: list[object]
     scope: Namespace
     attributes: dict[str, object]
+    backward: Backward | None = None
 
 
 class Decorated:
@@ -130,6 +154,31 @@ class Decorated:
     def __repr__(self) -> str:
         return f"<@rd.{self._definition.role} {self._definition.name}>"
 
+    @overload
+    def defvjp(self, backward: F, *, forward: Callable[..., object] | None = None) -> F: ...
+    @overload
+    def defvjp(self, *, forward: Callable[..., object] | None = None) -> Callable[[F], F]: ...
+    def defvjp(self, backward: object = None, *, forward: Callable[..., object] | None = None) -> object:
+        """Give this program a backward pass of its own, which `rd.grad` and `rd.vjp` then use in place of its code.
+
+        `backward` takes the gradient of each result, and then the program's arguments. It returns a gradient for each
+        parameter that can hold float tensors, or None where there is none. It may also have these keyword parameters:
+
+        - `saved` gets the program's result. With `forward`, that function runs in the program's place, and returns
+          `(result, saved)`.
+        - `needed` gets the names of the parameters whose gradients are wanted.
+        """
+        if backward is None:
+            return functools.partial(self.defvjp, forward=forward)
+        if self._definition.role == "launch":
+            raise CompileError(
+                f"'{self._definition.name}' is a kernel, which has no results to take gradients from",
+                "launch it from an @rd.program that returns new tensors, and give that one the backward pass",
+            )
+        self._definition.backward = Backward(_as_decorated(backward), _as_decorated(forward) if forward else None)
+        BACKWARD_PASSES["version"] = next(_versions)
+        return backward
+
     def _options(self) -> tuple[object, ...]:
         """The arguments of `__init__` that follow the function."""
         return self._definition.role, self._definition.checked, self._definition.flush_denormals
@@ -142,13 +191,14 @@ class Decorated:
         scope = {name: pickling.portable(value) for name, value in definition.scope.items()}
         attributes = {name: pickling.portable(value) for name, value in vars(self).items() if name != "__wrapped__"}
         # These go as state, so that the function's closure may hold this object.
-        return _blank, (type(self),), _Pickled(arguments, scope, attributes)
+        return _blank, (type(self),), _Pickled(arguments, scope, attributes, definition.backward)
 
     def __setstate__(self, state: _Pickled) -> None:
         # A subclass's `__init__` has parameters of its own.
         initialise: Callable[..., None] = type(self).__init__
         initialise(self, *state.arguments)
         self._definition.scope = state.scope
+        self._definition.backward = state.backward
         vars(self).update(state.attributes)
 
     def __copy__(self) -> Self:
@@ -174,6 +224,10 @@ class Func(Decorated):
 
 def as_func(function: object) -> Func:
     return function if isinstance(function, Func) else Func(function, "func")
+
+
+def _as_decorated(function: object) -> Decorated:
+    return function if isinstance(function, Decorated) else as_func(function)
 
 
 def func(function: F) -> F:

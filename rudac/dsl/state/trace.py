@@ -11,6 +11,7 @@ from rudac.errors import CompileError, Location
 from rudac.ir.builder import Builder
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import DType
+from rudac.ir.gradients.forward import Recording
 from rudac.targets.machine import Machine
 
 MAX_CALL_DEPTH = 32
@@ -70,6 +71,8 @@ class Trace:
     facts: Facts = field(default_factory=Facts)
     #: The `constant` op for each content. They go in front of the program when it is complete.
     constants: dict[tuple[DType, str], Op] = field(default_factory=dict)
+    #: It is there while the forward pass of a gradient is traced.
+    recording: Recording | None = None
     #: How many run-time branches, loops and launches enclose the code being traced.
     region_depth: int = 0
     call_depth: int = 0

@@ -10,12 +10,15 @@ from types import FunctionType, MethodType
 from rudac.dsl.declare import binding
 from rudac.dsl.declare.annotations import Tensor, Tile
 from rudac.dsl.declare.definitions import Decorated, Definition, Func, as_func, struct_info
+from rudac.dsl.declare.gradients import GradientDefinition
 from rudac.dsl.declare.hints import is_struct_class
 from rudac.dsl.state.guards import MISSING
 from rudac.dsl.state.namespaces import read_member
 from rudac.dsl.state.trace import MAX_CALL_DEPTH, builder, current, require_program
 from rudac.dsl.tracer import launching, tensor_dispatch
 from rudac.dsl.tracer.frames import Frame
+from rudac.dsl.tracer.gradients.custom import call_with_backward, uses_own_backward
+from rudac.dsl.tracer.gradients.derived import trace_gradient
 from rudac.dsl.tracer.language import Rule, language
 from rudac.dsl.tracer.python_calls import call_python
 from rudac.dsl.tracer.sharing.functions import active_functions
@@ -63,6 +66,9 @@ def inline(definition: Definition, arguments: Mapping[str, object], bindings: Bi
     frame = Frame(definition, bindings, builder().location)
     trace.call_depth += 1
     try:
+        if isinstance(definition, GradientDefinition):
+            primal = partial(_call_conformed, definition.primal._definition, bindings=bindings)
+            return trace_gradient(definition, arguments, primal, is_outermost=trace.call_depth == 1)
         return language().trace_body(frame, arguments)
     finally:
         trace.call_depth -= 1
@@ -85,7 +91,17 @@ def _call_definition(definition: Definition, args: Sequence[object], kwargs: Key
     grid = launching.pop_grid(definition.name, kwargs) if definition.role == "launch" else None
     bindings = _initial_bindings(definition, args)
     given = _bind(definition.name, definition.signature, args, kwargs)
-    arguments = binding.conform_all(given, definition.hints, bindings)
+    return _call_conformed(definition, binding.conform_all(given, definition.hints, bindings), bindings, grid)
+
+
+def _call_conformed(
+    definition: Definition, arguments: Mapping[str, object], bindings: Bindings, grid: launching.Grid | None = None
+) -> object:
+    if uses_own_backward(definition, arguments):
+        # Within it no gradient is being taken, unless that of another gradient.
+        return call_with_backward(
+            definition, arguments, partial(_call_conformed, definition, arguments, bindings), call
+        )
     if definition.role == "func":
         return inline(definition, arguments, bindings)
     if grid:
@@ -98,8 +114,12 @@ def _call_definition(definition: Definition, args: Sequence[object], kwargs: Key
         launching.launch_kernel(definition, grid._replace(cubes=cubes), arguments, body)
         return None
 
+    cubes = grid.cubes if grid else []
+    if current().recording:
+        # The ops of a forward pass have to be in sight.
+        return trace_callee(arguments, cubes)
     key = definition, grid and grid.units, frozenset(bindings.items())
-    return active_functions.get().call(definition.name, key, arguments, grid.cubes if grid else [], trace_callee)
+    return active_functions.get().call(definition.name, key, arguments, cubes, trace_callee)
 
 
 # Structs and named tuples

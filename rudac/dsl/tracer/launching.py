@@ -94,7 +94,7 @@ def _tensors_in(value: object) -> Iterator[TensorView]:
         yield from _tensors_in(tuple(held for (owner, _), held in current().cells.items() if owner is value))
 
 
-def _extent(tensor: TensorView) -> tuple[Value, Value]:
+def extent(tensor: TensorView) -> tuple[Value, Value]:
     """The lowest and the highest offset that a view reaches."""
     low = high = tensor.offset
     for size, stride in zip(tensor.sizes, tensor.strides, strict=True):
@@ -105,8 +105,8 @@ def _extent(tensor: TensorView) -> tuple[Value, Value]:
 
 
 def _are_disjoint(a: TensorView, b: TensorView) -> Value:
-    a_low, a_high = _extent(a)
-    b_low, b_high = _extent(b)
+    a_low, a_high = extent(a)
+    b_low, b_high = extent(b)
     are_apart = apply("or", apply("lt", a_high, b_low), apply("lt", b_high, a_low))
     if a.buffer is not b.buffer:
         are_apart = apply("or", are_apart, apply("ne", a.origin, b.origin))

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from rudac.dsl.declare.definitions import Decorated, Definition, as_func, struct_info
+from rudac.dsl.declare.definitions import BACKWARD_PASSES, Decorated, Definition, as_func, struct_info
+from rudac.dsl.declare.gradients import GradientDefinition
 from rudac.dsl.declare.hints import is_struct_class
 from rudac.dsl.state.fingerprints import own_attributes
 from rudac.dsl.state.guards import MISSING, Guards
@@ -160,6 +161,8 @@ def _guarded(guards: Guards, kind: Kind, owner: Any, name: str) -> object:
         case Kind.DEFINITION:
             value = _definition(owner, name)
             guards.watch(value[0])
+            if isinstance(_definition_of(owner), GradientDefinition):
+                guards.read_name(BACKWARD_PASSES, "version")
             return value
         case _:
             return guards.read_parts(look_up, owner, name)

@@ -1,0 +1,53 @@
+"""Attention's backward pass needs the logarithms of the softmax's sums, so its forward pass always saves those."""
+
+import rudac.language as rd
+from rudac.language import Comptime, Float, Tensor
+from rudac.ops._attention import attention, attention_backward
+
+Gradients = tuple[Tensor[Float] | None, ...]
+OutAndLse = tuple[Tensor[Float], Tensor[Float]]
+
+
+@rd.func
+def _forward(
+    q: Tensor[Float], k: Tensor[Float], v: Tensor[Float], *, return_lse: Comptime[bool], **options: object
+) -> tuple[Tensor[Float] | OutAndLse, OutAndLse]:
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return ((out, lse) if return_lse else out), (out, lse)
+
+
+@rd.func
+def _through_lse(
+    grad: Tensor[Float],
+    q: Tensor[Float],
+    k: Tensor[Float],
+    lse: Tensor[Float],
+    *,
+    layout: Comptime[str],
+    dropout: object,
+    **options: object,
+) -> tuple[Tensor[Float], ...]:
+    """A score's gradient should be its weight times `grad`.
+
+    The backward pass makes it the weight times dO . (v - out). So it is run with dO = 1, v = 0 and out = -grad.
+    """
+    out = -(grad if layout == "bhsd" else grad.swapaxes(1, 2))[..., None]
+    v = rd.zeros((*k.shape[:3], 1), k.dtype)
+    return attention_backward(rd.ones(out.shape, q.dtype), q, k, v, out, lse, layout=layout, **options)
+
+
+@attention.defvjp(forward=_forward)
+@rd.func
+def _backward(
+    *tensors: Tensor[Float], saved: OutAndLse, needed: Comptime[tuple[str, ...]], **options: object
+) -> Gradients:
+    *grads, q, k, v = tensors
+    out, lse = saved
+    # These two gradients cost a pass each.
+    bias_grad, alibi_grad = "bias" in needed, "alibi_slopes" in needed
+    found = attention_backward(grads[0], q, k, v, out, lse, bias_grad=bias_grad, alibi_grad=alibi_grad, **options)
+    if len(grads) == 2 and grads[1] is not None:
+        more = _through_lse(grads[1], q, k, lse, bias_grad=bias_grad, alibi_grad=alibi_grad, **options)
+        found = tuple(found[at] if at == 2 else found[at] + more[at] for at in rd.unroll(len(found)))
+    dq, dk, dv, *asked_for = found
+    return dq, dk, dv, asked_for[0] if bias_grad else None, asked_for[-1] if alibi_grad else None
