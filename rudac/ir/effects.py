@@ -29,6 +29,8 @@ def _written_in(body: Program, by_callees: dict[Program, set[Value]]) -> set[Val
         elif op.name in WRITES:
             target = op.args[0]
             pending.append(view_of(target).buffer if target.type.is_view else target)
+        elif op.name in ("retype", "alias"):
+            sources[op.result] = op.args
         elif op.name in CONTROL_FLOW:
             sources.update({receiver: item.sources for item in carried(op) for receiver in item.receivers})
     written = set()
