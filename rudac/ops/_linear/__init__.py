@@ -32,8 +32,10 @@ def linear(x: Tensor[Float], w: Tensor[Float] | Quantized, bias: Tensor[Float] |
         multiply = multiply_on_gpu if rd.ON_GPU or rd.PLANE_DIM > PANEL else multiply_on_cpu
         multiply(as_rows(x), w, bias, as_rows(out))
         return out
-    products = x.astype(compute_type(x.dtype, w.dtype)) @ w.T
-    return (products if bias is None else products + bias).astype(x.dtype)
+    compute = compute_type(x.dtype, w.dtype)
+    products = (x if x.dtype == compute else x.astype(compute)) @ w.T
+    sums = products if bias is None else products + bias
+    return sums if sums.dtype == x.dtype else sums.astype(x.dtype)
 
 
 def _as_struct(run: Callable[..., Any], w: Any, format: str, **options: object) -> Quantized:

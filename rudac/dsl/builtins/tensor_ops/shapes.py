@@ -9,7 +9,7 @@ from rudac.dsl.values.conversion import as_index
 from rudac.dsl.values.kinds import Number, TensorView, unwrap_constant
 from rudac.dsl.values.operators import apply, product, select
 from rudac.dsl.values.sizes import covers, known_equal, note_broadcast, note_covers, parts, representative, same
-from rudac.dsl.values.tensors import Sizes, dense_strides, require
+from rudac.dsl.values.tensors import Sizes, dense_strides, has_dense_strides, require
 from rudac.errors import CompileError
 from rudac.ir.core import Value, constant
 
@@ -160,6 +160,8 @@ def regrouped(x: TensorView, sizes: Sizes) -> tuple[TensorView, Number]:
     """`x` with other sizes, and whether that view is right. It is wherever NumPy's reshape gives a view."""
     if sizes and not x.sizes and x.is_scalar.const:
         return replace(x, sizes=sizes, strides=dense_strides(sizes)), False
+    if has_dense_strides(x):
+        return replace(x, sizes=sizes, strides=dense_strides(sizes)), True
     old, before, after = list(zip(x.sizes, x.strides, strict=True)), list[Value](), list[Value]()
     new = list(sizes)
     while old and new and old[0][0].key == new[0].key:
