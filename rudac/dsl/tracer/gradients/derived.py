@@ -8,17 +8,19 @@ from rudac.dsl.declare.definitions import BACKWARD_PASSES
 from rudac.dsl.declare.gradients import GradientDefinition
 from rudac.dsl.state.trace import builder, current
 from rudac.dsl.tracer import launching
-from rudac.dsl.tracer.control import region
+from rudac.dsl.tracer.control import branch, region
 from rudac.dsl.tracer.gradients.trees import floats_in, freeze, leaves, tensors_in, thaw
 from rudac.dsl.tracer.language import language
 from rudac.dsl.values import tensors
 from rudac.dsl.values.constants import lift_array
+from rudac.dsl.values.conversion import as_value
 from rudac.dsl.values.kinds import FALSE, StructValue, TensorView, as_condition, as_tuple, describe
 from rudac.dsl.values.operators import apply, product, select
 from rudac.dsl.values.sizes import same
 from rudac.errors import CompileError
 from rudac.ir.accessors import View
-from rudac.ir.core import INDEX, Block, Op, Value, constant
+from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
+from rudac.ir.effects import written_parameters
 from rudac.ir.gradients.forward import Extent, Forward, Recording
 from rudac.ir.gradients.reverse import emit_backward
 
@@ -32,7 +34,7 @@ def _dense_copy(x: TensorView) -> TensorView:
 
 
 def _in_c_order(x: TensorView) -> TensorView:
-    """A read-only tensor with the strides of C order. It is copied if the call finds that it has others."""
+    """The tensor with the strides of C order. It is copied if the call finds that it has others."""
     is_dense, strides = as_condition(tensors.is_contiguous(x)), tensors.dense_strides(x.sizes)
     if is_dense is True:
         return replace(x, strides=strides)
@@ -58,23 +60,30 @@ class _Arguments:
     def __init__(self) -> None:
         self.extents: dict[Value, Extent] = {}
         self.variables: list[TensorView] = []
-        #: Each `Mut` variable, with the copy that the forward pass works on.
-        self.copies: list[tuple[TensorView, TensorView]] = []
+        #: Each `Mut` variable, with what the forward pass works on, which may be a copy.
+        self._mutable: list[tuple[TensorView, TensorView]] = []
 
     def convert(self, leaf: TensorView | Value, is_variable: bool) -> TensorView | Value:
         if isinstance(leaf, Value):
             return leaf
         is_variable = is_variable and leaf.dtype.is_float
-        x = leaf
-        if is_variable:
-            x = _dense_copy(leaf) if leaf.mutable else _in_c_order(leaf)
+        x = _in_c_order(leaf) if is_variable else leaf
         x = replace(x, buffer=builder().value("alias", [x.buffer], x.buffer.type))
         self.extents[x.buffer] = _extent(x)
         if is_variable:
             self.variables.append(x)
             if leaf.mutable:
-                self.copies.append((leaf, x))
+                self._mutable.append((leaf, x))
         return x
+
+    def write_back(self, forward: list[Op]) -> None:
+        """Give the caller what the forward pass has written to a copy."""
+        written = written_parameters(Program("", Block([x.buffer for _, x in self._mutable], forward)))
+        for original, x in self._mutable:
+            is_dense = as_condition(tensors.is_contiguous(original))
+            if x.buffer in written and is_dense is not True:
+                copy = replace(x, origin=tensors.new_origin())
+                branch(as_value(is_dense), lambda: None, partial(language().tensor_ops.assign, original, copy))
 
 
 def _keys(tree: object) -> list[object]:
@@ -127,7 +136,10 @@ def _seeds(
         problem = f"'{parameter}' must have the shape of its result of '{name}'"
         tensors.require(seed.rank == result.rank, problem)
         for size, wanted in zip(seed.sizes, result.sizes, strict=False):
-            tensors.require(same(size, wanted), problem)
+            if (is_same := as_condition(same(size, wanted))) is not True:
+                # It is not noted as a fact, or the backward pass would have other sizes than the forward one, and
+                # their tensors would not fuse.
+                builder().emit("require", [as_value(is_same)], message=problem)
         seeds.append((result.view, replace(seed, sizes=result.sizes).view))
     return seeds
 
@@ -168,8 +180,7 @@ def trace_gradient(
         raise CompileError(f"'{name}' changes a field of a struct that it is given", "return the new value instead")
     ops, block.ops[start:] = block.ops[start:], []
 
-    for original, copy in separate.copies:
-        language().tensor_ops.assign(original, copy)
+    separate.write_back(ops)
     forward = Forward(
         Block(ops=[*ops, Op("yield", [], [])]),
         recording.custom_passes,

@@ -22,7 +22,9 @@ _SIZES = {"tensor_matmul": 11_000, "tensor_reduce": 2_500, "tensor_scan": 700, "
 _DOUBLING_COST = 150
 #: A program is fused in full if its distinct groups come to no more than this.
 _MAX_SIZE = 90_000
-#: Otherwise, the groups that stay fused may come to this.
+#: Otherwise no product is fused. The other groups still are, if they come to no more than this.
+_MAX_SIZE_WITHOUT_PRODUCTS = 60_000
+#: Failing that too, the groups that stay fused may come to this.
 _MAX_FUSED_SIZE = 20_000
 
 #: For each function, its calls and the group that each stands for.
@@ -96,7 +98,11 @@ def _least_worthwhile(uses: _Uses) -> dict[Op, Group]:
 def _fuse_sparingly(fusing: list[Program], machine: Machine) -> None:
     """A product has the most code, and gains the least, so it is never fused."""
     outliner = Outliner()
-    left_out = _least_worthwhile(_outline_groups(outliner, fusing, machine, fuses_products=False))
+    uses = _outline_groups(outliner, fusing, machine, fuses_products=False)
+    others = [calls for calls in uses.values() if not any(group.product for group in calls.values())]
+    if sum(map(_size, others)) <= _MAX_SIZE_WITHOUT_PRODUCTS:
+        return
+    left_out = _least_worthwhile(uses)
     for body in fusing:
         for op, rewriter in rewrite_host(body):
             if op in left_out:

@@ -1,0 +1,1 @@
+"""Forward and backward passes from `rd.grad`, beside torch's autograd."""
