@@ -410,9 +410,9 @@ _KERNELS = [
     OpDef("faulted", Level.KERNEL, fixed(results=[FLAG]), "Whether this thread has had a fault."),
     OpDef(
         "print",
-        Level.KERNEL | Level.ELEMENT,
+        Level.ANYWHERE,
         rules.no_results,
-        "*values: prints them. Only the interpreter does so.",
+        "*values: prints them, and on the host the elements of views too. Only the interpreter does so.",
         [Attribute("text", str, "A template for `str.format`.")],
         Effect.REPORT,
     ),

@@ -41,6 +41,7 @@ PYTHON_BUILTINS: dict[object, Rule] = {
     all: python.all_,
     any: python.any_,
     bool: python.bool_,
+    breakpoint: python.breakpoint_,
     divmod: python.divmod_,
     enumerate: python.enumerate_,
     float: python.float_,

@@ -75,6 +75,11 @@ class HostInterpreter(SequentialInterpreter):
         if not self.is_dry_run:
             buffer[: int(count)] = 0
 
+    def run_print(self, op: Op, *values: Array | ArrayView) -> None:
+        if not self.is_dry_run:
+            shown = [value.array[()] if isinstance(value, ArrayView) else value for value in values]
+            print(op.attrs["text"].format(*shown), end="")
+
     def run_call(self, op: Op, *arguments: Datum) -> list[Datum]:
         """What goes wrong in the function gets this call as its caller."""
         faults = self.state.faults
