@@ -32,12 +32,17 @@ def called_from(location: Location | None, caller: Location | None) -> Location 
     return location._replace(caller=called_from(location.caller, caller))
 
 
+def is_own_file(path: str) -> bool:
+    """Whether a file is rudac's own, as those of its ops are."""
+    return path.startswith(_PACKAGE)
+
+
 def in_user_code(location: Location | None) -> Location | None:
-    """A chain of calls without the lines that are rudac's own, as those of its ops are."""
+    """A chain of calls without the lines that are rudac's own."""
     if location is None:
         return None
     caller = in_user_code(location.caller)
-    return caller if location.file.startswith(_PACKAGE) else location._replace(caller=caller)
+    return caller if is_own_file(location.file) else location._replace(caller=caller)
 
 
 class RudacError(Exception):

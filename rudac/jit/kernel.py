@@ -17,6 +17,7 @@ from rudac.jit.variants import Pin, Variant, Variants
 from rudac.runtime import devices, sections
 from rudac.runtime.artifacts.artifact import Artifact
 from rudac.runtime.devices import Device
+from rudac.runtime.interop import torch_compile
 from rudac.runtime.operands import Operand
 from rudac.targets.machine import Machine
 
@@ -76,6 +77,9 @@ class Kernel(Decorated):
         device: str | Device | None = None,
         **kwargs: object,
     ) -> Any:
+        if torch_compile.is_compiling():
+            keywords = {"cubes": cubes, "units": units, "elements": elements, "device": device}
+            return torch_compile.outside_graph(self.__call__, *args, **keywords, **kwargs)
         split = (self._arguments or self._read_parameters()).split
         try:
             key, operands = split(*args, **kwargs)
@@ -148,6 +152,8 @@ class _Wrapped(Kernel):
         return (self._wrapper,)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if torch_compile.is_compiling():
+            return torch_compile.outside_graph(self._call, *args, **kwargs)
         return self._call(*args, **kwargs)
 
     def bind(self, /, *args: object, **kwargs: object) -> Partial:

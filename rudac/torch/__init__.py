@@ -6,6 +6,7 @@ except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("rudac.torch needs torch: pip install 'rudac[torch]'", name="torch") from _error
 
 from rudac.torch import ops
+from rudac.torch._custom_ops.programs import op
 from rudac.torch._drop_ins.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from rudac.torch._drop_ins.flash import flash_attn_func, flash_attn_varlen_func
 from rudac.torch._drop_ins.sdpa import scaled_dot_product_attention
@@ -18,6 +19,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "fused_recurrent_gated_delta_rule",
+    "op",
     "ops",
     "register_transformers",
     "ring_attention",

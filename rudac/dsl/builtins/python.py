@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from functools import partial, reduce
 
 from rudac.dsl.declare.hints import is_struct_class
-from rudac.dsl.state.trace import current, kernel_builder
+from rudac.dsl.state.trace import builder, current
 from rudac.dsl.tracer.containers import items
 from rudac.dsl.tracer.operations import operate, truth
-from rudac.dsl.values import totals
+from rudac.dsl.tracer.tensor_dispatch import is_program_tensor
+from rudac.dsl.values import accesses, totals
 from rudac.dsl.values.comptime import comptime_int, evaluate, evaluate_operator, is_run_time, to_python
 from rudac.dsl.values.conversion import as_index, cast
 from rudac.dsl.values.kinds import (
@@ -193,13 +194,21 @@ def _shown(value: object) -> str | RunTimeText:
         return RunTimeText.join(["(", _joined(value, ", "), ")"])
     if isinstance(value, Value):
         return RunTimeText("{!s}", (value,))
+    if is_program_tensor(value):
+        return RunTimeText("{!s}", (accesses.readable(value),))
     return value if isinstance(value, RunTimeText) else str(value)
 
 
 def print_(*values: object, sep: str | None = None, end: str | None = None) -> None:
     line = _joined(values, " " if sep is None else _shown(sep))
     text = RunTimeText.join([line, "\n" if end is None else _shown(end)])
-    builder = kernel_builder("print")
     if current().machine.driver != "interpret":
         raise CompileError("print works only in the interpreter", 'launch with device="interpret", or remove it')
-    builder.emit("print", text.values, text=text.template)
+    builder().emit("print", text.values, text=text.template)
+
+
+def breakpoint_(*args: object, **kwargs: object) -> None:
+    raise CompileError(
+        "breakpoint() cannot stop here: Python never runs this function, which rudac reads and compiles",
+        'print the values, and call with device="interpret"; an @rd.func that is called from Python does stop',
+    )

@@ -23,6 +23,8 @@ class _Found(NamedTuple):
     lines: list[str]
 
 
+#: What IPython calls the code of its timing commands.
+_TIMED_CELLS = "<timed ", "<magic-timeit"
 #: The latest import of each file.
 _imports: dict[str, _Import] = {}
 
@@ -86,6 +88,11 @@ class Source:
             raise CompileError(
                 f"the source of '{code.co_name}' in {code.co_filename} is not the code that Python loaded",
                 "if the file has been edited, reload its module or restart Python",
+            )
+        if code.co_filename.startswith(_TIMED_CELLS):
+            raise CompileError(
+                f"'{code.co_name}' is defined under %%time or %%timeit, and IPython keeps no source of such a cell",
+                "define it in a cell of its own, and time only the call",
             )
         raise CompileError(
             f"cannot find the source of '{code.co_name}' in {code.co_filename}",

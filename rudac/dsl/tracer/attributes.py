@@ -1,15 +1,17 @@
 """Reading and writing the attributes of every kind of traced value."""
 
-import difflib
+import sys
 from functools import cache
 from types import MemberDescriptorType, ModuleType
 
 from rudac.dsl.declare import binding
+from rudac.dsl.declare.annotations import Tensor, Tile
 from rudac.dsl.declare.definitions import as_func, struct_info
 from rudac.dsl.state.fingerprints import is_frozen_dataclass, own_attributes
 from rudac.dsl.state.guards import MISSING
 from rudac.dsl.state.namespaces import read_global, read_member
 from rudac.dsl.state.trace import current, in_program
+from rudac.dsl.tracer import naming
 from rudac.dsl.tracer.calls import call, find_method
 from rudac.dsl.tracer.language import language
 from rudac.dsl.values import totals
@@ -19,17 +21,27 @@ from rudac.errors import CompileError
 from rudac.ir.core import Value
 from rudac.ir.dtypes import DType
 
+#: How the manual writes the names of rudac's own modules.
+_PREFIXES = {"rudac": "rd.", "rudac.language": "rd.", "rudac.ops": "ops."}
+
+
+def _remedy_for_unknown(module: ModuleType, prefix: str, name: str) -> str | None:
+    if prefix == "rd.":
+        if name in naming.ELSEWHERE:
+            return f"write {naming.ELSEWHERE[name]}"
+        if any(callable(getattr(cls, name, None)) for cls in (Tile, Tensor, language().program_tensor_methods)):
+            return f"it is a method of a tile or a tensor, as in t.{name}()"
+        if name in getattr(sys.modules.get("rudac.ops"), "__all__", ()):
+            return f"did you mean rd.ops.{name}?"
+    return naming.suggestion(name, module.__all__, prefix) or "docs/language.md lists the builtins"
+
 
 def _of_module(module: ModuleType, name: str) -> object:
     value = read_global(vars(module), name)
     if value is not MISSING:
         return from_python(value)
-    if module.__name__ == "rudac":
-        near = " or ".join(f"rd.{other}" for other in difflib.get_close_matches(name, module.__all__, cutoff=0.75))
-        raise CompileError(
-            f"rudac has no attribute '{name}'",
-            f"did you mean {near}?" if near else "a reduction is a method, as in t.sum(), and abs is Python's own",
-        )
+    if prefix := _PREFIXES.get(module.__name__):
+        raise CompileError(f"{module.__name__} has no attribute '{name}'", _remedy_for_unknown(module, prefix, name))
     return evaluate_guarded(getattr, module, name)
 
 
@@ -38,7 +50,8 @@ def _of_struct(struct: StructValue, name: str) -> object:
         return usable(current().cells[struct, name], f"the field '{name}'")
     member = read_member(struct.cls, name)
     if member is MISSING:
-        raise CompileError(f"{struct} has no field or method '{name}'")
+        known = [*struct_info(struct.cls).hints, *dir(struct.cls)]
+        raise CompileError(f"{struct} has no field or method '{name}'", naming.suggestion(name, known, prefix="."))
     if isinstance(member, property):
         return call(as_func(member.fget) if member.fget else None, [struct])
     return find_method(struct, name) or get_attribute(struct.cls, name)

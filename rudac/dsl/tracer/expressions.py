@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rudac.dsl.state.trace import current
-from rudac.dsl.tracer import calls, containers, control, operations
+from rudac.dsl.tracer import calls, containers, control, naming, operations
 from rudac.dsl.tracer.analyses.recurrences import dotted_name, recurrent_names
 from rudac.dsl.tracer.attributes import get_attribute
 from rudac.dsl.tracer.frames import Frame
 from rudac.dsl.tracer.operations import negate, operate, truth
-from rudac.dsl.values import totals
+from rudac.dsl.tracer.tensor_dispatch import is_program_tensor
+from rudac.dsl.values import accesses, totals
 from rudac.dsl.values.comptime import all_to_python, evaluate, evaluate_operator, limit_items, to_python
 from rudac.dsl.values.kinds import Condition, List, RunTimeText, Shape, StructValue, rank_error, usable
 from rudac.errors import CompileError, Location
@@ -61,6 +62,8 @@ _UNSUPPORTED: dict[type[ast.AST], tuple[str, str | None]] = {
     ast.GeneratorExp: ("a generator that is not used up at once", "write a list comprehension"),
     ast.Starred: ("* in this place", None),
 }
+
+_MAY_MAKE_TENSORS = frozenset({ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.Subscript})
 
 #: Traces some code, and returns its value.
 Thunk = Callable[[], object]
@@ -128,7 +131,10 @@ class ExpressionTracer:
             if method is None:
                 what, remedy = _UNSUPPORTED.get(type(node), (f"'{type(node).__name__.lower()}'", None))
                 raise CompileError(f"{what} is not supported in a kernel or program", remedy)
-            return method(node)
+            if type(node) not in _MAY_MAKE_TENSORS:
+                return method(node)
+            first_buffer = current().buffer_count + 1
+            return naming.after_expression(method(node), builder.location, first_buffer)
         except CompileError as error:
             error.location = error.location or builder.location
             raise
@@ -158,7 +164,7 @@ class ExpressionTracer:
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> object:
         value = self.visit(node.value)
-        self.frame[node.target.id] = value
+        self.frame.assign(node.target.id, value)
         return value
 
     def visit_Attribute(self, node: ast.Attribute) -> object:
@@ -216,6 +222,9 @@ class ExpressionTracer:
             # A format that does not suit the type is refused now, on a sample.
             evaluate(field.format, np.zeros(value.shape, value.dtype.numpy)[()])
             return RunTimeText(field, (value,))
+        if is_program_tensor(value):
+            evaluate(field.format, np.zeros((1,) * value.rank, value.dtype.alone.numpy)[()])
+            return RunTimeText(field, (accesses.readable(value),))
         return evaluate_operator(field.format, to_python(value, "a formatted value"))
 
     # Operators

@@ -8,6 +8,7 @@ from rudac.dsl.state.guards import MISSING
 from rudac.dsl.state.log import Place
 from rudac.dsl.state.namespaces import closure_contents, read_global
 from rudac.dsl.state.trace import current
+from rudac.dsl.tracer import naming
 from rudac.dsl.values.comptime import evaluate_guarded, from_python
 from rudac.dsl.values.kinds import UNSET, Bindings, Unusable, usable
 from rudac.errors import CompileError, Location
@@ -34,6 +35,10 @@ class Frame:
     def __setitem__(self, name: str, value: object) -> None:
         current().cells[self, name] = value
 
+    def assign(self, name: str, value: object) -> None:
+        """Set a variable as the source does. Errors then call a tensor by that name."""
+        self[name] = naming.after_variable(value, name, self.definition.function.__code__.co_filename)
+
     def unusable_names(self) -> set[str]:
         """The variables that cannot be read here."""
         return {name for name in self.locals if isinstance(self[name], Unusable)}
@@ -54,7 +59,8 @@ class Frame:
             value = read_global(function.__globals__, name)
             value = from_python(getattr(builtins, name, MISSING) if value is MISSING else value)
         if value is MISSING:
-            raise CompileError(f"'{name}' is not defined")
+            known = [*self.locals, *self._closure_names, *function.__globals__]
+            raise CompileError(f"'{name}' is not defined", naming.suggestion(name, known))
         if not isinstance(value, TypeVar):
             return value
         if value not in self.bindings:

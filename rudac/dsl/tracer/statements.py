@@ -164,7 +164,7 @@ class StatementTracer(ExpressionTracer):
 
     def _target(self, node: ast.expr) -> _Target:
         if isinstance(node, ast.Name):
-            return _Target(partial(self.visit, node), partial(self.frame.__setitem__, node.id))
+            return _Target(partial(self.visit, node), partial(self.frame.assign, node.id))
         if isinstance(node, ast.Attribute):
             owner = self.visit(node.value)
             return _Target(partial(get_attribute, owner, node.attr), partial(set_attribute, owner, node.attr))

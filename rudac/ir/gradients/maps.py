@@ -76,7 +76,7 @@ def _active_reads(step: Step) -> Sequence[Op]:
     local = body.definitions()
     for read in reads:
         if read not in body.ops or Access(read).view_value in local:
-            raise step.refusal("a tensor that rd.elementwise indexes in a loop, in a branch or in steps")
+            raise step.refusal("a tensor that rd.elementwise indexes in a loop, in a branch or through a view")
     return reads
 
 

@@ -10,6 +10,17 @@ from rudac.ir.rewriter import erase_ops
 from rudac.ir.transforms.gathering import emit_view
 
 
+def hoist_tables(block: Block, op: Op) -> None:
+    """Move in front of a map the views that its region makes, if they are the same for all elements."""
+    (body,) = op.regions
+    local = body.definitions()
+    views = [inner for inner in body.walk() if inner.name == "view" and local.isdisjoint(inner.args)]
+    if views:
+        erase_ops(body, views.__contains__)
+        position = block.ops.index(op)
+        block.ops[position:position] = views
+
+
 def _reports(op: Op) -> bool:
     return op.name in ("check", "print")
 
@@ -36,5 +47,5 @@ def use_saved_tables(step: Step, block: Block) -> None:
     """Make the block's reads find what they found in the forward pass."""
     tables = [value for value in block.captures() if value.type.memory]
     if any(table.type.is_buffer for table in tables):
-        raise step.refusal("a function in rd.elementwise that indexes a tensor in steps")
+        raise step.refusal("a function in rd.elementwise that takes a view for each element")
     block.replace({table: emit_view(step.arrays.builder, step.before(view_of(table))) for table in tables})

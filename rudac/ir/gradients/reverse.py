@@ -11,6 +11,7 @@ from rudac.ir.gradients.counts import Counts
 from rudac.ir.gradients.forward import CustomPass, Forward, Term
 from rudac.ir.gradients.heaps import Heaps
 from rudac.ir.gradients.memory import Memories
+from rudac.ir.gradients.regions import hoist_tables
 from rudac.ir.gradients.rules import RULES
 from rudac.ir.gradients.saving import Saved
 from rudac.ir.gradients.scalars import Scalars, TripState, count_trips
@@ -34,6 +35,10 @@ class _Reversal:
         self._used_in = {op: self._activity.used_in(op) for op in control_flow}
         wanted = [memory for memory in memories.carried if memory in self._activity.anywhere and memory.dtype.is_float]
         self._saved = Saved(forward, memories, self._arrays, self._scalars)
+        for block, statements in self._statements.items():
+            for op in statements:
+                if op.name == "tensor_map":
+                    hoist_tables(block, op)
         self._shadows = Shadows(self._arrays, self._scalars, self._counts, memories, Heaps(forward, memories, wanted))
         self._trips = {op: count_trips(Loop(op)) for op in control_flow if op.name == "for" and self._used_in[op]}
 

@@ -46,7 +46,7 @@ def synchronize() -> None:
 def _layout(torch_dtype: object, shape: tuple[int, ...], strides: tuple[int, ...], gpu: int | None) -> Layout | None:
     if not all(isinstance(size, int) for size in shape):
         raise ArgumentError(
-            "torch is tracing this call, and cannot record a launch", "launch in a torch.library.custom_op"
+            "torch is tracing this call, and cannot record a launch", "make a custom op with rudac.torch.op(program)"
         )
     name = str(torch_dtype).removeprefix("torch.")
     dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
@@ -78,7 +78,7 @@ def operand(tensor: Tensor, name: str) -> Operand:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ArgumentError(
             f"'{name}' requires a gradient, and a launch records none",
-            "pass x.detach(), or call under torch.no_grad(); for a gradient, launch in a torch.library.custom_op",
+            "pass x.detach(), or call under torch.no_grad(); for a gradient, use rudac.torch.op(program)",
         )
     forward_ad = sys.modules["torch.autograd.forward_ad"]
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
