@@ -30,7 +30,7 @@ def test_a_step_is_that_of_torch():
         np.testing.assert_allclose(ours, theirs.detach(), 0, 1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_exported_step_learns(capsys):
     runpy.run_path(str(ROOT / "examples/training/hybrid.py"), run_name="__main__")
     assert "the loss fell" in capsys.readouterr().out

@@ -156,6 +156,20 @@ def test_a_kernel_has_no_gradient_until_its_program_is_given_one():
         rd.grad(twice, "w")(x, w, 1, **ON)
 
 
+def test_a_forward_pass_that_nothing_needs_is_not_launched():
+    cube, _ = new_cube()
+
+    @cube.defvjp
+    def from_arguments(grad, x, w):
+        return 3 * grad * x * x
+
+    for with_value, launches in ((False, 0), (True, 1)):
+        with rd.profile() as profile:
+            *_, gradient = rd.vjp(cube, ("x",), with_value=with_value)(w, x, **ON)
+        assert gradient.tolist() == [9, 60]
+        assert [launch.name for launch in profile.launches].count("cube_kernel") == launches
+
+
 def new_rounding(factor=None):
     @rd.program
     def rounded(x: X):

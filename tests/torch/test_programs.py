@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import rudac.torch  # noqa: E402
 from tests.support.torch_references import assert_matches, interpreted, random  # noqa: E402, F401
 
-pytestmark = pytest.mark.usefixtures("interpreted")
+in_interpreter = pytest.mark.usefixtures("interpreted")
 X = Tensor[rd.Float]
 
 
@@ -35,6 +35,7 @@ def plain_layer(x, weights, bias=None, *, skip=0, squash=True):
 layer_op = rudac.torch.op(layer, name="tests::layer")
 
 
+@in_interpreter
 def test_results_and_gradients():
     def using(function):
         return lambda x, a, b, bias: function(x, [a, b], bias=bias, skip=1)[0]
@@ -44,11 +45,13 @@ def test_results_and_gradients():
     assert layer_op(inputs[0], (inputs[1],))[1].tolist() == plain_layer(inputs[0], inputs[1:2])[1].tolist()
 
 
+@in_interpreter
 def test_opcheck():
     arguments = random(4, 3), [random(3, 2)], random(1), 1, True
     torch.library.opcheck(torch.ops.tests.layer.default, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
+@in_interpreter
 def test_one_graph_serves_all_sizes():
     graphs = []
 
@@ -74,6 +77,7 @@ def doubled(x: Array[f32], times: int) -> Tensor[f32]:
     return y
 
 
+@in_interpreter
 def test_sizes_from_a_loop_and_a_flat_argument():
     op = rudac.torch.op(doubled)
     assert op(torch.empty(2, 3, device="meta"), 2).shape == (24,)
@@ -87,6 +91,7 @@ def bump(x: Mut[Tensor[f32]], step: f64 = 1.0) -> None:
     x += step
 
 
+@in_interpreter
 def test_a_mut_parameter_is_written_and_refuses_a_gradient():
     op, x = rudac.torch.op(bump), torch.zeros(2)
     torch.compile(lambda x: op(x, step=2.0), fullgraph=True, backend="aot_eager")(x)
@@ -120,6 +125,7 @@ def of_struct(pair: Pair):
         (lambda: layer_op(torch.ones(1), (), x=torch.ones(1)), "each of them once"),
     ],
 )
+@in_interpreter
 def test_refusals(call, problem):
     with pytest.raises(rd.ArgumentError, match=problem):
         call()
@@ -128,7 +134,7 @@ def test_refusals(call, problem):
 def test_a_bare_launch_ends_the_graph_or_says_what_to_use():
     def function(x):
         y = x + 1
-        fill(y, cubes=1)
+        fill(y, cubes=1, device="interpret")
         return y * 2
 
     assert torch.compile(function, backend="eager")(torch.zeros(2)).tolist() == [10, 2]

@@ -6,7 +6,7 @@ shadow, and adds a *term* to the shadow of each input.
 
 | module | job |
 |---|---|
-| `reverse` | The walk through blocks, loops and branches. |
+| `reverse`, `pruning` | The walk through blocks, loops and branches, and dropping calls that it has no use for. |
 | `rules`, `maps`, `scatter`, `regions` | The terms of each op on whole tensors. |
 | `step` | What a rule is given. |
 | `shadows`, `heaps` | Where gradients are kept, and how terms are added to them. |

@@ -22,6 +22,7 @@ from rudac.ir.accessors import View
 from rudac.ir.core import INDEX, Block, Op, Program, Value, constant
 from rudac.ir.effects import written_parameters
 from rudac.ir.gradients.forward import Extent, Forward, Recording
+from rudac.ir.gradients.pruning import drop_unused_calls
 from rudac.ir.gradients.reverse import emit_backward
 
 # Arguments
@@ -198,9 +199,11 @@ def trace_gradient(
         )
         for variable, view in zip(separate.variables, emit_backward(forward, builder()), strict=True)
     }
+    values = results if definition.with_value else []
+    drop_unused_calls(forward, block.ops[start:], [value.buffer for value in values])
     block.ops[start:start] = forward.block.statements
 
-    returned: list[object] = [*results] if definition.with_value else []
+    returned: list[object] = [*values]
     for variable in definition.variables:
         found = [gradients[tensor] for tensor in floats_in(trees[variable])]
         returned += found if is_outermost else [_shaped_like(trees[variable], found)]
