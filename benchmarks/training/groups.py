@@ -8,9 +8,9 @@ from torch.nn import functional
 
 import rudac as rd
 from benchmarks.timing import Row, race
+from benchmarks.training import torch_hybrid
 from examples.training import hybrid
 from rudac import Tensor, f32, ops
-from benchmarks.training import torch_hybrid
 
 HEAD_SIZE = 64
 #: The batch, the tokens, the width and the MLP's width.
