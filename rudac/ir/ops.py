@@ -74,6 +74,8 @@ class Trait(Flag):
     DIVISION = auto()
     #: No hardware rounds it correctly, so back ends approximate it or call a library.
     TRANSCENDENTAL = auto()
+    #: No back end has it. The lowering opens by writing it in terms of other ops.
+    DERIVED = auto()
     #: It only renumbers a tile's elements.
     REINDEXING = auto()
     #: It reaches one element of a view.
@@ -164,6 +166,10 @@ def _division(name: str, meaning: str) -> OpDef:
     return _elementwise(name, 2, NUMBERS, meaning, Trait.DIVISION, attributes=[SITE], fault=DIVISION_BY_ZERO)
 
 
+def _derived(name: str, meaning: str, arity: int = 1) -> OpDef:
+    return _elementwise(name, arity, FLOATS, meaning, Trait.TRANSCENDENTAL | Trait.DERIVED)
+
+
 def _tensor_op(name: str, rule: Rule, meaning: str, attributes: Sequence[Attribute] = (), regions: int = 0) -> OpDef:
     return OpDef(name, Level.HOST, rule, meaning, attributes, Effect.READ | Effect.WRITE, Trait.TENSOR_OP, regions)
 
@@ -178,10 +184,11 @@ SIZE = Attribute("size", int, "The number of elements.")
 HALF = Attribute("dtype", str, "The type of the two floats in each word.", choices=("f16", "bf16"))
 SITE = _optional("site", int, "The number by which a device reports this op's fault. Without one it reports none.")
 IN_BOUNDS = _flag("in_bounds", "The element is certain to be in range, so the back end does not test its indices.")
+_ALL_IN_BOUNDS = Attribute("in_bounds", bool, "The elements are certain to be in range.", choices=(True,))
 ON_HOST = _flag("on_host", "Kernels take the result from the host, which has f64, and do not compute it again.")
 NO_HOIST = _flag("no_hoist", "LLVM must read the position again here, and not keep what came of it in registers.")
 UNIFORM = _flag("uniform", "All units of the cube take the same way, so a barrier may go inside.")
-WRITE_GROUP = _optional("write_group", int, "Writes of one group reach different elements, and need no barrier.")
+WRITE_GROUP = _optional("write_group", int, "Writes of one group are atomic or apart, and need no barrier.")
 ASYNCHRONOUS = _flag("asynchronous", "The write is part of a copy, and counts as done only at the `copy_wait`.")
 
 _ARITHMETIC = [
@@ -207,6 +214,9 @@ _ARITHMETIC = [
     _elementwise("not", 1, BITS, "~a"),
     _elementwise("shl", 2, INTEGERS, "a << b, for any b, as in NumPy."),
     _elementwise("shr", 2, INTEGERS, "a >> b, for any b, as in NumPy."),
+    _elementwise("count_ones", 1, INTEGERS, "The number of bits that are set."),
+    _elementwise("leading_zeros", 1, INTEGERS, "The number of bits above the highest that is set."),
+    _elementwise("copysign", 2, FLOATS, "abs(a), with the sign bit of b."),
     _elementwise("sqrt", 1, FLOATS, "The square root."),
     _elementwise("floor", 1, FLOATS, "Rounded down."),
     _elementwise("ceil", 1, FLOATS, "Rounded up."),
@@ -220,6 +230,21 @@ _ARITHMETIC = [
     _elementwise("erf", 1, FLOATS, "The error function.", Trait.TRANSCENDENTAL),
     _elementwise("sin", 1, FLOATS, "The sine.", Trait.TRANSCENDENTAL),
     _elementwise("cos", 1, FLOATS, "The cosine.", Trait.TRANSCENDENTAL),
+    _elementwise("expm1", 1, FLOATS, "e ** a - 1, accurate near 0.", Trait.TRANSCENDENTAL),
+    _elementwise("log10", 1, FLOATS, "The logarithm to base 10.", Trait.TRANSCENDENTAL),
+    _elementwise("atan2", 2, FLOATS, "The angle of the point (b, a), from -pi to pi.", Trait.TRANSCENDENTAL),
+    _derived("tan", "The tangent."),
+    _derived("asin", "The inverse sine."),
+    _derived("acos", "The inverse cosine."),
+    _derived("atan", "The inverse tangent."),
+    _derived("sinh", "The hyperbolic sine."),
+    _derived("cosh", "The hyperbolic cosine."),
+    _derived("asinh", "The inverse hyperbolic sine."),
+    _derived("acosh", "The inverse hyperbolic cosine."),
+    _derived("atanh", "The inverse hyperbolic tangent."),
+    _derived("erfc", "1 - erf(a), accurate for large a."),
+    _derived("cbrt", "The cube root."),
+    _derived("hypot", "sqrt(a * a + b * b), without overflow on the way.", arity=2),
     _elementwise("select", 3, ANY, "b if a else c", dtypes=rules.select),
     _elementwise("cast", 1, ANY, "The number in another dtype.", Trait.CAST, rules.any_dtype, [ON_HOST]),
     _elementwise("bitcast", 1, NUMBERS, "The same bits as another dtype.", Trait.CAST, rules.same_width, [ON_HOST]),
@@ -407,6 +432,21 @@ _KERNELS = [
         Trait.ELEMENT_ACCESS,
         fault="an element is written out of range",
     ),
+    OpDef(
+        "atomic",
+        Level.KERNEL,
+        rules.atomic,
+        "view, *indices, [expected,] value: updates one element, and gives what it held.",
+        [
+            Attribute("kind", str, "The update.", choices=("add", "min", "max", "and", "or", "xor", "exchange", "cas")),
+            SITE,
+            IN_BOUNDS,
+            WRITE_GROUP,
+        ],
+        Effect.READ | Effect.WRITE,
+        Trait.ELEMENT_ACCESS,
+        fault="an element is updated out of range",
+    ),
     OpDef("faulted", Level.KERNEL, fixed(results=[FLAG]), "Whether this thread has had a fault."),
     OpDef(
         "print",
@@ -446,6 +486,16 @@ _TILES = [
         "view, rows, fill: view[rows], with `fill` for the rows that are out of range.",
         [SITE],
         Effect.READ,
+        Trait.TILE_ACCESS,
+        fault=_INVALID_VIEW,
+    ),
+    OpDef(
+        "scatter",
+        Level.TILE,
+        rules.scatter,
+        "view, rows, *offsets, tile, mask: like a `store` of each part of the tile, to its row and at those offsets.",
+        [_optional("kind", str, "The atomic update that is made in place of a write.", ("add", "min", "max")), SITE],
+        Effect.READ | Effect.WRITE,
         Trait.TILE_ACCESS,
         fault=_INVALID_VIEW,
     ),
@@ -494,13 +544,21 @@ _TILES = [
         [AXIS, SITE],
         fault=_OUTSIDE_TILE,
     ),
+    OpDef(
+        "take",
+        Level.TILE,
+        rules.take,
+        "tile, indices: NumPy's `take_along_axis`. An index that is out of range counts as the nearest that is not.",
+        [AXIS],
+    ),
+    OpDef("sort", Level.TILE, rules.sort, "tile: its integers in rising order, along an axis of 2**n.", [AXIS]),
     OpDef("concat", Level.TILE, rules.concat, "*tiles: joined end to end.", [AXIS]),
     OpDef(
         "reduce",
         Level.TILE,
         rules.reduce,
         "tile: combines the elements along an axis, in any order.",
-        [Attribute("kind", str, "The op that combines two elements.", choices=("add", "min", "max")), AXIS],
+        [Attribute("kind", str, "The op that combines two elements.", choices=_COMBINERS), AXIS],
     ),
     OpDef("cumsum", Level.TILE, rules.cumsum, "tile: the inclusive running sums.", [AXIS]),
     OpDef(
@@ -516,9 +574,9 @@ _TILES = [
     ),
 ]
 
-#: The CPU's passes record their decisions in these. None changes a value.
+#: The CPU's passes record their decisions in these, and the front end uses the first. None changes a value.
 _SCHEDULING = [
-    OpDef("materialise", Level.TILE, rules.same_tile, "tile: computes it once, into scratch memory."),
+    OpDef("materialise", Level.TILE, rules.same_tile, "tile: computes it once, and keeps it."),
     OpDef("relayout", Level.TILE, rules.same_tile, "tile: a copy with another axis along the vector lanes."),
     OpDef(
         "prefetch",
@@ -559,18 +617,20 @@ _UNITS = [
         fault="a lane is out of range",
     ),
     OpDef(
-        "atomic",
+        "read_line",
         Level.UNIT,
-        rules.atomic,
-        "view, *indices, [expected,] value: updates one element, and gives what it held.",
-        [
-            Attribute("kind", str, "The update.", choices=("add", "min", "max", "exchange", "cas")),
-            SITE,
-            IN_BOUNDS,
-        ],
-        Effect.READ | Effect.WRITE,
-        Trait.ELEMENT_ACCESS,
-        fault="an element is updated out of range",
+        rules.read_line,
+        "view, *indices: two or more elements from there along the last axis, whose stride is 1.",
+        [_ALL_IN_BOUNDS],
+        Effect.READ,
+    ),
+    OpDef(
+        "write_line",
+        Level.UNIT,
+        rules.write_line,
+        "view, *indices, *values: sets such elements.",
+        [_ALL_IN_BOUNDS],
+        Effect.WRITE,
     ),
     OpDef(
         "prefetch_element",
@@ -664,6 +724,7 @@ COMPARISONS = _with_trait(Trait.COMPARISON)
 CASTS = _with_trait(Trait.CAST)
 DIVISIONS = _with_trait(Trait.DIVISION)
 TRANSCENDENTALS = _with_trait(Trait.TRANSCENDENTAL)
+DERIVED = _with_trait(Trait.DERIVED)
 REINDEXING = _with_trait(Trait.REINDEXING)
 ELEMENT_ACCESSES = _with_trait(Trait.ELEMENT_ACCESS)
 TILE_ACCESSES = _with_trait(Trait.TILE_ACCESS)

@@ -17,6 +17,7 @@ from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.speculate import speculate
 from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
+from rudac.lower.derived_maths import expand_derived_maths
 from rudac.lower.gpu.accumulate import fold_accumulators
 from rudac.lower.gpu.distribute.kernel import distribute
 from rudac.lower.locations import reached_from
@@ -25,6 +26,7 @@ from rudac.lower.passes.checks import end_faulty_loops, insert_checks, number_si
 from rudac.lower.passes.clearing import clear_tensors
 from rudac.lower.passes.dead_code import remove_dead_code
 from rudac.lower.passes.launches import flatten_grids, limit_tensors, sink_scalars
+from rudac.lower.passes.reciprocals import use_reciprocals
 from rudac.lower.passes.uniformity import refuse_divergence
 from rudac.lower.tensor.fusion.sharing import fuse_and_share
 from rudac.lower.tensor.lowering import lower_tensor_ops
@@ -45,6 +47,7 @@ class Step(NamedTuple):
 def steps(machine: Machine) -> list[Step]:
     pipeline = [
         Step("number fault sites", number_sites, is_global=True),
+        Step("expand derived maths", expand_derived_maths),
         Step("inline what may fuse", inline_for_fusion, is_global=True),
         Step("share equal groups of tensor ops", partial(fuse_and_share, machine=machine), is_global=True),
         Step("simplify calls", simplify_calls, is_global=True),
@@ -65,6 +68,7 @@ def steps(machine: Machine) -> list[Step]:
         pipeline += [
             Step("fold accumulators", fold_accumulators),
             Step("distribute tiles over units", partial(distribute, machine=machine)),
+            Step("divide by reciprocals", use_reciprocals),
         ]
     else:
         pipeline += [
