@@ -11,7 +11,7 @@ from rudac.dsl.builtins.staging import require, unroll
 from rudac.dsl.builtins.tensor_ops import emit
 from rudac.dsl.builtins.tensor_ops.methods import ProgramTensor
 from rudac.dsl.declare.annotations import Dynamic
-from rudac.dsl.declare.definitions import func
+from rudac.dsl.declare.definitions import as_func, func
 from rudac.dsl.state.trace import in_program
 from rudac.dsl.tracer import tensor_dispatch
 from rudac.dsl.tracer.calls import call
@@ -115,6 +115,11 @@ def _positions(x: Dynamic, axis: Dynamic, wanted: Dynamic, descending: Dynamic) 
         return _order(x, wanted, descending)
     # The sum puts a tensor in C order.
     return _order(x.swapaxes(axis, -1), wanted, descending).swapaxes(axis, -1) + 0
+
+
+@as_func(_positions).defvjp
+def _positions_backward(*arguments: Dynamic) -> None:
+    """Positions have no gradient. Saying so keeps `rd.grad` from following the elements' bits into the sort."""
 
 
 # The builtins
