@@ -7,8 +7,7 @@ shadow, and adds a *term* to the shadow of each input.
 | module | job |
 |---|---|
 | `reverse`, `pruning` | The walk through blocks, loops and branches, and dropping calls that it has no use for. |
-| `rules`, `maps`, `scatter`, `regions` | The terms of each op on whole tensors. |
-| `step` | What a rule is given. |
+| `terms` | The rule for each op on whole tensors. |
 | `shadows`, `heaps` | Where gradients are kept, and how terms are added to them. |
 | `saving` | The forward pass's tensors, as the backward pass finds them. |
 | `activity`, `memory` | Which buffers have a gradient at each op, and which may be the same. |

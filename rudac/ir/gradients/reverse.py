@@ -11,12 +11,12 @@ from rudac.ir.gradients.counts import Counts
 from rudac.ir.gradients.forward import CustomPass, Forward, Term
 from rudac.ir.gradients.heaps import Heaps
 from rudac.ir.gradients.memory import Memories
-from rudac.ir.gradients.regions import hoist_tables
-from rudac.ir.gradients.rules import RULES
 from rudac.ir.gradients.saving import Saved
 from rudac.ir.gradients.scalars import Scalars, TripState, count_trips
 from rudac.ir.gradients.shadows import Shadows
-from rudac.ir.gradients.step import Step
+from rudac.ir.gradients.terms.regions import hoist_tables
+from rudac.ir.gradients.terms.rules import RULES
+from rudac.ir.gradients.terms.step import Step
 from rudac.ir.ops import CONTROL_FLOW, TENSOR_OPS
 
 

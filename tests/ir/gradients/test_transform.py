@@ -107,7 +107,15 @@ def weak(x: X):
     return total
 
 
+@rd.program
+def ordered(x: X):
+    values, positions = rd.topk(x, 2, axis=0)
+    picked = rd.take_along_axis(x[:1], rd.argsort(x) // 2, 1)
+    return rd.sort(x, descending=True), values * positions, picked, rd.sort(x, None)
+
+
 CASES = [
+    (ordered, {"x": (3, 4)}),
     (layer, {"x": (2, 3, 4), "w": (5, 4), "bias": (5,)}),
     (layer, {"x": (1, 4), "w": (1, 4), "bias": (3, 5)}),
     (products, {"x": (3, 2, 2), "w": (3, 2, 2)}),
@@ -131,6 +139,22 @@ def arrays(shapes):
 @pytest.mark.parametrize(("program", "shapes"), CASES, ids=[program.__name__ for program, _ in CASES])
 def test_gradients_match_differences(program, shapes):
     assert_matches_differences(program, tuple(shapes), **arrays(shapes))
+
+
+UNARY = "expm1 exp2 log2 log10 cbrt erfc tan asin acos atan sinh cosh asinh atanh degrees radians square rsqrt".split()
+BINARY = "atan2 hypot logaddexp fmod copysign cross".split()
+
+
+@rd.program
+def applied(x: X, w: X, function: rd.Comptime, count: rd.Comptime[int]):
+    return function(*(x, w)[:count]) + rd.acosh(x + 2) + (rd.sign(x) + rd.trunc(3 * x) + rd.rint(3 * x)) * w
+
+
+@pytest.mark.parametrize("name", UNARY + BINARY)
+def test_each_maths_function(name):
+    x = abs(sample(2, 3)) if name in ("log2", "log10", "rsqrt") else sample(2, 3)
+    options = {"function": getattr(rd, name), "count": 1 if name in UNARY else 2}
+    assert_matches_differences(applied, ("x", "w"), x=x, w=sample(2, 3, seed=1), **options)
 
 
 def test_a_loop_may_change_sizes_and_swap_buffers():

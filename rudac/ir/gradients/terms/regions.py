@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rudac.ir.accessors import view_of
 from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Value
-from rudac.ir.gradients.step import Step
+from rudac.ir.gradients.terms.step import Step
 from rudac.ir.rewriter import erase_ops
 from rudac.ir.transforms.gathering import emit_view
 

@@ -6,8 +6,8 @@ from rudac.ir.accessors import TensorMatmul, TensorReduce, TensorScan, View, vie
 from rudac.ir.core import Value, constant
 from rudac.ir.gradients.arrays import in_c_order, last_two_swapped, transposed
 from rudac.ir.gradients.forward import Term
-from rudac.ir.gradients.maps import reverse_map
-from rudac.ir.gradients.step import Step
+from rudac.ir.gradients.terms.maps import reverse_map
+from rudac.ir.gradients.terms.step import Step
 from rudac.ir.transforms.broadcasting import Arithmetic
 
 # Reductions

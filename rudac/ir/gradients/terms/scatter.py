@@ -11,8 +11,8 @@ from rudac.ir.accessors import Access, TensorMap, View, view_of
 from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, SCALARS, Block, Op, Value, constant
 from rudac.ir.dtypes import BOOL, accumulator
-from rudac.ir.gradients.regions import copy_statements, remove_unused, use_saved_tables
-from rudac.ir.gradients.step import Step
+from rudac.ir.gradients.terms.regions import copy_statements, remove_unused, use_saved_tables
+from rudac.ir.gradients.terms.step import Step
 from rudac.ir.ops import MAX_CUBES
 from rudac.ir.transforms.gathering import emit_view
 

@@ -7,9 +7,9 @@ from rudac.ir.builder import Builder
 from rudac.ir.core import INDEX, SCALARS, Block, Op, Value
 from rudac.ir.gradients.arrays import in_c_order
 from rudac.ir.gradients.forward import Term
-from rudac.ir.gradients.regions import copy_statements, remove_unused, use_saved_tables
-from rudac.ir.gradients.scatter import scatter
-from rudac.ir.gradients.step import Step
+from rudac.ir.gradients.terms.regions import copy_statements, remove_unused, use_saved_tables
+from rudac.ir.gradients.terms.scatter import scatter
+from rudac.ir.gradients.terms.step import Step
 from rudac.ir.ops import TRANSCENDENTALS
 from rudac.ir.transforms.broadcasting import Arithmetic
 from rudac.ir.transforms.derivatives import differentiate
