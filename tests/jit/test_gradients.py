@@ -66,6 +66,17 @@ def test_the_forward_pass_writes_once_and_the_gradient_is_by_the_value_before(st
     assert view.tolist() == (before**2).tolist()
 
 
+@rd.program
+def zeroed_if_a_view(x: Mut[X]):
+    x.reshape(-1)[0] = 0
+    return x.sum()
+
+
+def test_a_write_through_a_reshape_is_lost_where_numpy_loses_it():
+    assert rd.grad(zeroed_if_a_view, "x")(np.ones((2, 2)), **ON).tolist() == [[0, 1], [1, 1]]
+    assert rd.grad(zeroed_if_a_view, "x")(np.ones((2, 2)).T, **ON).tolist() == [[1, 1], [1, 1]]
+
+
 @rd.struct
 class Layer:
     w: Mut[X]

@@ -62,7 +62,7 @@ class Forward:
     custom_passes: Mapping[Op, CustomPass]
     #: The buffer of each argument. No two arguments have the same, because each is the result of an `alias`.
     arguments: Mapping[Value, Extent]
-    #: The arguments to differentiate by. Each is all of its extent, in C order.
+    #: The arguments to differentiate by. None of them repeats an element.
     variables: list[View]
     #: Each result, with its gradient.
     seeds: list[tuple[View, View]]

@@ -177,5 +177,5 @@ class _Reversal:
 
 
 def emit_backward(forward: Forward, builder: Builder) -> list[View]:
-    """Emit the backward pass, and return the gradient of each variable. The forward pass is made to save what it needs."""
+    """Emit the backward pass, and make the forward one save what that needs. Returns each variable's gradient."""
     return _Reversal(forward, builder).run()

@@ -64,7 +64,7 @@ def carry_index(op: Op) -> tuple[Value, Value | None]:
 
 
 class RunningTotal:
-    """A host variable. Code that adds to it is written first, and `thread` then carries it through loops and branches."""
+    """A host variable. Its additions are emitted first, and `thread` then carries it through loops and branches."""
 
     def __init__(self) -> None:
         self._additions: set[Op] = set()

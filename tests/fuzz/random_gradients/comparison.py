@@ -22,16 +22,22 @@ _IN_TORCH = {
 }
 
 
-def _in_torch(program, layout, case):
-    """The gradient of each result, and then what should come of them: the results, two gradients, and `x`."""
-    _, arguments = library.inputs(layout, *case)
+def _in_torch(program, variables, layout, case):
+    """The gradient of each result, and then what should come of them: the results, the gradients, and `x`."""
+    base, arguments = library.inputs(layout, *case)
     leaves = [torch.tensor(arguments[name].copy(), requires_grad=True) for name in "xy"]
-    x, y = map(oracle.new, leaves)
+    # The strides of `x` decide which of its reshapes are views.
+    _, view = library.LAYOUTS[layout](*case[0])
+    memory = oracle.new(torch.zeros(base.shape, dtype=torch.float64))
+    x, y = oracle.Array(memory.memory, view(memory.positions)), oracle.new(leaves[1])
+    x[...] = oracle.new(leaves[0])
     results = [result.value for result in FunctionType(program.__wrapped__.__code__, _IN_TORCH)(x, y, case[1])]
     numbers = np.random.default_rng(0)
     seeds = [numbers.uniform(-1, 1, result.shape) for result in results]
     total = sum((result * torch.as_tensor(seed)).sum() for result, seed in zip(results, seeds, strict=True))
-    gradients = torch.autograd.grad(total + 0 * sum(map(torch.sum, leaves)), leaves)
+    gradients = torch.autograd.grad(
+        total + 0 * sum(map(torch.sum, leaves)), [leaves["xy".index(name)] for name in variables]
+    )
     return seeds, [value.detach().numpy() for value in (*results, *gradients, x.value)]
 
 
@@ -42,10 +48,11 @@ def compare(seed, devices):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "random_program.py")).write_text(source)
         program = runpy.run_path(str(path))["program"]
-    backward = rd.vjp(program, ("x", "y"), with_value=True)
+    variables = writer.pick(("x", "y"), ("y", "x"), ("x",), ("y",))
+    backward = rd.vjp(program, variables, with_value=True)
     count = 0
     for case in writer.cases:
-        seeds, wanted = _in_torch(program, writer.layout, case)
+        seeds, wanted = _in_torch(program, variables, writer.layout, case)
         if not all(np.isfinite(array).all() for array in wanted):
             continue
         for device in devices:

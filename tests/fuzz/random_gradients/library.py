@@ -3,7 +3,7 @@
 import numpy as np
 
 import rudac as rd
-from rudac import Mut, Tensor, f64  # noqa: F401
+from rudac import Mut, Tensor, f64
 from tests.fuzz.random_kernels.program_library import LAYOUTS
 
 TABLE = np.cos(np.arange(60.0))

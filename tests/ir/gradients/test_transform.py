@@ -157,6 +157,12 @@ def test_each_maths_function(name):
     assert_matches_differences(applied, ("x", "w"), x=x, w=sample(2, 3, seed=1), **options)
 
 
+@pytest.mark.parametrize("program", [recurrence, writes])
+def test_second_derivatives(program):
+    first = rd.vjp(program, ("x", "w"))
+    assert_matches_differences(first, ("grad", "x", "w"), grad=sample(4, 3, seed=2), x=sample(4, 3), w=sample(3))
+
+
 def test_a_loop_may_change_sizes_and_swap_buffers():
     assert_matches_differences(growing, ("x",), x=sample(2, 2), limit=12)
 

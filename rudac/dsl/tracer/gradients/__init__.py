@@ -1,1 +1,4 @@
-"""Tracing gradients: `derived` for `rd.grad` and `rd.vjp`, and `custom` for `defvjp`. `rudac.ir.gradients` does the work."""
+"""Tracing gradients: `derived` is for `rd.grad` and `rd.vjp`, and `custom` for `defvjp`.
+
+The transform itself is `rudac.ir.gradients`.
+"""

@@ -8,7 +8,7 @@ from rudac.dsl.declare.definitions import BACKWARD_PASSES
 from rudac.dsl.declare.gradients import GradientDefinition
 from rudac.dsl.state.trace import builder, current
 from rudac.dsl.tracer import launching
-from rudac.dsl.tracer.control import branch, region
+from rudac.dsl.tracer.control import region
 from rudac.dsl.tracer.gradients.trees import floats_in, freeze, leaves, tensors_in, thaw
 from rudac.dsl.tracer.language import language
 from rudac.dsl.values import tensors
@@ -55,36 +55,35 @@ def _extent(x: TensorView) -> Extent:
     return Extent(low, select(apply("eq", product(x.sizes), 0), constant(0), apply("add", apply("sub", high, low), 1)))
 
 
+def _written_buffers(variables: list[TensorView], trace_primal: Callable[[], object]) -> set[Value]:
+    """Those of the variables that the program writes. It takes a trace of its own to find them, if any is `Mut`."""
+    block = Block([x.buffer for x in variables if x.mutable])
+    if not block.params:
+        return set()
+    with region(block):
+        trace_primal()
+    return written_parameters(Program("", block))
+
+
 class _Arguments:
     """Gives each tensor a buffer of its own, since one array may be passed for a variable and for a constant too."""
 
-    def __init__(self) -> None:
+    def __init__(self, written: set[Value]) -> None:
+        self._written = written
         self.extents: dict[Value, Extent] = {}
         self.variables: list[TensorView] = []
-        #: Each `Mut` variable, with what the forward pass works on, which may be a copy.
-        self._mutable: list[tuple[TensorView, TensorView]] = []
 
     def convert(self, leaf: TensorView | Value, is_variable: bool) -> TensorView | Value:
         if isinstance(leaf, Value):
             return leaf
         is_variable = is_variable and leaf.dtype.is_float
-        x = _in_c_order(leaf) if is_variable else leaf
+        # A tensor that is written repeats no element, and its strides decide which of its reshapes are views.
+        x = _in_c_order(leaf) if is_variable and leaf.buffer not in self._written else leaf
         x = replace(x, buffer=builder().value("alias", [x.buffer], x.buffer.type))
         self.extents[x.buffer] = _extent(x)
         if is_variable:
             self.variables.append(x)
-            if leaf.mutable:
-                self._mutable.append((leaf, x))
         return x
-
-    def write_back(self, forward: list[Op]) -> None:
-        """Give the caller what the forward pass has written to a copy."""
-        written = written_parameters(Program("", Block([x.buffer for _, x in self._mutable], forward)))
-        for original, x in self._mutable:
-            is_dense = as_condition(tensors.is_contiguous(original))
-            if x.buffer in written and is_dense is not True:
-                copy = replace(x, origin=tensors.new_origin())
-                branch(as_value(is_dense), lambda: None, partial(language().tensor_ops.assign, original, copy))
 
 
 def _keys(tree: object) -> list[object]:
@@ -161,10 +160,12 @@ def trace_gradient(
     trace, name = current(), definition.primal._definition.name
     trace.guards.read_name(BACKWARD_PASSES, "version")
     launching.require_no_aliasing(definition.name, arguments)
-    given, separate = {}, _Arguments()
-    for parameter in definition.primal._definition.hints:
+    variables = floats_in(freeze(tuple(arguments[variable] for variable in definition.variables)))
+    own = {parameter: arguments[parameter] for parameter in definition.primal._definition.hints}
+    given, separate = {}, _Arguments(_written_buffers(variables, partial(primal, own)))
+    for parameter, value in own.items():
         convert = partial(separate.convert, is_variable=parameter in definition.variables)
-        given[parameter] = thaw(freeze(arguments[parameter]), convert)
+        given[parameter] = thaw(freeze(value), convert)
     trees = {parameter: freeze(value) for parameter, value in given.items()}
     for variable in definition.variables:
         if not floats_in(trees[variable]):
@@ -181,7 +182,6 @@ def trace_gradient(
         raise CompileError(f"'{name}' changes a field of a struct that it is given", "return the new value instead")
     ops, block.ops[start:] = block.ops[start:], []
 
-    separate.write_back(ops)
     forward = Forward(
         Block(ops=[*ops, Op("yield", [], [])]),
         recording.custom_passes,

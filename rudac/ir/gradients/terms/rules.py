@@ -1,6 +1,7 @@
 """The terms of reductions, scans and products. Each rule takes the gradient of the op's result."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from rudac.ir.accessors import TensorMatmul, TensorReduce, TensorScan, View, view_of
 from rudac.ir.core import Value, constant
@@ -95,7 +96,7 @@ def _stacked(step: Step, view: View) -> View:
     """A batch of matrices as one tall matrix, with the leading axes left at size 1."""
     *rows, (columns, column_stride) = zip(view.sizes, view.strides, strict=True)
     long_axes = [axis for axis in rows if axis[0].const != 1] or rows[-1:]
-    for (_, outer), inner in zip(long_axes, long_axes[1:], strict=False):
+    for (_, outer), inner in pairwise(long_axes):
         if not step.counts.are_equal([outer], inner):
             return _stacked(step, step.arrays.copy(view))
     spare = len(rows) - 1
