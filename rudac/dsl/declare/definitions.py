@@ -104,6 +104,15 @@ class Definition:
             return 0
         return max(len(node.elts) if isinstance(node, ast.Tuple) else 1 for node in returned)
 
+    def takes_none(self, position: int) -> bool:
+        """Whether the argument at this position is declared to be optional."""
+        for at, parameter in enumerate(self.signature.parameters.values()):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                return self._parse(parameter.annotation).optional
+            if at == position:
+                return self.hints[parameter.name].optional
+        return False
+
     def _parse(self, annotation: object) -> Hint:
         return hints.parse(annotation, self.function.__globals__ | self.scope)
 

@@ -26,7 +26,7 @@ class Memories:
         self._hidden = {op for call in forward.custom_passes.values() for op in call.ops}
         self._sets = DisjointSets[Value]()
         ops = list(self.walk(forward.block))
-        carried_buffers = []
+        carried_buffers: list[Value] = []
         for op in ops:
             for item in carried(op):
                 if item.result.type.is_buffer:

@@ -36,18 +36,30 @@ def _through_lse(
     return attention_backward(rd.ones(out.shape, q.dtype), q, k, v, out, lse, layout=layout, **options)
 
 
-@attention.defvjp(forward=_forward)
 @rd.func
 def _backward(
-    *tensors: Tensor[Float], saved: OutAndLse, needed: Comptime[tuple[str, ...]], **options: object
+    grad: Tensor[Float],
+    *others: Tensor[Float] | None,
+    saved: OutAndLse,
+    needed: Comptime[tuple[str, ...]],
+    layout: Comptime[str],
+    **options: object,
 ) -> Gradients:
-    *grads, q, k, v = tensors
+    """`others` are `q`, `k` and `v`, after the gradient of `lse` if that was returned."""
+    q, k, v = others[-3:]
+    assert q is not None and k is not None
+    grad_lse = others[0] if len(others) > 3 else None
     out, lse = saved
     # These two gradients cost a pass each.
     bias_grad, alibi_grad = "bias" in needed, "alibi_slopes" in needed
-    found = attention_backward(grads[0], q, k, v, out, lse, bias_grad=bias_grad, alibi_grad=alibi_grad, **options)
-    if len(grads) == 2 and grads[1] is not None:
-        more = _through_lse(grads[1], q, k, lse, bias_grad=bias_grad, alibi_grad=alibi_grad, **options)
+    found = attention_backward(
+        grad, q, k, v, out, lse, layout=layout, bias_grad=bias_grad, alibi_grad=alibi_grad, **options
+    )
+    if grad_lse is not None:
+        more = _through_lse(grad_lse, q, k, lse, layout=layout, bias_grad=bias_grad, alibi_grad=alibi_grad, **options)
         found = tuple(found[at] if at == 2 else found[at] + more[at] for at in rd.unroll(len(found)))
     dq, dk, dv, *asked_for = found
     return dq, dk, dv, asked_for[0] if bias_grad else None, asked_for[-1] if alibi_grad else None
+
+
+attention.defvjp(_backward, forward=_forward)

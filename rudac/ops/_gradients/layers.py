@@ -1,17 +1,16 @@
 """Linear layers, the RMS norm and rotary embeddings."""
 
+from collections.abc import Sequence
+
 import rudac.language as rd
-from rudac.language import Comptime, Float, Tensor
+from rudac.language import Comptime, Float, Integer, Tensor
 from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.shapes import as_rows
 from rudac.ops._linear import Quantized, dequantize, linear
 from rudac.ops._norm import rms_norm, rms_norm_backward
 from rudac.ops._rope import rope, rotated
 
-rms_norm.defvjp(rms_norm_backward)
 
-
-@linear.defvjp
 @rd.func
 def _linear_backward(
     grad: Tensor[Float],
@@ -35,8 +34,23 @@ def _linear_backward(
     return dx, dw, dbias
 
 
-@rope.defvjp
 @rd.func
-def _rope_backward(grad: Tensor[Float], x: Tensor[Float], positions: object, **options: object) -> Tensor[Float]:
+def _rope_backward(
+    grad: Tensor[Float],
+    x: Tensor[Float],
+    positions: Tensor[Integer] | None,
+    *,
+    start: int,
+    base: Comptime[float],
+    rotary_dim: Comptime[int | None],
+    frequencies: Comptime[Sequence[float] | None],
+    interleaved: Comptime[bool],
+    layout: Comptime[str],
+) -> Tensor[Float]:
     """A rotation's transpose is its inverse."""
-    return rotated(grad, positions, is_inverse=True, **options)
+    return rotated(grad, positions, start, base, rotary_dim, frequencies, interleaved, layout, is_inverse=True)
+
+
+rms_norm.defvjp(rms_norm_backward)
+linear.defvjp(_linear_backward)
+rope.defvjp(_rope_backward)

@@ -8,7 +8,6 @@ from rudac.ops._delta import chunk_gated_delta_rule, gated_delta_rule, gated_del
 Gradients = tuple[Tensor[Float], ...]
 
 
-@causal_conv1d.defvjp
 @rd.func
 def _convolution_backward(
     grad: Tensor[Float], grad_state: Tensor[Float] | None, *inputs: object, **options: object
@@ -16,7 +15,6 @@ def _convolution_backward(
     return causal_conv1d_backward(grad, *inputs, grad_state=grad_state, **options)
 
 
-@chunk_gated_delta_rule.defvjp
 @rd.func
 def _chunked_backward(
     grad: Tensor[Float], grad_state: Tensor[Float] | None, *inputs: object, **options: object
@@ -24,7 +22,6 @@ def _chunked_backward(
     return gated_delta_rule_backward(grad, *inputs, grad_state=grad_state, **options)
 
 
-@gated_delta_rule.defvjp
 @rd.func
 def _recurrent_backward(
     grad: Tensor[Float],
@@ -38,3 +35,8 @@ def _recurrent_backward(
     problem = "the delta rule has no gradient with 'gk', 'gv' or a 'beta' for each feature"
     rd.static_assert(gk is None and gv is None and beta.ndim < 4, problem)
     return gated_delta_rule_backward(grad, *inputs, grad_state=grad_state, **options)
+
+
+causal_conv1d.defvjp(_convolution_backward)
+chunk_gated_delta_rule.defvjp(_chunked_backward)
+gated_delta_rule.defvjp(_recurrent_backward)

@@ -93,13 +93,12 @@ class _Call:
 
     def _gradient_arguments(self, replay: Replay, gradients: list[View | None]) -> list[TensorView | None]:
         """A result that is not used gets zeros, unless the backward pass takes None for it."""
-        hints = list(self.backward.function._definition.hints.values())
         given: list[TensorView | None] = []
         for position, (result, view) in enumerate(zip(self.results, gradients, strict=True)):
             name, sizes = f"the gradient of {result.name}", tuple(map(replay.scalar, result.sizes))
             if view is not None:
                 given.append(_as_tensor(name, view._replace(sizes=list(sizes)), tensors.new_origin()))
-            elif not result.dtype.is_float or (position < len(hints) and hints[position].optional):
+            elif not result.dtype.is_float or self.backward.function._definition.takes_none(position):
                 given.append(None)
             else:
                 zeros = tensors.allocate(name, sizes, result.dtype)

@@ -55,7 +55,7 @@ def _each_element(step: Step, sizes: list[Value], parallel: list[int]) -> Iterat
     """Launch what is emitted for each place in the shape. The last parallel axis runs along the units."""
     builder, emit = step.arrays.builder, step.arrays.emit
     units = max(step.machine.plane_dim, _MIN_UNITS)
-    *outer, inner = parallel or [None]
+    outer, inner = parallel[:-1], parallel[-1] if parallel else None
     width = constant(1) if inner is None else sizes[inner]
     cubes = [emit("floordiv", emit("add", width, units - 1), units), step.arrays.product(sizes[at] for at in outer)]
     fits = emit("le", step.arrays.product(cubes), MAX_CUBES)
