@@ -31,6 +31,11 @@ from rudac.lower.tensor.linalg.tensors import Indexed, Tensor, Tensors, tensor_t
 from rudac.lower.tensor.linalg.views import Views
 
 
+def _buffers_first(value: Value) -> bool:
+    """IREE drops a loop's unused scalar results, and crashes if that has changed the position of a tensor."""
+    return not value.type.is_buffer
+
+
 class _HostWalk:
     """Loops, branches and scalars. Scalars are carried as i64, since the VM's jumps corrupt values of mixed widths."""
 
@@ -74,11 +79,12 @@ class _HostWalk:
         )
 
     def _pass(self, values: Iterable[Value], receivers: Iterable[Value]) -> list[Register]:
-        return [x for value, receiver in zip(values, receivers, strict=True) for x in self.pack(value, receiver)]
+        pairs = sorted(zip(values, receivers, strict=True), key=lambda pair: _buffers_first(pair[1]))
+        return [x for value, receiver in pairs for x in self.pack(value, receiver)]
 
     def _receive(self, receivers: Iterable[Value], registers: Iterable[Register]) -> None:
         remaining = iter(registers)
-        for receiver in receivers:
+        for receiver in sorted(receivers, key=_buffers_first):
             self.unpack(receiver, remaining)
 
     def emit_if(self, op: Op) -> None:
