@@ -255,3 +255,13 @@ def test_a_gradient_exports_as_linalg():
     (found,) = stock_iree.load(stock_iree.iree_compile(text), "grad_regression")(x, w)
     y = np.tanh(x.astype(float) @ w)
     np.testing.assert_allclose(found, x.T @ (2 * y * (1 - y * y)), 1e-4, 1e-6)
+
+
+@pytest.mark.long
+def test_the_gradient_of_a_loop_exports_as_linalg():
+    backward = rd.vjp(recurrence, ("x", "w"))
+    arguments = sample(5, 3, seed=1), sample(5, 3), sample(3)
+    specs = [rd.Spec([f"size{at}{axis}" for axis in range(x.ndim)], f64) for at, x in enumerate(arguments)]
+    exported = stock_iree.load(stock_iree.iree_compile(stock_iree.linalg_of(backward, *specs)), "vjp_recurrence")
+    for found, wanted in zip(exported(*arguments), backward(*arguments, device="interpret"), strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-12)
