@@ -54,8 +54,7 @@ def _print_summary(described: Description) -> None:
     print(f"IREE: {described.iree_version}")
     print(f"{'kernel' if described.signature.is_kernel else 'program'}: {_signature_text(described.signature)}")
     for target in described.targets:
-        suffix = " (compile-only)" if registry.get(target.machine.driver).is_compile_only else ""
-        print(f"target: {target.machine}{suffix}")
+        print(f"target: {target.machine}")
         if target.cpu_features:
             print(f"  CPU features: {', '.join(target.cpu_features)}")
         print(f"  demands: {_demands_text(target)}")
@@ -85,7 +84,7 @@ def inspect_file(options: Namespace) -> None:
         _print_summary(described)
 
 
-def _print_device(name: str, machine: Machine, model: str = "") -> None:
+def print_device(name: str, machine: Machine, model: str = "") -> None:
     print(f"{name}: {machine}, {model}" if model else f"{name}: {machine}")
     print(f"  planes of {machine.plane_dim}, {machine.max_units} units in a cube, {machine.shared_bytes} bytes shared")
     if machine.limits.has_small_buffers:
@@ -99,10 +98,10 @@ def list_devices(options: Namespace) -> None:
     for driver in registry.runnable().values():
         try:
             for info in driver.devices():
-                _print_device(info.name, info.machine, info.model)
+                print_device(info.name, info.machine, info.model)
         except DeviceError as error:
             print(f"{driver.name}: absent")
-            print(f"  {error.message}")
+            print(f"  {error.message.splitlines()[0]}")
             if error.remedy:
                 print(f"  hint: {error.remedy}")
-    _print_device("interpret", devices.device("interpret").machine)
+    print_device("interpret", devices.device("interpret").machine)

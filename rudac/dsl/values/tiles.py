@@ -280,7 +280,7 @@ def cumsum(tile: Value, axis: object) -> Value:
     return convert(builder().value("cumsum", [wide], wide.type, axis=as_axis(axis, len(tile.shape))), dtype)
 
 
-def matmul(left: object, right: object) -> Value:
+def matmul(left: object, right: object, tf32: bool = False) -> Value:
     a, b = as_tile(left, "@"), as_tile(right, "@")
     if a.shape[-1] != b.shape[-2:][0]:
         raise CompileError(f"cannot multiply shapes {a.shape} and {b.shape}: the inner sizes differ")
@@ -293,7 +293,8 @@ def matmul(left: object, right: object) -> Value:
         return _batched_matmul(convert(a, dtype), convert(b, dtype), result_dtype)
     rows, depth, columns = math.prod(a.shape[:-1]), b.shape[0], math.prod(b.shape[1:])
     matrices = [reshape(convert(a, dtype), (rows, depth)), reshape(convert(b, dtype), (depth, columns))]
-    result = builder().value("dot", matrices, tile_type(result_dtype, (rows, columns)))
+    attrs = {"tf32": True} if tf32 else {}
+    result = builder().value("dot", matrices, tile_type(result_dtype, (rows, columns)), **attrs)
     return reshape(result, a.shape[:-1] + b.shape[1:])
 
 

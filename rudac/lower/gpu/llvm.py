@@ -31,7 +31,7 @@ class LlvmKernel(GpuKernel):
     no_unroll_attributes = ROLLED
 
     def __init__(self, launch: Launch, interface: Interface, machine: Machine) -> None:
-        super().__init__(Code(launch.flushes_denormals), launch, interface, machine)
+        super().__init__(self.new_code(launch), launch, interface, machine)
         if any(op.name in BARRIERS for op in launch.body.walk()):
             # MLIR would search the whole of a nest for each barrier, to see whether that is needed.
             self.code.nests_long_blocks = False
@@ -40,6 +40,9 @@ class LlvmKernel(GpuKernel):
             for buffer in interface.buffers:
                 if buffer in written:
                     self.inline_assembly("", [self.address(self.memrefs[buffer])])
+
+    def new_code(self, launch: Launch) -> Code:
+        return Code(launch.flushes_denormals)
 
     @abstractmethod
     def constraint(self, dtype: DType) -> str:

@@ -57,10 +57,12 @@ class SpirvCode(Code):
 
 class SpirvKernel(GpuKernel):
     local_space = ", #spirv.storage_class<Function>"
-    code_class = SpirvCode
 
     def __init__(self, launch: Launch, interface: Interface, machine: Machine) -> None:
-        super().__init__(self.code_class(launch.flushes_denormals), launch, interface, machine)
+        super().__init__(self.new_code(launch, machine), launch, interface, machine)
+
+    def new_code(self, launch: Launch, machine: Machine) -> SpirvCode:
+        return SpirvCode(launch.flushes_denormals)
 
     def emit_atomic(self, op: Op) -> None:
         if op.result.dtype.bits == 64:
