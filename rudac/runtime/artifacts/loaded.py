@@ -7,6 +7,7 @@ from rudac.errors import ArgumentError
 from rudac.runtime.artifacts import structure
 from rudac.runtime.calls.direct import Run
 from rudac.runtime.calls.watch import Watch
+from rudac.runtime.interop import torch_compile
 from rudac.runtime.interop.arrays import operand
 from rudac.runtime.launcher import Launcher
 
@@ -62,6 +63,8 @@ class Loaded:
         return cubes, elements
 
     def __call__(self, /, *args: object, cubes: object = None, elements: object = None, **kwargs: object) -> Any:
+        if torch_compile.is_compiling():
+            return torch_compile.outside_graph(self.__call__, *args, cubes=cubes, elements=elements, **kwargs)
         names = self._names_for(args, kwargs)
         if kwargs or len(args) != len(names):
             by_name = names[len(args) :]
