@@ -22,6 +22,7 @@ from rudac.runtime import profiling
 from rudac.runtime.artifacts import cache
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.workers import thread_count
+from rudac.runtime.interop import torch_compile
 from rudac.runtime.interop.arrays import clone
 from rudac.runtime.operands import Operand
 
@@ -80,6 +81,8 @@ class Tuned(Kernel):
         return self.__qualname__ if is_named(self) else (Tuned, (self.kernel, self._configs, self._seconds))
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        if torch_compile.is_compiling():
+            return torch_compile.outside_graph(self.__call__, *args, **kwargs)
         return self.kernel(*args, **self._configured(self.best(*args, **kwargs), args, kwargs))
 
     def bind(self, /, *args: object, **kwargs: object) -> Partial:
