@@ -2,20 +2,22 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 
 _ADVICE = "a rudac launch cannot be part of a graph: make a custom op of its program with rudac.torch.op(program)"
+
+
+@cache
+def _frame_hook_reader() -> Callable[[], object]:
+    """torch has had it since 2.6."""
+    return getattr(sys.modules["torch"]._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 
 
 def is_compiling() -> bool:
     """Whether torch is reading the caller's bytecode, or has given up on that and would read each function it calls."""
     if "torch._dynamo" not in sys.modules:
         return False
-    torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    # torch has had this since 2.6.
-    frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
-    return frame_hook is not None and callable(frame_hook())
+    return sys.modules["torch"].compiler.is_dynamo_compiling() or callable(_frame_hook_reader()())
 
 
 def outside_graph(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:

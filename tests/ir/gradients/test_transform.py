@@ -150,6 +150,7 @@ def applied(x: X, w: X, function: rd.Comptime, count: rd.Comptime[int]):
     return function(*(x, w)[:count]) + rd.acosh(x + 2) + (rd.sign(x) + rd.trunc(3 * x) + rd.rint(3 * x)) * w
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", UNARY + BINARY)
 def test_each_maths_function(name):
     x = abs(sample(2, 3)) if name in ("log2", "log10", "rsqrt") else sample(2, 3)
@@ -157,6 +158,7 @@ def test_each_maths_function(name):
     assert_matches_differences(applied, ("x", "w"), x=x, w=sample(2, 3, seed=1), **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("program", [recurrence, writes])
 def test_second_derivatives(program):
     first = rd.vjp(program, ("x", "w"))
@@ -257,7 +259,7 @@ def test_a_gradient_exports_as_linalg():
     np.testing.assert_allclose(found, x.T @ (2 * y * (1 - y * y)), 1e-4, 1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_gradient_of_a_loop_exports_as_linalg():
     backward = rd.vjp(recurrence, ("x", "w"))
     arguments = sample(5, 3, seed=1), sample(5, 3), sample(3)

@@ -12,7 +12,7 @@ DELTA = {"q": (1, 5, 1, 4), "k": (1, 5, 1, 4), "v": (1, 5, 1, 4), "g": (1, 5, 1)
 long = pytest.mark.long
 
 CASES = [
-    pytest.param(ops.attention, QKV, {"causal": True}),
+    pytest.param(ops.attention, QKV, {"causal": True}, marks=long),
     pytest.param(ops.attention, QKV | {"bias": (5, 5), "alibi_slopes": (2,)}, {"return_lse": True}, marks=long),
     pytest.param(ops.attention, QKV, {"return_lse": True, "dropout": 0.3, "seed": 1}, marks=long),
     pytest.param(ops.gated_delta_rule, DELTA | {"initial_state": (1, 1, 4, 4)}, {}, marks=long),
