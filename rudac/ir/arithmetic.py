@@ -37,6 +37,10 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return a.astype(float) * b + c
 
 
+def _of_bits(count: Callable[[int], int], a: Array) -> Array:
+    return np.vectorize(lambda bits: count(int(bits)), otypes=[int])(a.view(f"u{a.itemsize}"))
+
+
 def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*(arg.astype(float) for arg in args))
 
@@ -64,6 +68,9 @@ RULES: dict[str, Callable[..., Array]] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "mul_hi": _mul_hi,
+    "count_ones": lambda a: _of_bits(int.bit_count, a),
+    "leading_zeros": lambda a: 8 * a.itemsize - _of_bits(int.bit_length, a),
+    "copysign": np.copysign,
     "fma": _fma,
     "select": np.where,
     "sqrt": np.sqrt,
@@ -79,16 +86,50 @@ RULES: dict[str, Callable[..., Array]] = {
     "erf": _in_f64(np.vectorize(math.erf, otypes=[float])),
     "sin": _in_f64(np.sin),
     "cos": _in_f64(np.cos),
+    "expm1": _in_f64(np.expm1),
+    "log10": _in_f64(np.log10),
+    "atan2": _in_f64(np.arctan2),
+    "tan": _in_f64(np.tan),
+    "asin": _in_f64(np.arcsin),
+    "acos": _in_f64(np.arccos),
+    "atan": _in_f64(np.arctan),
+    "sinh": _in_f64(np.sinh),
+    "cosh": _in_f64(np.cosh),
+    "asinh": _in_f64(np.arcsinh),
+    "acosh": _in_f64(np.arccosh),
+    "atanh": _in_f64(np.arctanh),
+    "erfc": _in_f64(np.vectorize(math.erfc, otypes=[float])),
+    "cbrt": _in_f64(np.cbrt),
+    "hypot": _in_f64(np.hypot),
 }
 
 
 #: The ops that a reduction, a scan or an `atomic` can combine elements with.
-COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+COMBINERS: dict[str, np.ufunc] = {
+    **{"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+}
+
+
+def updated(kind: str, old: Array, *operands: Array) -> Array:
+    """What an `atomic` leaves in an element."""
+    if kind in COMBINERS:
+        return np.asarray(COMBINERS[kind](old, *operands))
+    return operands[-1] if kind == "exchange" or old.tobytes() == operands[0].tobytes() else old
 
 
 def identity(kind: str, dtype: DType) -> Number:
     """What combining no elements gives."""
     return {"add": 0, "mul": 1, "min": dtype.max, "max": dtype.min}[kind]
+
+
+def neutral(kind: str, dtype: DType) -> Number:
+    """What leaves every bit of any element as it is. A sum with 0.0 would lose the sign of -0.0."""
+    if kind == "and":
+        return -1 if dtype.kind == "i" else dtype.max
+    if kind == "add" and dtype.is_float:
+        return -0.0
+    return 0 if kind in ("or", "xor") else identity(kind, dtype)
 
 
 def widen(array: Array) -> Array:

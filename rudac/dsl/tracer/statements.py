@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rudac.dsl.declare import binding
-from rudac.dsl.state.trace import Cell, Cells, current, require_program
+from rudac.dsl.state.trace import Cell, Cells, current
 from rudac.dsl.tracer import containers, control
 from rudac.dsl.tracer.analyses import lost_changes
 from rudac.dsl.tracer.analyses.loops import assigned_names, certain_trips
@@ -164,7 +164,7 @@ class StatementTracer(ExpressionTracer):
 
     def _target(self, node: ast.expr) -> _Target:
         if isinstance(node, ast.Name):
-            return _Target(partial(self.visit, node), partial(self.frame.__setitem__, node.id))
+            return _Target(partial(self.visit, node), partial(self.frame.assign, node.id))
         if isinstance(node, ast.Attribute):
             owner = self.visit(node.value)
             return _Target(partial(get_attribute, owner, node.attr), partial(set_attribute, owner, node.attr))
@@ -260,8 +260,7 @@ class StatementTracer(ExpressionTracer):
         message = to_python(self.visit(node.msg), "a message") if node.msg else f"'{ast.unparse(node.test)}' is false"
         if flag is False:
             raise CompileError(str(message))
-        require_program("assert on a run-time value")
-        tensors.require(flag, as_text(message))
+        tensors.assert_that(flag, as_text(message))
 
     # Jumps
 

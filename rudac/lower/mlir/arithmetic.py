@@ -3,14 +3,14 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from rudac.ir.core import Op
-from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, U16, U32, UNSIGNED, DType, accumulator, by_name
+from rudac.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, U16, U32, UNSIGNED, DType, accumulator, by_name
 from rudac.lower import budget
 from rudac.lower.mlir import maths
-from rudac.lower.mlir.code import Register, align, fma, select
+from rudac.lower.mlir.code import Register, align, fma, likely, select
 
 # Between registers and memory
 
@@ -85,6 +85,8 @@ def _cast(x: Register, dtype: DType) -> Register:
 
 # Division
 
+_SHORT = 1 << 49
+
 
 class _Division(NamedTuple):
     quotient: Register
@@ -95,9 +97,36 @@ def _divide(a: Register, b: Register) -> _Division:
     """`//` and `%` as in Python and NumPy. An integer divided by zero gives 0."""
     if a.dtype.is_float:
         return _divide_floats(a, b)
-    if a.lanes or b.lanes:
-        a.code.charge(budget.BY_LANE)
-    return _divide_signed(a, b) if a.dtype.kind == "i" else _divide_unsigned(a, b)
+    exactly = _divide_signed if a.dtype.kind == "i" else _divide_unsigned
+    if not a.lanes:
+        return exactly(a, b)
+    a.code.charge(budget.BY_LANE)
+    if a.code.is_constant(b):
+        return exactly(a, b)
+    is_rare = b.equals(0)
+    if a.dtype.bits == 64:
+        is_rare |= ~(_is_short(a) & _is_short(b))
+    is_usual = likely(~is_rare.reduce(operator.or_))
+    return _Division(*a.code.if_else(is_usual, lambda: _divide_through_f64(a, b), lambda: exactly(a, b)))
+
+
+def _is_short(x: Register) -> Register:
+    """Whether a 64-bit integer is small enough for `_divide_through_f64`."""
+    return (x + _SHORT).in_range(2 * _SHORT) if x.dtype.kind == "i" else x < _SHORT
+
+
+def _divide_through_f64(a: Register, b: Register) -> _Division:
+    """No CPU divides vectors of integers. The reciprocal of a divisor that does not change leaves the loop.
+
+    With half a unit added, the true quotient is further from an integer than the product is from it.
+    """
+    # In the neighbourhood of this float, its bits count as it does.
+    pivot = a.code.constant(1.5 * 2**52, F64)
+    dividend, divisor = ((x.resize(I64) + pivot.bitcast(I64)).bitcast(F64) - pivot for x in (a, b))
+    reciprocal = 1 / divisor
+    quotient = maths.floor(fma(dividend, reciprocal, abs(reciprocal) * 0.5))
+    rest = fma(-quotient, divisor, dividend)
+    return _Division(*(((x + pivot).bitcast(I64) - pivot.bitcast(I64)).resize(a.dtype) for x in (quotient, rest)))
 
 
 def _divide_unsigned(a: Register, b: Register) -> _Division:
@@ -171,7 +200,25 @@ def _mul_hi(a: Register, b: Register) -> Register:
     return high
 
 
-#: Every element-wise op but the casts.
+def _words(x: Register) -> list[Register]:
+    """The bits as u32, the lowest first. Vulkan counts bits in no other type."""
+    bits = x.bitcast(UNSIGNED[x.dtype.bits])
+    return [bits.resize(U32), (bits >> 32).resize(U32)] if x.dtype.bits == 64 else [bits.resize(U32)]
+
+
+def _count_ones(x: Register) -> Register:
+    return reduce(operator.add, [word.apply("math.ctpop") for word in _words(x)]).resize(x.dtype)
+
+
+def _leading_zeros(x: Register) -> Register:
+    counts = [word.apply("math.ctlz") for word in _words(x)]
+    if x.dtype.bits < 64:
+        return (counts[0] - (32 - x.dtype.bits)).resize(x.dtype)
+    low, high = counts
+    return select(high.equals(32), low + 32, high).resize(x.dtype)
+
+
+#: Every element-wise op but the casts, and those that `rudac.lower.derived_maths` replaces.
 RULES: dict[str, Callable[..., Register]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -196,6 +243,9 @@ RULES: dict[str, Callable[..., Register]] = {
     "not": operator.invert,
     "shl": _shift_left,
     "shr": _shift_right,
+    "count_ones": _count_ones,
+    "leading_zeros": _leading_zeros,
+    "copysign": lambda a, b: maths.with_sign(abs(a), b),
     "floor": maths.floor,
     "ceil": lambda x: x.apply("math.ceil"),
     "sqrt": lambda x: x.apply("math.sqrt"),
@@ -209,10 +259,13 @@ RULES: dict[str, Callable[..., Register]] = {
     "erf": maths.erf,
     "sin": maths.sin,
     "cos": maths.cos,
+    "expm1": maths.expm1,
+    "log10": maths.log10,
+    "atan2": maths.atan2,
 }
 
 #: Ops whose result needs no rounding, because it is one of the type's own values already.
-_EXACT = frozenset({"neg", "abs", "min", "max", "select", "floor", "ceil"})
+_EXACT = frozenset({"neg", "abs", "copysign", "min", "max", "select", "floor", "ceil"})
 
 
 def compute(op: Op, operands: list[Register]) -> Register:

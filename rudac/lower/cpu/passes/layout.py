@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from rudac.ir.accessors import carried, launches
+from rudac.ir.accessors import Access, carried, launches
 from rudac.ir.core import Block, Op, Program, Type, Value
 from rudac.ir.ops import ELEMENTWISE
 from rudac.ir.rewriter import Rewriter
+from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.lower.cpu.passes.layout_costs import CostModel, candidate_axes
 from rudac.lower.cpu.passes.minimise import Cost, Variable, minimise
 from rudac.lower.cpu.passes.nests import interpose
-from rudac.lower.passes.disjoint_sets import DisjointSets
 from rudac.targets.cpus import Cpu
 
 #: How often a region is guessed to run, each time that its op does.
@@ -36,8 +36,10 @@ def _tiles(values: Iterable[Value]) -> list[Value]:
 
 def _same_layout(op: Op) -> list[list[Value]]:
     """Lists of tiles that have to share their lane axis."""
-    if op.name in ELEMENTWISE or op.name in ("cumsum", "concat", "materialise", "store"):
+    if op.name in ELEMENTWISE or op.name in ("cumsum", "concat", "take", "sort", "materialise", "store"):
         return [_tiles([*op.results, *op.args])]
+    if op.name == "scatter":
+        return [[arg for arg in _tiles(op.args) if arg.shape == Access(op).tile.shape]]
     if op.name == "insert":
         return [[op.result, op.args[0]]]
     return [_tiles(item.values) for item in carried(op)]
