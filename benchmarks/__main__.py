@@ -32,6 +32,7 @@ from benchmarks.overheads import overheads
 from benchmarks.programs import fusion, programs, short_axes
 from benchmarks.publish import publish
 from benchmarks.timing import Row, report
+from benchmarks.training.groups import gradients
 from benchmarks.units import units
 from rudac.runtime.drivers.cpu import host_target
 from rudac.runtime.drivers.workers import thread_count
@@ -67,6 +68,7 @@ GROUPS = {
         programs,
         fusion,
         short_axes,
+        gradients,
         overheads,
         compile_time,
         gpu,

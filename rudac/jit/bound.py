@@ -16,6 +16,7 @@ from rudac.jit.variants import MAX_VARIANTS, PinTest, Variant, pin_test
 from rudac.runtime.calls.direct import Run
 from rudac.runtime.calls.watch import Watch
 from rudac.runtime.devices import Device
+from rudac.runtime.interop import torch_compile
 
 
 class Prepare(Protocol):
@@ -144,6 +145,9 @@ class Bound(Partial):
         device: Any = None,
         **kwargs: object,
     ) -> Any:
+        if torch_compile.is_compiling():
+            keywords = {"cubes": cubes, "units": units, "elements": elements, "device": device}
+            return torch_compile.outside_graph(self.__call__, *args, **keywords, **kwargs)
         if self._keywords:
             cubes, units, elements, device = self._with_bound_keywords(cubes, units, elements, device)
         watch, entries = self._state

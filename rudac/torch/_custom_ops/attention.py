@@ -35,6 +35,11 @@ def _program_arguments(
 ) -> Arguments:
     require(seed is not None or not others["dropout"], "'dropout' needs a 'seed'")
     require(seed is None or (seed.numel() == 1 and seed.dtype == torch.int64), "'seed' must hold one int64")
+    if any(x is not None and x.is_cuda for x in (seed, score_mod_digest)) and torch.cuda.is_current_stream_capturing():
+        raise rd.DeviceError(
+            "attention with dropout, a seed or a score_mod's gradient cannot be captured in a CUDA graph",
+            'call it outside the graph, or compile with mode="default"',
+        )
     function = score_mods.find(score_mod)
     if function is not None and score_mod_digest is not None:
         score_mods.require_unchanged(function, others["q"], score_mod_digest.item())

@@ -44,4 +44,4 @@ def _fake(cu_seqlens: Tensor, tokens: int, **_: object) -> tuple[Tensor, Tensor]
     return cu_seqlens.new_empty(tokens, dtype=torch.int64), cu_seqlens.new_empty(tokens, dtype=torch.int64)
 
 
-define(_packed_labels, results=2, fake=_fake)
+define(_packed_labels, results=2, fake=_fake, reads_values=True)

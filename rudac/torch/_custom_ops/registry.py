@@ -41,12 +41,13 @@ def define(
     last: Sequence[str] = (),
     gradients: Callable[..., Gradients] | None = None,
     saves: Sequence[str] = (),
+    reads_values: bool = False,
 ) -> None:
     """Register an op with the name and the parameters of `function`. `parameters_of` explains `carried_as` and `last`.
 
     The op calls `run`, or else `function` itself. `fake` makes empty results of the right shapes and types.
     `gradients` takes a `Backward` and then the gradient of each result, which is None for one that was not used. If it
-    needs the results themselves, `saves` names them.
+    needs the results themselves, `saves` names them. An op that `reads_values` on the host is kept out of CUDA graphs.
     """
     name = function.__name__
     parameters = parameters_of(function, carried_as or {}, last)
@@ -68,7 +69,9 @@ def define(
     _KERNELS[name] = kernel
     mutated = [parameter.name for parameter in parameters if parameter.is_mutated]
     schema = schema_text(parameters, results)
-    op = torch.library.custom_op(f"rudac::{name}", dispatched, mutates_args=mutated, schema=schema)
+    # Before 2.8, torch takes no tags here.
+    options = {"tags": (torch.Tag.cudagraph_unsafe,)} if reads_values and torch.__version__ >= "2.8" else {}
+    op = torch.library.custom_op(f"rudac::{name}", dispatched, mutates_args=mutated, schema=schema, **options)
     op.register_fake(lambda *values: fake(**by_name(values)))
     if gradients is not None:
         _register_autograd(op, list(defaults), gradients, saves)

@@ -61,7 +61,9 @@ def test_documents_without_keys_or_queries(run):
     labels = {"q_documents": np.repeat([[5, -1, 7]], 70, axis=1), "k_documents": np.repeat([[7, 3, -1]], 70, axis=1)}
     v = tokens(1, 2, 3).repeat(70, axis=1)
     out, *_, dv = run(0 * v, v, v, **labels)
-    assert firsts(out) == pytest.approx([0] * 140 + [1] * 70) and firsts(dv) == pytest.approx([1] * 70 + [0] * 140)
+    assert firsts(out) == pytest.approx([0] * 140 + [1] * 70)
+    # On CUDA, `exp2` may be 2 ulp off in each pass, on top of the rounding of `lse`.
+    assert firsts(dv) == pytest.approx([1] * 70 + [0] * 140, rel=2e-6)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2, SIZE), (1, 0, 2, SIZE), (1, 3, 0, SIZE)])

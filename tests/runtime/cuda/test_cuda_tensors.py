@@ -178,6 +178,8 @@ def test_a_replay_reports_its_fault(device):
 def test_what_cannot_be_captured_is_refused_and_spoils_nothing(stand_in):
     x, on_host = torch.ones(4, 3).cuda(), np.ones((4, 3), np.float32)
     ours, dropped = rd.to_device(on_host, stand_in), rd.to_device(on_host, stand_in)
+    q, seed = torch.ones(1, 2, 1, 4).cuda(), torch.tensor(1).cuda()
+    assert torch.Tag.cudagraph_unsafe in torch.ops.rudac._packed_labels.default.tags
     for other in x, on_host, ours:
         affine(x, other)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -189,6 +191,8 @@ def test_what_cannot_be_captured_is_refused_and_spoils_nothing(stand_in):
             affine(x, x)
         with pytest.raises(rd.DeviceError, match="make the same call once before"):
             rd.program(affine.__wrapped__)(x, x)
+        with pytest.raises(rd.DeviceError, match=r"dropout.*cannot be captured"):
+            torch.ops.rudac.attention(q, q, q, dropout=0.5, seed=seed)
         del dropped
         gc.collect()
         out = affine(x, x)
