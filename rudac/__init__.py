@@ -2,6 +2,7 @@
 
 from rudac import language as _language
 from rudac import ops
+from rudac.jit.gradients import grad, vjp
 from rudac.jit.inputs import Parameters, Spec
 from rudac.jit.kernel import compile
 from rudac.jit.timing import Timing, benchmark
@@ -9,7 +10,7 @@ from rudac.jit.tuning import autotune
 from rudac.language import *  # noqa: F403
 from rudac.runtime.artifacts.artifact import Artifact, load
 from rudac.runtime.device_arrays import DeviceArray
-from rudac.runtime.devices import device, devices
+from rudac.runtime.devices import device, devices, synchronize
 from rudac.runtime.interop.arrays import to_device
 from rudac.runtime.profiling import Profile, profile
 
@@ -27,9 +28,12 @@ __all__ = [
     "compile",
     "device",
     "devices",
+    "grad",
     "load",
     "ops",
     "profile",
+    "synchronize",
     "to_device",
+    "vjp",
 ]
 __all__ += _language.__all__

@@ -72,7 +72,7 @@ def _transform(traced: Traced) -> Demands:
     from rudac.lower import pipeline
 
     pipeline.transform(traced.program, traced.machine)
-    needs = demands(traced.program)
+    needs = demands(traced.program, traced.machine)
     if shortfall := traced.machine.shortfall(needs):
         raise DeviceError(f"'{traced.program.name}' needs {shortfall.missing}", shortfall.remedy)
     return needs
@@ -141,7 +141,9 @@ def export_linalg(traces: Sequence[Traced]) -> str:
 
     signature = traces[0].signature
     with progress.showing(f"exporting {signature.name} as linalg"):
-        return export({traced.machine: traced.program for traced in traces}, signature, pipeline.transform)
+        # Stock IREE cannot make valid SPIR-V of cooperative matrices.
+        programs = {replace(traced.machine, matrix_shapes=()): traced.program for traced in traces}
+        return export(programs, signature, pipeline.transform)
 
 
 def build(traces: Sequence[Traced], standalone: bool = False, weights: Weights | None = None) -> Artifact:

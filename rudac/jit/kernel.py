@@ -1,6 +1,6 @@
 """`@rd.launch`, `@rd.program` and `rd.compile`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, overload
@@ -18,6 +18,7 @@ from rudac.jit.variants import Pin, Variant, Variants
 from rudac.runtime import devices, sections
 from rudac.runtime.artifacts.artifact import Artifact
 from rudac.runtime.devices import Device
+from rudac.runtime.interop import torch_compile
 from rudac.runtime.operands import Operand
 from rudac.targets.machine import Machine
 
@@ -42,7 +43,7 @@ def device_for(operands: Sequence[object], named: str | Device | None) -> Device
 class Kernel(Decorated):
     """A kernel or a program. Each call finds, or compiles, the variant for its types and comptime values."""
 
-    __slots__ = ("_arguments", "_parameters", "_variants")
+    __slots__ = ("_arguments", "_gradients", "_parameters", "_variants")
 
     def __init__(self, function: object, role: str, checked: bool = True, flush_denormals: bool = False) -> None:
         super().__init__(function, role, checked, flush_denormals)
@@ -50,6 +51,8 @@ class Kernel(Decorated):
         #: The position, hint and name of each.
         self._parameters: list[tuple[int, Hint, str]] = []
         self._arguments: Arguments | None = None
+        #: What `rd.grad` and `rd.vjp` have made of it, so that asking again compiles nothing.
+        self._gradients: dict[Hashable, Kernel] = {}
 
     def _read_parameters(self) -> Arguments:
         """This waits for the first call, since annotations may name what is defined later."""
@@ -75,6 +78,9 @@ class Kernel(Decorated):
         device: str | Device | None = None,
         **kwargs: object,
     ) -> Any:
+        if torch_compile.is_compiling():
+            keywords = {"cubes": cubes, "units": units, "elements": elements, "device": device}
+            return torch_compile.outside_graph(self.__call__, *args, **keywords, **kwargs)
         split = (self._arguments or self._read_parameters()).split
         try:
             key, operands = split(*args, **kwargs)
@@ -147,6 +153,8 @@ class _Wrapped(Kernel):
         return (self._wrapper,)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if torch_compile.is_compiling():
+            return torch_compile.outside_graph(self._call, *args, **kwargs)
         return self._call(*args, **kwargs)
 
     def bind(self, /, *args: object, **kwargs: object) -> Partial:

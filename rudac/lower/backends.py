@@ -13,7 +13,9 @@ from rudac.lower.gpu.kernel import GpuKernel
 from rudac.lower.gpu.metal import MetalKernel
 from rudac.lower.gpu.vulkan import VulkanKernel
 from rudac.lower.mlir.code import Code
+from rudac.targets.capabilities import FloatControl
 from rudac.targets.cpus import Cpu
+from rudac.targets.cuda import CudaArchitecture
 from rudac.targets.machine import Machine
 
 
@@ -29,14 +31,14 @@ class _GpuBackend:
 
 
 _SPIRV = "spirv:v1.3,cap:Shader"
-_FLOAT_CONTROLS = "cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
+_FLOAT_CONTROLS = ",".join([*(f"cap:{control}" for control in FloatControl), "ext:SPV_KHR_float_controls"])
 _GPU_BACKENDS = {
-    "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", "+ptx80", names_architecture=True),
+    "cuda": _GpuBackend(CudaKernel, "cuda", "cuda-nvptx-fb", names_architecture=True),
     "hip": _GpuBackend(HipKernel, "rocm", "rocm-hsaco-fb", names_architecture=True),
     "vulkan": _GpuBackend(VulkanKernel, "vulkan-spirv", "vulkan-spirv-fb", f"{_SPIRV},{_FLOAT_CONTROLS}"),
     "metal": _GpuBackend(MetalKernel, "metal-spirv", "metal-msl-fb", _SPIRV),
 }
-_CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64"}
+_CPU_FORMATS = {"x86_64": "embedded-elf-x86_64", "aarch64": "embedded-elf-arm_64", "riscv64": "embedded-elf-riscv_64"}
 
 
 def emit_kernel(launch: Launch, interface: Interface, machine: Machine) -> Code:
@@ -63,11 +65,18 @@ def executable_target(machine: Machine) -> str:
 
 
 def _cpu_target(cpu: Cpu) -> str:
+    abi = f'target_abi = "{cpu.abi}", ' if cpu.abi else ""
     return (
         f'#hal.executable.target<"llvm-cpu", "{_CPU_FORMATS[cpu.architecture]}", {{cpu = "{cpu.cpu}", '
-        f'cpu_features = "{cpu.features}", native_vector_size = {4 * cpu.lanes} : i64, '
+        f'cpu_features = "{cpu.features}", native_vector_size = {4 * cpu.lanes} : i64, {abi}'
         f'target_triple = "{cpu.architecture}-unknown-unknown-eabi-elf", data_layout = "{cpu.data_layout}"}}>'
     )
+
+
+def _features(machine: Machine) -> str:
+    if machine.driver == "cuda":
+        return f"+ptx{CudaArchitecture.parse(machine.architecture).ptx_version}"
+    return _GPU_BACKENDS[machine.driver].features
 
 
 def _gpu_target(machine: Machine) -> str:
@@ -79,7 +88,7 @@ def _gpu_target(machine: Machine) -> str:
     architecture = machine.architecture if backend.names_architecture else ""
     return (
         f'#hal.executable.target<"{backend.name}", "{backend.format}", {{iree_codegen.target_info = #iree_gpu.target<'
-        f'arch = "{architecture}", features = "{backend.features}", wgp = <'
+        f'arch = "{architecture}", features = "{_features(machine)}", wgp = <'
         "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = shuffle,"
         f" subgroup_size_choices = [{machine.plane_dim}], max_workgroup_sizes = [{machine.max_units}, 1, 1],"
         f" max_thread_count_per_workgroup = {machine.max_units}, max_workgroup_memory_bytes = {machine.shared_bytes},"

@@ -18,6 +18,8 @@ BUFFER = opaque_type("!hal.buffer")
 BUFFER_VIEW = opaque_type("!hal.buffer_view")
 COMMAND_BUFFER = opaque_type("!hal.command_buffer")
 FENCE = opaque_type("!hal.fence")
+#: Memory of the virtual machine's own.
+BYTES = opaque_type("!util.buffer")
 #: The global that holds the device on which the module was loaded.
 DEVICE = "@__device"
 #: The most that one command can write from the host's memory.
@@ -56,6 +58,22 @@ def device_id(machine: Machine) -> str:
 
 def _typed(register: Register) -> str:
     return f"{register} : {register.type}"
+
+
+def constant_bytes(code: Code, data: bytes) -> Register:
+    elements = f'dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
+    return code.value(f"util.buffer.constant : {BYTES.name} = {elements}", BYTES)
+
+
+def packed(code: Code, integers: Sequence[Register]) -> Register:
+    """Integers of 32 or 64 bits in a row. Each has to be aligned there."""
+    *offsets, size = accumulate((integer.dtype.itemsize for integer in integers), initial=0)
+    sized_type = f"{BYTES.name}{{{code.to_index(size)}}}"
+    row = code.value(f"util.buffer.alloc uninitialized : {sized_type}", BYTES)
+    for offset, integer in zip(offsets, integers, strict=True):
+        place = f"{code.to_index(offset)} for {code.to_index(integer.dtype.itemsize)}"
+        code.emit(f"util.buffer.store {integer}, {row}[{place}] : {integer.type} -> {sized_type}")
+    return row
 
 
 def load_device(code: Code) -> str:
@@ -113,9 +131,7 @@ class Hal:
         commands = self.new_command_buffer()
         for start in range(0, len(data), _MAX_UPDATE_BYTES):
             piece = data[start : start + _MAX_UPDATE_BYTES]
-            elements = f'dense<"0x{piece.hex()}"> : vector<{len(piece)}xi8>'
-            source = code.handle(f"util.buffer.constant : !util.buffer = {elements}")
-            self._update_from(commands, buffer, start, source, len(piece))
+            self._update_from(commands, buffer, start, constant_bytes(code, piece), len(piece))
         self.submit(commands)
         return buffer
 
@@ -166,10 +182,8 @@ class Hal:
 
     # Commands. They are recorded in a command buffer, and each waits for the one before.
 
-    def new_command_buffer(self, is_inline: bool = False) -> Register:
-        """On the device `local-sync`, an inline one runs each command as it is recorded."""
-        mode = "OneShot|AllowInlineExecution" if is_inline else "OneShot"
-        kind = f'mode("{mode}") categories("Transfer|Dispatch") {self._any_queue}'
+    def new_command_buffer(self) -> Register:
+        kind = f'mode("OneShot") categories("Transfer|Dispatch") {self._any_queue}'
         text = f"hal.command_buffer.create device({self._device}) {kind} : {COMMAND_BUFFER}"
         return self._code.value(text, COMMAND_BUFFER)
 
@@ -179,17 +193,13 @@ class Hal:
         self._code.emit(f'hal.command_buffer.execution_barrier<{_typed(commands)}> {stages} flags("None")')
 
     def update(self, commands: Register, buffer: Register, start: int | Register, integers: list[Register]) -> None:
-        """Write integers of 32 or 64 bits in a row. Each has to be aligned there."""
-        code = self._code
-        *offsets, size = accumulate((integer.dtype.itemsize for integer in integers), initial=0)
-        source_type = f"!util.buffer{{{code.to_index(size)}}}"
-        source = code.handle(f"util.buffer.alloc uninitialized : {source_type}")
-        for offset, integer in zip(offsets, integers, strict=True):
-            place = f"{code.to_index(offset)} for {code.to_index(integer.dtype.itemsize)}"
-            code.emit(f"util.buffer.store {integer}, {source}[{place}] : {integer.type} -> {source_type}")
-        self._update_from(commands, buffer, start, source, size)
+        """Write the integers, `packed`."""
+        size = sum(integer.dtype.itemsize for integer in integers)
+        self._update_from(commands, buffer, start, packed(self._code, integers), size)
 
-    def _update_from(self, commands: Register, buffer: Register, start: int | Register, source: str, size: int) -> None:
+    def _update_from(
+        self, commands: Register, buffer: Register, start: int | Register, source: Register, size: int
+    ) -> None:
         code = self._code
         length = code.to_index(size)
         source_operand = f"source({source} : !util.buffer{{{length}}})[{code.to_index(0)}]"
@@ -220,14 +230,10 @@ class Hal:
         workgroups: list[Register],
         constants: list[Register],
         bindings: list[str],
-        has_seat: Register | None,
     ) -> None:
         """Run a kernel on a grid of up to three axes. Each binding is a `span`."""
         code = self._code
         target, function = self.look_up(kernel)
-        if kernel.seated_export and has_seat:
-            _, seated = self.look_up(kernel._replace(export=kernel.seated_export))
-            function = select(has_seat, seated, function)
         grid = [code.to_index(count) for count in workgroups]
         grid += [code.to_index(1)] * (3 - len(grid))
         words = f"constants([{commas(constants)}])" if constants else ""

@@ -46,13 +46,15 @@ def synchronize() -> None:
 def _layout(torch_dtype: object, shape: tuple[int, ...], strides: tuple[int, ...], gpu: int | None) -> Layout | None:
     if not all(isinstance(size, int) for size in shape):
         raise ArgumentError(
-            "torch is tracing this call, and cannot record a launch", "launch in a torch.library.custom_op"
+            "torch is tracing this call, and cannot record a launch", "make a custom op with rudac.torch.op(program)"
         )
     name = str(torch_dtype).removeprefix("torch.")
     dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
     if dtype is None:
         return None
-    device = None if gpu is None else devices.device(f"cuda:{gpu}")
+    # ROCm's build of torch calls its GPUs "cuda" too.
+    driver = "hip" if sys.modules["torch"].version.hip else "cuda"
+    device = None if gpu is None else devices.device(f"{driver}:{gpu}")
     steps = tuple(stride * dtype.itemsize for stride in strides)
     return Layout(dtype, dtype.numpy, tuple(shape), steps, device, _LIBRARY)
 
@@ -78,7 +80,7 @@ def operand(tensor: Tensor, name: str) -> Operand:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ArgumentError(
             f"'{name}' requires a gradient, and a launch records none",
-            "pass x.detach(), or call under torch.no_grad(); for a gradient, launch in a torch.library.custom_op",
+            "pass x.detach(), or call under torch.no_grad(); for a gradient, use rudac.torch.op(program)",
         )
     forward_ad = sys.modules["torch.autograd.forward_ad"]
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
@@ -160,6 +162,8 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 class _Torch(ArrayLibrary):
+    pools_temporaries = True
+
     def can_allocate(self) -> bool:
         """Under a dispatch mode or a function transform, `torch.empty` may give a tensor with no memory."""
         state = sys.modules["torch"]._C
@@ -211,6 +215,12 @@ class _Torch(ArrayLibrary):
 
     def synchronize(self, gpu: int) -> None:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+
+    def stream(self, gpu: int) -> int:
+        return sys.modules["torch"].cuda.current_stream(gpu).cuda_stream
+
+    def order_before(self, array: object, stream: int) -> None:
+        raise NotImplementedError
 
 
 _LIBRARY = _Torch()

@@ -14,11 +14,11 @@ from rudac.ir.builder import Builder
 from rudac.ir.core import Block, Op, Program, Value, constant
 from rudac.ir.ops import ELEMENTWISE, REINDEXING
 from rudac.ir.rewriter import Rewriter
+from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.cpu.passes.limits import Limit, Scope
 from rudac.lower.cpu.passes.nests import product_in
 from rudac.lower.cpu.passes.tails import Axis, Stop, Tails
-from rudac.lower.passes.disjoint_sets import DisjointSets
 from rudac.targets.cpus import Cpu
 
 #: The roots of the nests that can stop early. A store always stops at its tensor's end.

@@ -16,10 +16,10 @@ from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.passes.borrow import is_borrowed
 from rudac.lower.cpu.passes.conversions import is_conversion
 from rudac.lower.cpu.passes.widen import steps_per_word
-from rudac.lower.cpu.tile.dots import add_dot_products, words_across, words_along
+from rudac.lower.cpu.tile.dots import add_dot_products, add_product, words_across, words_along
 from rudac.lower.cpu.tile.emitter import TileEmitter
 from rudac.lower.cpu.tile.prefetch import Prefetcher, UpcomingTile
-from rudac.lower.mlir.code import Register, fma, select
+from rudac.lower.mlir.code import Register, select
 from rudac.lower.rounding import ceil_div
 
 #: The most rows in a block. Each may need an address register.
@@ -102,7 +102,7 @@ class _Product(ABC):
     def multiply_add(self, factor: Register, vector: Register, sums: Register) -> Register:
         """`factor` is from the row operand, and `vector` from the column operand."""
         if self.steps_per_word == 1:
-            return fma(factor, vector, sums)
+            return add_product(self.emitter.cpu, factor, vector, sums)
         dtypes = [self.row_operand.dtype, self.column_operand.dtype]
         return add_dot_products(self.emitter.cpu, [factor, vector], dtypes, sums)
 
