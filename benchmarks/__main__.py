@@ -26,6 +26,8 @@ from benchmarks.delta import delta, delta_decode, delta_training, gates
 from benchmarks.generation.groups import generation, generation_hybrid
 from benchmarks.generation.linear import linear
 from benchmarks.gpu import gpu
+from benchmarks.kernels.recipes import recipes
+from benchmarks.kernels.sorting import sorting
 from benchmarks.matmul import batched_products, matmul, square_products, thin_products
 from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
 from benchmarks.overheads import overheads
@@ -68,6 +70,8 @@ GROUPS = {
         programs,
         fusion,
         short_axes,
+        recipes,
+        sorting,
         gradients,
         overheads,
         compile_time,
