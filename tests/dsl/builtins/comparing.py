@@ -5,12 +5,13 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor
+from tests.support.devices import GPUS
 
 #: For `parametrize`: the interpreter, on a tile kernel and on its code for a GPU, and the CPU. Then what only CI runs.
-PLACES = ["interpret", "cuda:sm_80", "cpu", pytest.param("vulkan", marks=pytest.mark.long)]
+PLACES = ["interpret", "cuda:sm_80", "cpu", pytest.param("vulkan", marks=pytest.mark.long), *GPUS]
 _LATER = pytest.param("cpu", marks=pytest.mark.long), pytest.param("vulkan", marks=pytest.mark.slow)
 #: The same, with less that is compiled for every change.
-QUICK_PLACES = ["interpret", "cuda:sm_80", *_LATER]
+QUICK_PLACES = ["interpret", "cuda:sm_80", *_LATER, *GPUS]
 
 
 @rd.launch

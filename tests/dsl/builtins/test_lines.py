@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32, i32
-from tests.dsl.builtins.comparing import QUICK_PLACES, assert_gives
+from tests.dsl.builtins.comparing import PLACES, QUICK_PLACES, assert_gives
 from tests.support.devices import present
 
 RANDOM = np.random.default_rng(0)
@@ -127,7 +127,7 @@ def divide(x: Array, out: Mut[Tensor], divisor: int):
         out[0, rd.ABSOLUTE_POS], out[1, rd.ABSOLUTE_POS] = divmod(x[rd.ABSOLUTE_POS], rd.cast(divisor, x.dtype))
 
 
-@pytest.mark.parametrize("place", ["cuda:sm_80", "cpu", pytest.param("vulkan", marks=pytest.mark.long)])
+@pytest.mark.parametrize("place", PLACES[1:])
 @pytest.mark.parametrize(
     "dtype", [np.int64, *(pytest.param(x, marks=pytest.mark.slow) for x in (np.int32, np.uint32, np.uint64))]
 )
