@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rudac.dsl.builtins.arrays import arange, array, broadcast_to, concatenate, cumsum, dot, empty, full, ones, zeros
 from rudac.dsl.builtins.elementary import cross, degrees, fmod, isinf, logaddexp, radians, sign, signbit, square, trunc
+from rudac.dsl.builtins.floats import frexp, ldexp, modf, nextafter
 from rudac.dsl.builtins.higher_order import differentiate, elementwise, reduce, scan
 from rudac.dsl.builtins.library import (
     clip,
@@ -43,8 +44,10 @@ from rudac.dsl.builtins.maths import (
     expm1,
     floor,
     fma,
+    gamma,
     hypot,
     leading_zeros,
+    lgamma,
     log,
     log1p,
     log2,
@@ -165,6 +168,7 @@ __all__ = [  # noqa: RUF022 - grouped by subject
     "sinh", "cosh", "asinh", "acosh", "atanh", "degrees", "radians", "trunc", "fmod", "sign", "signbit", "copysign",
     "isinf", "count_ones", "leading_zeros", "trailing_zeros",
     "scan", "reduce", "sort", "argsort", "topk", "take_along_axis", "array", "cross",
+    "gamma", "lgamma", "frexp", "ldexp", "nextafter", "modf",
     "RudacError", "CompileError", "ArgumentError", "DeviceError", "KernelFault", "ArtifactError",
 ]
 # fmt: on

@@ -12,7 +12,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from decimal import Context, Decimal, localcontext
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ PI = _compute_pi()
 LN2 = Fraction(_CONTEXT.ln(2))
 LN10 = Fraction(_CONTEXT.ln(10))
 LN2_COARSE = Fraction(round(LN2 * 2**12), 2**12)
+_LOG_OF_ROOT_OF_TURN = _CONTEXT.ln(_CONTEXT.sqrt(_CONTEXT.divide(2 * PI.numerator, PI.denominator)))
 TWO_OVER_PI_SCALE = 200
 ERF_LIMITS = {F32: 4, F64: 6}
 TAIL_LIMITS = {F32: 11, F64: 28}
@@ -141,6 +142,43 @@ def _cos(square: Decimal) -> Decimal:
     return -_series(-square, lambda k: (2 * k + 1) * (2 * k + 2)) / 2
 
 
+def _sinc(square: Decimal) -> Decimal:
+    pi_squared = _root_of_pi() ** 4
+    return pi_squared * _sin(pi_squared * square)
+
+
+@cache
+def _bernoulli(n: int) -> Fraction:
+    return -sum((math.comb(n + 1, k) * _bernoulli(k) for k in range(n)), Fraction(0)) / (n + 1) if n else Fraction(1)
+
+
+def _asymptotic(square: Decimal, divisor: Callable[[int], int]) -> Decimal:
+    """The first terms of a series in the even Bernoulli numbers, each of which is divided by `divisor(n)`."""
+    numbers = [(n, _bernoulli(n)) for n in range(30, 0, -2)]
+    return _evaluate([Decimal(number.numerator) / (number.denominator * divisor(n)) for n, number in numbers], square)
+
+
+def _stirling(x: Decimal) -> Decimal:
+    return (x - Decimal("0.5")) * x.ln() - x + _LOG_OF_ROOT_OF_TURN
+
+
+def _lgamma(x: Decimal) -> Decimal:
+    """Stirling's series is summed far out, where it is precise."""
+    shift = 40
+    far = x + shift
+    tail = _asymptotic(1 / (far * far), lambda n: n * (n - 1)) / far
+    return _stirling(far) + tail - math.prod((x + k for k in range(shift)), start=Decimal(1)).ln()
+
+
+def _stirling_tail(square: Decimal) -> Decimal:
+    x = 1 / square.sqrt()
+    return (_lgamma(x) - _stirling(x)) * x
+
+
+def _lgamma_without_zeros(x: Decimal) -> Decimal:
+    return 4 * _lgamma(x) / ((x - 1) * (x - 2))
+
+
 class Polynomial(NamedTuple):
     #: How the polynomial P is used.
     formula: str
@@ -175,6 +213,32 @@ POLYNOMIALS = {
     ),
     "SIN": Polynomial("sin(x) = x + x**3 P(x**2), for |x| up to pi / 4", _sin, _in_both_types(0, 0.62)),
     "COS": Polynomial("cos(x) = 1 + x**2 P(x**2), for |x| up to pi / 4", _cos, _in_both_types(0, 0.62)),
+    "SINC": Polynomial("sin(pi x) / pi = x + x**3 P(x**2), for |x| up to 0.5", _sinc, _in_both_types(0, 0.25)),
+    "GAMMA": Polynomial(
+        "gamma(2 + x) = 1 + x P(x), for |x| up to 0.5",
+        lambda x: (_lgamma(2 + x).exp() - 1) / x,
+        _in_both_types(-0.5, 0.5),
+    ),
+    "LGAMMA_NEAR_ONE": Polynomial(
+        "lgamma(1 + x) = x (x - 1) P(x) / 4, for |x| up to 0.5",
+        lambda x: _lgamma_without_zeros(1 + x),
+        _in_both_types(-0.5, 0.5),
+    ),
+    "LGAMMA_NEAR_TWO": Polynomial(
+        "lgamma(2 + x) = x (x + 1) P(x) / 4, for |x| up to 0.5",
+        lambda x: _lgamma_without_zeros(2 + x),
+        _in_both_types(-0.5, 0.5),
+    ),
+    "STIRLING": Polynomial(
+        "lgamma(x) = (x - 0.5) log(x) - x + log(2 pi) / 2 + P(x**-2) / x, for x from 2.5",
+        _stirling_tail,
+        _in_both_types(0, 0.16),
+    ),
+    "DIGAMMA": Polynomial(
+        "digamma(x) = log(x) - 0.5 / x - P(x**-2) / x**2, for x from 8",
+        partial(_asymptotic, divisor=lambda n: n),
+        _in_both_types(0, 1 / 64),
+    ),
 }
 
 

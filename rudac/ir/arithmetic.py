@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Context, Decimal, localcontext
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,12 @@ from rudac.ir.dtypes import BF16, F64, DType, Number, accumulator
 
 #: An array whose dtype is known only as the program runs. A NumPy scalar may stand for one with no axes.
 Array = np.ndarray[tuple[int, ...], np.dtype[Any]]
+
+#: The Bernoulli numbers of the asymptotic series of `lgamma` and `digamma`, by their index.
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
+_DECIMALS = Context(prec=40)
+#: Beyond this, an exponent takes every float to zero or infinity.
+EXPONENT_LIMIT = 4096
 
 
 def _mul_hi(a: Array, b: Array) -> Array:
@@ -41,11 +49,55 @@ def _of_bits(count: Callable[[int], int], a: Array) -> Array:
     return np.vectorize(lambda bits: count(int(bits)), otypes=[int])(a.view(f"u{a.itemsize}"))
 
 
+@lru_cache(maxsize=16)
+def _unscaled_lgamma(a: float) -> Decimal:
+    """lgamma(a) plus a constant, from Stirling's series at 40 or beyond."""
+    shift = max(0, 40 - math.floor(a))
+    near = Decimal(a)
+    far = near + shift
+    tail = sum(Decimal(number) / (n * (n - 1) * far ** (n - 1)) for n, number in _BERNOULLI.items())
+    product = math.prod((near + step for step in range(shift)), start=Decimal(1))
+    return (far - Decimal("0.5")) * far.ln() - far + tail - abs(product).ln()
+
+
+def _gamma(a: float, is_f64: bool) -> float:
+    """Python's is several ulp off, which only an f64 shows."""
+    try:
+        result = math.gamma(a)
+    except (OverflowError, ValueError):
+        return math.nan if a <= -1 else math.copysign(math.inf, a)
+    if not (is_f64 and abs(a) < 200):
+        return result
+    with localcontext(_DECIMALS):
+        return math.copysign((_unscaled_lgamma(a) - _unscaled_lgamma(1)).exp(), result)
+
+
+def _lgamma(a: float, is_f64: bool) -> float:
+    """Python's has too few digits for an f64 where the result is small. There it is measured from the nearer zero."""
+    try:
+        result = math.lgamma(a)
+    except (OverflowError, ValueError):
+        return math.inf
+    if not (is_f64 and abs(a) < 20):
+        return result
+    with localcontext(_DECIMALS):
+        return float(_unscaled_lgamma(a) - _unscaled_lgamma(1 if a < 1.5 else 2))
+
+
+def _digamma(a: Array) -> Array:
+    near = np.where(a < 0, 1 - a, a)
+    far = near + 10
+    tail = sum(number / (n * far**n) for n, number in _BERNOULLI.items())
+    positive = np.log(far) - 0.5 / far - tail - sum(1 / (near + step) for step in range(9, 0, -1)) - 1 / near
+    offset = a - np.rint(a)
+    return np.where(a < 0, np.where(offset == 0, np.nan, positive - np.pi / np.tan(np.pi * offset)), positive)
+
+
 def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*(arg.astype(float) for arg in args))
 
 
-#: Each takes widened operands, and its result is converted to the op's dtype. The casts are in `evaluate`.
+#: Each but `nextafter` takes widened operands. The result is converted to the op's dtype. The casts are in `evaluate`.
 RULES: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -101,6 +153,13 @@ RULES: dict[str, Callable[..., Array]] = {
     "erfc": _in_f64(np.vectorize(math.erfc, otypes=[float])),
     "cbrt": _in_f64(np.cbrt),
     "hypot": _in_f64(np.hypot),
+    "gamma": lambda a: np.vectorize(_gamma, otypes=[float])(a.astype(float), a.dtype == F64.numpy),
+    "lgamma": lambda a: np.vectorize(_lgamma, otypes=[float])(a.astype(float), a.dtype == F64.numpy),
+    "digamma": _in_f64(_digamma),
+    "mantissa": lambda a: np.frexp(a)[0],
+    "exponent": lambda a: np.where(np.isfinite(a), np.frexp(a)[1], 0),
+    "ldexp": lambda a, b: np.ldexp(a, np.clip(b, -EXPONENT_LIMIT, EXPONENT_LIMIT).astype(np.int32)),
+    "nextafter": lambda a, b: np.where(a == b, b, np.nextafter(a, b)),
 }
 
 
@@ -159,5 +218,5 @@ def evaluate(name: str, args: Sequence[Array], dtype: DType) -> Array:
             return cast(args[0], dtype)
         if name == "bitcast":
             return np.asarray(args[0]).view(dtype.numpy)
-        operands = [widen(np.asarray(arg)) for arg in args]
+        operands = [np.asarray(arg) if name == "nextafter" else widen(np.asarray(arg)) for arg in args]
         return np.asarray(RULES[name](*operands)).astype(dtype.numpy)

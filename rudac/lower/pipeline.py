@@ -17,7 +17,7 @@ from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.speculate import speculate
 from rudac.lower.cpu.passes.trim import trim_edges
 from rudac.lower.cpu.passes.widen import widen_products
-from rudac.lower.derived_maths import expand_derived_maths
+from rudac.lower.derived_maths.expansion import expand_derived_maths
 from rudac.lower.gpu.accumulate import fold_accumulators
 from rudac.lower.gpu.distribute.kernel import distribute
 from rudac.lower.gpu.narrow import narrow_products

@@ -57,7 +57,8 @@ KERNELS = [
     ("super().method()", "super is not supported"),
     ("for i in range(n): pass #\nelse: pass", "else clause"),
     ("while True: pass", "never ends"),
-    ("math.gamma(n)", "must be known at compile time"),
+    ("math.factorial(n)", "must be known at compile time"),
+    ("rd.ldexp(1.0, n / 2)", "exponent of ldexp must be an integer"),
     ("n is 1 + n", "only with None"),
     # Python that would mean something else if it were let through.
     ("items = [1] * 2\nitems += [n]", "cannot be changed in place"),

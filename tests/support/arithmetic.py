@@ -57,6 +57,16 @@ def pairs(dtype):
     return [grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype))]
 
 
+def ulps(found, wanted, dtype, flushes=False):
+    """What is not finite has to match exactly, but the largest float may overflow."""
+    info, rounded = np.finfo(dtype), wanted.astype(dtype)
+    found = np.where(abs(rounded) == info.max, np.clip(found, -info.max, info.max), found)
+    error = abs(found - wanted) / np.spacing(np.minimum(abs(rounded), np.nextafter(info.max, dtype(0))))
+    same = (found == rounded) | (np.isnan(found) & np.isnan(rounded))
+    same |= flushes & (abs(wanted) < 2 * info.tiny) & (found == 0)
+    return np.where(same, 0, np.nan_to_num(error, nan=math.inf))
+
+
 def may_flush(device):
     """A Vulkan driver chooses whether it keeps denormal numbers."""
     return device.name == "vulkan"

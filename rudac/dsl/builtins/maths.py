@@ -133,6 +133,16 @@ def erfc(x: object) -> Dynamic:
     return _function("erfc", x)
 
 
+def gamma(x: object) -> Dynamic:
+    """The gamma function, which is the factorial of x - 1. It is NaN at the negative integers."""
+    return _function("gamma", x)
+
+
+def lgamma(x: object) -> Dynamic:
+    """log(abs(gamma(x))), without overflow on the way."""
+    return _function("lgamma", x)
+
+
 def tan(x: object) -> Dynamic:
     """The tangent."""
     return _function("tan", x)

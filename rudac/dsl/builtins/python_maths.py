@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
+from rudac.dsl.builtins import floats
 from rudac.dsl.builtins.python import float_
 from rudac.dsl.tracer.language import Rule
 from rudac.dsl.tracer.python_calls import call_python
@@ -43,6 +44,11 @@ def _hypot(first: object, /, *others: object) -> Number:
 
 def _fmod(x: object, y: object, /) -> Number:
     return _binary("copysign", apply("mod", _unary("abs", x), _unary("abs", y)), x)
+
+
+def _frexp(x: object, /) -> tuple[object, Number]:
+    mantissa, exponent = floats.frexp(_as_float(x))
+    return mantissa, cast(exponent, I64)
 
 
 def _scaled(factor: float, x: object, /) -> Number:
@@ -85,7 +91,7 @@ def _rule(function: Callable[..., object], at_run_time: Rule) -> Rule:
 
 
 _UNARY = (
-    *("sqrt", "cbrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "erf", "erfc"),
+    *("sqrt", "cbrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "erf", "erfc", "gamma", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 
@@ -96,6 +102,10 @@ _AT_RUN_TIME: dict[Callable[..., object], Rule] = {
     **{getattr(math, name): partial(_binary, name) for name in ("pow", "atan2", "copysign")},
     math.hypot: _hypot,
     math.fmod: _fmod,
+    math.frexp: _frexp,
+    math.ldexp: lambda x, exponent, /: floats.ldexp(_as_float(x), exponent),
+    math.nextafter: lambda x, target, /: floats.nextafter(_as_float(x), _as_float(target)),
+    math.modf: lambda x, /: floats.modf(_as_float(x)),
     math.degrees: partial(_scaled, 180 / math.pi),
     math.radians: partial(_scaled, math.pi / 180),
     math.floor: partial(_rounded, "floor"),

@@ -6,7 +6,7 @@ One that is written in the language, as those of `library` are, needs no row.
 
 import math
 
-from rudac.dsl.builtins import arrays, higher_order, maths, planes, python, python_maths, staging, units
+from rudac.dsl.builtins import arrays, floats, higher_order, maths, planes, python, python_maths, staging, units
 from rudac.dsl.builtins.sorting import functions as sorting
 from rudac.dsl.builtins.tensor_ops import emit, methods
 from rudac.dsl.declare.annotations import NumberMethods, Tensor, Tile
@@ -27,6 +27,7 @@ RUDAC_BUILTINS: list[Rule] = [
     maths.expm1, maths.log10, maths.cbrt, maths.erfc, maths.hypot, maths.copysign,
     maths.tan, maths.asin, maths.acos, maths.atan, maths.atan2,
     maths.sinh, maths.cosh, maths.asinh, maths.acosh, maths.atanh,
+    maths.gamma, maths.lgamma, floats.frexp, floats.ldexp, floats.nextafter, floats.modf,
     maths.count_ones, maths.leading_zeros, maths.trailing_zeros,
 
     higher_order.elementwise, higher_order.differentiate, higher_order.scan, higher_order.reduce,

@@ -142,6 +142,7 @@ def test_gradients_match_differences(program, shapes):
 
 
 UNARY = "expm1 exp2 log2 log10 cbrt erfc tan asin acos atan sinh cosh asinh atanh degrees radians square rsqrt".split()
+UNARY += ["gamma", "lgamma"]
 BINARY = "atan2 hypot logaddexp fmod copysign cross".split()
 
 

@@ -6,7 +6,7 @@ import pytest
 import rudac as rd
 from rudac import Array, Mut
 from rudac.ir.ops import CASTS, DERIVED, ELEMENTWISE
-from rudac.lower.derived_maths import FORMULAS
+from rudac.lower.derived_maths.expansion import FORMULAS
 from rudac.lower.mlir.arithmetic import RULES
 from tests.support.arithmetic import FLOATS, INTEGERS, awkward, denormals, may_flush, of_flags, pairs, run
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rudac as rd
-from tests.support.arithmetic import denormals, may_flush, pairs, run
+from tests.support.arithmetic import denormals, may_flush, pairs, run, ulps
 
 
 @rd.func
@@ -21,16 +21,6 @@ def erf(x):
 
 
 REFERENCES = [np.exp, np.exp2, np.log, np.log2, np.log1p, np.tanh, erf, np.sin, np.cos]
-
-
-def ulps(found, wanted, dtype, flushes=False):
-    """What is not finite has to match exactly, but the largest float may overflow."""
-    info, rounded = np.finfo(dtype), wanted.astype(dtype)
-    found = np.where(abs(rounded) == info.max, np.clip(found, -info.max, info.max), found)
-    error = abs(found - wanted) / np.spacing(np.minimum(abs(rounded), np.nextafter(info.max, dtype(0))))
-    same = (found == rounded) | (np.isnan(found) & np.isnan(rounded))
-    same |= flushes & (abs(wanted) < 2 * info.tiny) & (found == 0)
-    return np.where(same, 0, np.nan_to_num(error, nan=math.inf))
 
 
 def samples(dtype):

@@ -17,7 +17,7 @@ from rudac.ir.signature import Signature
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower import budget
 from rudac.lower.backends import executable_target
-from rudac.lower.derived_maths import expand_derived_maths
+from rudac.lower.derived_maths.expansion import expand_derived_maths
 from rudac.lower.dispatch import KernelSymbol
 from rudac.lower.executables import Executables
 from rudac.lower.host.hal import is_device_of
