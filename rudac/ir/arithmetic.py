@@ -52,7 +52,8 @@ def _of_bits(count: Callable[[int], int], a: Array) -> Array:
 @lru_cache(maxsize=16)
 def _unscaled_lgamma(a: float) -> Decimal:
     """lgamma(a) plus a constant, from Stirling's series at 40 or beyond."""
-    shift = max(0, 40 - math.floor(a))
+    # All positive numbers get one shift, so that the series' error cancels in a difference.
+    shift = 40 - min(math.floor(a), 0)
     near = Decimal(a)
     far = near + shift
     tail = sum(Decimal(number) / (n * (n - 1) * far ** (n - 1)) for n, number in _BERNOULLI.items())

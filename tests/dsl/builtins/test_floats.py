@@ -13,7 +13,7 @@ from tests.support import stock_iree
 from tests.support.arithmetic import FLOATS, denormals, may_flush, pairs, run
 from tests.support.devices import present
 
-LONG, SLOW = pytest.mark.long, pytest.mark.slow
+SLOW = pytest.mark.slow
 
 
 def assert_identical(found, wanted):
@@ -39,7 +39,7 @@ def cases():
         yield "interpret", dtype
         yield pytest.param("cpu", dtype, marks=() if dtype is np.float32 else SLOW)
         for name in "vulkan", "cuda":
-            yield pytest.param(name, dtype, marks=LONG if dtype is np.float16 else SLOW)
+            yield pytest.param(name, dtype, marks=SLOW)
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(cases()))
@@ -94,7 +94,7 @@ def each(module, x, n):
 
 
 @rd.program
-def on_the_host(out: Mut[Tensor[f64]], x: float, n: int):
+def on_the_host(out: Mut[Tensor[f64]], x: f64, n: int):
     for at, value in enumerate(each(math, x, n)):
         out[at] = value
 
