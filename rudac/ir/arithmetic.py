@@ -94,6 +94,11 @@ def _digamma(a: Array) -> Array:
     return np.where(a < 0, np.where(offset == 0, np.nan, positive - np.pi / np.tan(np.pi * offset)), positive)
 
 
+def _nextafter(a: Array, b: Array) -> Array:
+    """For f16, NumPy's own keeps the sign of the first of two zeros."""
+    return np.where(a == b, b, np.nextafter(a, b))
+
+
 def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*(arg.astype(float) for arg in args))
 
@@ -158,9 +163,9 @@ RULES: dict[str, Callable[..., Array]] = {
     "lgamma": lambda a: np.vectorize(_lgamma, otypes=[float])(a.astype(float), a.dtype == F64.numpy),
     "digamma": _in_f64(_digamma),
     "mantissa": lambda a: np.frexp(a)[0],
-    "exponent": lambda a: np.where(np.isfinite(a), np.frexp(a)[1], 0),
+    "exponent": lambda a: np.frexp(a)[1] * np.isfinite(a),
     "ldexp": lambda a, b: np.ldexp(a, np.clip(b, -EXPONENT_LIMIT, EXPONENT_LIMIT).astype(np.int32)),
-    "nextafter": lambda a, b: np.where(a == b, b, np.nextafter(a, b)),
+    "nextafter": _nextafter,
 }
 
 

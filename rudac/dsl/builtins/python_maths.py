@@ -104,7 +104,7 @@ _AT_RUN_TIME: dict[Callable[..., object], Rule] = {
     math.fmod: _fmod,
     math.frexp: _frexp,
     math.ldexp: lambda x, exponent, /: floats.ldexp(_as_float(x), exponent),
-    math.nextafter: lambda x, target, /: floats.nextafter(_as_float(x), _as_float(target)),
+    math.nextafter: floats.nextafter,
     math.modf: lambda x, /: floats.modf(_as_float(x)),
     math.degrees: partial(_scaled, 180 / math.pi),
     math.radians: partial(_scaled, math.pi / 180),

@@ -18,13 +18,15 @@ def _bits(x: Term) -> Term:
 def _frexp(x: Term) -> tuple[Term, Term]:
     """The mantissa and the exponent, both as floats."""
     info = np.finfo(x.dtype.numpy)
-    is_denormal = abs(x) < float(info.smallest_normal)
-    normal = select(is_denormal, x * 2.0**info.nmant, x)
-    exponent = (_bits(abs(normal)) >> info.nmant).cast(I32).cast(x.dtype) + info.minexp
-    exponent = select(is_denormal, exponent - info.nmant, exponent)
+    magnitude = _bits(x) & _bits(x).dtype.max
+    is_denormal = magnitude < 2**info.nmant
+    # A denormal number's bits count its units. Unlike a product, this works on a device that flushes such numbers.
+    normal = select(is_denormal, magnitude.cast(x.dtype), abs(x))
+    exponent = (_bits(normal) >> info.nmant).cast(I32).cast(x.dtype) + info.minexp
+    exponent = select(is_denormal, exponent + (info.minexp - info.nmant), exponent)
     mantissa = (_bits(normal) & (2**info.nmant - 1) | _bits(x.constant(0.5))).bitcast(x.dtype)
-    is_ordinary = (abs(normal) > 0) & (abs(normal) < math.inf)
-    return select(is_ordinary, apply("copysign", mantissa, x), normal), select(is_ordinary, exponent, 0)
+    is_ordinary = (normal > 0) & (normal < math.inf)
+    return select(is_ordinary, apply("copysign", mantissa, x), x), select(is_ordinary, exponent, 0)
 
 
 def _power_of_two(exponent: Term) -> Term:
