@@ -41,7 +41,14 @@ def links(page):
         yield target, anchor
 
 
-@pytest.mark.parametrize("path", SELF_CONTAINED_EXAMPLES, ids=lambda path: path.name)
+LONG_EXAMPLES = "link_into_iree.py", "model_kernels.py", "ring_attention.py", "delta_rule.py"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.long] * (path.name in LONG_EXAMPLES)) for path in SELF_CONTAINED_EXAMPLES],
+    ids=lambda path: path.name,
+)
 def test_example(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out

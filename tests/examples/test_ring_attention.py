@@ -55,7 +55,8 @@ def reference(arrays, visible, kept, scale, cap):
     return [x.swapaxes(1, 2) for x in (out, dscores @ k, dk, dv)]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["plain dropout", pytest.param("indexed dropout", marks=pytest.mark.slow), "halves"])
 def test_blocks_of_keys_add_up_to_attention_and_its_gradients(unit_device, case):
     if unit_device.strict == "assembled" and case != "indexed dropout":
         pytest.skip("assembling is slow, so only the richest case does it")

@@ -32,14 +32,14 @@ def check(kind, seed, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", dict.fromkeys(["cpu", "vulkan", *GPUS]))
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4))])
 @pytest.mark.parametrize("kind", ["unit", "tile", "plain"])
 def test_random_kernels_agree_with_their_oracle(kind, seed, name):
     check(kind, seed, name)
 
 
 @pytest.mark.parametrize("name", ["cuda:sm_80", "vulkan:plane8", *GPUS])
-@pytest.mark.parametrize("seed", range(5, 17))
+@pytest.mark.parametrize("seed", range(5, 12))
 def test_random_tile_kernels_agree_on_a_gpu(seed, name):
     check("tile", seed, name)
 

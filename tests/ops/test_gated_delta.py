@@ -75,7 +75,8 @@ def test_the_schedule_of_a_gpu(dtype, offsets, monkeypatch):
     """Chunks are solved ahead, value features are split among cubes, and products take the storage type."""
 
     def like_a_gpu(algorithm, key_size, value_size, operand, normalize_qk, max_chunk):
-        return Config(key_size, 4, 8, rd.f32, operand, normalize_qk, presolve=True, max_recurrent_tokens=0, min_cubes=1)
+        sizes = key_size, 4, 8, 4
+        return Config(*sizes, rd.f32, operand, normalize_qk, presolve=True, max_recurrent_tokens=0, min_cubes=1)
 
     monkeypatch.setattr(delta_inputs, "configure", like_a_gpu)
     tensors = sample(2 if offsets is None else 1, 21, 1, 2, 6, 7, dtype, None if offsets is None else 3)

@@ -41,7 +41,9 @@ def test_attention_with_options_and_when_decoding(name):
 @pytest.mark.parametrize(
     "name", [*dict.fromkeys(["cpu", "vulkan", *GPUS]), pytest.param("cuda:sm_90", marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(
+    "size", [128, *(pytest.param(size, marks=[] if GPUS else pytest.mark.slow) for size in (64, 256))]
+)
 def test_attention_at_the_sizes_of_models(name, size):
     random_attention.check(attention_arrays(333, 333, size), {"causal": True}, present(name))
 

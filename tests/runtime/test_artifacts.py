@@ -150,6 +150,7 @@ def product_loops(name):
     return [loop for loop in loops if len(re.findall(FMA[name], loop)) >= max(24, loop.count("\n") / 3)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FMA)
 def test_products_use_whole_registers_and_spill_none(name):
     loops = product_loops(name)

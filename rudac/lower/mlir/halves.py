@@ -30,5 +30,6 @@ def narrow(x: Register) -> Register:
     # The floats just above 0.5 are as far apart as f16's denormals, so the addition does the rounding.
     denormal = (magnitude.bitcast(F32) + 0.5).bitcast(U32) - _HALF_AS_F32
     finite = select(magnitude < _F16_NORMAL_AS_F32, denormal, normal)
-    result = select(magnitude > _F32_INFINITY, _F16_NAN, select(magnitude >= _TOO_LARGE, _F16_INFINITY, finite))
+    nan = (magnitude >> _EXTRA_BITS) & 0x3FF | _F16_NAN
+    result = select(magnitude > _F32_INFINITY, nan, select(magnitude >= _TOO_LARGE, _F16_INFINITY, finite))
     return (result | (bits >> 16) & 0x8000).resize(U16).bitcast(F16)

@@ -35,7 +35,8 @@ def compiled(left, right, sizes, is_inner, target, flush_denormals=True):
     return rd.compile(rd.launch(flush_denormals=flush_denormals)(multiply), *specs, sizes, is_inner, target=target)
 
 
-@pytest.mark.parametrize("is_inner", [True, False])
+@pytest.mark.long
+@pytest.mark.parametrize("is_inner", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize(
     ("name", "left", "right", "instruction"),
     [
@@ -83,10 +84,14 @@ def check_values(left, right, sizes, is_inner, target, path):
 
 
 SHAPES = [((3, 18, 141), True), ((9, 21, 39), False)]
+RARER_PAIRS = (u8, u8), (i8, u8), (i16, i16)
 
 
 @pytest.mark.parametrize(("sizes", "is_inner"), SHAPES)
-@pytest.mark.parametrize(("left", "right"), [(i8, i8), (u8, u8), (u8, i8), (i8, u8), (i16, i16), (bfloat16, bfloat16)])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [(i8, i8), (u8, i8), (bfloat16, bfloat16), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in RARER_PAIRS)],
+)
 def test_values_on_this_machine(left, right, sizes, is_inner, tmp_path):
     check_values(left, right, sizes, is_inner, "cpu", tmp_path / "product.vmfb")
 

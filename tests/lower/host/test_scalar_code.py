@@ -104,6 +104,7 @@ def test_maths_agrees_with_the_interpreter(dtype):
     compare(maths, 10, *some_pairs(dtype), rtol=2 * np.finfo(dtype).eps)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS, *FLOATS])
 def test_casts_agree_with_the_interpreter(dtype):
     compare(casts, 11, awkward(dtype), awkward(dtype))

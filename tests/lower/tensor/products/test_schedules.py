@@ -1,5 +1,7 @@
 """Each schedule of `@` on whole tensors. The elements are small integers, so that every sum is exact."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -100,8 +102,7 @@ def test_mixed_types_are_summed_in_the_wider():
 )
 def test_static_sizes_compile_one_schedule(left, right, kernel):
     mlir = rd.compile(product, rd.Spec(left, f32), rd.Spec(right, f32)).mlir
-    assert mlir.count("hal.executable private") == 1
-    assert f"matmul{kernel}" in mlir
+    assert re.findall(r"hal.executable private @__kernel\d+_(\w+)", mlir) == [f"matmul{kernel}", "host"]
 
 
 GPU_SIZES = [(3, 5, 7), (1, 141, 133), (3, 70, 9), (37, 45, 2), (2, 4100, 3), (19, 40, 21)]
