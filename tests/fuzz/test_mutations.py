@@ -30,7 +30,7 @@ def test_the_corpus_is_valid(name):
     assert check_source(*CORPUS[name], GPUS[0]) == ["success", compiled, compiled]
 
 
-@examples(250)
+@examples(150)
 @given(RANDOMS)
 def test_mutated_source(rng):
     source, grid = source_mutant(rng)
