@@ -5,6 +5,9 @@ import pytest
 
 import rudac as rd
 from rudac import Mut, Tensor, f32, i64
+from rudac.runtime.drivers.cpu import runnable_targets
+from tests.support import ROOT
+from tests.support.devices import present
 
 TABLE = np.arange(5, dtype=np.float32) ** 2
 
@@ -42,3 +45,17 @@ def test_results_refusals_faults_and_profiles(saved, either_host):
     with pytest.raises(rd.KernelFault, match="77"):
         function(np.array([0, 77, 0]), out, 1)
     assert function(ids, np.zeros(3, np.float32), 1).tolist() == [1, 2, 42]
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_a_saved_file_keeps_its_contract_with_the_runtime(name):
+    """The file is `look_up`, with native host code for the CPU and lists of commands for CUDA."""
+    if name == "cpu" and "x86-64-v3" not in runnable_targets():
+        pytest.skip("the file has no code for this CPU")
+    function = rd.load(ROOT / "tests/fixtures/format1_hosts.vmfb", present(name))
+    out, scale = np.zeros(3, np.float32), np.array([1, 10, 100], np.float32)
+    assert function(np.array([2, 0, 1]), out, 2, scale).tolist() == [1, 3, 83]
+    with pytest.raises(rd.ArgumentError, match="too many trips"):
+        function(np.array([2, 0, 1]), out, 1000, scale)
+    with pytest.raises(rd.KernelFault, match="77"):
+        function(np.array([0, 77, 0]), out, 1, scale)
