@@ -54,7 +54,8 @@ def test_example(path, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "count"), [("recipes", 7), pytest.param("model_kernels", 6, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "count"), [("recipes", 7), ("model_kernels", 6)])
 def test_recipes_on_vulkan(name, count, vulkan, capsys):
     runpy.run_path(str(ROOT / f"examples/{name}.py"))["check"](vulkan)
     assert capsys.readouterr().out.count("largest error") == count

@@ -56,7 +56,9 @@ def reference(arrays, visible, kept, scale, cap):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", [pytest.param("plain dropout", marks=pytest.mark.slow), "indexed dropout", "halves"])
+@pytest.mark.parametrize(
+    "case", ["indexed dropout", *(pytest.param(case, marks=pytest.mark.slow) for case in ("plain dropout", "halves"))]
+)
 def test_blocks_of_keys_add_up_to_attention_and_its_gradients(unit_device, case):
     if unit_device.strict == "assembled" and case != "indexed dropout":
         pytest.skip("assembling is slow, so only the richest case does it")

@@ -32,7 +32,7 @@ def check(kind, seed, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", dict.fromkeys(["cpu", "vulkan", *GPUS]))
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4))])
+@pytest.mark.parametrize("seed", [0, 2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 4))])
 @pytest.mark.parametrize("kind", ["unit", "tile", "plain"])
 def test_random_kernels_agree_with_their_oracle(kind, seed, name):
     check(kind, seed, name)
@@ -54,7 +54,10 @@ def test_the_tracer_agrees_with_cpython(seed):
     check("plain", seed, "interpret")
 
 
-@pytest.mark.parametrize(("seed", "name"), [*((seed, "interpret") for seed in range(12)), (0, "cpu"), (1, "vulkan")])
+@pytest.mark.parametrize(
+    ("seed", "name"),
+    [*((seed, "interpret") for seed in range(12)), (0, "cpu"), pytest.param(1, "vulkan", marks=pytest.mark.slow)],
+)
 def test_the_rules_for_numbers_agree_with_cpython(seed, name):
     check("numbers", seed, name)
 

@@ -25,7 +25,7 @@ def attention_arrays(queries, keys, size, heads=(2, 1)):
     return gates.normal(*shapes, dtype=BF16)
 
 
-@pytest.mark.parametrize("name", [*LOWERED, *GPUS])
+@pytest.mark.parametrize("name", dict.fromkeys([*LOWERED, "vulkan", *GPUS]))
 def test_attention(name):
     sizes = (20, 140, 32, (1, 1)) if "cuda" in name else (17, 40, 4, (1, 1))
     random_attention.check(attention_arrays(*sizes), {"causal": True, "align": "bottom_right"}, present(name))
@@ -39,7 +39,12 @@ def test_attention_with_options_and_when_decoding(name):
 
 
 @pytest.mark.parametrize(
-    "name", [*dict.fromkeys(["cpu", "vulkan", *GPUS]), pytest.param("cuda:sm_90", marks=pytest.mark.slow)]
+    "name",
+    [
+        "cpu",
+        *GPUS,
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("vulkan", "cuda:sm_90") if name not in GPUS),
+    ],
 )
 @pytest.mark.parametrize(
     "size", [128, *(pytest.param(size, marks=[] if GPUS else pytest.mark.slow) for size in (64, 256))]

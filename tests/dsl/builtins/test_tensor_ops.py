@@ -114,7 +114,7 @@ def products(a: Tensor, b: Tensor):
     return a @ b, b.mT @ a[0, 0].T, a @ b[0, :, 0], a[0, 0, 0] @ b[0, :, 1]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.int32, marks=pytest.mark.slow)])
 def test_products(device, dtype):
     for depth in (5, 0) if device.name == "interpret" else (150, 5, 0):
         check(products, device, numbers(2, 1, 19, depth, dtype=dtype), numbers(3, depth, 7 + depth, dtype=dtype))

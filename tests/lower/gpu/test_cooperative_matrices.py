@@ -66,7 +66,9 @@ def test_in_the_interpreter(name, dtype, tile, order):
     check(dtype, tile, order, present(name))
 
 
-@pytest.mark.parametrize(("tile", "order"), [((64, 32, 32), "C"), ((21, 19, 35), "F")])
+@pytest.mark.parametrize(
+    ("tile", "order"), [pytest.param((64, 32, 32), "C", marks=pytest.mark.slow), ((21, 19, 35), "F")]
+)
 def test_on_the_device(with_matrices, tile, order):
     assert "cooperative_product" in lowered(products, *specs(f16), tile, target="vulkan").ir
     check(f16, tile, order, "vulkan")
