@@ -25,7 +25,7 @@ def attention_arrays(queries, keys, size, heads=(2, 1)):
     return gates.normal(*shapes, dtype=BF16)
 
 
-@pytest.mark.parametrize("name", dict.fromkeys([*LOWERED, "vulkan", *GPUS]))
+@pytest.mark.parametrize("name", [*LOWERED, *GPUS])
 def test_attention(name):
     sizes = (20, 140, 32, (1, 1)) if "cuda" in name else (17, 40, 4, (1, 1))
     random_attention.check(attention_arrays(*sizes), {"causal": True, "align": "bottom_right"}, present(name))
