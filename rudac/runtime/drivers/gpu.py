@@ -2,7 +2,7 @@
 
 import ctypes
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypedDict
@@ -176,9 +176,28 @@ def copy_back(span: np.ndarray, operand: Operand) -> None:
     operand.as_numpy()[...] = downloaded.as_numpy()
 
 
-def _lender(operand: Operand) -> ArrayLibrary | None:
+def lender(operand: Operand) -> ArrayLibrary | None:
     """The library in whose memory on the GPU an operand lies."""
     return operand.layout.library if operand.layout.device else None
+
+
+def marshal(arguments: list[Argument], push_buffer: Callable[[IreeObject, int, Operand], int]) -> IreeObject:
+    """IREE's list of arguments.
+
+    `push_buffer` adds the buffer of the tensor at a position, and returns how many bytes into that its span starts.
+    """
+    marshalled = process.iree().VmVariantList(32)
+    for at, argument in enumerate(arguments):
+        if not isinstance(argument, Operand):
+            push = marshalled.push_float if type(argument) is float else marshalled.push_int
+            push(argument)
+            continue
+        layout = argument.layout
+        offset, *sizes_and_strides = layout.numbers
+        skipped = push_buffer(marshalled, at, argument)
+        for number in offset + skipped // layout.dtype.itemsize, *sizes_and_strides:
+            marshalled.push_int(number)
+    return marshalled
 
 
 class _GpuExecutor:
@@ -198,7 +217,7 @@ class _GpuExecutor:
 
     def _run(self, context: vm.Context, arguments: list[Argument]) -> list[object]:
         marshalled, to_download = self._marshal(arguments)
-        lenders = [_lender(argument) for argument in arguments if isinstance(argument, Operand)]
+        lenders = [lender(argument) for argument in arguments if isinstance(argument, Operand)]
         results = []
         with context.lock:
             try:
@@ -222,28 +241,22 @@ class _GpuExecutor:
 
     def _marshal(self, arguments: list[Argument]) -> tuple[IreeObject, list[tuple[Operand, IreeObject]]]:
         """IREE's list of arguments, and the `Mut` arrays on the host with the buffers that they were copied to."""
-        marshalled = process.iree().VmVariantList(32)
         to_download = []
-        for at, argument in enumerate(arguments):
-            if not isinstance(argument, Operand):
-                push = marshalled.push_float if type(argument) is float else marshalled.push_int
-                push(argument)
-                continue
-            layout = argument.layout
-            offset, *sizes_and_strides = layout.numbers
-            if argument.gpu_array:
-                buffer = argument.gpu_array.buffer
-            elif _lender(argument):
-                buffer, skipped_bytes = self._borrow(argument.address + layout.low, layout.span)
-                offset += skipped_bytes // layout.dtype.itemsize
+
+        def push_buffer(marshalled: IreeObject, at: int, tensor: Operand) -> int:
+            layout, skipped = tensor.layout, 0
+            if tensor.gpu_array:
+                buffer = tensor.gpu_array.buffer
+            elif lender(tensor):
+                buffer, skipped = self._borrow(tensor.address + layout.low, layout.span)
             else:
-                buffer = self._driver.upload(self._device, argument.span())
+                buffer = self._driver.upload(self._device, tensor.span())
                 if self._module.signature.parameters[at].mutable and layout.count:
-                    to_download.append((argument, buffer))
+                    to_download.append((tensor, buffer))
             marshalled.push_ref(buffer)
-            for number in offset, *sizes_and_strides:
-                marshalled.push_int(number)
-        return marshalled, to_download
+            return skipped
+
+        return marshal(arguments, push_buffer), to_download
 
     def _borrow(self, address: int, size: int) -> Borrowed:
         if size == 0:

@@ -4,7 +4,7 @@ import ctypes
 import re
 import sys
 
-from rudac.runtime.drivers.cuda import import_memory
+from rudac.runtime.drivers.cuda import borrow_aligned
 from rudac.runtime.drivers.gpu import Borrowed, GpuDriver, Listing, Unusable
 from rudac.runtime.drivers.interface import DeviceInfo
 from rudac.targets.machine import Machine
@@ -12,8 +12,6 @@ from rudac.targets.named import NAMED
 
 _LIBRARY = "amdhip64.dll" if sys.platform == "win32" else "libamdhip64.so"
 _MACHINES = {machine.architecture: machine for machine in NAMED.values() if machine.driver == "hip"}
-#: Kernels take every buffer to start on a multiple of this.
-_ALIGNMENT = 16
 
 
 def _machine(report: str) -> Machine | Unusable:
@@ -38,5 +36,4 @@ class HipDriver(GpuDriver):
 
     def borrow(self, device: DeviceInfo, address: int, size: int) -> Borrowed:
         """IREE takes a DLPack tensor to be on the importing device, whatever kind it names."""
-        offset = address % _ALIGNMENT
-        return Borrowed(import_memory(self.hal_device(device), address - offset, size + offset), offset)
+        return borrow_aligned(self.hal_device(device), address, size)

@@ -67,6 +67,12 @@ def import_memory(hal_device: IreeObject, address: int, size: int) -> IreeObject
         return hal_device.from_dlpack_capsule(dlpack.capsule_of(_managed)).get_buffer()
 
 
+def borrow_aligned(hal_device: IreeObject, address: int, size: int) -> Borrowed:
+    """The same from the aligned address at or before this one."""
+    offset = address % calls.ALIGNMENT
+    return Borrowed(import_memory(hal_device, address - offset, size + offset), offset)
+
+
 def copy_to_host(lent: Operand, device: DeviceInfo) -> Operand:
     """A copy of another library's array on a card, with the same strides."""
     layout = lent.layout
@@ -111,8 +117,7 @@ class CudaDriver(GpuDriver):
         cards.synchronize()
 
     def borrow(self, device: DeviceInfo, address: int, size: int) -> Borrowed:
-        offset = address % calls.ALIGNMENT
-        return Borrowed(import_memory(self.hal_device(device), address - offset, size + offset), offset)
+        return borrow_aligned(self.hal_device(device), address, size)
 
     def allocate(self, device: DeviceInfo, size: int) -> cards.Allocation:
         with self.entered(device):

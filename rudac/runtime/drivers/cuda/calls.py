@@ -8,7 +8,7 @@ from rudac.ir.dtypes import U8, DType
 from rudac.runtime import profiling
 from rudac.runtime.drivers.cuda import memory, streams
 from rudac.runtime.drivers.cuda.cards import Allocation, Card
-from rudac.runtime.drivers.gpu import copy_back
+from rudac.runtime.drivers.gpu import copy_back, lender
 from rudac.runtime.operands import ArrayLibrary, GpuArray, Operand
 
 #: Kernels take every buffer to start on a multiple of this, the size of their widest load.
@@ -16,11 +16,6 @@ ALIGNMENT = 16
 
 #: CUDA's own switch for debugging, which it too reads once.
 _ALWAYS_WAITS = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-
-
-def lender(operand: Operand) -> ArrayLibrary | None:
-    """The library in whose memory on the card an operand lies."""
-    return operand.layout.library if operand.layout.device else None
 
 
 def lent_streams(tensors: Sequence[Operand], ordinal: int) -> dict[ArrayLibrary, int | None]:

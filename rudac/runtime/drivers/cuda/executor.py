@@ -13,7 +13,7 @@ from rudac.runtime.drivers import vm
 from rudac.runtime.drivers.cuda import calls, cards, executables, memory, streams
 from rudac.runtime.drivers.cuda.calls import ALIGNMENT, Call
 from rudac.runtime.drivers.cuda.faults import RECORD
-from rudac.runtime.drivers.gpu import GpuDriver
+from rudac.runtime.drivers.gpu import GpuDriver, marshal
 from rudac.runtime.drivers.interface import Argument, DeviceInfo, Module
 from rudac.runtime.drivers.outcomes import failure_at, record_launches
 from rudac.runtime.operands import Operand
@@ -36,20 +36,14 @@ def _marshal(
     module: Module, call: Call, arguments: list[Argument], push_buffer: Callable[[IreeObject, int, int], None]
 ) -> IreeObject:
     """IREE's list of arguments. `push_buffer` adds a buffer to it, given an address and a size."""
-    marshalled = process.iree().VmVariantList(32)
-    for at, argument in enumerate(arguments):
-        if not isinstance(argument, Operand):
-            push = marshalled.push_float if type(argument) is float else marshalled.push_int
-            push(argument)
-            continue
-        layout = argument.layout
-        offset, *sizes_and_strides = layout.numbers
-        address = call.argument(argument, module.signature.parameters[at].mutable)
+
+    def push_aligned(marshalled: IreeObject, at: int, tensor: Operand) -> int:
+        address = call.argument(tensor, module.signature.parameters[at].mutable)
         skipped = address % ALIGNMENT
-        push_buffer(marshalled, address - skipped, layout.span + skipped)
-        for number in offset + skipped // layout.dtype.itemsize, *sizes_and_strides:
-            marshalled.push_int(number)
-    return marshalled
+        push_buffer(marshalled, address - skipped, tensor.layout.span + skipped)
+        return skipped
+
+    return marshal(arguments, push_aligned)
 
 
 class _OnStream:
