@@ -17,7 +17,7 @@ from rudac.lower.host.functions import Library
 from rudac.lower.host.hal import BYTES, Hal, constant_bytes, packed
 from rudac.lower.host.virtual_machine import VmList
 from rudac.lower.mlir.code import Code, Register
-from rudac.lower.rounding import ceil_div
+from rudac.lower.rounding import round_up
 from rudac.targets.machine import Machine
 
 #: Of the arena in the workspace, and of each constant.
@@ -28,10 +28,6 @@ def lists_commands(machine: Machine) -> bool:
     return machine.driver == "cuda"
 
 
-def _aligned(size: int) -> int:
-    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
-
-
 class CommandList:
     """Its `dispatch` ops refer to `dispatches` by number, and so do the commands."""
 
@@ -40,7 +36,8 @@ class CommandList:
         self._dispatches = dispatches
         interfaces = [dispatch.interface for dispatch in dispatches]
         self._can_fault = any(interface.can_fault for interface in interfaces)
-        self.control_bytes = _aligned(max((each.control_bytes for each in interfaces if each.has_control), default=0))
+        largest = max((each.control_bytes for each in interfaces if each.has_control), default=0)
+        self.control_bytes = round_up(largest, _ALIGNMENT)
         #: All constants in a row, and where each starts.
         self._constants = bytearray()
         self._constant_offsets: dict[bytes, int] = {}
@@ -94,7 +91,7 @@ class CommandList:
     def constant(self, code: Code, data: bytes) -> Register:
         if data not in self._constant_offsets:
             self._constant_offsets[data] = len(self._constants)
-            self._constants += data.ljust(_aligned(len(data) or 1), b"\0")
+            self._constants += data.ljust(round_up(len(data) or 1, _ALIGNMENT), b"\0")
         return self._constants_address(code)[0] + self._constant_offsets[data]
 
     def _add(self, code: Code, kind: Command, *integers: Register) -> None:

@@ -42,14 +42,18 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def dtype_of(torch_dtype: object) -> DType | None:
+    name = str(torch_dtype).removeprefix("torch.")
+    return next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
+
+
 @lru_cache(maxsize=4096)
 def _layout(torch_dtype: object, shape: tuple[int, ...], strides: tuple[int, ...], gpu: int | None) -> Layout | None:
     if not all(isinstance(size, int) for size in shape):
         raise ArgumentError(
             "torch is tracing this call, and cannot record a launch", "make a custom op with rudac.torch.op(program)"
         )
-    name = str(torch_dtype).removeprefix("torch.")
-    dtype = next((dtype for dtype in dtypes.ALL.values() if dtype.numpy_name == name), None)
+    dtype = dtype_of(torch_dtype)
     if dtype is None:
         return None
     # ROCm's build of torch calls its GPUs "cuda" too.

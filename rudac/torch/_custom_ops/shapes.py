@@ -10,7 +10,6 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from rudac.dsl.declare.hints import Hint
 from rudac.dsl.entry import Input, Traced
 from rudac.errors import ArgumentError
-from rudac.ir import dtypes
 from rudac.ir.accessors import Branch, Loop, view_of
 from rudac.ir.builder import fold
 from rudac.ir.core import Value, constant
@@ -19,12 +18,11 @@ from rudac.ir.signature import Parameter
 from rudac.jit import building
 from rudac.jit.kernel import Kernel
 from rudac.runtime import devices
+from rudac.runtime.interop import torch_tensors
 from rudac.torch._arguments import Arguments
 
 #: Under `torch.compile` it may be a symbol, which notes what has been assumed of it whenever it is tested.
 Number: TypeAlias = float | SymInt | SymFloat | SymBool
-
-_DTYPES = {f"torch.{dtype.numpy_name}": dtype for dtype in dtypes.ALL.values()}
 
 #: The ops on sizes that keep a symbol one. Any other op needs the numbers themselves.
 _SYMBOLIC: dict[str, Callable[..., Number]] = {
@@ -98,7 +96,7 @@ class _Call:
         if isinstance(value, Tensor):
             shape, strides = ((value.numel(),), (1,)) if hint.flat else (value.shape, value.stride())
             self.numbers.append([*shape, *strides])
-            dtype = _DTYPES.get(str(value.dtype))
+            dtype = torch_tensors.dtype_of(value.dtype)
             if dtype is None:
                 raise ArgumentError(f"'{name}' holds {value.dtype}, which rudac has no type for")
             parameter = Parameter(name, dtype, (None,) * len(shape), None, hint.mutable, hint.flat)
