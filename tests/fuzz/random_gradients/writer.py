@@ -2,12 +2,11 @@
 
 import math
 import random
-import textwrap
 from types import SimpleNamespace
 
 import numpy as np
 
-from tests.fuzz.random_kernels.writers.programs import FIRST_CASE, LAYOUTS, ONE_OR_ALL, OTHER_CASES, ProgramWriter
+from tests.fuzz.random_kernels.writers.programs import ONE_OR_ALL, ProgramWriter
 
 from . import library
 
@@ -37,13 +36,13 @@ class _Choices(random.Random):
 
 
 class GradientWriter(ProgramWriter):
+    REDUCTIONS = "sum", "max", "min", "prod", "mean", "var"
+
     def __init__(self, seed):
         super().__init__(_Choices(seed))
 
     def source(self):
-        self.layout, self.cases = self.pick(*LAYOUTS), [FIRST_CASE, self.pick(*OTHER_CASES)]
-        self.variables, self.indices = {"x": True, "y": False}, ["n"]
-        self.restart()
+        self.start()
         self.block(self.between(3, 10))
         names = [*self.variables][-4:]
         body = "\n".join([*self.lines, f"    return {', '.join(names)}"])
@@ -56,18 +55,11 @@ class GradientWriter(ProgramWriter):
         values = [state[name] for state in self.states for name in (*self.variables, "_") if name in state]
         return all(math.isfinite(size := np.abs(value).max(initial=0)) and size < _LARGEST for value in values)
 
-    def restart(self):
-        self.states = [_IN_NUMPY | library.inputs(self.layout, *case)[1] for case in self.cases]
-        return self.runs(textwrap.dedent("\n".join(self.lines)))
+    def fresh_state(self, case):
+        return _IN_NUMPY | library.inputs(self.layout, *case)[1]
 
     def number(self):
         return self.pick("0.75", "-2", *self.indices, "len(x)")
-
-    def reduced(self, operand):
-        rank = self.rank(operand)
-        axes = ["", *(f"axis={axis}" for axis in range(-rank, rank)), *["axis=(0, -1)"] * (rank > 1)]
-        options = filter(None, [self.pick(*axes), "keepdims=True" * self.one_in(3)])
-        return f"{operand}.{self.pick('sum', 'max', 'min', 'prod', 'mean', 'var')}({', '.join(options)})"
 
     def gathered(self, table):
         subscript = self.form(

@@ -20,11 +20,16 @@ REJECTED = ValueError, IndexError, TypeError, ZeroDivisionError
 
 
 class ProgramWriter(Writer):
-    def source(self):
+    REDUCTIONS = "sum", "max", "min", "prod", "argmax", "argmin"
+
+    def start(self):
         self.layout, self.cases = self.pick(*LAYOUTS), [FIRST_CASE, self.pick(*OTHER_CASES)]
         #: For each variable, whether it can be written.
         self.variables, self.indices = {"x": True, "y": False}, ["n"]
         self.restart()
+
+    def source(self):
+        self.start()
         self.block(12)
         names = [*self.variables, self.pick(*self.variables)][-8:]
         body = "\n".join([*self.lines, f"    return {', '.join(names)}"])
@@ -48,9 +53,12 @@ class ProgramWriter(Writer):
             return False
         return all(np.size(state[name]) <= MAX_ELEMENTS for state in self.states for name in self.variables)
 
+    def fresh_state(self, case):
+        return IN_NUMPY | inputs(self.layout, *case)[1]
+
     def restart(self):
         """Run all that has been written, on fresh inputs."""
-        self.states = [IN_NUMPY | inputs(self.layout, *case)[1] for case in self.cases]
+        self.states = [self.fresh_state(case) for case in self.cases]
         return self.runs(textwrap.dedent("\n".join(self.lines)))
 
     def values(self, text):
@@ -123,7 +131,7 @@ class ProgramWriter(Writer):
         rank = self.rank(operand)
         axes = ["", *(f"axis={axis}" for axis in range(-rank, rank)), *["axis=(0, -1)"] * (rank > 1)]
         options = filter(None, [self.pick(*axes), "keepdims=True" * self.one_in(3)])
-        return f"{operand}.{self.pick('sum', 'max', 'min', 'prod', 'argmax', 'argmin')}({', '.join(options)})"
+        return f"{operand}.{self.pick(*self.REDUCTIONS)}({', '.join(options)})"
 
     def gathered(self, table):
         def ids(axis):
