@@ -68,7 +68,7 @@ def _callees(function: FunctionType, module: torch.nn.Module) -> Iterator[object
             yield methods[0]
 
 
-def _reached(roots: list[object], module: torch.nn.Module) -> set[FunctionType]:
+def reached(roots: list[object], module: torch.nn.Module) -> set[FunctionType]:
     """The Python functions that a call of one of `roots` may run, short of those of child modules."""
     found: set[FunctionType] = set()
     pending = list(roots)
@@ -118,9 +118,9 @@ def read(module: torch.nn.Module) -> Reading:
     # Class methods, and overrides of the base class's methods, set a model up and have already run.
     members = [member for kind in _own_classes(module) for member in vars(kind).items()]
     methods = [value for name, value in members if name == "forward" or not hasattr(PreTrainedModel, name)]
-    forward = _reached([module.forward], module)
+    forward = reached([module.forward], module)
     reading = Reading()
-    for function in forward | _reached(methods, module):
+    for function in forward | reached(methods, module):
         if _SETTING in names_used(function.__code__):
             reading.special_cases |= {SpecialCase(name, function.__qualname__) for name in _special_cases(function)}
             for name, attention in _attention_functions(function):

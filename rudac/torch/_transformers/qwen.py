@@ -18,6 +18,7 @@ from torch.nn import Module
 from rudac.torch import ops
 from rudac.torch._arguments import require
 from rudac.torch._drop_ins import fla
+from rudac.torch._transformers import subclasses
 from rudac.torch._transformers.switching import runs_here
 
 if TYPE_CHECKING:
@@ -140,15 +141,7 @@ def _subclass(kind: type, forward: object) -> type[Module] | None:
     if ours is None:  # Another library has patched the class.
         return None
 
-    def reduce(module: Module, protocol: int) -> tuple[object, ...]:
-        return _blank, (kind,), module.__getstate__()
-
-    return type(kind.__name__, (kind,), {"forward": ours, "__reduce_ex__": reduce, "__module__": __name__})
-
-
-def _blank(kind: type[Module]) -> Module:
-    """What unpickles a switched module, whose class cannot be imported. Pickles hold this function's name."""
-    return object.__new__(_switched_class(kind) or kind)
+    return subclasses.subclass(kind, _switched_class, {"forward": ours})
 
 
 def _new_class(module: Module) -> type[Module] | None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from rudac import ArgumentError
+from rudac.ops._linear.format import CODE_BITS
 from rudac.torch._arguments import require
-from rudac.torch._transformers import qwen, switching
-from rudac.torch._transformers.attention import attention_forward
+from rudac.torch._transformers import layers, qwen, switching
 from rudac.torch._transformers.convention import NAME, Convention, Implementation
+from rudac.torch._transformers.fusion.tracing.tracer import traceable_attention
 from rudac.torch._transformers.masks import attention_mask
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def register_transformers() -> None:
     except ModuleNotFoundError as error:
         message = "this needs transformers: pip install 'rudac[transformers]'"
         raise ModuleNotFoundError(message, name="transformers") from error
-    AttentionInterface.register(NAME, attention_forward)
+    AttentionInterface.register(NAME, traceable_attention)
     # Without this, transformers would pass no mask at all, and padding would be attended to.
     AttentionMaskInterface.register(NAME, attention_mask)
     # transformers lets any model take any registered name, and has no hook through which to decline one.
@@ -116,17 +117,24 @@ def registered(convention: Convention) -> Implementation:
 copyreg.pickle(Implementation, lambda name: (registered, (name.convention,)))
 
 
-def accelerate(model: torch.nn.Module) -> dict[str, list[str]]:
+def accelerate(model: torch.nn.Module, weights: str | None = None) -> dict[str, list[str]]:
     """Switch this one model to rudac's ops, in place, for training and generation. Its weights stay as they are.
 
-    It returns the names of the modules that it changed, under "attention", "delta_rule", "convolution" and
-    "gated_norm". A kind with no change is left out, so a second call returns an empty dict. A part whose results
-    might change is left alone.
+    With `weights="q8_0"` or `"q4_0"`, calls that record no gradient read quantised copies of the linear layers.
+
+    It returns the names of the modules that it changed, under "attention", "delta_rule", "convolution", "gated_norm",
+    "linear", "norm", "mlp", "block" and "quantized". A kind with no change is left out, so a second call returns an
+    empty dict. A part whose results might change is left alone.
     """
     require(isinstance(model, torch.nn.Module), f"'model' must be a torch module, not {type(model).__name__}")
+    require(weights in (None, *CODE_BITS), f"'weights' must be None, 'q8_0' or 'q4_0', not {weights!r}")
     register_transformers()
     planned = switching.plan(model)
-    layers = qwen.plan(model)
+    recurrent = qwen.plan(model)
     switching.apply(model, planned, copy_configs=True)
-    changes = {"attention": planned.attention, **qwen.apply(layers)}
+    changes = {"attention": planned.attention, **qwen.apply(recurrent)}
+    mixers = switching.attending(model) | set(map(model.get_submodule, changes["delta_rule"]))
+    changes |= layers.switch(model, mixers)
+    if weights is not None:
+        changes["quantized"] = layers.quantize(model, weights)
     return {kind: names for kind, names in changes.items() if names}

@@ -42,7 +42,7 @@ class Part:
     switchable: bool = True
 
 
-def _configs(module: torch.nn.Module) -> dict[str, "PreTrainedConfig"]:
+def configs_of(module: torch.nn.Module) -> dict[str, "PreTrainedConfig"]:
     from transformers import PreTrainedConfig
 
     return {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
@@ -59,7 +59,7 @@ def all_configs(model: torch.nn.Module) -> list["PreTrainedConfig"]:
     """Each config that a module holds, and each config within those, once."""
     found = {}
     for module in model.modules():
-        for config in _configs(module).values():
+        for config in configs_of(module).values():
             found.update({id(inner): inner for inner in with_sub_configs(config)})
     return list(found.values())
 
@@ -85,7 +85,7 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
     parts: dict[int, Part] = {}
     enclosing = _enclosing_models(model)
     for name, module in model.named_modules():
-        for config in _configs(module).values():
+        for config in configs_of(module).values():
             part = parts.setdefault(id(config), Part(config, []))
             # A user's wrapper may hold the config of the model in it.
             part.models = part.models or enclosing[name]
@@ -102,7 +102,7 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
             # It may be reading the config of any module in it, or that of its model.
             holders = list(module.modules()) if own_model is None else [*module.modules(), own_model]
             for holder in holders:
-                for config in _configs(holder).values():
+                for config in configs_of(holder).values():
                     parts[id(config)].special_cases |= reading.special_cases
         if reading.functions and id(getattr(module, "config", None)) in parts:
             part = parts[id(module.config)]
@@ -113,6 +113,12 @@ def _parts(model: torch.nn.Module) -> dict[int, Part]:
             if reading.attends:
                 part.attention[name] = module
     return parts
+
+
+def attending(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """The modules that call rudac's attention."""
+    switched = [part for part in _parts(model).values() if isinstance(part.config._attn_implementation, Implementation)]
+    return {module for part in switched for module in part.attention.values()}
 
 
 def _takes_text(model: torch.nn.Module) -> bool:
@@ -194,7 +200,7 @@ def apply(model: torch.nn.Module, planned: Plan, copy_configs: bool) -> None:
     """Models that were built from one config share it, so with `copy_configs` this one gets copies."""
     if not planned.implementations:
         return
-    held = [(module, name, config) for module in model.modules() for name, config in _configs(module).items()]
+    held = [(module, name, config) for module in model.modules() for name, config in configs_of(module).items()]
     configs = [config for _, _, config in held]
     # They are copied together, so that the modules that shared a config still do.
     new_configs = copy.deepcopy(configs) if copy_configs else configs

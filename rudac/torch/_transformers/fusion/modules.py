@@ -1,0 +1,90 @@
+"""The `forward` of a switched module, which finds or makes the plan for a call."""
+
+from collections.abc import Callable, Hashable, Mapping
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from rudac.torch._transformers.fusion import plans, watching, weights
+from rudac.torch._transformers.fusion.tracing import tracer
+from rudac.torch._transformers.fusion.tracing.recorder import MISS, Recorder
+
+#: Past so many kinds of calls, a module's further ones are not traced.
+_MAX_PLANS = 32
+
+
+class _Plans:
+    """Those of one module, for as long as nothing in it changes. They hold its weights, but not the module."""
+
+    def __init__(self, module: Module, forward: Callable[..., object]) -> None:
+        self._forward = forward
+        self._tensors = [*module.parameters(), *module.buffers()]
+        devices = {tensor.device for tensor in self._tensors}
+        self._device = devices.pop() if len(devices) == 1 else None
+        runs_here = self._device is not None and self._device.type in ("cpu", "cuda")
+        self._can_trace = runs_here and watching.can_trace(module)
+        matrices = filter(None, map(weights.matrix_of, module.modules())) if self._can_trace else ()
+        self._matrices = {id(matrix.floats): matrix for matrix in matrices}
+        self.watch = watching.watch(module, [matrix.floats for matrix in self._matrices.values()])
+        self._plans: dict[Hashable, list[Callable[..., object]]] = {}
+
+    def run(self, module: Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+        if not self._can_trace or self._is_diverted():
+            return plans.UNFUSED
+        leaves: list[object] = []
+        key = tracer.flatten((*args, *kwargs.values()), leaves), *kwargs
+        for plan in self._plans.get(key, ()):
+            if (result := plan(module, *leaves)) is not MISS:
+                return result
+        if sum(map(len, list(self._plans.values()))) >= _MAX_PLANS:
+            return plans.UNFUSED
+        recorder = Recorder(self._tensors, self._device)
+        is_whole = tracer.trace(module, self._forward, args, kwargs, recorder)
+        plan = plans.write(recorder, len(leaves), is_whole, self._matrices)
+        self._plans.setdefault(key, []).append(plan)
+        result = plan(module, *leaves)
+        return plans.UNFUSED if result is MISS else result
+
+    def _is_diverted(self) -> bool:
+        """Autocast changes what torch's functions mean, and no race can be timed while a graph is captured."""
+        kind = self._device.type
+        return torch.is_autocast_enabled(kind) or (kind == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+_plans: WeakKeyDictionary[Module, _Plans] = WeakKeyDictionary()
+
+
+def _is_observed() -> bool:
+    """Whether something in torch has to see each of the model's own calls. A trace in progress is one such."""
+    state = torch._C
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or state._is_torch_function_mode_enabled()
+        or state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+    )
+
+
+def call(
+    module: Module, forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> object:
+    """The result of `forward`, or `UNFUSED` if that has to run itself."""
+    if _is_observed():
+        return plans.UNFUSED
+    own = _plans.get(module)
+    if own is None or not own.watch.is_unchanged():
+        own = _plans[module] = _Plans(module, forward)
+    return own.run(module, args, kwargs)
+
+
+def forget(module: Module) -> None:
+    """Let go of the memory of weights that are about to be replaced."""
+    _plans.pop(module, None)

@@ -1,0 +1,44 @@
+"""Finding out whether rudac or torch is faster on this machine."""
+
+import math
+from collections.abc import Callable, Hashable
+from time import perf_counter
+
+from rudac.runtime.interop.torch_tensors import synchronize
+
+#: Our call alone takes about so long, so what torch does sooner is not even compiled.
+_TOO_BRIEF = 25e-6
+_ROUNDS = 5
+#: The race ends early once one side is so many times faster.
+_CLEAR_LEAD = 1.5
+
+#: A verdict stands for the whole process, so that a call that is repeated gives the same bits.
+_verdicts: dict[Hashable, bool] = {}
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    synchronize()
+    start = perf_counter()
+    call()
+    synchronize()
+    return perf_counter() - start
+
+
+def _race(ours: Callable[[], object], theirs: Callable[[], object]) -> bool:
+    """By the best time of each, which leaves out compiling and most noise."""
+    our_best = their_best = math.inf
+    for finished in range(_ROUNDS):
+        their_best = min(their_best, _seconds(theirs), _seconds(theirs) if not finished else math.inf)
+        if their_best < _TOO_BRIEF:
+            return False
+        our_best = min(our_best, _seconds(ours), _seconds(ours) if not finished else math.inf)
+        if their_best > _CLEAR_LEAD * our_best or (finished > 1 and our_best > _CLEAR_LEAD * their_best):
+            break
+    return our_best < their_best
+
+
+def rudac_wins(kind: Hashable, ours: Callable[[], object], theirs: Callable[[], object]) -> bool:
+    """Both calls compute the same, and change nothing. Calls of one `kind` are raced once."""
+    if kind not in _verdicts:
+        _verdicts.setdefault(kind, _race(ours, theirs))
+    return _verdicts[kind]
