@@ -29,7 +29,7 @@ from benchmarks.gpu import gpu
 from benchmarks.kernels.recipes import recipes
 from benchmarks.kernels.sorting import sorting
 from benchmarks.matmul import batched_products, matmul, square_products, thin_products
-from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
+from benchmarks.models import alternating, encoders, qwen, qwen_training, smol
 from benchmarks.overheads import overheads
 from benchmarks.programs import fusion, programs, short_axes
 from benchmarks.publish import publish
@@ -53,11 +53,10 @@ GROUPS = {
         delta_training,
         delta_decode,
         gates,
-        qwen_prefill,
-        qwen_decode,
+        smol,
+        qwen,
+        encoders,
         qwen_training,
-        smol_prefill,
-        smol_decode,
         alternating,
         generation,
         generation_hybrid,

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.limits import fma_limit, with_fma_share, with_memory_share
-from benchmarks.models import QWEN
+from benchmarks.models import QWEN_0_8B
 from benchmarks.peers import llama_cpp_peer
 from benchmarks.timing import Outcome, Row
 from examples import generate
@@ -22,17 +22,13 @@ LONG_PROMPT, SHORT_PROMPT, CONTEXT = 512, 64, 768
 #: A contender decodes so many tokens in a turn.
 TURN = 8
 
-HYBRID = QWEN | {
+HYBRID = QWEN_0_8B | {
     "model_type": "qwen3_5_text",
-    "vocab_size": 248320,
-    "num_hidden_layers": 24,
-    "layer_types": QWEN["layer_types"] * 6,
     "linear_conv_kernel_dim": 4,
     "partial_rotary_factor": 0.25,
     "mrope_section": [11, 11, 10],
     "rope_theta": 1e7,
     "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
 }
 
 #: Takes token ids and the position of the first, and returns the logits of the next token.

@@ -22,7 +22,7 @@ SOFTPLUS_THRESHOLD = 20
 
 
 @rd.func
-def _cast(x: Floats, dtype: FloatType) -> Floats:
+def _cast(x: Tensor, dtype: FloatType) -> Floats:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
@@ -38,7 +38,7 @@ def _elementwise(in_torch: Callable[..., torch.Tensor], formula: Callable[..., F
         return in_torch(*operands)
 
     @rd.func
-    def in_rudac(dtype: FloatType, *operands: Operand) -> Floats:
+    def in_rudac(dtype: FloatType, *operands: object) -> Floats:
         return _cast(formula(*[rd.cast(x, compute_type(dtype)) for x in operands]), dtype)
 
     return Operation(with_type, in_rudac)
@@ -182,22 +182,22 @@ CONCATENATE = Operation(torch.cat, _concatenate)
 
 
 @rd.func
-def _same(x: Floats) -> Floats:
+def _same(x: Tensor) -> Tensor:
     return x
 
 
 @rd.func
-def _reshape(x: Floats, shape: tuple[int, ...]) -> Floats:
+def _reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x.reshape(shape)
 
 
 @rd.func
-def _permute(x: Floats, axes: Comptime[tuple[int, ...]]) -> Floats:
+def _permute(x: Tensor, axes: Comptime[tuple[int, ...]]) -> Tensor:
     return x.transpose(axes)
 
 
 @rd.func
-def _slice(x: Floats, axis: Comptime[int], start: int, stop: int, step: Comptime[int]) -> Floats:
+def _slice(x: Tensor, axis: Comptime[int], start: int, stop: int, step: Comptime[int]) -> Tensor:
     return x.swapaxes(0, axis)[start:stop:step].swapaxes(0, axis)
 
 
