@@ -8,7 +8,15 @@ except ModuleNotFoundError as _error:
 from rudac.torch import ops
 from rudac.torch._custom_ops.programs import op
 from rudac.torch._drop_ins.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from rudac.torch._drop_ins.flash import flash_attn_func, flash_attn_varlen_func
+from rudac.torch._drop_ins.flash import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
 from rudac.torch._drop_ins.sdpa import scaled_dot_product_attention
 from rudac.torch._ring.attention import ring_attention
 from rudac.torch._transformers import accelerate, register_transformers
@@ -17,7 +25,12 @@ __all__ = [
     "accelerate",
     "chunk_gated_delta_rule",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
     "op",
     "ops",

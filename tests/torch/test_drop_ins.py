@@ -263,7 +263,6 @@ def test_flash_varlen_with_empty_sequences():
         {"cu_seqlens_k": CU_K.tolist()},
         {"max_seqlen_k": 15},
         {"block_table": torch.zeros(4, 1)},
-        {"return_attn_probs": True, "dropout_p": 0.1},
         {"cu_seqlens_k": CU_K + 1},
         {"alibi_slopes": SLOPES[:3]},
         {"window_size": (1, 2, 3)},

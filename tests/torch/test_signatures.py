@@ -28,6 +28,11 @@ attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor
     Tensor? score_mod_digest=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
 _score_mod_digest(Tensor q, int score_mod) -> Tensor
 _packed_labels(Tensor cu_seqlens, SymInt tokens, SymInt? longest, str name, bool covers=True) -> (Tensor, Tensor)
+_sequence_lengths(Tensor cu_seqlens, SymInt? tokens, SymInt? longest, str name) -> Tensor
+_append_and_attend(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor cache_seqlens,
+    Tensor? cache_leftpad, Tensor? block_table, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? alibi_slopes,
+    float? scale, bool causal, SymInt? window_left, SymInt? window_right, float? softcap,
+    bool rotary_interleaved) -> (Tensor, Tensor)
 gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False, Tensor? gk=None,
     Tensor? gv=None) -> (Tensor, Tensor)

@@ -3,8 +3,8 @@
 Importing a module of ops registers them.
 """
 
-from rudac.torch._custom_ops import attention, convolution, delta_rule, gates  # noqa: F401
-from rudac.torch._custom_ops.packing import packed_labels
+from rudac.torch._custom_ops import attention, convolution, delta_rule, gates, kvcache  # noqa: F401
+from rudac.torch._custom_ops.packing import packed_labels, sequence_lengths
 from rudac.torch._custom_ops.registry import invoke, is_watched
 
-__all__ = ["invoke", "is_watched", "packed_labels"]
+__all__ = ["invoke", "is_watched", "packed_labels", "sequence_lengths"]
