@@ -3,32 +3,37 @@
 import torch
 from torch import Tensor
 
-from rudac.torch import ops
 from rudac.torch._arguments import Arguments, refuse, require
 from rudac.torch._custom_ops import packed_labels
-from rudac.torch._drop_ins.sdpa import broadcast
+from rudac.torch._transformers import batching
+from rudac.torch._transformers.batching import PagedStates
 from rudac.torch._transformers.convention import UNCHECKED, Convention, convention_of
-from rudac.torch._transformers.masks import AdditiveMask
+from rudac.torch._transformers.heads_first import attend
+from rudac.torch._transformers.lazy import materialised
+from rudac.torch._transformers.masks import LazyMask
 
 #: "eager" and "sdpa" ignore these, but code that has not been examined may rely on them.
 _UNSUPPORTED = "head_mask", "sinks", "indices", "block_indices", "block_table"
+#: What `ops.attention` calls each of the `SCORE_OPTIONS`.
+_OPTION_NAMES = {"scaling": "scale", "softcap": "softcap", "position_bias": "bias", "s_aux": "sinks"}
 
 
-def _causal_options(q: Tensor) -> Arguments:
-    """transformers leaves a mask out only if the queries start where the keys do, or one query comes after them all."""
-    return {"causal": True, "align": "bottom_right" if q.shape[2] == 1 else "top_left"}
+def _score_options(convention: Convention, module: torch.nn.Module, q: Tensor, keywords: Arguments) -> Arguments:
+    """The options of `ops.attention` that do not say which keys are seen. None of them is None."""
+    options = {}
+    for name, option in _OPTION_NAMES.items():
+        if keywords.get(name) is not None and name in convention.options:
+            options[option] = keywords[name]
+    if "s_aux" in convention.options:
+        sinks = keywords["s_aux"] if "s_aux" in keywords else getattr(module, "sinks", None)
+        if sinks is not None:
+            options["sinks"] = sinks if sinks.shape == q.shape[1:2] else sinks.reshape(-1).expand(q.shape[1])
+    if keywords.get("dropout") and (convention.eager is None or module.training):
+        options["dropout"] = keywords["dropout"]
+    return options
 
 
-def _mask_options(
-    convention: Convention, q: Tensor, k: Tensor, mask: Tensor | None, bias: Tensor | None, is_causal: bool
-) -> Arguments:
-    """The options of `ops.attention` that stand for a model's mask and its position bias."""
-    if isinstance(mask, AdditiveMask):
-        if mask.floats is None and mask.shape[2:] == (q.shape[2], k.shape[2]):
-            return {"bias": bias} | (_causal_options(q) if mask.visible is None else {"mask": mask.visible})
-        mask = mask.materialise()
-    if mask is None:
-        return {"bias": bias} | (_causal_options(q) if is_causal and convention.eager is None else {})
+def _dense_mask_options(convention: Convention, q: Tensor, k: Tensor, mask: Tensor, bias: Tensor | None) -> Arguments:
     if mask.dtype == torch.bool and not convention.adds_booleans:
         if bias is None:
             return {"mask": mask}
@@ -39,18 +44,27 @@ def _mask_options(
     return {"bias": mask if bias is None else mask + bias}
 
 
-def _packing_options(q: Tensor, k: Tensor, cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor | None) -> Arguments:
+def _packing_options(q: Tensor, k: Tensor, keywords: Arguments, covers: bool = True) -> Arguments:
     require(q.shape[0] == 1, "packed sequences must lie in a batch of one row")
-    if cu_seq_lens_k is None:
-        cu_seq_lens_k = cu_seq_lens_q
-    q_documents, q_positions = packed_labels(cu_seq_lens_q, q.shape[2], None, "cu_seq_lens_q", q.device)
-    k_documents, k_positions = packed_labels(cu_seq_lens_k, k.shape[2], None, "cu_seq_lens_k", q.device)
+    q_offsets = keywords["cu_seq_lens_q"]
+    k_offsets = q_offsets if keywords.get("cu_seq_lens_k") is None else keywords["cu_seq_lens_k"]
+    q_documents, q_positions = packed_labels(q_offsets, q.shape[2], None, "cu_seq_lens_q", q.device, covers)
+    k_documents, k_positions = packed_labels(k_offsets, k.shape[2], None, "cu_seq_lens_k", q.device, covers)
     return {
         "q_documents": q_documents[None],
         "k_documents": k_documents[None],
         "q_positions": q_positions[None],
         "k_positions": k_positions[None],
     }
+
+
+def _within_sequences(options: Arguments, packing: Arguments) -> Arguments:
+    """The documents of `packing`, cut wherever those of a mask's `options` change."""
+    found = {}
+    for name in "q_documents", "k_documents":
+        # A mask has no more documents than tokens.
+        found[name] = packing[name] * packing[name].shape[1] + options[name] if name in options else packing[name]
+    return found
 
 
 def _wants_weights(keywords: Arguments) -> bool:
@@ -63,10 +77,37 @@ def _wants_weights(keywords: Arguments) -> bool:
     return keywords.get("output_attentions") or any("attentions" in name for name in collected or ())
 
 
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """A sink is one more score for each head, whose value is 0. It takes its share of each softmax from the keys."""
-    share_of_keys = (lse - sinks.reshape(-1, 1)).sigmoid()
-    return out * share_of_keys.transpose(1, 2)[..., None].to(out.dtype)
+def _is_described(mask: LazyMask, convention: Convention, q: Tensor, k: Tensor, is_combined: bool) -> bool:
+    """Whether the mask's options can stand for its elements. `is_combined` if there is a position bias or packing."""
+    batch, _, queries, keys = mask.shape
+    return (
+        mask.elements is None
+        and (batch, queries, keys) == (q.shape[0], q.shape[-2], k.shape[-2])
+        and q.ndim == k.ndim == 4
+        and k.shape[0] in (1, batch)
+        and not (is_combined and mask.blind is not None)
+        and not (convention.adds_booleans and mask.dtype == torch.bool)
+    )
+
+
+def _weighing_keys_alike(out: Tensor, blind: Tensor, q: Tensor, k: Tensor, v: Tensor, scores: Arguments) -> Tensor:
+    """Under "eager", a query that sees no key has the lowest float for every score. `out` has zeros for those."""
+    count = blind.shape[1]
+    # They all give the same result, but not the same gradients.
+    is_training = out.requires_grad or "dropout" in scores
+    lowest = torch.full((1, 1, 1, 1), torch.finfo(torch.float32).min, dtype=torch.float32, device=q.device)
+    alike = attend(q[:, :, : count if is_training else 1], k, v, scores | {"bias": lowest})
+    return torch.cat([alike.where(blind[:, :, None, None], out[:, :count]), out[:, count:]], 1)
+
+
+def _attend_to_requests(q: Tensor, k: Tensor, v: Tensor, options: Arguments, keywords: Arguments) -> Tensor:
+    """Continuous batching. The pages serve unless the model has used their contents, or has more to say of each key."""
+    is_paged = isinstance(k, PagedStates) and isinstance(v, PagedStates) and k.elements is None and v.elements is None
+    if is_paged and q.dtype == k.dtype and not ("mask" in options or "bias" in options):
+        return attend(q, k.pages, v.pages, options | k.step.options)
+    options = options | _packing_options(q, k, keywords, covers=False)
+    options |= {"causal": True, "window": (keywords[batching.WINDOW], None)}
+    return attend(q, materialised(k), materialised(v), options)
 
 
 def attention_forward(
@@ -79,35 +120,40 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """It takes [batch, head, token, feature], and gives [batch, token, head, feature]."""
     keywords: Arguments = others
+    mask = attention_mask
     convention = convention_of(getattr(module, "config", None))
-    dropout = keywords.get("dropout", 0.0)
     is_causal = getattr(module, "is_causal", True) if keywords.get("is_causal") is None else keywords["is_causal"]
-    is_packed = convention.packed == "all" or (convention.packed == "causal" and is_causal)
-    offsets = keywords.get("cu_seq_lens_q") if is_packed else None
+    has_requests = batching.WINDOW in keywords
+    takes_offsets = has_requests or convention.packed == "all" or (convention.packed == "causal" and is_causal)
+    is_packed = takes_offsets and keywords.get("cu_seq_lens_q") is not None
     if convention.eager is None:
         refuse(output_attentions=keywords.get("output_attentions"))
         if convention is UNCHECKED:
             refuse(**{name: keywords.get(name) for name in _UNSUPPORTED})
     elif _wants_weights(keywords):
         # Only the model's own function ever holds the weights.
-        require(offsets is None, "'output_attentions' and 'cu_seq_lens_q' cannot go together")
-        return convention.eager(module, query, key, value, attention_mask, **keywords)
-    elif not module.training:
-        dropout = 0.0
+        require(not is_packed, "'output_attentions' and 'cu_seq_lens_q' cannot go together")
+        return convention.eager(module, query, key, value, mask, **keywords)
 
-    (q, k, v), _ = broadcast(query, key, value, grouped=True)
-    if not q.dtype == k.dtype == v.dtype:
-        common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-        q, k, v = q.to(common), k.to(common), v.to(common)
-    heeded = {name: keywords[name] for name in convention.options if name in keywords}
-    options = _mask_options(convention, q, k, attention_mask, heeded.get("position_bias"), is_causal)
-    options.update(scale=heeded.get("scaling"), dropout=dropout, softcap=heeded.get("softcap"))
-    if offsets is not None:
-        options.update(_packing_options(q, k, offsets, keywords.get("cu_seq_lens_k")))
-    out, lse = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options, return_lse=True)
-    if "s_aux" in convention.options:
-        sinks = heeded.get("s_aux", getattr(module, "sinks", None))
-        if sinks is not None:
-            out = _with_sinks(out, lse, sinks)
-    was_widened = v.dtype != value.dtype and out.dtype == v.dtype
-    return (out.to(value.dtype) if was_widened else out), None
+    options = _score_options(convention, module, query, keywords)
+    bias = options.get("bias")
+    if isinstance(mask, LazyMask) and _is_described(mask, convention, query, key, is_packed or bias is not None):
+        masking = mask.options
+        if is_packed:
+            masking = masking | _within_sequences(masking, _packing_options(query, key, keywords))
+        out = attend(query, key, value, options | masking)
+        # A sink takes all the weight of such a query.
+        if mask.blind is not None and mask.dtype != torch.bool and "sinks" not in options:
+            out = _weighing_keys_alike(out, mask.blind, query, key, value, options)
+        return out, None
+
+    if mask is not None:
+        options |= _dense_mask_options(convention, query, key, materialised(mask), bias)
+    if has_requests:
+        return _attend_to_requests(query, key, value, options, keywords), None
+    # transformers leaves a mask out only if the queries start where the keys do, or one query comes after them all.
+    if mask is None and is_causal and convention.eager is None and query.shape[-2] > 1:
+        options |= {"causal": True, "align": "top_left"}
+    if is_packed:
+        options |= _packing_options(query, key, keywords)
+    return attend(query, key, value, options), None

@@ -1,0 +1,106 @@
+"""Which keys each query sees, said without a tensor of queries by keys."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rudac.torch._arguments import Arguments
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """A query sees the keys that every field allows. Key j is at position j, and query i at `diagonal + i`.
+
+    The fields have the meaning of the options of `ops.attention`, and one that would hide nothing is left out. For a
+    single query, `causal` and `window` have been folded into the others.
+    """
+
+    causal: bool = False
+    window: tuple[int | None, int | None] = (None, None)
+    diagonal: int = 0
+    #: [batch]. A row's keys lie from its start to before its length.
+    k_starts: Tensor | None = None
+    k_lengths: Tensor | None = None
+    #: [batch, token], where the queries are the keys.
+    documents: Tensor | None = None
+    #: Booleans [batch, 1, 1 or query, key], for padding with holes, and for patterns that no other field can say.
+    mask: Tensor | None = None
+
+    def reach(self) -> tuple[int | None, int | None]:
+        """How far a query sees to its left and to its right."""
+        return (self.window[0], 0) if self.causal else self.window
+
+    def options(self, shape: tuple[int, ...], device: torch.device) -> Arguments:
+        """The options of `ops.attention`, for a mask of this shape."""
+        batch, _, queries, keys = shape
+        tensors = {"k_starts": self.k_starts, "k_lengths": self.k_lengths, "mask": self.mask}
+        tensors |= {"q_documents": self.documents, "k_documents": self.documents}
+        options: Arguments = {name: x for name, x in tensors.items() if x is not None}
+        if self.reach() == (None, None):
+            return options
+        options |= {"causal": self.causal, "window": self.window}
+        if self.diagonal == 0:
+            return options | {"align": "top_left"}
+        if self.diagonal == keys - queries and self.k_lengths is None:
+            return options | {"align": "bottom_right"}
+        positions = torch.arange(self.diagonal, self.diagonal + queries, device=device)
+        return options | {"q_positions": positions.expand(batch, -1)}
+
+    def dense(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """Booleans [batch, 1, query, key]."""
+        visible = torch.ones(shape, dtype=torch.bool, device=device)
+        left, right = self.reach()
+        if left is not None:
+            visible.triu_(self.diagonal - left)
+        if right is not None:
+            visible.tril_(self.diagonal + right)
+        key = torch.arange(shape[3], device=device)
+        if self.k_starts is not None:
+            visible &= key >= self.k_starts[:, None, None, None]
+        if self.k_lengths is not None:
+            visible &= key < self.k_lengths[:, None, None, None]
+        if self.documents is not None:
+            visible &= self.documents[:, None, :, None] == self.documents[:, None, None, :]
+        return visible if self.mask is None else visible & self.mask
+
+
+def _reached_keys(pattern: Visibility, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each query, the first key that it reaches, and the one after the last."""
+    left, right = pattern.reach()
+    position = pattern.diagonal + np.arange(queries)
+    first = np.zeros(queries, np.int64) if left is None else position - left
+    end = np.full(queries, keys) if right is None else position + right + 1
+    return first.clip(0, keys), end.clip(0, keys)
+
+
+def with_padding(pattern: Visibility, is_real: np.ndarray, queries: int, device: torch.device) -> Visibility:
+    """`pattern`, in which only the keys that `is_real[batch, key]` marks are seen."""
+    keys = is_real.shape[1]
+    if queries == 1:
+        (first,), (end,) = _reached_keys(pattern, queries, keys)
+        is_real = is_real.copy()
+        is_real[:, :first] = is_real[:, end:] = False
+        pattern = Visibility()
+    if is_real.all():
+        return pattern
+    starts = is_real.argmax(1)
+    counts = is_real.sum(1)
+    ends = np.where(counts > 0, keys - is_real[:, ::-1].argmax(1), 0)
+    if (ends - starts != counts).any():
+        return replace(pattern, mask=torch.tensor(is_real[:, None, None], device=device))
+    return replace(
+        pattern,
+        k_starts=torch.tensor(starts, device=device) if starts.any() else None,
+        k_lengths=torch.tensor(ends, device=device) if (ends < keys).any() else None,
+    )
+
+
+def blind_queries(pattern: Visibility, is_real: np.ndarray, queries: int) -> np.ndarray:
+    """Booleans [batch, query], for the queries that reach no real key."""
+    batch, keys = is_real.shape
+    first, end = _reached_keys(pattern, queries, keys)
+    real_before = np.zeros((batch, keys + 1), np.int64)
+    np.cumsum(is_real, 1, out=real_before[:, 1:])
+    return real_before[:, end] <= real_before[:, first]
