@@ -11,6 +11,7 @@ from rudac import ArgumentError
 from rudac.torch._arguments import require
 from rudac.torch._transformers import qwen, switching
 from rudac.torch._transformers.attention import attention_forward
+from rudac.torch._transformers.batching import register_batching
 from rudac.torch._transformers.convention import NAME, Convention, Implementation
 from rudac.torch._transformers.masks import attention_mask
 
@@ -105,6 +106,7 @@ def register_transformers() -> None:
     PreTrainedModel.__init__ = _deferring(PreTrainedModel.__init__)
     PreTrainedModel.post_init = _switching_once_built(PreTrainedModel.post_init)
     PreTrainedModel.set_attn_implementation = _switching_when_set(PreTrainedModel.set_attn_implementation)
+    register_batching()
 
 
 def registered(convention: Convention) -> Implementation:
