@@ -2,6 +2,7 @@
 
 from rudac.ops import _gradients  # noqa: F401
 from rudac.ops._attention import (
+    append_to_cache,
     attention,
     attention_backward,
     attention_backward_step,
@@ -30,6 +31,7 @@ from rudac.ops._rope import rope
 
 __all__ = [
     "Quantized",
+    "append_to_cache",
     "attention",
     "attention_backward",
     "attention_backward_step",

@@ -22,6 +22,7 @@ from rudac.torch._arguments import (
 from rudac.torch._custom_ops import invoke, score_mods
 
 __all__ = [
+    "append_to_cache",
     "attention",
     "causal_conv1d",
     "causal_conv1d_update",
@@ -57,11 +58,17 @@ def attention(
     seed: int | None = None,
     offset: int = 0,
     score_mod: Callable[..., float] | None = None,
+    sinks: Tensor | None = None,
+    k_lengths: Tensor | None = None,
+    k_starts: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`rudac.ops.attention`. Gradients flow from `out` and `lse` to `q`, `k`, `v`, `bias` and `alibi_slopes`.
+    """`rudac.ops.attention`. Gradients flow from `out` and `lse` to `q`, `k`, `v`, `bias`, `alibi_slopes` and `sinks`.
 
-    Without a `seed`, dropout draws one from torch's generator for the device. It follows `torch.autocast`.
+    Without a `seed`, dropout draws one from torch's generator for the device. It follows `torch.autocast`. With
+    `block_table` or `cu_seqlens`, the backward pass raises.
     """
     require_tensors(4, q=q, k=k, v=v)
     tensors = {
@@ -72,12 +79,17 @@ def attention(
         "q_positions": q_positions,
         "k_positions": k_positions,
         "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "k_lengths": k_lengths,
+        "k_starts": k_starts,
+        "block_table": block_table,
+        "cu_seqlens": cu_seqlens,
     }
     optional_tensors(**tensors)
     scale, softcap, dropout = number(scale, "scale"), number(softcap, "softcap"), number(dropout, "dropout")
     key = score_mods.key_of(score_mod)
     digest = None
-    if key is not None and _needs_gradient(q, k, v, bias, alibi_slopes):
+    if key is not None and _needs_gradient(q, k, v, bias, alibi_slopes, sinks):
         digest = invoke("_score_mod_digest", q=q.detach(), score_mod=key)
     q, k, v = autocast(q, k, v)
     left, right = (None, None) if window is None else window_sides(window, "window")
@@ -101,6 +113,28 @@ def attention(
         score_mod_digest=digest,
     )
     return (out, lse) if return_lse else out
+
+
+def append_to_cache(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_lengths: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    layout: str = "bshd",
+) -> None:
+    """Write new keys and values to the caches in place, at each sequence's length. It has no gradient."""
+    tensors = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
+    require_tensors(4, **tensors)
+    require_tensors(k_lengths=k_lengths)
+    optional = {"block_table": block_table, "cu_seqlens": cu_seqlens}
+    optional_tensors(**optional)
+    if _needs_gradient(*tensors.values()):
+        raise ArgumentError("'append_to_cache' has no gradient: call it under torch.no_grad()")
+    invoke("append_to_cache", **tensors, k_lengths=k_lengths, **optional, layout=layout)
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:

@@ -19,13 +19,17 @@ attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? bias=None, Te
     Tensor? k_documents=None, Tensor? q_positions=None, Tensor? k_positions=None, str layout="bshd",
     float? scale=None, bool causal=False, str? align=None, SymInt? window_left=None, SymInt? window_right=None,
     float? softcap=None, float dropout=0., Tensor? seed=None, SymInt offset=0, int? score_mod=None,
-    Tensor? alibi_slopes=None, Tensor? score_mod_digest=None) -> (Tensor, Tensor)
+    Tensor? alibi_slopes=None, Tensor? score_mod_digest=None, Tensor? sinks=None, Tensor? k_lengths=None,
+    Tensor? k_starts=None, Tensor? block_table=None, Tensor? cu_seqlens=None) -> (Tensor, Tensor)
 attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? mask=None,
     Tensor? bias=None, Tensor? q_documents=None, Tensor? k_documents=None, Tensor? q_positions=None,
     Tensor? k_positions=None, str layout="bshd", float? scale=None, bool causal=False, str? align=None,
     SymInt? window_left=None, SymInt? window_right=None, float? softcap=None, float dropout=0., Tensor? seed=None,
     SymInt offset=0, int? score_mod=None, bool bias_grad=False, Tensor? alibi_slopes=None, bool alibi_grad=False,
-    Tensor? score_mod_digest=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
+    Tensor? score_mod_digest=None, Tensor? sinks=None, Tensor? k_lengths=None, Tensor? k_starts=None,
+    Tensor? block_table=None, Tensor? cu_seqlens=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
+append_to_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor k_lengths,
+    Tensor? block_table=None, Tensor? cu_seqlens=None, str layout="bshd") -> ()
 _score_mod_digest(Tensor q, int score_mod) -> Tensor
 _packed_labels(Tensor cu_seqlens, SymInt tokens, SymInt? longest, str name, bool covers=True) -> (Tensor, Tensor)
 gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None,

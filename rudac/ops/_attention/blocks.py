@@ -44,10 +44,10 @@ class Block:
         return rd.full((keys, queries) if self.is_transposed else (queries, keys), x, x.dtype)
 
     def read_keys(self, k: Tensor[Float]) -> Tile[Float]:
-        return self.keys.read(k, self.problem.config.key_size).astype(self.problem.config.operand)
+        return self.problem.read_keys(self.keys, k, self.problem.config.key_size).astype(self.problem.config.operand)
 
     def read_values(self, v: Tensor[Float]) -> Tile[Float]:
-        return self.keys.read(v, self.problem.config.value_size).astype(self.problem.config.operand)
+        return self.problem.read_keys(self.keys, v, self.problem.config.value_size).astype(self.problem.config.operand)
 
     def read_pairs(self, x: Tensor[T]) -> Tile[T]:
         """From x[batch, head, query, key], whose axes of size 1 broadcast."""
@@ -80,6 +80,8 @@ class Block:
         """Whether each query sees each key."""
         queries, keys = self.problem.queries, self.problem.keys
         visible = self._in_window_by_order() if keys.positions is None else self._in_window_by_positions()
+        if keys.begin is not None:
+            visible &= self.by_key(self.keys.indices() >= keys.begin)
         if queries.documents is not None and keys.documents is not None:
             document = self.queries.labels(queries.documents)
             visible &= self.by_query(document >= 0)

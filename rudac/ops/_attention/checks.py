@@ -3,13 +3,15 @@
 from typing import TypeVar
 
 import rudac.language as rd
-from rudac.language import Comptime, Float, Integer, Tensor, f32
-from rudac.ops._attention.options import Options
+from rudac.language import Comptime, Float, Integer, Tensor, f32, i64
+from rudac.ops._attention.cache import Extents, Pages, measure, pages_of, require_one_for_each
+from rudac.ops._attention.options import CacheOptions, Options
 from rudac.ops._attention.problem import Dropout, Problem
 from rudac.ops._attention.schedule.documents import index_documents
 from rudac.ops._attention.tiling import configure
 from rudac.ops._attention.tokens import MAX_TOKENS, Shard, Tokens
 from rudac.ops._common.checks import check_layout
+from rudac.ops._common.sequences import sequences_of
 from rudac.ops._common.types import FloatType, View
 
 T = TypeVar("T")
@@ -52,19 +54,63 @@ def checked_shard(name: Comptime[str], start: int, count: int, total: int | None
 
 
 @rd.func
-def describe_whole(q: Tensor[Float], k: Tensor[Float], v: Tensor[Float], options: Options) -> Problem:
+def repeat_packed(q: Tensor[Float], options: Options, cu_seqlens: Tensor[Integer]) -> Tensor[Float]:
+    """A view of packed queries that repeats their row for each sequence. It does the same to their positions."""
+    sequences = sequences_of(q.swapaxes(1, 2), cu_seqlens).count
+    rd.require(options.q_documents is None, "'cu_seqlens' and 'q_documents' do not go together")
+    if options.q_positions is not None:
+        _check_labels(options.q_positions, "q_positions", 1, q.shape[2])
+        options.q_positions = rd.broadcast_to(options.q_positions, (sequences, q.shape[2]))
+    return rd.broadcast_to(q, (sequences, *q.shape[1:]))
+
+
+@rd.func
+def describe_whole(
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    options: Options,
+    cache: CacheOptions,
+    sinks: Tensor[Float] | None,
+) -> Problem:
     """`describe` for a call that holds all the heads, queries and keys."""
-    heads, queries, keys = [Shard(0, size, size) for size in (q.shape[1], q.shape[2], k.shape[2])]
-    return describe(q, k, v, options, heads, queries, keys)
+    sequences, capacity = len(q), k.shape[2]
+    pages = extents = None
+    if cache.block_table is not None:
+        pages, capacity = pages_of(cache.block_table, sequences, k)
+    has_own_ends = any(x is not None for x in (cache.k_lengths, cache.block_table, cache.cu_seqlens))
+    if has_own_ends or cache.k_starts is not None:
+        require_one_for_each(cache.k_lengths, "k_lengths", sequences)
+        require_one_for_each(cache.k_starts, "k_starts", sequences)
+        bounds = rd.empty((sequences, 4), i64, clear=False)
+        measure(cache.k_starts, cache.k_lengths, cache.cu_seqlens, pages, q.shape[2], capacity, bounds, cubes=sequences)
+        extents = Extents(bounds, has_key_starts=cache.k_starts is not None, is_packed=cache.cu_seqlens is not None)
+    if sinks is not None:
+        rd.require(sinks.ndim == 1 and len(sinks) == q.shape[1], "'sinks' must have the shape [heads]")
+    heads, queries, keys = [Shard(0, size, size) for size in (q.shape[1], q.shape[2], capacity)]
+    return describe(q, k, v, options, heads, queries, keys, sinks, extents, pages, has_own_ends)
 
 
 @rd.func
 def describe(
-    q: Tensor[Float], k: Tensor[Float], v: Tensor[Float], options: Options, heads: Shard, queries: Shard, keys: Shard
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    options: Options,
+    heads: Shard,
+    queries: Shard,
+    keys: Shard,
+    sinks: Tensor[Float] | None = None,
+    extents: Extents | None = None,
+    pages: Pages | None = None,
+    has_own_ends: Comptime[bool] = False,
 ) -> Problem:
-    """Check a call whose tensors have their heads first, and hold these shards of the whole problem."""
-    _check_sizes(q, k, v)
-    left, right = _checked_window(options, queries, keys)
+    """Check a call whose tensors have their heads first, and hold these shards of the whole problem.
+
+    `has_own_ends` says that the shapes do not tell where a sequence's queries or keys end.
+    """
+    _check_sizes(q, k, v, is_paged=pages is not None)
+    left, right = _checked_window(options, queries, keys, has_own_ends)
     has_documents = options.q_documents is not None
     rd.require(has_documents == (options.k_documents is not None), "'q_documents' and 'k_documents' go together")
     is_func = options.score_mod is None or isinstance(options.score_mod, _Func)
@@ -84,40 +130,48 @@ def describe(
     diagonal = keys.total - queries.total if options.align == "bottom_right" else 0
     q_documents = q_spans = k_documents = k_spans = None
     if options.q_documents is not None and options.k_documents is not None:
-        _check_labels(options.q_documents, "q_documents", q)
-        _check_labels(options.k_documents, "k_documents", k)
+        _check_labels(options.q_documents, "q_documents", len(q), queries.count)
+        _check_labels(options.k_documents, "k_documents", len(q), keys.count)
         (q_documents, q_spans), (k_documents, k_spans) = index_documents(options.q_documents, options.k_documents)
-    _check_labels(options.q_positions, "q_positions", q)
-    _check_labels(options.k_positions, "k_positions", k)
+    _check_labels(options.q_positions, "q_positions", len(q), queries.count)
+    _check_labels(options.k_positions, "k_positions", len(q), keys.count)
+    first_key = 0 if extents is not None and extents.has_key_starts else None
     return Problem(
         config=config,
         heads=heads,
         group=q.shape[1] // max(k.shape[1], 1),
         queries=Tokens(queries, q_documents, q_spans, options.q_positions, queries.start + diagonal, left, right),
-        keys=Tokens(keys, k_documents, k_spans, options.k_positions, keys.start, right, left),
-        mask=_per_pair(options.mask, "mask", q, k),
-        bias=_per_pair(options.bias, "bias", q, k),
+        keys=Tokens(keys, k_documents, k_spans, options.k_positions, keys.start, right, left, first_key),
+        mask=_per_pair(options.mask, "mask", q, keys.count),
+        bias=_per_pair(options.bias, "bias", q, keys.count),
         alibi_slopes=_per_query(options.alibi_slopes, q),
         scale=scale,
         softcap=softcap,
         score_mod=options.score_mod,
         dropout=Dropout(f32(rate), options.seed, options.offset) if f32(rate) > 0 else None,
+        sinks=sinks,
+        extents=extents,
+        pages=pages,
+        aligns_ends=options.align == "bottom_right",
     )
 
 
 @rd.func
-def _check_sizes(q: Tensor[Float], k: Tensor[Float], v: Tensor[Float]) -> None:
+def _check_sizes(q: Tensor[Float], k: Tensor[Float], v: Tensor[Float], is_paged: Comptime[bool]) -> None:
     rd.require(0 < rd.static(q.shape[3]) <= MAX_FEATURES, f"'q' must have between 1 and {MAX_FEATURES} features")
     rd.require(0 < rd.static(v.shape[3]) <= MAX_FEATURES, f"'v' must have between 1 and {MAX_FEATURES} features")
     rd.require(rd.static(k.shape[3]) == rd.static(q.shape[3]), "'k' must have as many features as 'q'")
-    rd.require(k.shape[0] == q.shape[0], "'k' must have the batch size of 'q'")
+    if not is_paged:
+        rd.require(k.shape[0] == q.shape[0], "'k' must have the batch size of 'q'")
     rd.require(v.shape[:3] == k.shape[:3], "'v' must have the batch size, heads and length of 'k'")
     divides = q.shape[1] % max(k.shape[1], 1) == 0 and (k.shape[1] > 0 or q.shape[1] == 0)
     rd.require(divides, "the heads of 'k' must divide the heads of 'q'")
 
 
 @rd.func
-def _checked_window(options: Options, queries: Shard, keys: Shard) -> tuple[int | None, int | None]:
+def _checked_window(
+    options: Options, queries: Shard, keys: Shard, has_own_ends: Comptime[bool]
+) -> tuple[int | None, int | None]:
     """How far a query sees to its left and to its right, by `window` and `causal` together."""
     align = options.align
     rd.require(
@@ -133,21 +187,20 @@ def _checked_window(options: Options, queries: Shard, keys: Shard) -> tuple[int 
     has_positions = options.q_positions is not None or options.k_positions is not None
     if (has_window or options.alibi_slopes is not None) and align is None and not has_positions:
         option = "causal" if options.causal else "window" if has_window else "alibi_slopes"
-        rd.require(
-            queries.total == keys.total,
-            f"'q' and 'k' differ in length, so '{option}' needs align='top_left' or align='bottom_right', or positions",
-        )
+        remedy = f"so '{option}' needs align='top_left' or align='bottom_right', or positions"
+        rd.require(not has_own_ends, f"each sequence has its own length, {remedy}")
+        rd.require(queries.total == keys.total, f"'q' and 'k' differ in length, {remedy}")
     return left, right
 
 
 @rd.func
-def _check_labels(labels: Tensor[Integer] | None, name: Comptime[str], tokens: Tensor[Float]) -> None:
+def _check_labels(labels: Tensor[Integer] | None, name: Comptime[str], batch: int, tokens: int) -> None:
     if labels is not None:
-        rd.require(labels.shape == (tokens.shape[0], tokens.shape[2]), f"'{name}' must have the shape [batch, tokens]")
+        rd.require(labels.shape == (batch, tokens), f"'{name}' must have the shape [batch, tokens]")
 
 
 @rd.func
-def _per_pair(x: Tensor[T] | None, name: Comptime[str], q: Tensor[Float], k: Tensor[Float]) -> Tensor[T] | None:
+def _per_pair(x: Tensor[T] | None, name: Comptime[str], q: Tensor[Float], keys: int) -> Tensor[T] | None:
     """A mask or a bias as [batch, head, query, key]."""
     if x is None:
         return None
@@ -155,7 +208,7 @@ def _per_pair(x: Tensor[T] | None, name: Comptime[str], q: Tensor[Float], k: Ten
     rd.require(x.ndim <= 4, message)
     new_axes = (None,) * (4 - x.ndim)
     view = x[*new_axes, ...]
-    shape = (*q.shape[:3], k.shape[2])
+    shape = (*q.shape[:3], keys)
     rd.require(all(size in (1, wanted) for size, wanted in zip(view.shape, shape, strict=True)), message)
     return view
 

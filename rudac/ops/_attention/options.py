@@ -36,3 +36,13 @@ class Options:
     seed: u64 = 0
     offset: u64 = 0
     score_mod: Comptime[ScoreMod | None] = None
+
+
+@rd.struct
+class CacheOptions:
+    """Where each sequence lies. The streaming steps do not take these."""
+
+    k_lengths: Tensor[Integer] | None = None
+    k_starts: Tensor[Integer] | None = None
+    block_table: Tensor[Integer] | None = None
+    cu_seqlens: Tensor[Integer] | None = None

@@ -2,9 +2,11 @@
 
 import rudac.language as rd
 from rudac.language import Comptime, Float, Tensor, Tile, u64
+from rudac.ops._attention.cache import KEY_BEGIN, KEY_END, Extents, Pages
 from rudac.ops._attention.options import ScoreMod
 from rudac.ops._attention.tiling import Config
-from rudac.ops._attention.tokens import Queries, Shard, Tokens
+from rudac.ops._attention.tokens import Queries, Shard, TokenRange, Tokens
+from rudac.ops._common.types import View
 
 
 @rd.struct
@@ -34,6 +36,27 @@ class Problem:
     softcap: Float | None
     score_mod: Comptime[ScoreMod | None]
     dropout: Dropout | None
+    #: [head]
+    sinks: Tensor[Float] | None
+    #: If the sequences differ in length. A kernel then calls `select_sequence` before it reads `queries` or `keys`.
+    extents: Extents | None
+    pages: Pages | None
+    #: Whether a sequence's last query is at the position of its last key.
+    aligns_ends: Comptime[bool]
+
+    def select_sequence(self, sequence: int) -> None:
+        """Cut `queries` and `keys` to one sequence. Each token keeps its index."""
+        extents = self.extents
+        if extents is None:
+            return
+        self.keys.shard.count = extents.bounds[sequence, KEY_END]
+        if extents.has_key_starts:
+            self.keys.begin = extents.bounds[sequence, KEY_BEGIN]
+        if extents.is_packed:
+            begin, end = extents.queries(sequence)
+            self.queries.begin, self.queries.shard.count, self.queries.origin = begin, end, -begin
+        if self.aligns_ends:
+            self.queries.origin = self.keys.shard.count - self.queries.shard.count
 
     def shifts_scores(self) -> bool:
         """Whether a whole row of scores may be far from 0, which is how many models hide it."""
@@ -47,6 +70,16 @@ class Problem:
         """The rows of `q`, ready for a product. Where the scale comes before the product, they are scaled."""
         rows = queries.read(q, self.config.key_size).astype(self.config.operand)
         return rows * self.scale if self.config.scales_queries else rows
+
+    def read_keys(self, keys: TokenRange, x: Tensor[Float], width: Comptime[int]) -> Tile[Float]:
+        """The rows of `k` or of `v`. Those past the sequence's end read as zeros."""
+        if self.pages is not None:
+            return self.pages.read(x, keys, self.keys.shard.count if keys.end is None else keys.end, width)
+        return keys.read(self.up_to_last_key(x), width)
+
+    def up_to_last_key(self, x: View) -> View:
+        """The part of x[batch, head, key, feature] that ends with the sequence."""
+        return x if self.extents is None else x[:, :, : self.keys.shard.count]
 
     def scaled(self, product: Tile[Float]) -> Tile[Float]:
         """Apply the scale to a product with the rows from `read_queries`, unless they had it already."""

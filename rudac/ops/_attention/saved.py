@@ -54,6 +54,6 @@ class Saved:
 
     def read_keys(self, problem: Problem, keys: TokenRange) -> tuple[Tile[Float], Tile[Float]]:
         """K and V."""
-        k = keys.read(self.k, problem.config.key_size)
-        v = keys.read(self.v, problem.config.value_size)
+        k = problem.read_keys(keys, self.k, problem.config.key_size)
+        v = problem.read_keys(keys, self.v, problem.config.value_size)
         return k.astype(problem.config.operand), v.astype(problem.config.operand)

@@ -111,6 +111,8 @@ def _apply_score_mod(
     head, query = block.global_indices()
     head = rd.minimum(head, problem.heads.start + problem.heads.count - 1)
     query = rd.minimum(query, problem.queries.shard.start + problem.queries.shard.count - 1)
+    if problem.queries.begin is not None:
+        query -= problem.queries.begin
     key = problem.keys.shard.start + rd.minimum(block.keys.indices(), problem.keys.shard.count - 1)
     if isinstance(block.queries, PackedQueries):
         head = block.by_query(head)

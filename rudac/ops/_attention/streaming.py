@@ -99,7 +99,7 @@ def attention_finish(
     rd.require(0 < size <= MAX_FEATURES, message)
     out, out_view = new_result((batch, heads, length, size), state.dtype if dtype is None else dtype, layout)
     lse = rd.empty((batch, heads, length), state.dtype, clear=False)
-    finish(state[None], out_view, lse, size, cubes=(length, heads, batch))
+    finish(state[None], None, out_view, lse, size, cubes=(length, heads, batch))
     return out, lse
 
 

@@ -59,12 +59,15 @@ class PackedQueries:
     length: int
     first: int
     count: Comptime[int]
+    #: The index of each head's first query, if that is not 0.
+    start: int | None = None
 
     def _rows(self) -> Tile[u32]:
         return rd.cast(self.first, u32) + rd.arange(self.count, dtype=u32)
 
     def indices(self) -> Tile[int]:
-        return (self._rows() % u32(self.length)).astype(i64)
+        indices = (self._rows() % u32(self.length)).astype(i64)
+        return indices if self.start is None else self.start + indices
 
     def heads(self) -> Tile[int]:
         return self.head + self._rows() // u32(self.length)
@@ -106,6 +109,12 @@ class Tokens:
     #: A token meets the other side's tokens from `before` positions earlier to `after` positions later.
     before: int | None
     after: int | None
+    #: If there is one, the tokens before this index do not exist, as those from `shard.count` on do not.
+    begin: int | None = None
+
+    def clamp(self, index: int) -> int:
+        """The nearest index from the first token to the end."""
+        return min(max(index, 0 if self.begin is None else self.begin), self.shard.count)
 
     def has_window(self) -> bool:
         """A causal mask counts as a window."""

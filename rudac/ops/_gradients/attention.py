@@ -50,16 +50,38 @@ def _backward(
     assert q is not None and k is not None
     grad_lse = others[0] if len(others) > 3 else None
     out, lse = saved
-    # These two gradients cost a pass each.
-    bias_grad, alibi_grad = "bias" in needed, "alibi_slopes" in needed
+    # These gradients cost a pass each.
+    bias_grad, alibi_grad, sinks_grad = "bias" in needed, "alibi_slopes" in needed, "sinks" in needed
     found = attention_backward(
-        grad, q, k, v, out, lse, layout=layout, bias_grad=bias_grad, alibi_grad=alibi_grad, **options
+        grad,
+        q,
+        k,
+        v,
+        out,
+        lse,
+        layout=layout,
+        bias_grad=bias_grad,
+        alibi_grad=alibi_grad,
+        sinks_grad=sinks_grad,
+        **options,
     )
     if grad_lse is not None:
-        more = _through_lse(grad_lse, q, k, lse, layout=layout, bias_grad=bias_grad, alibi_grad=alibi_grad, **options)
+        more = _through_lse(
+            grad_lse,
+            q,
+            k,
+            lse,
+            layout=layout,
+            bias_grad=bias_grad,
+            alibi_grad=alibi_grad,
+            sinks_grad=sinks_grad,
+            **options,
+        )
         found = tuple(found[at] if at == 2 else found[at] + more[at] for at in rd.unroll(len(found)))
     dq, dk, dv, *asked_for = found
-    return dq, dk, dv, asked_for[0] if bias_grad else None, asked_for[-1] if alibi_grad else None
+    dbias = asked_for[0] if bias_grad else None
+    dslopes = asked_for[1 if bias_grad else 0] if alibi_grad else None
+    return dq, dk, dv, dbias, dslopes, asked_for[-1] if sinks_grad else None
 
 
 attention.defvjp(_backward, forward=_forward)

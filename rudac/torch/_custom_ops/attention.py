@@ -1,4 +1,4 @@
-"""`torch.ops.rudac.attention` and `attention_backward`."""
+"""`torch.ops.rudac.attention`, `attention_backward` and `append_to_cache`."""
 
 import torch
 from torch import Tensor
@@ -19,9 +19,13 @@ _CARRIED_AS = {
     "score_mod": [Parameter("score_mod", "int?", None), Parameter("score_mod_digest", "Tensor?", None)],
     # The number of results is fixed, so `lse` is always among them.
     "return_lse": [],
+    # Nor is there a result for the gradient of `sinks`, which `_sink_gradient` finds.
+    "sinks_grad": [],
 }
 #: The results of `attention_backward` are the gradients of these.
 _DIFFERENTIABLE = "q", "k", "v", "bias", "alibi_slopes"
+#: The parameters with which both schemas end.
+_LAST = "score_mod_digest", "sinks", "k_lengths", "k_starts", "block_table", "cu_seqlens"
 
 
 def _program_arguments(
@@ -93,7 +97,20 @@ def _gradients(backward: Backward, grad: Tensor | None, grad_lse: Tensor | None)
     if grad_lse is not None:
         for name, term in _gradients_through_lse(grad_lse, arguments).items():
             found[name] = found[name] + term if name in found else term
+    if "sinks" in backward.needed:
+        found["sinks"] = _sink_gradient(grad, grad_lse, arguments)
     return found
+
+
+def _sink_gradient(grad: Tensor | None, grad_lse: Tensor | None, arguments: Arguments) -> Tensor:
+    """A sink's value is 0, so its gradient is its weight times `grad_lse` - grad . out, summed over the queries."""
+    sinks, out, lse = arguments["sinks"], arguments["out"], arguments["lse"]
+    pull = torch.zeros_like(lse) if grad_lse is None else grad_lse
+    if grad is not None:
+        delta = (grad.to(lse.dtype) * out.to(lse.dtype)).sum(dim=3)
+        pull = pull - (delta if arguments["layout"] == "bhsd" else delta.transpose(1, 2))
+    weights = torch.where(lse == -torch.inf, 0, torch.exp(sinks.to(lse.dtype)[:, None] - lse))
+    return (weights * pull).sum(dim=(0, 2)).to(sinks.dtype)
 
 
 def _gradients_through_lse(grad_lse: Tensor, arguments: Arguments) -> Gradients:
@@ -120,7 +137,7 @@ define(
     run=_forward,
     fake=_forward_fake,
     carried_as=_CARRIED_AS,
-    last=("alibi_slopes", "score_mod_digest"),
+    last=("alibi_slopes", *_LAST),
     gradients=_gradients,
     saves=("out", "lse"),
 )
@@ -130,6 +147,7 @@ define(
     run=_backward,
     fake=_backward_fake,
     carried_as=_CARRIED_AS,
-    last=("bias_grad", "alibi_slopes", "alibi_grad", "score_mod_digest"),
+    last=("bias_grad", "alibi_slopes", "alibi_grad", *_LAST),
 )
+define(rd.ops.append_to_cache, results=0, fake=lambda **_: None)
 define(_score_mod_digest, results=1, fake=lambda q, score_mod: q.new_empty((), dtype=torch.int64))

@@ -5,6 +5,7 @@ at its end, and the tests hold each one to its text.
 """
 
 import inspect
+import string
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -86,4 +87,7 @@ def parameters_of(
 def schema_text(parameters: Sequence[Parameter], results: int) -> str:
     """Every result is a tensor."""
     returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    return f"({', '.join(map(str, parameters))}) -> {returned}"
+    # Tensors with one letter would be declared to share memory.
+    letters = iter(string.ascii_lowercase)
+    declared = [p._replace(type=f"Tensor({next(letters)}!)") if p.is_mutated else p for p in parameters]
+    return f"({', '.join(map(str, declared))}) -> {returned}"

@@ -79,9 +79,12 @@ def restore_sums(problem: Problem, q: Tensor[Float], k: Tensor[Float], sums: Mut
     lse = sums[LSE, batch, head].load(queries.first, queries.count)
     is_large = rd.isfinite(lse) & (abs(lse) > _ACCURATE_LSE)
     if is_large.any():
+        problem.select_sequence(batch)
         visible = visible_keys(problem, queries)
         rows = problem.read_queries(queries, q)
         total = rd.zeros(queries.count, problem.config.accumulator)
+        if problem.sinks is not None:
+            total += exp(rd.cast(problem.sinks[head], lse.dtype) - lse)
         for first in range(visible.begin, visible.end, tiling.keys):
             keys = TokenRange(batch, head // problem.group, first, tiling.keys)
             block = Block(problem, queries, keys)
@@ -148,7 +151,12 @@ def by_keys(
     """
     tiling = problem.config.tilings.by_keys
     batch, key_head = rd.CUBE_POS_Z, rd.CUBE_POS_Y
-    for first in range(rd.CUBE_POS_X * tiling.keys, dk.shape[2], rd.CUBE_COUNT_X * tiling.keys):
+    problem.select_sequence(batch)
+    dk, dv = problem.up_to_last_key(dk), problem.up_to_last_key(dv)
+    start = rd.CUBE_POS_X * tiling.keys
+    if problem.keys.begin is not None:
+        start += problem.keys.begin
+    for first in range(start, dk.shape[2], rd.CUBE_COUNT_X * tiling.keys):
         keys = TokenRange(batch, key_head, first, tiling.keys)
         if problem.keys.documents is not None and adds:
             # A short document has no queries in most stripes.
@@ -170,6 +178,7 @@ def by_queries(problem: Problem, saved: Saved, dq: Mut[Tensor[Float]], adds: boo
     """Find dq, where `by_keys` does not."""
     tiling = problem.config.tilings.by_queries
     queries = own_queries(tiling.queries)
+    problem.select_sequence(queries.batch)
     visible = visible_keys(problem, queries)
     rows = saved.read_queries(problem, queries)
     blocks = AllKeyBlocks(problem, queries, visible, tiling.keys)
@@ -217,6 +226,11 @@ def backward(
     query_cubes = rd.cdiv(length, config.tilings.by_queries.queries), heads, batch
     if has_lse_rest and lse.ndim == 3 and keys == problem.keys.shard.total:
         restore_sums(problem, q, k, sums, cubes=query_cubes)
+
+    if problem.extents is not None and not adds:
+        # No cube takes the keys outside a sequence.
+        dk[...] = 0
+        dv[...] = 0
 
     saved = Saved(grad, q, k, v, sums)
     if config.fuses_dq:

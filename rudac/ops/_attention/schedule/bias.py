@@ -1,11 +1,11 @@
-"""The gradients of the bias and of ALiBi's slopes. Each is dS, summed over the axes along which it broadcasts."""
+"""The gradients of the bias, ALiBi's slopes and the sinks. Each is dS, summed over the axes along which it repeats."""
 
 import rudac.language as rd
 from rudac.language import Comptime, Float, Mut, Tensor
 from rudac.ops._attention.algorithm import block_gradients
 from rudac.ops._attention.blocks import Block
 from rudac.ops._attention.problem import Problem
-from rudac.ops._attention.saved import Saved
+from rudac.ops._attention.saved import DELTA, LSE, LSE_REST, Saved
 from rudac.ops._attention.schedule.ranges import estimate_visible_range, visible_keys
 from rudac.ops._attention.scores import distances
 from rudac.ops._attention.tokens import TokenRange
@@ -31,6 +31,7 @@ def by_bias(problem: Problem, saved: Saved, dbias: Mut[Tensor[Float]], for_alibi
     own_batch, own_head = divmod(rd.CUBE_POS_Z, dbias.shape[1])
     total = rd.zeros((tiling.queries, tiling.keys), problem.config.accumulator)
     for batch in _contributing(own_batch, dbias.shape[0], 0, batches):
+        problem.select_sequence(batch)
         begin, end = 0, length
         if dbias.shape[3] != 1:
             own_keys = TokenRange(batch, 0, rd.CUBE_POS_X * tiling.keys, tiling.keys)
@@ -79,3 +80,12 @@ def alibi_gradient(problem: Problem, saved: Saved, slopes: Tensor[Float]) -> Ten
     for axis in missing_axes:
         sums = sums.sum(axis=axis)
     return sums.astype(slopes.dtype)
+
+
+@rd.func
+def sink_gradient(problem: Problem, saved: Saved, sinks: Tensor[Float]) -> Tensor[Float]:
+    """A sink's value is 0, so its dS is -P D."""
+    log_weights = sinks.astype(problem.config.accumulator)[:, None] - saved.sums[LSE]
+    if problem.shifts_scores():
+        log_weights -= saved.sums[LSE_REST]
+    return (-rd.exp(log_weights) * saved.sums[DELTA]).sum(axis=(0, 2)).astype(sinks.dtype)

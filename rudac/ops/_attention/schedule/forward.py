@@ -104,7 +104,7 @@ def _load_softmax(state: Tensor[Float], queries: TokenRange, size: Comptime[int]
 
 
 @rd.func
-def _store_softmax(softmax: OnlineSoftmax, rows: Mut[Tensor[Float]], first: int) -> None:
+def store_softmax(softmax: OnlineSoftmax, rows: Mut[Tensor[Float]], first: int) -> None:
     """To one head of a state."""
     size = softmax.output.shape[1]
     rows.store((first, 0), softmax.output)
@@ -130,6 +130,29 @@ def _even_share(length: int, config: Comptime[Config]) -> TokenRange:
     return TokenRange(queries.batch, queries.head, first, queries.count, min(first + share, length))
 
 
+@rd.func
+def attend_to_all(
+    problem: Problem, q: Tensor[Float], k: Tensor[Float], v: Tensor[Float], queries: TokenRange
+) -> OnlineSoftmax:
+    """The softmax over all the keys and the sink."""
+    config = problem.config
+    softmax = _empty_softmax(queries.count, config)
+    if problem.sinks is not None:
+        softmax.maximum = rd.full(queries.count, problem.sinks[queries.head], config.accumulator)
+        softmax.total += 1
+    _attend_to_range(softmax, problem, q, k, v, queries, visible_keys(problem, queries), config.tilings.forward)
+    return softmax
+
+
+@rd.func
+def write_results(
+    softmax: OnlineSoftmax, queries: TokenRange, out: Mut[Tensor[Float]], lse: Mut[Tensor[Float]] | None
+) -> None:
+    queries.write(out, softmax.result())
+    if lse is not None:
+        lse[queries.batch, queries.head, : queries.end].store(queries.first, softmax.log_sum_exp())
+
+
 @rd.launch(flush_denormals=True)
 def attend(
     problem: Problem,
@@ -140,13 +163,9 @@ def attend(
     lse: Mut[Tensor[Float]] | None,
 ) -> None:
     """Attend to all the keys, and write the results."""
-    tiling = problem.config.tilings.forward
     queries = _even_share(q.shape[2], problem.config)
-    softmax = _empty_softmax(queries.count, problem.config)
-    _attend_to_range(softmax, problem, q, k, v, queries, visible_keys(problem, queries), tiling)
-    queries.write(out, softmax.result())
-    if lse is not None:
-        lse[queries.batch, queries.head, : queries.end].store(queries.first, softmax.log_sum_exp())
+    problem.select_sequence(queries.batch)
+    write_results(attend_to_all(problem, q, k, v, queries), queries, out, lse)
 
 
 @rd.launch(flush_denormals=True)
@@ -160,7 +179,31 @@ def attend_more(
     if visible.begin < visible.end:
         softmax = _load_softmax(state, queries, problem.config.value_size)
         _attend_to_range(softmax, problem, q, k, v, queries, visible, tiling)
-        _store_softmax(softmax, state[queries.batch, queries.head], queries.first)
+        store_softmax(softmax, state[queries.batch, queries.head], queries.first)
+
+
+@rd.func
+def attend_to_split(
+    problem: Problem,
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    queries: PackedQueries,
+    split: int,
+    splits: int,
+    tiling: Comptime[Tiling],
+) -> OnlineSoftmax:
+    """The softmax over one of so many equal parts of the visible keys."""
+    # One block would hold all the queries of a head, and every head sees the same keys.
+    first_query = 0 if queries.start is None else queries.start
+    visible = visible_keys(problem, TokenRange(queries.batch, 0, first_query, tiling.queries))
+    split_length = rd.cdiv(max(visible.end - visible.begin, 0), splits * tiling.keys) * tiling.keys
+    visible.begin += split * split_length
+    visible.end = min(visible.end, visible.begin + split_length)
+    softmax = _empty_softmax(tiling.queries, problem.config)
+    # The full range has not been cut to this split, so the full blocks cannot have a loop of their own.
+    _attend_to_range(softmax, problem, q, k, v, queries, visible, Tiling(tiling.queries, tiling.keys))
+    return softmax
 
 
 @rd.launch(flush_denormals=True)
@@ -182,27 +225,28 @@ def attend_part(
     split = rd.CUBE_POS_Y % splits
     first_head = key_head * problem.group
     queries = PackedQueries(batch, first_head, q.shape[2], rd.CUBE_POS_X * tiling.queries, tiling.queries)
-    # One block would hold all the queries of a head, and every head sees the same keys.
-    visible = visible_keys(problem, TokenRange(batch, 0, 0, tiling.queries))
-    split_length = rd.cdiv(max(visible.end - visible.begin, 0), splits * tiling.keys) * tiling.keys
-    visible.begin += split * split_length
-    visible.end = min(visible.end, visible.begin + split_length)
-    softmax = _empty_softmax(tiling.queries, problem.config)
-    # The full range has not been cut to this split, so the full blocks cannot have a loop of their own.
-    _attend_to_range(softmax, problem, q, k, v, queries, visible, Tiling(tiling.queries, tiling.keys))
-    _store_softmax(softmax, states[split, batch, key_head], queries.first)
+    softmax = attend_to_split(problem, q, k, v, queries, split, splits, tiling)
+    store_softmax(softmax, states[split, batch, key_head], queries.first)
 
 
-@rd.launch(flush_denormals=True)
-def finish(states: Tensor[Float], out: Mut[Tensor[Float]], lse: Mut[Tensor[Float]] | None, size: Comptime[int]) -> None:
-    """Combine one query's rows of states[split, batch, head, query], rescaled to their highest maximum."""
-    query, head, batch = rd.CUBE_POS_X, rd.CUBE_POS_Y, rd.CUBE_POS_Z
-    rows = states[:, batch, head, query]
-    maximum = rd.cast(-math.inf, rows.dtype)
+@rd.func
+def combine_splits(
+    rows: Tensor[Float],
+    sinks: Tensor[Float] | None,
+    out: Mut[Tensor[Float]],
+    lse: Mut[Tensor[Float]] | None,
+    place: tuple[int, int, int],
+    size: Comptime[int],
+) -> None:
+    """Write one query's results from its row of each split's state, rescaled to their highest maximum."""
+    batch, head, query = place
+    maximum = sink = rd.cast(-math.inf if sinks is None else sinks[head], rows.dtype)
     total = rd.cast(0, rows.dtype)
     output = rd.zeros(size, rows.dtype)
     for split in range(len(rows)):
         maximum = rd.maximum(maximum, rows[split, size])
+    if sinks is not None:
+        total = exp(sink - shift_for(maximum))
     for split in range(len(rows)):
         weight = exp(rows[split, size] - shift_for(maximum))
         total += weight * rows[split, size + 1]
@@ -210,6 +254,19 @@ def finish(states: Tensor[Float], out: Mut[Tensor[Float]], lse: Mut[Tensor[Float
     out[batch, head, query].store(0, output * reciprocal_or_zero(total))
     if lse is not None:
         lse[batch, head, query] = maximum + rd.log(total)
+
+
+@rd.launch(flush_denormals=True)
+def finish(
+    states: Tensor[Float],
+    sinks: Tensor[Float] | None,
+    out: Mut[Tensor[Float]],
+    lse: Mut[Tensor[Float]] | None,
+    size: Comptime[int],
+) -> None:
+    """Combine one query's rows of states[split, batch, head, query]."""
+    query, head, batch = rd.CUBE_POS_X, rd.CUBE_POS_Y, rd.CUBE_POS_Z
+    combine_splits(states[:, batch, head, query], sinks, out, lse, (batch, head, query), size)
 
 
 @rd.func
@@ -252,4 +309,4 @@ def forward(
             attend_part(problem, q, k, v, packed_states, thin, cubes=cubes)
         else:
             attend_part(problem, q, k, v, packed_states, decode, cubes=cubes)
-        finish(states, out, lse, config.value_size, cubes=(length, heads, batch))
+        finish(states, problem.sinks, out, lse, config.value_size, cubes=(length, heads, batch))

@@ -87,15 +87,11 @@ def _follows_positions(side: Tokens, other_side: Tokens) -> bool:
 
 
 @rd.func
-def _clamp(index: int, length: int) -> int:
-    return min(max(index, 0), length)
-
-
-@rd.func
 def estimate_visible_range(side: Tokens, tokens: TokenRange, other_side: Tokens) -> VisibleRange:
     """As far as it is known without a search. `begin` and `end` always hold, but the full range may be too wide."""
     length = other_side.shard.count
-    begin, full_begin, full_end, end = 0, 0, length, length
+    begin = full_begin = 0 if other_side.begin is None else other_side.begin
+    full_end = end = length
     if not _follows_positions(side, other_side):
         # Where our first and last tokens lie, as indices of the other side.
         first = side.origin + tokens.first - other_side.origin
@@ -103,12 +99,12 @@ def estimate_visible_range(side: Tokens, tokens: TokenRange, other_side: Tokens)
         # A window of 4 * MAX_TOKENS sees as much as any wider one, and cannot overflow.
         if side.before is not None:
             before = min(side.before, 4 * MAX_TOKENS)
-            begin = _clamp(first - before, length)
-            full_begin = _clamp(last - before, length)
+            begin = other_side.clamp(first - before)
+            full_begin = other_side.clamp(last - before)
         if side.after is not None:
             after = min(side.after, 4 * MAX_TOKENS)
-            full_end = _clamp(first + after + 1, length)
-            end = _clamp(last + after + 1, length)
+            full_end = other_side.clamp(first + after + 1)
+            end = other_side.clamp(last + after + 1)
     if side.spans is not None:
         begin = max(begin, i64(side.spans[tokens.batch, 0].load(tokens.first, tokens.count, fill=NO_TOKEN).min()))
         end = min(end, i64(side.spans[tokens.batch, 1].load(tokens.first, tokens.count).max()))

@@ -1,0 +1,210 @@
+"""The forward pass over sequences of unequal lengths.
+
+The host does not know the lengths, so a first kernel shares out the work. A sequence with few queries is *decoded*: its
+keys are cut into splits, more of them the longer it is. Any other has its queries cut into blocks. The splits of all
+the sequences are numbered together, and so are the blocks. The host launches as many cubes as there can be, and each
+looks up whose its number is.
+"""
+
+import rudac.language as rd
+from rudac.language import Comptime, Float, Mut, Tensor, Tile, i64
+from rudac.ops._attention.cache import KEY_BEGIN, KEY_END, QUERY_BEGIN, QUERY_END, Extents
+from rudac.ops._attention.problem import Problem
+from rudac.ops._attention.schedule.forward import (
+    STATE_COLUMNS,
+    attend,
+    attend_to_all,
+    attend_to_split,
+    combine_splits,
+    forward_cubes,
+    store_softmax,
+    write_results,
+)
+from rudac.ops._attention.tiling import Config, Tiling
+from rudac.ops._attention.tokens import PackedQueries, TokenRange
+
+#: The sequences that are planned at a time.
+_PLANNED_SEQUENCES = 32
+#: The most queries of a packed sequence that is decoded. Every split has room for so many in its state.
+_MAX_PACKED_QUERIES = 8
+
+
+@rd.struct
+class Numbering:
+    """Sequence b has the splits, or the blocks, from firsts[b] to before firsts[b + 1]."""
+
+    firsts: Tensor[i64]
+
+    def total(self) -> int:
+        return self.firsts[len(self.firsts) - 1]
+
+    def span(self, sequence: int) -> tuple[int, int]:
+        return self.firsts[sequence], self.firsts[sequence + 1]
+
+    def sequence_of(self, number: int) -> int:
+        low, high = 0, len(self.firsts) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            if self.firsts[middle] <= number:
+                low = middle
+            else:
+                high = middle
+        return low
+
+
+@rd.func
+def _count_tokens(extents: Extents, first: int) -> tuple[Tile[int], Tile[int]]:
+    """The queries and the keys of the sequences from `first` on."""
+    query_begin, query_end, key_begin, key_end = [
+        extents.bounds[:, column].load(first, _PLANNED_SEQUENCES)
+        for column in (QUERY_BEGIN, QUERY_END, KEY_BEGIN, KEY_END)
+    ]
+    return query_end - query_begin, key_end - key_begin
+
+
+@rd.launch
+def plan(
+    extents: Extents,
+    most_queries: int,
+    wanted_splits: int,
+    config: Comptime[Config],
+    splits: Mut[Tensor[i64]],
+    blocks: Mut[Tensor[i64]] | None,
+) -> None:
+    """Number the splits and the blocks. There are at most `wanted_splits`, and one more for each sequence."""
+    decoded_keys = 0
+    for first in range(0, len(extents.bounds), _PLANNED_SEQUENCES):
+        queries, keys = _count_tokens(extents, first)
+        decoded_keys += rd.where((queries > 0) & (queries <= most_queries), keys, 0).sum()
+    split_keys = max(rd.cdiv(decoded_keys, wanted_splits), config.min_split_keys)
+    earlier_splits = earlier_blocks = 0
+    splits[0] = 0
+    if blocks is not None:
+        blocks[0] = 0
+    for first in range(0, len(extents.bounds), _PLANNED_SEQUENCES):
+        queries, keys = _count_tokens(extents, first)
+        counts = rd.where((queries > 0) & (queries <= most_queries), rd.maximum(rd.cdiv(keys, split_keys), 1), 0)
+        splits.store(first + 1, earlier_splits + rd.cumsum(counts))
+        earlier_splits += counts.sum()
+        if blocks is not None:
+            counts = rd.where(queries > most_queries, rd.cdiv(queries, config.tilings.forward.queries), 0)
+            blocks.store(first + 1, earlier_blocks + rd.cumsum(counts))
+            earlier_blocks += counts.sum()
+
+
+@rd.launch(flush_denormals=True)
+def attend_packed(
+    problem: Problem,
+    extents: Extents,
+    blocks: Numbering,
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    out: Mut[Tensor[Float]],
+    lse: Mut[Tensor[Float]] | None,
+) -> None:
+    """`attend` for one block of packed queries. Under a causal mask the last take longest, so they start first."""
+    count = problem.config.tilings.forward.queries
+    number = blocks.total() - 1 - rd.CUBE_POS_X
+    if number >= 0:
+        sequence = blocks.sequence_of(number)
+        problem.select_sequence(sequence)
+        begin, end = extents.queries(sequence)
+        first = begin + (number - blocks.firsts[sequence]) * count
+        softmax = attend_to_all(problem, q, k, v, TokenRange(sequence, rd.CUBE_POS_Y, first, count, end))
+        write_results(softmax, TokenRange(0, rd.CUBE_POS_Y, first, count, end), out, lse)
+
+
+@rd.launch(flush_denormals=True)
+def attend_split(
+    problem: Problem,
+    extents: Extents,
+    splits: Numbering,
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    states: Mut[Tensor[Float]],
+    tiling: Comptime[Tiling],
+    row_counts: tuple[int, int],
+) -> None:
+    """`attend_part` for one split, with states[split, head of keys, row].
+
+    It leaves a sequence to another launch unless its number of rows lies within `row_counts`, ends included.
+    """
+    number, key_head, first_row = rd.CUBE_POS_Z, rd.CUBE_POS_Y, rd.CUBE_POS_X * tiling.queries
+    if number >= splits.total():
+        return
+    sequence = splits.sequence_of(number)
+    begin, end = extents.queries(sequence)
+    rows = problem.group * (end - begin)
+    if first_row < rows and row_counts[0] <= rows <= row_counts[1]:
+        problem.select_sequence(sequence)
+        start = begin if extents.is_packed else None
+        queries = PackedQueries(sequence, key_head * problem.group, end - begin, first_row, tiling.queries, start)
+        first_split, end_split = splits.span(sequence)
+        softmax = attend_to_split(problem, q, k, v, queries, number - first_split, end_split - first_split, tiling)
+        store_softmax(softmax, states[number, key_head, :rows], first_row)
+
+
+@rd.launch(flush_denormals=True)
+def finish_splits(
+    extents: Extents,
+    splits: Numbering,
+    states: Tensor[Float],
+    sinks: Tensor[Float] | None,
+    out: Mut[Tensor[Float]],
+    lse: Mut[Tensor[Float]] | None,
+    size: Comptime[int],
+) -> None:
+    """`finish` for one head of a sequence, if that was decoded."""
+    head, sequence = rd.CUBE_POS_X, rd.CUBE_POS_Y
+    first_split, end_split = splits.span(sequence)
+    begin, end = extents.queries(sequence)
+    key_head, head_in_group = divmod(head, out.shape[1] // states.shape[1])
+    batch = 0 if extents.is_packed else sequence
+    for query in range(begin, end if first_split < end_split else begin):
+        rows = states[first_split:end_split, key_head, head_in_group * (end - begin) + query - begin]
+        combine_splits(rows, sinks, out, lse, (batch, head, query), size)
+
+
+@rd.func
+def forward_uneven(
+    problem: Problem,
+    extents: Extents,
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    out: Mut[Tensor[Float]],
+    lse: Mut[Tensor[Float]] | None,
+) -> None:
+    """Launch the forward pass. If the queries are packed, `q` repeats their row for each sequence."""
+    config = problem.config
+    sequences, heads, length, _ = q.shape
+    key_heads = k.shape[1]
+    decode, thin = config.tilings.decode, config.tilings.thin_decode
+    if not extents.is_packed and length > decode.queries:
+        attend(problem, q, k, v, out, lse, cubes=forward_cubes(problem, q))
+        return
+
+    most_queries = min(length, _MAX_PACKED_QUERIES, decode.queries) if extents.is_packed else length
+    most_rows = problem.group * most_queries
+    fewest_rows = problem.group if extents.is_packed else most_rows
+    wanted_splits = max(config.target_cubes // max(rd.cdiv(fewest_rows, decode.queries) * key_heads, 1), 1)
+    first_splits = rd.empty(sequences + 1, i64, clear=False)
+    first_blocks = rd.empty(sequences + 1, i64, clear=False) if extents.is_packed else None
+    plan(extents, most_queries, wanted_splits, config, first_splits, first_blocks, cubes=1)
+
+    if first_blocks is not None:
+        most_blocks = length // config.tilings.forward.queries + min(sequences, length // (most_queries + 1))
+        attend_packed(problem, extents, Numbering(first_blocks), q, k, v, out, lse, cubes=(most_blocks, heads))
+
+    splits, most_splits = Numbering(first_splits), sequences + wanted_splits
+    shape = most_splits, key_heads, most_rows, config.value_size + STATE_COLUMNS
+    states = rd.empty(shape, config.accumulator, clear=False)
+    thin_rows = 0 if thin is None else thin.queries
+    if thin is not None and fewest_rows <= thin_rows:
+        attend_split(problem, extents, splits, q, k, v, states, thin, (1, thin_rows), cubes=(1, key_heads, most_splits))
+    if most_rows > thin_rows:
+        cubes = rd.cdiv(most_rows, decode.queries), key_heads, most_splits
+        attend_split(problem, extents, splits, q, k, v, states, decode, (thin_rows + 1, most_rows), cubes=cubes)
+    finish_splits(extents, splits, states, problem.sinks, out, lse, config.value_size, cubes=(heads, sequences))
