@@ -416,7 +416,7 @@ def test_a_hook_sees_the_mask_of_eager():
         layer.register_forward_hook(lambda _, args, named, out: masks.append(named["attention_mask"]), with_kwargs=True)
         model(IDS)
     ours, theirs = masks
-    assert ours.floats is None and ours.tolist() == theirs.tolist()
+    assert ours.elements is None and ours.tolist() == theirs.tolist()
     assert torch.equal(pickle.loads(pickle.dumps(ours)), theirs) and torch.equal(ours[:, :, 1:], theirs[:, :, 1:])
 
 
