@@ -91,6 +91,7 @@ def test_a_manager_of_a_model_that_was_loaded_with_the_name():
     assert PROMPTS[2] + result.generated_tokens == plain[0].tolist()
 
 
+@slow
 def test_other_models_batch_as_before():
     register_transformers()
     assert_generates_alike(build("llama", "sdpa"), build("llama", "sdpa"))
