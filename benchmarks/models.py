@@ -152,7 +152,9 @@ def encoders(seconds: float) -> Iterator[Row]:
         calls = [partial(embed, model, ids, mask) for model in models]
         yield _row(f"all-MiniLM-L6-v2, {batch} of up to {tokens} tokens", calls, seconds, 1.0, TURN)
 
-    models = _after_and_before(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(SPEECH, attn_implementation="sdpa"))
+    models = _after_and_before(
+        transformers.AutoModelForSpeechSeq2Seq.from_pretrained(SPEECH, attn_implementation="sdpa")
+    )
     sound = torch.randn(1, 80, 3000) / 4
 
     def encode(model: torch.nn.Module) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import rudac as rd
+from rudac.jit.bound import Bound
 from rudac.jit.kernel import Kernel
 
 #: All tests share these sizes, and so the compiled code.
@@ -80,6 +81,7 @@ def assert_matches(function, reference, inputs):
 
 def interpret(monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", partialmethod(Kernel.__call__, device="interpret"))
+    monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device="interpret"))
     for op in filter(lambda op: hasattr(op, "_call"), vars(rd.ops).values()):
         monkeypatch.setattr(op, "_call", partial(op._call, device="interpret"))
 
@@ -89,3 +91,11 @@ def interpreted(request, monkeypatch):
     """Compiling every variant would take minutes, so ops run on the interpreter, unless `RUDAC_TEST_COMPILED=1`."""
     if not (request.node.get_closest_marker("slow") or os.environ.get("RUDAC_TEST_COMPILED")):
         interpret(monkeypatch)
+
+
+@pytest.fixture
+def always_fused():
+    """A switched layer then runs in rudac, however fast torch is."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

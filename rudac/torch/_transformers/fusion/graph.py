@@ -17,6 +17,8 @@ class Operation(NamedTuple):
     in_rudac: object
     #: A view is made again wherever it is needed, so it is never copied, and writes through it reach its base.
     is_view: bool = False
+    #: What `in_rudac` takes before the arguments. A closure would be checked in every call.
+    leading: tuple[object, ...] = ()
 
 
 @dataclass(eq=False)

@@ -31,17 +31,18 @@ def _widened(x: Floats) -> Floats:
     return _cast(x, compute_type(x.dtype))
 
 
+@rd.func
+def _map(formula: Callable[..., Floats], dtype: FloatType, *operands: object) -> Floats:
+    return _cast(formula(*[rd.cast(x, compute_type(dtype)) for x in operands]), dtype)
+
+
 def _elementwise(in_torch: Callable[..., torch.Tensor], formula: Callable[..., Floats]) -> Operation:
     """It takes the type of the result, and then the operands."""
 
     def with_type(_: torch.dtype, *operands: object) -> torch.Tensor:
         return in_torch(*operands)
 
-    @rd.func
-    def in_rudac(dtype: FloatType, *operands: object) -> Floats:
-        return _cast(formula(*[rd.cast(x, compute_type(dtype)) for x in operands]), dtype)
-
-    return Operation(with_type, in_rudac)
+    return Operation(with_type, _map, leading=(formula,))
 
 
 @rd.func

@@ -107,7 +107,8 @@ class Segment:
             arguments = list(result.arguments)
             if result in self._quantized:
                 arguments[1] = self._quantized[result]
-            instructions.append(Instruction(result.operation.in_rudac, tuple(map(encoded, arguments))))
+            operation = result.operation
+            instructions.append(Instruction(operation.in_rudac, (*operation.leading, *map(encoded, arguments))))
         return Code(
             tuple(tuple(size.renamed(self._places) for size in x.shape) for x in self.inputs),
             tuple(weight.shape for weight in self._weights),

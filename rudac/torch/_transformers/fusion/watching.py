@@ -30,7 +30,10 @@ def _is_known(function: FunctionType) -> bool:
 
 def _functions(module: Module) -> set[FunctionType]:
     """The Python that the class's `forward` may run, short of child modules."""
-    return model_code.reached([type(module).forward], module)
+    functions = model_code.reached([type(module).forward], module)
+    # `kernels` makes a module of a global function, such as the one that rotates.
+    named = [function.__globals__.get(name) for function in functions for name in names_used(function.__code__)]
+    return functions | model_code.reached([x.forward for x in named if isinstance(x, Module)], module)
 
 
 def has_known_code(module: Module) -> bool:
