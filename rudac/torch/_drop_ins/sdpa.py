@@ -111,7 +111,7 @@ def _plain_attention(causal: bool, layout: str) -> Callable[..., Tensor]:
     return rd.ops.attention.bind(**defaults | {"causal": causal, "layout": layout, "align": "top_left"})
 
 
-def is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     """Whether the op takes the tensors as they are, and torch has no part in the call."""
     if not (type(q) is type(k) is type(v) is Tensor) or is_watched((q, k, v)) or torch._C._is_any_autocast_enabled():
         return False
@@ -157,7 +157,7 @@ def scaled_dot_product_attention(
     """
     dropout_p = number(dropout_p, "dropout_p")
     has_options = attn_mask is not None or dropout_p != 0 or not (scale is None or type(scale) is float)
-    if not has_options and is_plain(query, key, value, enable_gqa):
+    if not has_options and _is_plain(query, key, value, enable_gqa):
         return _attend_plainly(query, key, value, bool(is_causal), scale)
     if all(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
         require(attn_mask is None, "'attn_mask' cannot go with nested tensors")

@@ -9,7 +9,7 @@ from rudac.runtime.interop.torch_threads import following_torch
 from rudac.torch import ops
 from rudac.torch._arguments import Arguments
 from rudac.torch._custom_ops import is_watched
-from rudac.torch._drop_ins.sdpa import broadcast, is_plain
+from rudac.torch._drop_ins.sdpa import broadcast
 
 
 @rd.program
@@ -37,12 +37,17 @@ _USUAL = frozenset({"scale", "softcap", "causal", "align", "window", "k_starts",
 
 
 def _is_usual(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> bool:
+    """Whether the program takes the call as it is, and torch has no part in it."""
+    if is_watched((q, k, v, options.get("sinks"))) or torch._C._is_any_autocast_enabled():
+        return False
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     return (
-        is_plain(q, k, v, grouped=True)
-        and q.dtype is k.dtype is v.dtype
-        and options.keys() <= _USUAL
+        options.keys() <= _USUAL
         and type(options.get("scale", 1.0)) is type(options.get("softcap", 1.0)) is float
-        and not ("sinks" in options and is_watched([options["sinks"]]))
+        and q.dtype is k.dtype is v.dtype
+        and len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
     )
 
 

@@ -1,16 +1,14 @@
 """Which keys each query sees, said without a tensor of queries by keys."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rudac.torch._arguments import Arguments
 
 
-@dataclass(frozen=True)
-class Visibility:
+class Visibility(NamedTuple):
     """A query sees the keys that every field allows. Key j is at position j, and query i at `diagonal + i`.
 
     The fields have the meaning of the options of `ops.attention`, and one that would hide nothing is left out. For a
@@ -64,43 +62,3 @@ class Visibility:
         if self.documents is not None:
             visible &= self.documents[:, None, :, None] == self.documents[:, None, None, :]
         return visible if self.mask is None else visible & self.mask
-
-
-def _reached_keys(pattern: Visibility, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each query, the first key that it reaches, and the one after the last."""
-    left, right = pattern.reach()
-    position = pattern.diagonal + np.arange(queries)
-    first = np.zeros(queries, np.int64) if left is None else position - left
-    end = np.full(queries, keys) if right is None else position + right + 1
-    return first.clip(0, keys), end.clip(0, keys)
-
-
-def with_padding(pattern: Visibility, is_real: np.ndarray, queries: int, device: torch.device) -> Visibility:
-    """`pattern`, in which only the keys that `is_real[batch, key]` marks are seen."""
-    keys = is_real.shape[1]
-    if queries == 1:
-        (first,), (end,) = _reached_keys(pattern, queries, keys)
-        is_real = is_real.copy()
-        is_real[:, :first] = is_real[:, end:] = False
-        pattern = Visibility()
-    if is_real.all():
-        return pattern
-    starts = is_real.argmax(1)
-    counts = is_real.sum(1)
-    ends = np.where(counts > 0, keys - is_real[:, ::-1].argmax(1), 0)
-    if (ends - starts != counts).any():
-        return replace(pattern, mask=torch.tensor(is_real[:, None, None], device=device))
-    return replace(
-        pattern,
-        k_starts=torch.tensor(starts, device=device) if starts.any() else None,
-        k_lengths=torch.tensor(ends, device=device) if (ends < keys).any() else None,
-    )
-
-
-def blind_queries(pattern: Visibility, is_real: np.ndarray, queries: int) -> np.ndarray:
-    """Booleans [batch, query], for the queries that reach no real key."""
-    batch, keys = is_real.shape
-    first, end = _reached_keys(pattern, queries, keys)
-    real_before = np.zeros((batch, keys + 1), np.int64)
-    np.cumsum(is_real, 1, out=real_before[:, 1:])
-    return real_before[:, end] <= real_before[:, first]

@@ -1,13 +1,12 @@
 """What one of transformers' mask functions means. They are closures, so each is known by its code."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from types import FunctionType
 
 import torch
 
 from rudac.torch._arguments import Arguments
-from rudac.torch._transformers.visibility import Visibility
+from rudac.torch._transformers.masks.visibility import Visibility
 
 
 def _made_by(function: object, factory: Callable[..., object]) -> Arguments | None:
@@ -25,10 +24,10 @@ def _windowed(overlay: object, inner: Visibility) -> Visibility | None:
         return None
     if held := _made_by(overlay, masking_utils.sliding_window_overlay):
         size = held["sliding_window"]
-        return replace(inner, window=(size - 1, None)) if type(size) is int and size > 0 else None
+        return inner._replace(window=(size - 1, None)) if type(size) is int and size > 0 else None
     if held := _made_by(overlay, masking_utils.sliding_window_bidirectional_overlay):
         size = held["sliding_window"]
-        return replace(inner, window=(size, size)) if type(size) is int and size >= 0 else None
+        return inner._replace(window=(size, size)) if type(size) is int and size >= 0 else None
     return None
 
 
@@ -45,7 +44,7 @@ def _packed(remapped: object, separated: object) -> Visibility | None:
     # In those documents positions rise by one, so two tokens are as far apart as their indices.
     if inner is None or inner.documents is not None or documents is None:
         return None
-    return replace(inner, documents=documents) if torch.equal(documents, packing["packed_sequence_mask"]) else None
+    return inner._replace(documents=documents) if torch.equal(documents, packing["packed_sequence_mask"]) else None
 
 
 def pattern_of(function: object) -> Visibility | None:

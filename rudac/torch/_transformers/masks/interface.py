@@ -1,16 +1,14 @@
 """The mask function that transformers finds under the name "rudac"."""
 
-from dataclasses import replace
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from rudac.torch._arguments import Arguments
 from rudac.torch._transformers.convention import UNCHECKED, convention_of
 from rudac.torch._transformers.lazy import LazyTensor
-from rudac.torch._transformers.patterns import pattern_of
-from rudac.torch._transformers.visibility import Visibility, blind_queries, with_padding
+from rudac.torch._transformers.masks.padding import HIDDEN, REAL, blind_queries, cut_after_last, rows_of, with_padding
+from rudac.torch._transformers.masks.patterns import pattern_of
+from rudac.torch._transformers.masks.visibility import Visibility
 
 
 class LazyMask(LazyTensor):
@@ -23,13 +21,17 @@ class LazyMask(LazyTensor):
     blind: Tensor | None
 
     def __new__(
-        cls, visibility: Visibility, blind: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+        cls,
+        visibility: Visibility,
+        blind: Tensor | None,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> "LazyMask":
         mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.visibility = visibility
         mask.options = visibility.options(shape, device)
-        queries = np.flatnonzero(blind.any(0))
-        mask.blind = torch.tensor(blind[:, : queries[-1] + 1], device=device) if len(queries) else None
+        mask.blind = blind
         return mask
 
     def compute(self) -> Tensor:
@@ -38,10 +40,6 @@ class LazyMask(LazyTensor):
             return visible
         hidden = torch.full(self.shape, torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device)
         return hidden.masked_fill_(visible, 0)
-
-
-def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    return torch.ones_like(key, dtype=torch.bool)
 
 
 def _can_be_read(arguments: Arguments, device: torch.device) -> bool:
@@ -63,13 +61,31 @@ def _pattern(arguments: Arguments, shape: tuple[int, ...]) -> Visibility | None:
     batch, _, queries, keys = shape
     padding = arguments.get("attention_mask")
     pattern = pattern_of(arguments.get("mask_function", causal_mask_function))
-    if pattern is None or 0 in shape or not (padding is None or (padding.ndim == 2 and padding.dtype == torch.bool)):
+    is_usual = padding is None or (padding.ndim == 2 and padding.dtype == torch.bool and padding.shape[0] == batch)
+    if pattern is None or 0 in shape or not is_usual:
         return None
     q_offset, k_offset = int(arguments.get("q_offset", 0)), int(arguments.get("kv_offset", 0))
     if pattern.documents is not None:
         is_whole = padding is None and q_offset == k_offset == 0 and queries == keys
         return pattern if is_whole and pattern.documents.shape == (batch, keys) else None
-    return replace(pattern, diagonal=q_offset - k_offset)
+    return pattern._replace(diagonal=q_offset - k_offset) if k_offset >= 0 else None
+
+
+def _is_left_out(arguments: Arguments, whole_rows: list[bytes], rows: list[bytes]) -> bool:
+    """Whether transformers would give None. `rows` are the part of the padding's `whole_rows` that has keys."""
+    queries, keys = arguments["q_length"], arguments["kv_length"]
+    if arguments.get("local_size") is not None and keys >= arguments["local_size"]:
+        return False
+    if arguments.get("allow_is_bidirectional_skip") and not any(HIDDEN in row for row in whole_rows):
+        return True
+    if not arguments.get("allow_is_causal_skip", True):
+        return False
+    if queries in (1, keys) and not any(HIDDEN in row for row in rows):
+        return True
+    # The first tokens of a static cache, whose other keys a causal mask hides.
+    filled = (REAL * queries).ljust(keys, HIDDEN)[:keys]
+    has_no_padding = arguments.get("attention_mask") is None or all(row == filled for row in rows)
+    return has_no_padding and int(arguments.get("q_offset", 0)) == 0
 
 
 def attention_mask(*, config: object = None, **others: object) -> Tensor | None:
@@ -92,13 +108,13 @@ def attention_mask(*, config: object = None, **others: object) -> Tensor | None:
         visible = masking_utils.sdpa_mask(**arguments)
         if visible is None or not is_additive:
             return visible
-        blind = visible.any(3).logical_not()[:, 0].cpu().numpy()
-        return LazyMask(Visibility(mask=visible), blind, shape, dtype, device)
+        return LazyMask(Visibility(mask=visible), cut_after_last(~visible.any(3)[:, 0]), shape, dtype, device)
 
-    # Without its pattern, the mask is one row of keys that is broadcast to the queries.
-    padding = masking_utils.sdpa_mask(**arguments | {"mask_function": _every_key, "use_vmap": False})
-    if padding is None:
+    batch, _, queries, keys = shape
+    first = int(arguments.get("kv_offset", 0))
+    whole_rows = rows_of(arguments.get("attention_mask"), batch, first + keys)
+    rows = [row[first : first + keys] for row in whole_rows]
+    if _is_left_out(arguments, whole_rows, rows):
         return None
-    is_real, queries = padding[:, 0, 0].cpu().numpy(), shape[2]
-    visibility = with_padding(pattern, is_real, queries, device)
-    return LazyMask(visibility, blind_queries(pattern, is_real, queries), shape, dtype, device)
+    visibility = with_padding(pattern, rows, queries, device)
+    return LazyMask(visibility, blind_queries(pattern, rows, queries, device), shape, dtype, device)
