@@ -13,7 +13,8 @@ transformers = pytest.importorskip("transformers")
 
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
-from rudac.torch import accelerate, ops, register_transformers  # noqa: E402
+from rudac.torch import accelerate, register_transformers  # noqa: E402
+from rudac.torch._transformers import attention  # noqa: E402
 from tests.support import small_models  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -87,17 +88,17 @@ def small_model(model_type):
 @contextlib.contextmanager
 def watching(model, reported):
     """Each reported module that runs must call rudac's attention, and no other may."""
-    running, wrong, attention = [], set(), ops.attention
+    running, wrong, attend = [], set(), attention.attend
 
     def counted(*args, **options):
         if running:
             running[-1] += 1
         else:
             wrong.add("a module that was not reported")
-        return attention(*args, **options)
+        return attend(*args, **options)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).setattr(ops, "attention", counted)
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr(attention, "attend", counted)
         for name in reported:
             module = model.get_submodule(name)
             stack.enter_context(module.register_forward_pre_hook(lambda *_: running.append(0)))
