@@ -90,7 +90,8 @@ def delta_rule(
     if normalize_qk:
         (q, through_q_norm), (k, through_k_norm) = (normalized(x, 1e-6, np.sum) for x in (q, k))
     q, k = (x.repeat(group, axis=2) for x in (q * scale, k))
-    decay, rate = np.exp(g)[..., None, None], beta[..., None]
+    by_channel = g.ndim == 4
+    decay, rate = np.exp(g if by_channel else g[..., None])[..., None], beta[..., None]
     out, final_state, steps = np.zeros_like(v), initial_state.copy(), {}
     for sequence, tokens in enumerate(sequences(v, cu_seqlens)):
         for at in tokens:
@@ -110,7 +111,7 @@ def delta_rule(
                 dv[at], dbeta[at] = rate[at] * dcorrection, (dcorrection * error).sum(1)
                 dk[at] = read_back(dstate, rate[at] * error) - read_back(decayed, dv[at])
                 dstate -= outer(k[at], dv[at])
-                dg[at] = (dstate * decayed).sum((1, 2))
+                dg[at] = (dstate * decayed).sum(2 if by_channel else (1, 2))
                 dstate *= decay[at]
         dq, dk = (x.reshape(*key_shape[:3], group, key_shape[3]).sum(3) for x in (dq * scale, dk))
         if normalize_qk:

@@ -23,6 +23,14 @@ def sample(batch, tokens, key_heads=2, heads=4, key=KEY, value=VALUE, dtype=np.f
     return [q, k, v, (-0.3 * g).astype(compute), beta, state], [grad, grad_state]
 
 
+def by_channel(arrays, decays=None, seed=0):
+    """The inputs with a `g` for each key feature, which is mild, or else drawn from `decays`."""
+    q, k, v, g, *others = arrays
+    random, shape = np.random.default_rng(seed), (*g.shape, k.shape[3])
+    logs = -0.3 * random.random(shape) if decays is None else random.choice(decays, shape)
+    return [q, k, v, logs.astype(g.dtype), *others]
+
+
 def check(arrays, grads, device, layout="bshd", chunk_size=None, stateless=False, operands=None, **options):
     """All three ops against the recurrence."""
     if stateless:

@@ -43,28 +43,29 @@ def fill_gradients(
     round_size = max(min(rd.cdiv(config.min_cubes, cubes_per_key_head), key_heads), 1)
 
     slots = inputs.sequences.slots(config.chunk_size)
-    partials_shape = 2, batch, round_size * group * value_blocks, tokens
+    partials_shape = batch, round_size * group * value_blocks, tokens
+    rows = 3 if inputs.decays_by_channel() else 2
     chunk_states = rd.empty((slots, round_size * group, *results.state.shape[2:]), config.operand, clear=False)
     # Nothing writes the partial sums of a token outside every sequence. They reach only that token's gradients, which
     # the caller clears.
-    qk_buffer = rd.empty((*partials_shape, key_size), config.compute, clear=False).transpose(0, 1, 3, 2, 4)
-    gate_buffer = rd.empty(partials_shape, config.compute, clear=False).mT
+    row_buffer = rd.empty((rows, *partials_shape, key_size), config.compute, clear=False).transpose(0, 1, 3, 2, 4)
+    gate_buffer = rd.empty((2, *partials_shape), config.compute, clear=False).mT
 
     for index in range(rd.cdiv(key_heads, round_size)):
         first, stop = index * round_size, (index + 1) * round_size
         q, k, dq, dk = [x[:, :, first:stop] for x in (inputs.q, inputs.k, results.q, results.k)]
-        by_value_head = inputs.v, inputs.g, inputs.beta, grad, results.v, results.g, results.beta
-        v, g, beta, d_out, dv, dg, dbeta = [x[:, :, first * group : stop * group] for x in by_value_head]
+        by_value_head = inputs.v, inputs.beta, grad, results.v, results.g, results.beta
+        v, beta, d_out, dv, dg, dbeta = [x[:, :, first * group : stop * group] for x in by_value_head]
+        g = None if inputs.g is None else inputs.g[:, :, first * group : stop * group]
         state = None if initial_state is None else initial_state[:, first * group : stop * group]
         d_final = None if grad_state is None else grad_state[:, first * group : stop * group]
         dstate = results.state[:, first * group : stop * group]
-        partials = [x[:, :, :, : v.shape[2] * value_blocks] for x in (qk_buffer, gate_buffer)]
+        partials = [x[:, :, :, : v.shape[2] * value_blocks] for x in (row_buffer, gate_buffer)]
         heads = Inputs(q, k, v, g, beta, inputs.scale, inputs.sequences)
 
         solutions = presolve(heads, config)
         scan(heads, solutions, state, config, chunk_states=chunk_states, cubes=heads.grid(config))
-        scan_back(
-            heads, d_out, d_final, solutions, chunk_states, dv, dstate, *partials, config, cubes=heads.grid(config)
-        )
+        inverses = None if solutions is None else solutions.matrices[:, :, 0]
+        scan_back(heads, d_out, d_final, inverses, chunk_states, dv, dstate, *partials, config, cubes=heads.grid(config))
         cubes = k.shape[2], rd.cdiv(tokens, config.sum_tokens), batch
         add_partials(heads, *partials, dq, dk, dg, dbeta, config, cubes=cubes)

@@ -17,18 +17,17 @@ def checked_inputs(
     q: Tensor[Float],
     k: Tensor[Float],
     v: Tensor[Float],
-    g: Tensor[Float],
+    g: Tensor[Float] | None,
     beta: Tensor[Float],
     layout: Comptime[str],
     scale: f64 | None,
     cu_seqlens: Tensor[Integer] | None,
+    beta_by_feature: Comptime[bool] = False,
 ) -> Inputs:
     check_layout(layout)
     for name, x in (("q", q), ("k", k), ("v", v)):
         rd.require(x.ndim == 4, f"'{name}' must have 4 axes, in the order '{layout}', but it has {x.ndim}")
-    for name, x in (("g", g), ("beta", beta)):
-        rd.require(x.ndim == 3 and x.shape == v.shape[:3], f"'{name}' must have the shape of 'v', less its last axis")
-    q, k, v, g, beta = [tokens_first(x, layout) for x in (q, k, v, g, beta)]
+    q, k, v = [tokens_first(x, layout) for x in (q, k, v)]
     key_size = rd.static(q.shape[3])
     rd.require(0 < key_size <= MAX_KEY_SIZE, f"'q' must have between 1 and {MAX_KEY_SIZE} features")
     rd.require(rd.static(k.shape[3]) == key_size and k.shape == q.shape, "'k' must have the shape of 'q'")
@@ -38,35 +37,36 @@ def checked_inputs(
     rd.require(divides, "the heads of 'q' and 'k' must divide the heads of 'v'")
     factor = rd.cast(1 / math.sqrt(key_size) if scale is None else scale, compute_type(q.dtype))
     rd.require(rd.isfinite(factor), "'scale' must be finite")
+    if g is not None:
+        problem = "'g' must have the shape of 'v', less its last axis or with the features of 'k'"
+        g = _checked_gate(g, (*v.shape[:3], key_size) if g.ndim == 4 else v.shape[:3], layout, problem)
+    if beta_by_feature:
+        beta = _checked_gate(beta, v.shape, layout, "'beta' must have the shape of 'v'")
+    else:
+        beta = _checked_gate(beta, v.shape[:3], layout, "'beta' must have the shape of 'v', less its last axis")
     return Inputs(q, k, v, g, beta, factor, sequences_of(q, cu_seqlens))
 
 
 @rd.func
-def with_feature_gates(
-    inputs: Inputs,
-    beta: Tensor[Float] | None,
-    gk: Tensor[Float] | None,
-    gv: Tensor[Float] | None,
-    layout: Comptime[str],
+def with_further_decays(
+    inputs: Inputs, gk: Tensor[Float] | None, gv: Tensor[Float] | None, layout: Comptime[str]
 ) -> Inputs:
-    """Add the gates that have a value for each feature, which only the recurrence takes. None changes nothing."""
+    """Add the decays that only the recurrence takes."""
     q, k, v = inputs.q, inputs.k, inputs.v
-    if beta is None:
-        beta = inputs.beta
-    else:
-        beta = _feature_gate(beta, v, v.shape[3], layout, "'beta' must have the shape of 'v'")
     if gk is not None:
-        gk = _feature_gate(gk, v, k.shape[3], layout, "'gk' must have the shape of 'v', but the features of 'k'")
+        problem = "'gk' must have the shape of 'v', but the features of 'k'"
+        gk = _checked_gate(gk, (*v.shape[:3], k.shape[3]), layout, problem)
     if gv is not None:
-        gv = _feature_gate(gv, v, v.shape[3], layout, "'gv' must have the shape of 'v'")
-    return Inputs(q, k, v, inputs.g, beta, inputs.scale, inputs.sequences, gk, gv)
+        gv = _checked_gate(gv, v.shape, layout, "'gv' must have the shape of 'v'")
+    return Inputs(q, k, v, inputs.g, inputs.beta, inputs.scale, inputs.sequences, gk, gv)
 
 
 @rd.func
-def _feature_gate(
-    gate: Tensor[Float], v: Tensor[Float], features: int, layout: Comptime[str], message: Comptime[str]
+def _checked_gate(
+    gate: Tensor[Float], shape: tuple[int, ...], layout: Comptime[str], message: Comptime[str]
 ) -> Tensor[Float]:
-    rd.require(gate.ndim == 4 and tokens_first(gate, layout).shape == (*v.shape[:3], features), message)
+    """The gate as [batch, token, head, ...], in which order it must have that shape."""
+    rd.require(gate.ndim == len(shape) and tokens_first(gate, layout).shape == shape, message)
     return tokens_first(gate, layout)
 
 

@@ -11,6 +11,7 @@ from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.types import FloatType
 
 MAX_CHUNK_SIZE = 256
+MAX_CHANNEL_CHUNK_SIZE = 16
 
 #: It decides how much work goes into one launch, and never a result.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -90,10 +91,13 @@ def configure(
     dtype: FloatType,
     normalize_qk: Comptime[bool],
     max_chunk: Comptime[int | None],
+    by_channel: Comptime[bool],
 ) -> Config:
-    """`max_chunk` is the longest chunk that the caller allows."""
+    """`max_chunk` is the longest chunk that the caller allows, and `by_channel` whether each has its own decay."""
     if max_chunk is not None:
         max_chunk = min(max_chunk, MAX_CHUNK_SIZE)
+    if by_channel:
+        max_chunk = min(max_chunk or MAX_CHANNEL_CHUNK_SIZE, MAX_CHANNEL_CHUNK_SIZE)
     compute = compute_type(dtype)
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
     if matrix_units:

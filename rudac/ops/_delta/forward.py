@@ -1,9 +1,11 @@
-"""The gated delta rule, a chunk of tokens at a time. With c, D, P and T as in `chunk.py`, and S as [key, value]:
+"""The gated delta rule, a chunk of tokens at a time.
 
-    E   = V - diag(c) K S                    the errors of what the state at the chunk's start predicts
+With c and D as in `decays.py`, P and T as in `chunk.py`, S as [key, value], and * for the element-wise product:
+
+    E   = V - (c * K) S                      the errors of what the state at the chunk's start predicts
     U   = T diag(beta) E                     the corrections
-    out = diag(c) Q S + P U
-    S'  = c[-1] S + K^T diag(D[-1]) U
+    out = (c * Q) S + P U
+    S'  = diag(c[-1]) S + (D[-1] * K)^T U
 
 The kernel holds the transposes of S, E, U and `out`. So whatever depends on the state is the left side of each product,
 which a GPU keeps in registers.
@@ -13,7 +15,7 @@ import math
 
 import rudac.language as rd
 from rudac.language import Comptime, Float, Mut, Tensor, Tile
-from rudac.ops._delta.chunk import load_rows, load_values, read_chunk
+from rudac.ops._delta.chunk import load_values, read_chunk
 from rudac.ops._delta.config import Config
 from rudac.ops._delta.inputs import Inputs, load_state, store_state
 from rudac.ops._delta.presolve import Solutions
@@ -38,27 +40,26 @@ def scan(
     state = load_state(initial_state, config).T
     for step in range(rd.cdiv(len(head.v), size)):
         start, slot = step * size, first_slot + step
-        queries, keys = load_rows(head.q, start, config), load_rows(head.k, start, config)
         if solutions is None:
-            solved = read_chunk(head, start, queries, keys, config).solve()
+            solved = read_chunk(head, start, config).solve()
         else:
-            solved = solutions.load(slot, head_index, size)
+            solved = solutions.load(slot, head_index, head, start, config)
 
         old_state = state.astype(operand)
-        errors = load_values(head.v, start, config).astype(config.compute) - (old_state @ keys.T) * solved.key_reads
+        errors = load_values(head.v, start, config).astype(config.compute) - solved.reading_keys.read(old_state)
         weighted = errors * solved.beta
         # 0 * NaN is NaN, so a triangular product would carry a NaN back to earlier tokens. It is taken out before each
         # product, and put back after.
         poisoned = from_first_non_finite(weighted)
         corrections = rd.where(poisoned, 0.0, weighted).astype(operand) @ solved.inverse.T
         if out is not None:
-            outputs = (old_state @ queries.T) * solved.query_reads
+            outputs = solved.reading_queries.read(old_state)
             outputs += rd.where(poisoned, 0.0, corrections).astype(operand) @ solved.scores.T
             sequence.head_rows(out, head_index).store((start, first_value), rd.where(poisoned, math.nan, outputs).T)
         if chunk_states is not None:
             chunk_states[slot, head_index].store((0, first_value), old_state.T)
         state *= solved.decay
-        state += rd.where(poisoned, math.nan, corrections * solved.key_writes).astype(operand) @ keys
+        state += solved.writing_keys.write(rd.where(poisoned, math.nan, corrections))
     if final_state is not None:
         store_state(final_state, state.T)
 

@@ -20,7 +20,7 @@ class Head:
     q: Tensor[Float]
     k: Tensor[Float]
     v: Tensor[Float]
-    g: Tensor[Float]
+    g: Tensor[Float] | None
     beta: Tensor[Float]
     scale: Float
     gk: Tensor[Float] | None
@@ -34,7 +34,7 @@ class Inputs:
     q: Tensor[Float]
     k: Tensor[Float]
     v: Tensor[Float]
-    g: Tensor[Float]
+    g: Tensor[Float] | None
     beta: Tensor[Float]
     scale: Float
     sequences: Sequences
@@ -44,15 +44,18 @@ class Inputs:
     def head(self, sequence: Sequence, value_head: int) -> Head:
         key_head = value_head // (self.v.shape[2] // self.k.shape[2])
         q, k = [sequence.head_rows(x, key_head) for x in (self.q, self.k)]
-        v, g, beta = [sequence.head_rows(x, value_head) for x in (self.v, self.g, self.beta)]
-        gk, gv = [None if x is None else sequence.head_rows(x, value_head) for x in (self.gk, self.gv)]
+        v, beta = [sequence.head_rows(x, value_head) for x in (self.v, self.beta)]
+        g, gk, gv = [None if x is None else sequence.head_rows(x, value_head) for x in (self.g, self.gk, self.gv)]
         return Head(q, k, v, g, beta, self.scale, gk, gv)
+
+    def decays_by_channel(self) -> bool:
+        return self.g is not None and self.g.ndim == 4
 
     def configure(
         self, algorithm: Comptime[Algorithm], normalize_qk: Comptime[bool], max_chunk: Comptime[int | None] = None
     ) -> Config:
         key_size, value_size = rd.static(self.k.shape[3]), rd.static(self.v.shape[3])
-        return configure(algorithm, key_size, value_size, self.v.dtype, normalize_qk, max_chunk)
+        return configure(algorithm, key_size, value_size, self.v.dtype, normalize_qk, max_chunk, self.decays_by_channel())
 
     def grid(self, config: Comptime[Config]) -> tuple[int, int, int]:
         return rd.cdiv(self.v.shape[3], config.value_block), self.v.shape[2], self.sequences.count

@@ -9,7 +9,7 @@ from rudac.ops._delta.inputs import Inputs, inverse_norms
 @rd.launch
 def add_partials(
     inputs: Inputs,
-    qk_partials: Tensor[Float],
+    row_partials: Tensor[Float],
     gate_partials: Tensor[Float],
     dq: Mut[Tensor[Float]],
     dk: Mut[Tensor[Float]],
@@ -18,10 +18,10 @@ def add_partials(
     config: Comptime[Config],
 ) -> None:
     """There is a cube for each key head (X), block of tokens (Y) and row of the batch (Z)."""
-    add_rows(inputs.q, qk_partials[0], dq, inputs.scale, config)
-    add_rows(inputs.k, qk_partials[1], dk, 1.0, config)
-    add_gates(gate_partials[0], dg, config)
-    add_gates(gate_partials[1], dbeta, config)
+    add_rows(inputs.q, row_partials[0], dq, inputs.scale, config)
+    add_rows(inputs.k, row_partials[1], dk, 1.0, config)
+    add_gates(gate_partials[0], dbeta, config)
+    add_gates(row_partials[2] if inputs.decays_by_channel() else gate_partials[1], dg, config)
 
 
 @rd.func
@@ -47,10 +47,11 @@ def add_rows(
 def add_gates(partials: Tensor[Float], dx: Mut[Tensor[Float]], config: Comptime[Config]) -> None:
     """Add up the gradient of g or beta, for each value head that shares this cube's key head."""
     start, batch = rd.CUBE_POS_Y * config.sum_tokens, rd.CUBE_POS_Z
+    corner, shape = (start, 0)[: dx.ndim - 2], (config.sum_tokens, config.key_size)[: dx.ndim - 2]
     group = dx.shape[2] // rd.CUBE_COUNT_X
     for head in range(rd.CUBE_POS_X * group, (rd.CUBE_POS_X + 1) * group):
-        total = rd.zeros(config.sum_tokens, config.compute)
+        total = rd.zeros(shape, config.compute)
         parts = partials.shape[2] // dx.shape[2]
         for part in range(head * parts, (head + 1) * parts):
-            total += partials[batch, :, part].load(start, config.sum_tokens)
-        dx[batch, :, head].store(start, total)
+            total += partials[batch, :, part].load(corner, shape)
+        dx[batch, :, head].store(corner, total)

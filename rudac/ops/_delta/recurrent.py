@@ -1,10 +1,10 @@
-"""The gated delta rule, a token at a time. With the state S as [key, value], and the decay a = exp(g):
+"""The gated delta rule, a token at a time. With the state S as [key, value], and the decay a = exp(g) of its rows:
 
-    u   = beta (v - a S^T k)          the correction to what the state predicts for this key
-    S'  = a S + k u^T
-    out = scale S'^T q = scale (a S^T q + (q . k) u)
+    u   = beta (v - S^T (a k))        the correction to what the state predicts for this key
+    S'  = diag(a) S + k u^T
+    out = scale S'^T q = scale (S^T (a q) + (q . k) u)
 
-The second form of `out` is the one computed, because it lets one pass over S give both S^T q and S^T k.
+The second form of `out` is the one computed, because it lets one pass over S give both of the products with it.
 """
 
 import rudac.language as rd
@@ -18,16 +18,27 @@ def step(state: Tile[Float], head: Head, out: Mut[Tensor[Float]], token: int, co
     """Write a token's output, and return the next state."""
     first_value = rd.CUBE_POS_X * config.value_block
     query, key = load_row(head.q, token, config), load_row(head.k, token, config)
-    decay = rd.exp(rd.cast(head.g[token], config.compute))
+    decay, channel_decays = load_decays(head, token, config)
     beta = rd.cast(head.beta[token], config.compute) if head.beta.ndim == 1 else load_values(head.beta, token, config)
-    if head.gk is not None:
-        state = state * rd.exp(head.gk[token].load(0, config.key_size).astype(config.compute))[:, None]
     if head.gv is not None:
         state = state * rd.exp(load_values(head.gv, token, config))
-    answer, predicted = recall(state, query, key)
+    if channel_decays is None:
+        answer, predicted = recall(state, query, key)
+    else:
+        answer, predicted = recall(state, channel_decays * query, channel_decays * key)
+        state = channel_decays.T * state
     correction = beta * (load_values(head.v, token, config) - decay * predicted)
     out[token].store(first_value, head.scale * (decay * answer + (query * key).sum() * correction))
     return decay * state + key.T * correction
+
+
+@rd.func
+def load_decays(head: Head, token: int, config: Comptime[Config]) -> tuple[Float, Tile[Float] | None]:
+    """The two factors of a: one for the whole head, and if there is any, one for each channel, as a row."""
+    logs = [x for x in (head.g, head.gk) if x is not None]
+    by_head = [rd.cast(x[token], config.compute) for x in logs if x.ndim == 1]
+    by_channel = [x.load((token, 0), (1, config.key_size)).astype(config.compute) for x in logs if x.ndim == 2]
+    return rd.exp(by_head[0]) if by_head else 1.0, rd.exp(sum(by_channel)) if by_channel else None
 
 
 @rd.func
@@ -74,3 +85,21 @@ def recur(
         for token in range(len(head_out)):
             state = step(state, head, head_out, token, config)
         store_state(final_state, state)
+
+
+@rd.launch(flush_denormals=True)
+def recur_keeping_states(
+    inputs: Inputs,
+    initial_state: Tensor[Float] | None,
+    out: Mut[Tensor[Float]],
+    states: Mut[Tensor[Float]],
+    config: Comptime[Config],
+) -> None:
+    """As `recur`, but `states[batch, token, head]` gets the state after each token."""
+    sequence = inputs.sequences.find(rd.CUBE_POS_Z)
+    head = inputs.head(sequence, rd.CUBE_POS_Y)
+    head_out, head_states = sequence.head_rows(out, rd.CUBE_POS_Y), sequence.head_rows(states, rd.CUBE_POS_Y)
+    state = load_state(initial_state, config)
+    for token in range(len(head_out)):
+        state = step(state, head, head_out, token, config)
+        head_states[token].store((0, rd.CUBE_POS_X * config.value_block), state)

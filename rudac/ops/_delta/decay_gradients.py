@@ -1,0 +1,102 @@
+"""The gradients of a chunk's queries, keys and decays. In the terms of `backward.py`, with M = diag(beta) dL:
+
+    dQ = c * (dOut S^T) + (dP * D) K
+    dK = D[-1] * (U dS'^T) - c * (dE S^T) + (dP * D)^T Q + (M * D + (M * D)^T) K
+
+With a decay for each channel, D lies inside those products, and is split as in the forward pass.
+
+The gradient of a g is the sum of those of the logs of all the decays whose spans include it. No value is added and
+later subtracted, so a g that clears the state gets a gradient of exactly 0.
+"""
+
+import rudac.language as rd
+from rudac.language import Float, Mut, Tensor, Tile
+from rudac.ops._delta.decays import ChannelDecays, HeadDecays, Scaled, lags
+
+
+@rd.struct
+class Terms:
+    """What the backward scan has found out about a chunk. An axis of value features comes first."""
+
+    state: Tile[Float]  # S
+    d_next_state: Tile[Float]  # dS'
+    d_out: Tile[Float]
+    d_errors: Tile[Float]  # dE
+    corrections: Tile[Float]  # U
+    d_scores: Tile[Float]  # dP
+    d_overlaps: Tile[Float]  # M
+    #: For a head's decays: the gradients of log D, of log c through the keys, and of log D[-1] through the next state.
+    d_log_between: Tile[Float]
+    d_log_from_start: Tile[Float]
+    d_log_to_end: Tile[Float]
+
+    def d_decay(self) -> Tile[Float]:
+        """For each channel, the gradient of c[-1] through the next state."""
+        return (self.d_next_state * self.state.astype(self.d_next_state.dtype)).sum(axis=0)
+
+
+@rd.struct
+class Results:
+    """Where a cube's sums over its value features go, from the chunk's first token on."""
+
+    dq: Mut[Tensor[Float]]
+    dk: Mut[Tensor[Float]]
+    dg: Mut[Tensor[Float]]
+    start: int
+
+
+@rd.func
+def through_head_decays(queries: Scaled, keys: Scaled, decays: HeadDecays, terms: Terms, results: Mut[Results]) -> None:
+    compute, operand, lag = decays.between.dtype, keys.rows.dtype, lags(len(decays.between))
+    d_qk, d_kk = terms.d_scores * decays.between, terms.d_overlaps * decays.between
+
+    # The first term of dQ also gives the queries' part of the gradient of log c.
+    dq = (terms.d_out.astype(operand).T @ terms.state) * decays.from_start[:, None]
+    d_log_from_start = terms.d_log_from_start + (dq * queries.rows.astype(compute)).sum(axis=1) * queries.factors
+    results.dq.store((results.start, 0), dq + keys.write(d_qk))
+
+    from_earlier = terms.d_log_between @ (lag < 0).astype(compute)
+    dg = rd.where(lag >= 0, from_earlier + d_log_from_start[:, None], terms.d_log_to_end[:, None]).sum(axis=0)
+    d_decay = (terms.d_next_state * terms.state.astype(compute)).sum(axis=1).sum()
+    results.dg.store(results.start, dg + decays.from_start[-1] * d_decay)
+
+    dk = (terms.corrections * decays.between[-1]).astype(operand).T @ terms.d_next_state.astype(operand)
+    dk += (terms.d_errors * -decays.from_start).astype(operand).T @ terms.state
+    dk += queries.write(d_qk.T)
+    dk += keys.write(d_kk + d_kk.T)
+    results.dk.store((results.start, 0), dk)
+
+
+@rd.func
+def through_channel_decays(
+    queries: Scaled, keys: Scaled, decays: ChannelDecays, terms: Terms, results: Mut[Results]
+) -> None:
+    compute, operand, lag = decays.steps.dtype, keys.rows.dtype, lags(len(decays.steps))
+    q, k = [x.rows.astype(compute) * x.factors[:, None] for x in (queries, keys)]
+
+    # Through the states at the two ends of the chunk.
+    dq = (terms.d_out.astype(operand).T @ terms.state) * decays.from_start
+    d_reads = (terms.d_errors.astype(operand).T @ terms.state) * -decays.from_start
+    d_writes = (terms.corrections.astype(operand).T @ terms.d_next_state.astype(operand)) * decays.to_end
+    dg = (lag <= 0).astype(compute) @ (q * dq + k * d_reads) + decays.from_start[-1] * terms.d_decay()
+    dg += (lag > 0).astype(compute) @ (k * d_writes)
+
+    # Through each token's score for itself, which has no decay.
+    d_own_scores = rd.where(lag == 0, terms.d_scores, 0.0).sum(axis=1, keepdims=True)
+    dq, dk = dq + d_own_scores * k, d_reads + d_writes + d_own_scores * q
+
+    # Through the products of partner blocks.
+    d_overlaps = terms.d_overlaps + terms.d_overlaps.T
+    blocks = decays.single_tokens()
+    for _ in range(decays.doublings()):
+        to_boundary = blocks.to_boundary()
+        split_queries, split_keys = queries.by_channel(to_boundary), keys.by_channel(to_boundary)
+        d_qk, d_kk = [rd.where(blocks.are_partners(), x, 0.0) for x in (terms.d_scores, d_overlaps)]
+        more_dq = split_keys.write(d_qk) * to_boundary
+        more_dk = (split_queries.write(d_qk.T) + split_keys.write(d_kk)) * to_boundary
+        dq, dk = dq + more_dq, dk + more_dk
+        dg += blocks.spans().astype(compute) @ (q * more_dq + k * more_dk)
+        blocks.join_pairs()
+
+    for result, gradient in (results.dq, dq), (results.dk, dk), (results.dg, dg):
+        result.store((results.start, 0), gradient)
