@@ -11,7 +11,8 @@ from rudac.ops._common.numerics import compute_type
 from rudac.ops._common.types import FloatType
 
 MAX_CHUNK_SIZE = 256
-MAX_CHANNEL_CHUNK_SIZE = 16
+#: With a decay for each channel, a chunk's own products do not run on matrix units or in register blocks.
+CHANNEL_CHUNK_SIZE = 16
 
 #: It decides how much work goes into one launch, and never a result.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -96,8 +97,8 @@ def configure(
     """`max_chunk` is the longest chunk that the caller allows, and `by_channel` whether each has its own decay."""
     if max_chunk is not None:
         max_chunk = min(max_chunk, MAX_CHUNK_SIZE)
-    if by_channel:
-        max_chunk = min(max_chunk or MAX_CHANNEL_CHUNK_SIZE, MAX_CHANNEL_CHUNK_SIZE)
+    if by_channel and (max_chunk is None or rd.ON_GPU):
+        max_chunk = min(max_chunk or CHANNEL_CHUNK_SIZE, CHANNEL_CHUNK_SIZE)
     compute = compute_type(dtype)
     matrix_units = bool(rd.MATRIX_UNITS) and dtype in (f16, bf16)
     if matrix_units:

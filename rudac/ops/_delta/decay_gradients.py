@@ -11,7 +11,8 @@ later subtracted, so a g that clears the state gets a gradient of exactly 0.
 
 import rudac.language as rd
 from rudac.language import Float, Mut, Tensor, Tile
-from rudac.ops._delta.decays import ChannelDecays, HeadDecays, Scaled, lags
+from rudac.ops._delta.decays import ChannelDecays, HeadDecays, Scaled, is_before, lags, shifted
+from rudac.ops._delta.recurrent import recall
 
 
 @rd.struct
@@ -71,32 +72,29 @@ def through_head_decays(queries: Scaled, keys: Scaled, decays: HeadDecays, terms
 def through_channel_decays(
     queries: Scaled, keys: Scaled, decays: ChannelDecays, terms: Terms, results: Mut[Results]
 ) -> None:
-    compute, operand, lag = decays.steps.dtype, keys.rows.dtype, lags(len(decays.steps))
+    size, compute, operand = len(keys.rows), decays.steps.dtype, keys.rows.dtype
     q, k = [x.rows.astype(compute) * x.factors[:, None] for x in (queries, keys)]
 
-    # Through the states at the two ends of the chunk.
+    # Through the states at the two ends of the chunk. `d_next_g[j]` belongs to g[j + 1], with which j's spans begin.
     dq = (terms.d_out.astype(operand).T @ terms.state) * decays.from_start
-    d_reads = (terms.d_errors.astype(operand).T @ terms.state) * -decays.from_start
-    d_writes = (terms.corrections.astype(operand).T @ terms.d_next_state.astype(operand)) * decays.to_end
-    dg = (lag <= 0).astype(compute) @ (q * dq + k * d_reads) + decays.from_start[-1] * terms.d_decay()
-    dg += (lag > 0).astype(compute) @ (k * d_writes)
+    dk_reading = (terms.d_errors.astype(operand).T @ terms.state) * -decays.from_start
+    dk = (terms.corrections.astype(operand).T @ terms.d_next_state.astype(operand)) * decays.to_end
+    dg = rd.cumsum((q * dq + k * dk_reading)[::-1], axis=0)[::-1] + decays.from_start[-1] * terms.d_decay()
+    d_next_g = rd.cumsum(k * dk, axis=0)
+    dk += dk_reading
 
-    # Through each token's score for itself, which has no decay.
-    d_own_scores = rd.where(lag == 0, terms.d_scores, 0.0).sum(axis=1, keepdims=True)
-    dq, dk = dq + d_own_scores * k, d_reads + d_writes + d_own_scores * q
-
-    # Through the products of partner blocks.
-    d_overlaps = terms.d_overlaps + terms.d_overlaps.T
-    blocks = decays.single_tokens()
-    for _ in range(decays.doublings()):
-        to_boundary = blocks.to_boundary()
-        split_queries, split_keys = queries.by_channel(to_boundary), keys.by_channel(to_boundary)
-        d_qk, d_kk = [rd.where(blocks.are_partners(), x, 0.0) for x in (terms.d_scores, d_overlaps)]
-        more_dq = split_keys.write(d_qk) * to_boundary
-        more_dk = (split_queries.write(d_qk.T) + split_keys.write(d_kk)) * to_boundary
-        dq, dk = dq + more_dq, dk + more_dk
-        dg += blocks.spans().astype(compute) @ (q * more_dq + k * more_dk)
-        blocks.join_pairs()
+    # Through each token's rows of P and A.
+    between = rd.ones_like(k)
+    for token in range(size):
+        between = decays.advance(between, token)
+        d_scores, d_overlaps = terms.d_scores[token, None], terms.d_overlaps[token, None]
+        d_query, d_key = recall(k * between, d_scores, d_overlaps)
+        d_earlier = (d_scores.T * q[token] + d_overlaps.T * k[token]) * between
+        dk += d_earlier
+        dq[token] += d_query
+        dk[token] += d_key
+        d_next_g += rd.where(is_before(token, size), rd.cumsum(k * d_earlier, axis=0), 0.0)
+    dg += shifted(d_next_g)
 
     for result, gradient in (results.dq, dq), (results.dk, dk), (results.dg, dg):
         result.store((results.start, 0), gradient)

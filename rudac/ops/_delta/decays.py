@@ -12,6 +12,7 @@ small terms after a large one. Nor is D[i, j] ever split into c[i] / c[j], which
 
 import rudac.language as rd
 from rudac.language import Comptime, Float, Tile
+from rudac.ops._delta.recurrent import recall
 
 
 @rd.struct
@@ -61,46 +62,6 @@ def head_decays(g: Tile[Float]) -> HeadDecays:
 
 
 @rd.struct
-class Blocks:
-    """A chunk cut into blocks of `size` tokens, which are paired: each even block with the odd one after it.
-
-    From token j of an even block to token i of its partner, D[i, j] = F[i] F[j], where F is the decay between a token
-    and the boundary of the two. Both factors are decays, so neither overflows. As the size doubles from 1, every j < i
-    is in partner blocks exactly once.
-    """
-
-    size: rd.i32
-    from_start: Tile[Float]  # from the start of each token's block
-    to_end: Tile[Float]  # to the end of it
-
-    def tokens(self) -> Tile[int]:
-        return rd.arange(len(self.from_start), dtype=rd.i32)[:, None]
-
-    def is_odd(self) -> Tile[bool]:
-        return self.tokens() & self.size != 0
-
-    def to_boundary(self) -> Tile[Float]:
-        """F, as [token, channel]."""
-        return rd.where(self.is_odd(), self.from_start, self.to_end)
-
-    def are_partners(self) -> Tile[bool]:
-        """Whether tokens i and j are in the two blocks of a pair, in either order."""
-        return (self.tokens() ^ self.tokens().T) & -self.size == self.size
-
-    def spans(self) -> Tile[bool]:
-        """Whether g[i] is a term of log F[j]."""
-        i, j = self.tokens(), self.tokens().T
-        return (i ^ j < self.size) & ((i <= j) == self.is_odd().T)
-
-    def join_pairs(self) -> None:
-        partner_ends = rd.minimum((self.tokens() ^ self.size) | (self.size - 1), len(self.from_start) - 1)
-        across_partner = rd.take_along_axis(self.from_start, partner_ends, axis=0)
-        self.from_start = rd.where(self.is_odd(), across_partner * self.from_start, self.from_start)
-        self.to_end = rd.where(self.is_odd(), self.to_end, self.to_end * across_partner)
-        self.size *= 2
-
-
-@rd.struct
 class ChannelDecays:
     """A decay for each channel. The tiles are [token, channel], and the methods are those of `HeadDecays`."""
 
@@ -108,24 +69,19 @@ class ChannelDecays:
     from_start: Tile[Float]  # c
     to_end: Tile[Float]  # D[-1]
 
-    def single_tokens(self) -> Blocks:
-        return Blocks(1, self.steps, rd.ones_like(self.steps))
-
-    def doublings(self) -> int:
-        return (len(self.steps) - 1).bit_length()
+    def advance(self, rows: Tile[Float], token: int) -> Tile[Float]:
+        """x[j] D[token, j], from x[j] D[token - 1, j]. The rows from `token` on have yet to decay, and stay."""
+        return rd.where(is_before(token, len(rows)), rows * self.steps[token], rows)
 
     def products(self, queries: Tile[Float], keys: Tile[Float]) -> tuple[Tile[Float], Tile[Float]]:
-        """D stays inside the sums, so it is split between the two sides of a product, once for each size of block."""
-        compute, operand = self.steps.dtype, keys.dtype
+        """D stays inside the sums. So the keys decay a token at a time, and each token's row is read from them."""
+        size, compute = len(keys), self.steps.dtype
         queries, keys = queries.astype(compute), keys.astype(compute)
-        query_products = rd.where(lags(len(keys)) == 0, (queries * keys).sum(axis=1, keepdims=True), 0.0)
-        key_products = rd.zeros_like(query_products)
-        blocks = self.single_tokens()
-        for _ in range(self.doublings()):
-            q, k = [(x * blocks.to_boundary()).astype(operand) for x in (queries, keys)]
-            query_products = rd.where(blocks.are_partners(), q @ k.T, query_products)
-            key_products = rd.where(blocks.are_partners(), k @ k.T, key_products)
-            blocks.join_pairs()
+        query_products, key_products = rd.zeros((size, size), compute), rd.zeros((size, size), compute)
+        decayed = keys
+        for token in range(size):
+            decayed = self.advance(decayed, token)
+            query_products[token], key_products[token] = recall(decayed.T, queries[token, None], keys[token, None])
         return query_products, key_products
 
     def reading(self, x: Scaled) -> Scaled:
@@ -137,8 +93,19 @@ class ChannelDecays:
 
 @rd.func
 def channel_decays(g: Tile[Float]) -> ChannelDecays:
-    later = rd.concatenate((rd.zeros_like(g[:1]), g[::-1]), axis=0)[:-1]
-    return ChannelDecays(rd.exp(g), rd.exp(rd.cumsum(g, axis=0)), rd.exp(rd.cumsum(later, axis=0))[::-1])
+    return ChannelDecays(rd.exp(g), rd.exp(rd.cumsum(g, axis=0)), rd.exp(shifted(rd.cumsum(g[::-1], axis=0))[::-1]))
+
+
+@rd.func
+def shifted(rows: Tile[Float]) -> Tile[Float]:
+    """Each row moves to the next token, and the first token gets zeros."""
+    return rd.concatenate((rd.zeros_like(rows[:1]), rows), axis=0)[:-1]
+
+
+@rd.func
+def is_before(token: int, size: Comptime[int]) -> Tile[bool]:
+    """A column that says which of a chunk's tokens come before this one."""
+    return rd.arange(size, dtype=rd.i32)[:, None] < rd.i32(token)
 
 
 @rd.func
