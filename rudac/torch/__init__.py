@@ -7,7 +7,16 @@ except ModuleNotFoundError as _error:
 
 from rudac.torch import ops
 from rudac.torch._custom_ops.programs import op
-from rudac.torch._drop_ins.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from rudac.torch._drop_ins.fla import (
+    chunk_delta_rule,
+    chunk_gated_delta_rule,
+    chunk_gdn,
+    chunk_kda,
+    fused_recurrent_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_gdn,
+    fused_recurrent_kda,
+)
 from rudac.torch._drop_ins.flash import flash_attn_func, flash_attn_varlen_func
 from rudac.torch._drop_ins.sdpa import scaled_dot_product_attention
 from rudac.torch._ring.attention import ring_attention
@@ -15,10 +24,16 @@ from rudac.torch._transformers import accelerate, register_transformers
 
 __all__ = [
     "accelerate",
+    "chunk_delta_rule",
     "chunk_gated_delta_rule",
+    "chunk_gdn",
+    "chunk_kda",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
+    "fused_recurrent_kda",
     "op",
     "ops",
     "register_transformers",

@@ -113,12 +113,12 @@ def _refuse_gradients(name: str, *tensors: Tensor | None) -> None:
 
 
 def _delta_tensors(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **optional: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, **optional: Tensor | None
 ) -> dict[str, Tensor | None]:
     """Check the tensors of a delta rule, and name them."""
     require_tensors(4, q=q, k=k, v=v)
-    require_tensors(g=g, beta=beta)
-    optional_tensors(**optional)
+    require_tensors(beta=beta)
+    optional_tensors(g=g, **optional)
     return {"q": q, "k": k, "v": v, "g": g, "beta": beta, **optional}
 
 
@@ -126,7 +126,7 @@ def gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
+    g: Tensor | None,
     beta: Tensor,
     *,
     layout: str = "bshd",
@@ -136,21 +136,28 @@ def gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     gk: Tensor | None = None,
     gv: Tensor | None = None,
+    token_states: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`(out, final_state)`, a token at a time. Gradients flow from both to all six inputs.
+    """`(out, final_state)`, a token at a time. Gradients flow from both to the six inputs and to `gk`.
 
-    With `gk`, `gv` or a `beta` for each feature, the backward pass raises.
+    With `gv` or a `beta` for each feature the backward pass raises, as it does from the states of `token_states`.
     """
     tensors = _delta_tensors(q, k, v, g, beta, initial_state=initial_state, cu_seqlens=cu_seqlens, gk=gk, gv=gv)
-    scale = number(scale, "scale")
-    return invoke("gated_delta_rule", **tensors, layout=layout, scale=scale, normalize_qk=bool(normalize_qk))
+    return invoke(
+        "gated_delta_rule",
+        **tensors,
+        layout=layout,
+        scale=number(scale, "scale"),
+        normalize_qk=bool(normalize_qk),
+        token_states=bool(token_states),
+    )
 
 
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
+    g: Tensor | None,
     beta: Tensor,
     *,
     layout: str = "bshd",
@@ -176,7 +183,7 @@ def gated_delta_rule_update(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
+    g: Tensor | None,
     beta: Tensor,
     state: Tensor,
     *,

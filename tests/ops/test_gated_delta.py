@@ -74,7 +74,7 @@ def test_random_options(seed):
 def test_the_schedule_of_a_gpu(dtype, offsets, monkeypatch):
     """Chunks are solved ahead, value features are split among cubes, and products take the storage type."""
 
-    def like_a_gpu(algorithm, key_size, value_size, operand, normalize_qk, max_chunk):
+    def like_a_gpu(algorithm, key_size, value_size, operand, normalize_qk, max_chunk, by_channel):
         sizes = key_size, 4, 8, 4
         return Config(*sizes, rd.f32, operand, normalize_qk, presolve=True, max_recurrent_tokens=0, min_cubes=1)
 

@@ -25,6 +25,8 @@ REFUSALS = [
     ({"q": floats(1, 6, 3, 3), "k": floats(1, 6, 3, 3)}, "must divide"),
     ({"q": floats(1, 7, 2, 3), "k": floats(1, 7, 2, 3)}, "length of 'q'"),
     ({"g": floats(1, 6, 2)}, "'g' must have the shape"),
+    ({"g": floats(1, 6, 4, 2)}, "'g' must have the shape"),
+    ({"g": floats(1, 6, 2, 3)}, "'g' must have the shape"),
     ({"beta": floats(1, 6, 4, 1)}, "'beta' must have the shape"),
     ({"beta": floats(1, 6, 4, dtype=np.int32)}, "'beta' holds i32"),
     ({"initial_state": floats(1, 4, 2, 3)}, "'initial_state' must have the shape"),

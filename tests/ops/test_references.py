@@ -17,8 +17,8 @@ def attention(q, k, v, bias, **options):
     return run(np.zeros(q.shape[:3] + v.shape[3:]))[:1], lambda grad: run(grad)[2:]
 
 
-def delta_shapes(batch, sequences):
-    return [*[(batch, 9, 2, 8)] * 2, (batch, 9, 4, 3), *[(batch, 9, 4)] * 2, (sequences, 4, 8, 3)]
+def delta_shapes(batch, sequences, channels=()):
+    return [*[(batch, 9, 2, 8)] * 2, (batch, 9, 4, 3), (batch, 9, 4, *channels), (batch, 9, 4), (sequences, 4, 8, 3)]
 
 
 ATTENTION_SHAPES = [(2, 5, 4, 6), (2, 7, 2, 6), (2, 7, 2, 3), (4, 1, 7)]
@@ -31,6 +31,7 @@ CASES = {
     "packed convolution": (references.convolution, [(1, 9, 3), (3, 3), (3,), (4, 2, 3)], {"cu_seqlens": OFFSETS}),
     "one tap": (references.convolution, [(2, 5, 3), (3, 1), (3,), (2, 0, 3)], {}),
     "delta rule": (references.delta_rule, delta_shapes(2, 2), {"normalize_qk": True}),
+    "delta rule by channel": (references.delta_rule, delta_shapes(2, 2, [8]), {"normalize_qk": True}),
     "packed delta rule": (references.delta_rule, delta_shapes(1, 4), {"scale": -0.7, "cu_seqlens": OFFSETS}),
     "attention": (attention, ATTENTION_SHAPES, {"causal": True, "align": "bottom_right"}),
     "bent attention": (
@@ -61,7 +62,9 @@ def test_gradients_agree_with_finite_differences(case):
     assert_allclose([*map(np.vdot, backward(*grads), directions)], slopes, rtol=1e-6, atol=1e-8)
 
 
-@pytest.mark.parametrize("case", ["sigmoid gate", "softplus gate", "norm", "convolution", "delta rule"])
+@pytest.mark.parametrize(
+    "case", ["sigmoid gate", "softplus gate", "norm", "convolution", "delta rule", "delta rule by channel"]
+)
 def test_results_and_gradients_agree_with_torch(case):
     torch = pytest.importorskip("torch")
     from tests.support import torch_references
@@ -73,6 +76,7 @@ def test_results_and_gradients_agree_with_torch(case):
         "norm": lambda x, z, weight: [functional.rms_norm(x, weight.shape, weight, 0.3) * functional.silu(z)],
         "convolution": torch_references.convolution,
         "delta rule": torch_references.delta_rule,
+        "delta rule by channel": torch_references.delta_rule,
     }
     function, shapes, options = CASES[case]
     leaves = [torch.tensor(x, requires_grad=True) for x in normal(shapes)]

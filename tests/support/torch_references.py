@@ -45,7 +45,7 @@ def delta_rule(q, k, v, g, beta, state):
     q, k = ((x * (x.square().sum(3, True) + 1e-6).rsqrt()).repeat_interleave(HEADS // KEY_HEADS, 2) for x in (q, k))
     rows = []
     for t in range(q.shape[1]):
-        state = state * g[:, t, :, None, None].exp()
+        state = state * (g if g.ndim == 4 else g[..., None])[:, t, ..., None].exp()
         error = v[:, t] - torch.einsum("bhkv,bhk->bhv", state, k[:, t])
         state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
         rows.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t]) * SIZE**-0.5)

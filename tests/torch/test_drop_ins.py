@@ -340,7 +340,7 @@ def test_fla_with_mixed_types(rule, like):
     assert_matches(ours, reference, [q.half(), k, v.bfloat16(), *others])
 
 
-@pytest.mark.parametrize("name", ["gk", "gv", "beta"])
+@pytest.mark.parametrize("name", ["gv", "beta"])
 def test_fla_has_no_gradient_with_a_gate_for_each_feature(name):
     q, k, v, g, beta, state = delta_inputs(1, 3)
     neutral = beta[..., None].expand(v.shape) if name == "beta" else torch.zeros(v.shape)

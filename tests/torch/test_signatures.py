@@ -28,17 +28,17 @@ attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor
     Tensor? score_mod_digest=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
 _score_mod_digest(Tensor q, int score_mod) -> Tensor
 _packed_labels(Tensor cu_seqlens, SymInt tokens, SymInt? longest, str name, bool covers=True) -> (Tensor, Tensor)
-gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None,
+gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta, Tensor? initial_state=None,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False, Tensor? gk=None,
-    Tensor? gv=None) -> (Tensor, Tensor)
-chunk_gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None,
+    Tensor? gv=None, bool token_states=False) -> (Tensor, Tensor)
+chunk_gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta, Tensor? initial_state=None,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False,
     int? chunk_size=None) -> (Tensor, Tensor)
-gated_delta_rule_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta,
+gated_delta_rule_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta,
     Tensor? initial_state=None, Tensor? cu_seqlens=None, str layout="bshd", float? scale=None,
     bool normalize_qk=False, int? chunk_size=None, Tensor? grad_state=None) -> (Tensor, Tensor, Tensor, Tensor,
     Tensor, Tensor)
-gated_delta_rule_update(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) state,
+gated_delta_rule_update(Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta, Tensor(a!) state,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False) -> Tensor
 causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, Tensor? initial_state=None, Tensor? cu_seqlens=None,
     str? activation=None) -> (Tensor, Tensor)

@@ -63,7 +63,9 @@ def gated_delta_rule(
     rows = tokens_first(out, layout)
     if token_states:
         states = rd.empty((*v.shape[:3], config.key_size, v.shape[3]), config.compute, clear=False)
-        recur_keeping_states(inputs, initial_state, rows, tokens_first(states, layout), config, cubes=inputs.grid(config))
+        recur_keeping_states(
+            inputs, initial_state, rows, tokens_first(states, layout), config, cubes=inputs.grid(config)
+        )
         inputs.sequences.clear_gaps(tokens_first(states.reshape(*v.shape[:3], config.key_size * v.shape[3]), layout))
     else:
         states = rd.empty(inputs.state_shape(), config.compute, clear=False)

@@ -39,7 +39,7 @@ def scan_back(
 ) -> None:
     """The partial sums are [field, batch, token, part, ...].
 
-    Those in rows are for the scaled queries and keys, and the gates are beta and g. A g for each channel is a third row.
+    The rows are the scaled queries and keys, and the gates are beta and g. A g for each channel is a third row.
     """
     size, compute, operand = config.chunk_size, config.compute, config.operand
     first_value, head_index = rd.CUBE_POS_X * config.value_block, rd.CUBE_POS_Y

@@ -66,6 +66,8 @@ def fill_gradients(
         solutions = presolve(heads, config)
         scan(heads, solutions, state, config, chunk_states=chunk_states, cubes=heads.grid(config))
         inverses = None if solutions is None else solutions.matrices[:, :, 0]
-        scan_back(heads, d_out, d_final, inverses, chunk_states, dv, dstate, *partials, config, cubes=heads.grid(config))
+        scan_back(
+            heads, d_out, d_final, inverses, chunk_states, dv, dstate, *partials, config, cubes=heads.grid(config)
+        )
         cubes = k.shape[2], rd.cdiv(tokens, config.sum_tokens), batch
         add_partials(heads, *partials, dq, dk, dg, dbeta, config, cubes=cubes)

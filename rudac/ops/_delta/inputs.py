@@ -55,7 +55,9 @@ class Inputs:
         self, algorithm: Comptime[Algorithm], normalize_qk: Comptime[bool], max_chunk: Comptime[int | None] = None
     ) -> Config:
         key_size, value_size = rd.static(self.k.shape[3]), rd.static(self.v.shape[3])
-        return configure(algorithm, key_size, value_size, self.v.dtype, normalize_qk, max_chunk, self.decays_by_channel())
+        return configure(
+            algorithm, key_size, value_size, self.v.dtype, normalize_qk, max_chunk, self.decays_by_channel()
+        )
 
     def grid(self, config: Comptime[Config]) -> tuple[int, int, int]:
         return rd.cdiv(self.v.shape[3], config.value_block), self.v.shape[2], self.sequences.count

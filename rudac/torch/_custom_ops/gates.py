@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from rudac import ops
+from rudac.ops._gates import fused
+from rudac.torch._custom_ops.programs import op
 from rudac.torch._custom_ops.registry import Backward, Gradients, define
 from rudac.torch._custom_ops.results import empty_like, or_zeros
 
@@ -50,3 +52,7 @@ def _split_gradients(backward: Backward, dq: Tensor | None, dgate: Tensor | None
 
 define(ops.split_q_gate, results=2, fake=_split_fake, gradients=_split_gradients)
 define(ops.split_q_gate_backward, results=1, fake=_split_backward_fake)
+
+# These serve the drop-ins and the switched models, and are not public.
+log_decay = op(fused.log_decay, name="rudac_internal::log_decay")
+sigmoid_gated_rms_norm = op(fused.sigmoid_gated_rms_norm, name="rudac_internal::sigmoid_gated_rms_norm")

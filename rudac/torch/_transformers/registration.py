@@ -9,7 +9,7 @@ import torch
 
 from rudac import ArgumentError
 from rudac.torch._arguments import require
-from rudac.torch._transformers import qwen, switching
+from rudac.torch._transformers import linear_attention, switching
 from rudac.torch._transformers.attention import attention_forward
 from rudac.torch._transformers.convention import NAME, Convention, Implementation
 from rudac.torch._transformers.masks import attention_mask
@@ -126,7 +126,7 @@ def accelerate(model: torch.nn.Module) -> dict[str, list[str]]:
     require(isinstance(model, torch.nn.Module), f"'model' must be a torch module, not {type(model).__name__}")
     register_transformers()
     planned = switching.plan(model)
-    layers = qwen.plan(model)
+    layers = linear_attention.plan(model)
     switching.apply(model, planned, copy_configs=True)
-    changes = {"attention": planned.attention, **qwen.apply(layers)}
+    changes = {"attention": planned.attention, **linear_attention.apply(layers)}
     return {kind: names for kind, names in changes.items() if names}

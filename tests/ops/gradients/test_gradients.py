@@ -76,7 +76,7 @@ def test_a_gradient_passes_through_quantised_weights_but_not_to_them():
 
 def test_what_the_delta_rule_has_no_gradient_for_is_refused():
     q, g = sample(1, 2, 1, 4), -abs(sample(1, 2, 1))
-    with pytest.raises(rd.CompileError, match="no gradient with 'gk'"):
-        rd.vjp(ops.gated_delta_rule, "q")(q, None, q, q, q, g, -g, gk=-abs(q), device="interpret")
+    with pytest.raises(rd.CompileError, match="no gradient with 'gv'"):
+        rd.vjp(ops.gated_delta_rule, "q")(q, None, q, q, q, g, -g, gv=-abs(q), device="interpret")
     with pytest.raises(rd.CompileError, match="has no gradient"):
         rd.vjp(ops.gated_delta_rule_update, "q")(q, q, q, q, g, -g, sample(1, 1, 4, 4), device="interpret")

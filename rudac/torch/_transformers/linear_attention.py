@@ -1,8 +1,8 @@
-"""The linear attention layer of Qwen3-Next and Qwen3.5.
+"""The linear attention layers of hybrids such as Qwen3.5, OLMo hybrid and Kimi Linear.
 
-Its `forward` finds the convolution and the delta rule among its module's globals, which all models share. A switched
-layer gets a subclass with a copy of that `forward` that sees ours instead, so the projections and the cache stay
-transformers' own.
+A layer's `forward` finds the convolution and the delta rule among its module's globals, which all models share. A
+switched layer gets a subclass with a copy of that `forward` that sees ours instead, so the projections and the cache
+stay transformers' own.
 """
 
 import inspect
@@ -17,14 +17,27 @@ from torch.nn import Module
 
 from rudac.torch import ops
 from rudac.torch._arguments import require
+from rudac.torch._custom_ops.gates import sigmoid_gated_rms_norm
 from rudac.torch._drop_ins import fla
 from rudac.torch._transformers.switching import runs_here
 
 if TYPE_CHECKING:
     from transformers import Cache
 
-_LAYERS = "Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"
-_NORMS = "Qwen3NextRMSNormGated", "Qwen3_5RMSNormGated", "Qwen3_5MoeRMSNormGated"
+#: The classes of the layers, each with that of its gated norm.
+_LAYERS = {
+    "BailingHybridDeltaAttention": "BailingHybridRMSNormGated",
+    "Glm5NextTextLinearAttention": "Glm5NextTextRMSNormGated",
+    "KimiLinearDeltaAttention": "KimiLinearRMSNormGated",
+    "LaraMiniGatedDeltaNet": "LaraMiniRMSNormGated",
+    "OlmoHybridGatedDeltaNet": "OlmoHybridRMSNormGated",
+    "Qwen3NextGatedDeltaNet": "Qwen3NextRMSNormGated",
+    "Qwen3_5GatedDeltaNet": "Qwen3_5RMSNormGated",
+    "Qwen3_5MoeGatedDeltaNet": "Qwen3_5MoeRMSNormGated",
+    "Qwen4ExpTextGatedDeltaNet": "Qwen4ExpTextRMSNormGated",
+    "Qwen4MoeTextGatedDeltaNet": "Qwen4MoeTextRMSNormGated",
+    "Qwen4TextGatedDeltaNet": "Qwen4TextRMSNormGated",
+}
 _SILU = "silu", "swish"
 
 
@@ -86,15 +99,26 @@ def _delta_rule(
     if initial_state is not None and torch.is_grad_enabled():
         # The cache is about to overwrite it, and the backward pass needs it.
         initial_state = initial_state.clone()
-    names = "g", "beta", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens"
-    return rule(q, k, v, initial_state=initial_state, **{name: kwargs[name] for name in names if name in kwargs})
+    names = "g", "beta", "output_final_state", "use_qk_l2norm_in_kernel"
+    # Kimi's layer passes the offsets on under the model's name for them.
+    offsets = kwargs.get("cu_seqlens", kwargs.get("cu_seq_lens_q"))
+    options = {name: kwargs[name] for name in names if name in kwargs}
+    return rule(q, k, v, initial_state=initial_state, cu_seqlens=offsets, **options)
 
 
-_REPLACEMENTS = {
-    "causal_conv1d_forward": _convolve,
-    "torch_chunk_gated_delta_rule": partial(_delta_rule, fla.chunk_gated_delta_rule),
-    "torch_recurrent_gated_delta_rule": partial(_delta_rule, fla.fused_recurrent_gated_delta_rule),
-}
+#: A layer calls all the functions of one of these: it has a decay for each head, or for each channel.
+_REPLACEMENTS = (
+    {
+        "causal_conv1d_forward": _convolve,
+        "torch_chunk_gated_delta_rule": partial(_delta_rule, fla.chunk_gated_delta_rule),
+        "torch_recurrent_gated_delta_rule": partial(_delta_rule, fla.fused_recurrent_gated_delta_rule),
+    },
+    {
+        "causal_conv1d_forward": _convolve,
+        "chunk_kimi_delta_attention": partial(_delta_rule, fla.chunk_kda),
+        "recurrent_kimi_delta_attention": partial(_delta_rule, fla.fused_recurrent_kda),
+    },
+)
 
 
 def _rebound(function: FunctionType) -> FunctionType | None:
@@ -107,9 +131,9 @@ def _rebound(function: FunctionType) -> FunctionType | None:
         if rebound is None:
             return None
         cells = tuple(CellType(rebound) if cell.cell_contents is inner else cell for cell in cells)
-    elif _REPLACEMENTS.keys() <= set(function.__code__.co_names):
+    elif called := [names for names in _REPLACEMENTS if names.keys() <= set(function.__code__.co_names)]:
         # Given the module's name, torch.compile would look the globals up in that module.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | _REPLACEMENTS
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | called[0]
     else:
         return None
     copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
@@ -118,6 +142,8 @@ def _rebound(function: FunctionType) -> FunctionType | None:
 
 
 def _norm_forward(norm: Module, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    if norm.activation == "sigmoid":
+        return sigmoid_gated_rms_norm(hidden_states, gate, norm.weight, norm.variance_epsilon)
     return ops.gated_rms_norm(hidden_states, gate, norm.weight, eps=norm.variance_epsilon)
 
 
@@ -167,8 +193,9 @@ def plan(model: Module) -> dict[str, Switch]:
     for name, layer in model.named_modules():
         if type(layer).__name__ in _LAYERS:
             found[name] = layer
-            if type(layer.norm).__name__ in _NORMS and layer.norm.activation in _SILU:
-                found[f"{name}.norm".lstrip(".")] = layer.norm
+            for attribute, norm in layer.named_children():
+                if type(norm).__name__ == _LAYERS[type(layer).__name__] and norm.activation in (*_SILU, "sigmoid"):
+                    found[f"{name}.{attribute}".lstrip(".")] = norm
     return {name: Switch(module, kind) for name, module in found.items() if (kind := _new_class(module))}
 
 
