@@ -22,7 +22,7 @@ from benchmarks.attention import (
     real_layer,
 )
 from benchmarks.compile_time import compile_time
-from benchmarks.delta import delta, delta_decode, delta_training, gates
+from benchmarks.delta import delta, delta_decode, delta_training, gates, kda
 from benchmarks.generation.groups import generation, generation_hybrid
 from benchmarks.generation.linear import linear
 from benchmarks.gpu import gpu
@@ -52,6 +52,7 @@ GROUPS = {
         delta,
         delta_training,
         delta_decode,
+        kda,
         gates,
         qwen_prefill,
         qwen_decode,

@@ -1,6 +1,7 @@
 """The gated delta rule beside the fastest of torch, ONNX Runtime, OpenVINO and ggml.
 
 Its backward pass and its neighbours are beside the plain torch of transformers' Qwen3.5, in f32.
+The group `kda` has a decay for each channel, at the sizes of Kimi Linear.
 `chunked_row` and `step_row` each time one case.
 """
 
@@ -8,15 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.limits import with_fma_share, with_memory_share
+from benchmarks.peers import ggml_peer, onnxruntime_peer, torch_peer
 from benchmarks.peers.cases import DeltaRule
-from benchmarks.peers.checked import delta_rule_peers
-from benchmarks.peers.torch_peer import qwen
+from benchmarks.peers.checked import LIBRARIES, delta_rule_peers
+from benchmarks.peers.torch_peer import fallback, qwen
 from benchmarks.timing import Outcome, Row, case_name, contest, race
 from rudac import ops
 
@@ -32,6 +35,14 @@ def _tokens(length: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     v = torch.randn(1, length, VALUE_HEADS, SIZE, dtype=dtype)
     rows = (1, length, VALUE_HEADS)
     return [q, k, v, -0.1 * torch.rand(rows), torch.rand(rows, dtype=dtype)]
+
+
+def _kimi_tokens(length: int, strength: float = 1) -> list[Tensor]:
+    """The decays are drawn as Kimi Linear initialises them, with a median near -0.07, and multiplied by `strength`."""
+    q, k, v, noise = torch.randn(4, 1, length, VALUE_HEADS, SIZE)
+    rates, steps = 1 + 15 * torch.rand(VALUE_HEADS, 1), 10 ** (-1 - 2 * torch.rand(VALUE_HEADS, SIZE))
+    g = -strength * rates * functional.softplus(steps.expm1().log() + noise)
+    return [q, k, v, g, torch.rand(1, length, VALUE_HEADS)]
 
 
 def _check(case: str, results: Tensors, peers: Tensors) -> None:
@@ -53,31 +64,33 @@ def _with_gradients(function: Callable[..., Tensor], inputs: Tensors, grad: Tens
     return torch.autograd.grad(function(*leaves), leaves, grad)
 
 
-def _chunked(*inputs: Tensor) -> Tensors:
-    return qwen("torch_chunk_gated_delta_rule")(*inputs, output_final_state=True, use_qk_l2norm_in_kernel=True)
-
-
-def chunked_row(length: int, seconds: float, dtype: torch.dtype = torch.float32, floor: float | None = 3) -> Row:
-    case = DeltaRule(*_tokens(length, dtype), torch.zeros(1, VALUE_HEADS, SIZE, SIZE))
+def _prefill(
+    name: str, tokens: Tensors, seconds: float, floor: float | None, libraries: Sequence[ModuleType] = LIBRARIES
+) -> Row:
+    case = DeltaRule(*tokens, torch.zeros(1, VALUE_HEADS, SIZE, SIZE))
     ours = partial(ops.chunk_gated_delta_rule, *case.tokens, initial_state=case.state, normalize_qk=True)
-    peers, errors = delta_rule_peers(case, ours())
+    peers, errors = delta_rule_peers(case, ours(), libraries)
     outcome = contest(ours, peers, seconds)
-    row = outcome.row(case_name(f"delta rule, {length} tokens", bf16=dtype == torch.bfloat16), floor)
+    row = outcome.row(case_name(name, bf16=case.q.dtype == torch.bfloat16), floor)
     return replace(with_fma_share(row, case.flops / outcome.our_time), error=errors["rudac"])
 
 
-def _training(length: int) -> Row:
+def chunked_row(length: int, seconds: float, dtype: torch.dtype = torch.float32, floor: float | None = 3) -> Row:
+    return _prefill(f"delta rule, {length} tokens", _tokens(length, dtype), seconds, floor)
+
+
+def _training(name: str, inputs: Tensors) -> Row:
     """The peer's backward pass is quadratic in the length, and takes most of a minute at 8k, so there it runs once."""
-    inputs, grad = _tokens(length), torch.randn(1, length, VALUE_HEADS, SIZE)
+    length, grad, rule = inputs[2].shape[1], torch.randn(inputs[2].shape), fallback(inputs[3])
 
     def ours() -> Tensors:
         ops.chunk_gated_delta_rule(*inputs, normalize_qk=True)
         return ops.gated_delta_rule_backward(grad, *inputs, normalize_qk=True)
 
     def peer() -> Tensors:
-        return _with_gradients(lambda *leaves: _chunked(*leaves)[0], inputs, grad)
+        return _with_gradients(lambda *leaves: rule(*leaves, use_qk_l2norm_in_kernel=True)[0], inputs, grad)
 
-    case = f"delta rule, forward and backward, {length} tokens"
+    case = f"{name}, forward and backward, {length} tokens"
     our_times, peer_times = [], []
     ours()
     for _ in range(3 if length <= 2048 else 1):
@@ -94,9 +107,10 @@ def _training(length: int) -> Row:
     return with_fma_share(outcome.row(case, floor=5), flops / outcome.our_time)
 
 
-def step_row(steps: int, in_place: bool, seconds: float) -> Row:
+def step_row(steps: int, in_place: bool, seconds: float, by_channel: bool = False) -> Row:
     """So many steps back to back, after a pause that leaves the threads asleep. The share counts the state once."""
-    case = DeltaRule(*_tokens(1), torch.randn(1, VALUE_HEADS, SIZE, SIZE), in_place)
+    rule, tokens = ("KDA", _kimi_tokens(1)) if by_channel else ("delta rule", _tokens(1))
+    case = DeltaRule(*tokens, torch.randn(1, VALUE_HEADS, SIZE, SIZE), in_place)
     if in_place:
         state = case.state.clone()
         ours = partial(ops.gated_delta_rule_update, *case.tokens, state, normalize_qk=True)
@@ -108,7 +122,7 @@ def step_row(steps: int, in_place: bool, seconds: float) -> Row:
     outcome = contest(ours, peers, seconds, repeats=steps)
     name = "one cold decode step" if steps == 1 else f"{steps} decode steps"
     whole_turn = outcome._replace(our_time=steps * outcome.our_time, peer_time=steps * outcome.peer_time)
-    row = whole_turn.row(f"delta rule, {name}{' in place' if in_place else ''}", floor=1)
+    row = whole_turn.row(f"{rule}, {name}{' in place' if in_place else ''}", floor=1)
     return replace(with_memory_share(row, case.state.nbytes / outcome.our_time), error=errors["rudac"])
 
 
@@ -142,7 +156,20 @@ def delta(seconds: float) -> Iterator[Row]:
 
 def delta_training(seconds: float) -> Iterator[Row]:
     for length in 2048, 8192:
-        yield _training(length)
+        yield _training("delta rule", _tokens(length))
+
+
+def kda(seconds: float) -> Iterator[Row]:
+    """transformers' fallback needs several MiB for each token, so it is given only the shorter lengths."""
+    for length in 128, 512:
+        yield _prefill(f"KDA beside transformers, {length} tokens", _kimi_tokens(length), seconds, 5, [torch_peer])
+    for length in 128, 512, 2048, 8192:
+        yield _prefill(f"KDA, {length} tokens", _kimi_tokens(length), seconds, 1, [ggml_peer])
+    yield _prefill("KDA, 2048 tokens, 100 times the decay", _kimi_tokens(2048, 100), seconds, 1, [ggml_peer])
+    yield _prefill("KDA beside ONNX Runtime, 2048 tokens", _kimi_tokens(2048), seconds, None, [onnxruntime_peer])
+    for in_place in False, True:
+        yield step_row(STEPS, in_place, seconds, by_channel=True)
+    yield _training("KDA", _kimi_tokens(256))
 
 
 def gates(seconds: float) -> Iterator[Row]:

@@ -93,8 +93,8 @@ class Attention:
 class DeltaRule:
     """The gated delta rule, which first gives queries and keys unit length. Its results are the output and the state.
 
-    `q`, `k`, `v` and the output are [1, token, head, feature], and `g` and `beta` lack the last axis. A state is
-    [1, value head, key feature, value feature].
+    `q`, `k`, `v` and the output are [1, token, head, feature], and `beta` lacks the last axis. So does `g`, unless it
+    has the key features. A state is [1, value head, key feature, value feature].
     """
 
     q: Tensor
@@ -109,6 +109,11 @@ class DeltaRule:
     @property
     def tokens(self) -> tuple[Tensor, ...]:
         return self.q, self.k, self.v, self.g, self.beta
+
+    @property
+    def decays(self) -> Tensor:
+        """`g` with a last axis, of 1 if a head has one decay."""
+        return self.g if self.g.ndim == 4 else self.g[..., None]
 
     @property
     def group(self) -> int:
@@ -129,10 +134,10 @@ class DeltaRule:
     def exact(self) -> list[Tensor]:
         heads = torch.tensor(_two_heads(self.v.shape[2]))
         q, k = (normalize(x[0, :, heads // self.group].double(), dim=-1) for x in (self.q, self.k))
-        v, g, beta = (x[0, :, heads].double() for x in (self.v, self.g, self.beta))
+        v, g, beta = (x[0, :, heads].double() for x in (self.v, self.decays, self.beta))
         state, out = self.state[0, heads].double(), torch.empty_like(v)
         for at in range(len(v)):
-            state = state * g[at, :, None, None].exp()
+            state = state * g[at, :, :, None].exp()
             correction = beta[at, :, None] * (v[at] - (k[at, :, None] @ state)[:, 0])
             state = state + k[at, :, :, None] * correction[:, None]
             out[at] = (q[at, :, None] @ state)[:, 0] * q.shape[2] ** -0.5

@@ -1,6 +1,7 @@
 """Every peer that can do a case, each checked against f64 so that it is known to do the same work."""
 
 from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from benchmarks.peers import ggml_peer, onnxruntime_peer, openvino_peer, torch_peer
 from benchmarks.peers.cases import Attention, DeltaRule, Peer
 
-_LIBRARIES = torch_peer, onnxruntime_peer, openvino_peer, ggml_peer
+LIBRARIES = torch_peer, onnxruntime_peer, openvino_peer, ggml_peer
 #: The largest error, as a share of the largest value. A contender that computes f32 in 16 bits exceeds it.
 _TOLERANCES = {torch.float32: 5e-5, torch.bfloat16: 3e-2}
 
@@ -40,8 +41,10 @@ def _checked(case: Attention | DeltaRule, our_results: Sequence[Tensor], peers: 
 
 
 def attention_peers(case: Attention, our_out: Tensor) -> Contenders:
-    return _checked(case, [our_out], (peer for library in _LIBRARIES for peer in library.attention(case)))
+    return _checked(case, [our_out], (peer for library in LIBRARIES for peer in library.attention(case)))
 
 
-def delta_rule_peers(case: DeltaRule, our_results: Sequence[Tensor]) -> Contenders:
-    return _checked(case, our_results, (peer for library in _LIBRARIES for peer in library.delta_rule(case)))
+def delta_rule_peers(
+    case: DeltaRule, our_results: Sequence[Tensor], libraries: Sequence[ModuleType] = LIBRARIES
+) -> Contenders:
+    return _checked(case, our_results, (peer for library in libraries for peer in library.delta_rule(case)))

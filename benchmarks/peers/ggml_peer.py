@@ -29,7 +29,7 @@ def delta_rule(case: DeltaRule) -> Iterator[Peer]:
     order = torch.arange(case.v.shape[2]).view(-1, case.group).T.flatten()
     graph = Graph()
     q, k = (graph.apply("l2_norm", graph.input(x), 1e-6) for x in (case.q, case.k))
-    v, g, beta = (graph.input(x[:, :, order]) for x in (case.v, case.g[..., None], case.beta[..., None]))
+    v, g, beta = (graph.input(x[:, :, order]) for x in (case.v, case.decays, case.beta[..., None]))
     both = graph.apply("gated_delta_net", q, k, v, g, beta, graph.input(case.state[:, order].mT), 1)
     graph.prepare(both)
 

@@ -125,7 +125,8 @@ def _linear_attention(case: DeltaRule) -> Peer:
     nodes.append(helper.make_node("LinearAttention", names, ["out", "final"], domain=_CONTRIB, **heads))
     state, out = case.state.clone(), torch.empty(case.v.shape)
     final = state if case.in_place else torch.empty_like(state)
-    inputs = {"q": case.q, "k": case.k, "v": case.v.flatten(2), "state": state, "g": case.g, "beta": case.beta}
+    inputs = {"q": case.q, "k": case.k, "v": case.v.flatten(2), "state": state, "beta": case.beta}
+    inputs["g"] = case.g.flatten(2)
     session = _Session(nodes, inputs, {"out": out.flatten(2), "final": final})
     return Peer("ONNX Runtime's LinearAttention", session, lambda _: [out, final])
 
@@ -142,6 +143,7 @@ def _gated_delta_net(case: DeltaRule) -> Peer:
 
 
 def delta_rule(case: DeltaRule) -> Iterator[Peer]:
-    yield _gated_delta_net(case)
+    if case.g.ndim == 3:
+        yield _gated_delta_net(case)
     if case.q.dtype == torch.float32:
         yield _linear_attention(case)

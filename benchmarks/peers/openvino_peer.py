@@ -114,7 +114,7 @@ def _model_of_one_layer(
 
 def delta_rule(case: DeltaRule) -> Iterator[Peer]:
     """`GatedDeltaNet` is what OpenVINO fuses the loop of an exported Qwen3.5 into."""
-    if case.q.dtype != torch.float32:
+    if case.q.dtype != torch.float32 or case.g.ndim == 4:
         return
     state, out = case.state.clone(), torch.empty(case.v.shape)
     final = state if case.in_place else torch.empty_like(state)

@@ -1,8 +1,9 @@
-"""torch's `scaled_dot_product_attention`, and the delta rule in the plain torch of transformers' Qwen3.5."""
+"""torch's `scaled_dot_product_attention`, and the delta rules in the plain torch of transformers' models."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.peers.cases import Attention, DeltaRule, Peer
@@ -17,6 +18,14 @@ def qwen(name: str) -> Callable:
     return getattr(modeling_qwen3_5, name)
 
 
+def kimi(name: str) -> Callable:
+    import transformers
+    from transformers.models.kimi_linear import modeling_kimi_linear
+
+    transformers.logging.set_verbosity_error()
+    return getattr(modeling_kimi_linear, name)
+
+
 def attention(case: Attention) -> Iterator[Peer]:
     forms = {"torch": case}
     if case.group > 1:
@@ -27,7 +36,14 @@ def attention(case: Attention) -> Iterator[Peer]:
         yield Peer(name, call, lambda out: [out.reshape(case.q.shape)])
 
 
+def fallback(g: Tensor) -> Callable:
+    """transformers' function for so many tokens, and for a decay of this shape."""
+    is_step = g.shape[1] == 1
+    if g.ndim == 4:
+        return kimi("recurrent_kimi_delta_attention" if is_step else "chunk_kimi_delta_attention")
+    return qwen("torch_recurrent_gated_delta_rule" if is_step else "torch_chunk_gated_delta_rule")
+
+
 def delta_rule(case: DeltaRule) -> Iterator[Peer]:
-    rule = qwen("torch_recurrent_gated_delta_rule" if case.v.shape[1] == 1 else "torch_chunk_gated_delta_rule")
     options = {"initial_state": case.state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    yield Peer("torch", partial(rule, *case.tokens, **options), tuple)
+    yield Peer("torch", partial(fallback(case.g), *case.tokens, **options), tuple)

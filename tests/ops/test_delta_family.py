@@ -35,8 +35,9 @@ def test_any_mix_of_decays(mix, name):
 
 
 @long
-@pytest.mark.parametrize("decay", EXTREMES)
+@pytest.mark.parametrize("decay", [0, -1e-8, -5, -60, -1e4, -np.inf])
 def test_one_decay_everywhere(decay, op_device):
+    """At -100 all of dg would be denormal, and flushed to 0."""
     arrays, grads = sample(1, 40)
     check(by_channel(arrays, [decay]), grads, op_device)
 
