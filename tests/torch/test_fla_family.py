@@ -78,6 +78,13 @@ def test_the_rule_without_a_decay(rule):
     )
 
 
+def test_the_old_name_of_state_v_first():
+    *tokens, state = kda_inputs(1, 2)
+    with pytest.warns(DeprecationWarning, match="state_v_first"):
+        _, final = fused_recurrent_kda(*tokens, initial_state=state.mT, transpose_state_layout=True, **KEPT)
+    torch.testing.assert_close(final.mT, plain.delta_rule(*tokens, state)[1])
+
+
 def test_defaults_and_other_names():
     q, k, v, g, beta, state = delta_inputs(1, 2)
     out, final = fused_recurrent_delta_rule(q, k, v, use_qk_l2norm_in_kernel=True)

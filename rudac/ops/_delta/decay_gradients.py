@@ -3,7 +3,7 @@
     dQ = c * (dOut S^T) + (dP * D) K
     dK = D[-1] * (U dS'^T) - c * (dE S^T) + (dP * D)^T Q + (M * D + (M * D)^T) K
 
-With a decay for each channel, D lies inside those products, and is split as in the forward pass.
+With a decay for each channel, D lies inside those products, which are then taken a token at a time.
 
 The gradient of a g is the sum of those of the logs of all the decays whose spans include it. No value is added and
 later subtracted, so a g that clears the state gets a gradient of exactly 0.
@@ -31,14 +31,10 @@ class Terms:
     d_log_from_start: Tile[Float]
     d_log_to_end: Tile[Float]
 
-    def d_decay(self) -> Tile[Float]:
-        """For each channel, the gradient of c[-1] through the next state."""
-        return (self.d_next_state * self.state.astype(self.d_next_state.dtype)).sum(axis=0)
-
 
 @rd.struct
 class Results:
-    """Where a cube's sums over its value features go, from the chunk's first token on."""
+    """Where a cube's sums over its value features go, as [token, ...], and the chunk's first token there."""
 
     dq: Mut[Tensor[Float]]
     dk: Mut[Tensor[Float]]
@@ -79,7 +75,8 @@ def through_channel_decays(
     dq = (terms.d_out.astype(operand).T @ terms.state) * decays.from_start
     dk_reading = (terms.d_errors.astype(operand).T @ terms.state) * -decays.from_start
     dk = (terms.corrections.astype(operand).T @ terms.d_next_state.astype(operand)) * decays.to_end
-    dg = rd.cumsum((q * dq + k * dk_reading)[::-1], axis=0)[::-1] + decays.from_start[-1] * terms.d_decay()
+    d_decay = (terms.d_next_state * terms.state.astype(compute)).sum(axis=0)
+    dg = rd.cumsum((q * dq + k * dk_reading)[::-1], axis=0)[::-1] + decays.from_start[-1] * d_decay
     d_next_g = rd.cumsum(k * dk, axis=0)
     dk += dk_reading
 
@@ -94,7 +91,7 @@ def through_channel_decays(
         dq[token] += d_query
         dk[token] += d_key
         d_next_g += rd.where(is_before(token, size), rd.cumsum(k * d_earlier, axis=0), 0.0)
-    dg += shifted(d_next_g)
 
-    for result, gradient in (results.dq, dq), (results.dk, dk), (results.dg, dg):
-        result.store((results.start, 0), gradient)
+    results.dq.store((results.start, 0), dq)
+    results.dk.store((results.start, 0), dk)
+    results.dg.store((results.start, 0), dg + shifted(d_next_g))

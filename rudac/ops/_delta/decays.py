@@ -6,8 +6,8 @@
 A head's channels may share them, or each have their own. The two structs here give the same results for the two cases,
 and the rest of the algorithm does not tell them apart.
 
-Each span of g is summed on its own. Differences of one running sum would be NaN after a g of -inf, and would lose the
-small terms after a large one. Nor is D[i, j] ever split into c[i] / c[j], which overflows.
+Each decay is made from its own span of g alone. Differences of one running sum would be NaN after a g of -inf, and
+would lose the small terms after a large one. Nor is D[i, j] ever split into c[i] / c[j], which overflows.
 """
 
 import rudac.language as rd

@@ -22,14 +22,13 @@ def log_decay(
         rd.require(bias.shape == g.shape[2:], "'bias' must have the shape of one token's 'g'")
         x = x + bias.astype(compute)
     if log_rates is None:
-        return -rd.logaddexp(x, 0.0) if lower_bound is None else rd.cast(lower_bound, compute) * rd.sigmoid(x)
-    rd.require(log_rates.shape == g.shape[2:3], "'log_rates' must have one number for each head")
-    rates = rd.exp(log_rates.astype(compute))
-    if g.ndim == 4:
-        rates = rates[:, None]
-    return (
-        -rates * rd.logaddexp(x, 0.0) if lower_bound is None else rd.cast(lower_bound, compute) * rd.sigmoid(rates * x)
-    )
+        rates = 1.0
+    else:
+        rd.require(log_rates.shape == g.shape[2:3], "'log_rates' must have one number for each head")
+        rates = rd.exp((log_rates[:, None] if g.ndim == 4 else log_rates).astype(compute))
+    if lower_bound is None:
+        return -rates * rd.logaddexp(x, 0.0)
+    return rd.cast(lower_bound, compute) * rd.sigmoid(rates * x)
 
 
 @rd.program

@@ -1,6 +1,7 @@
 """What the drop-ins share: their checks, the gates that the originals have in their kernels, and the call of an op."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -59,6 +60,8 @@ def pop_state_v_first(keywords: Arguments, state_v_first: bool) -> bool:
     if "transpose_state_layout" not in keywords:
         return state_v_first
     require(not state_v_first, "give 'state_v_first' or its old name 'transpose_state_layout', not both")
+    if not torch.compiler.is_compiling():
+        warnings.warn("'transpose_state_layout' is now called 'state_v_first'", DeprecationWarning, stacklevel=3)
     return bool(keywords.pop("transpose_state_layout"))
 
 
