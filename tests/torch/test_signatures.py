@@ -37,17 +37,17 @@ _append_and_attend(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, T
     Tensor? cache_leftpad, Tensor? block_table, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? alibi_slopes,
     float? scale, bool causal, SymInt? window_left, SymInt? window_right, float? softcap,
     bool rotary_interleaved) -> (Tensor, Tensor)
-gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None,
+gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta, Tensor? initial_state=None,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False, Tensor? gk=None,
-    Tensor? gv=None) -> (Tensor, Tensor)
-chunk_gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None,
+    Tensor? gv=None, bool token_states=False) -> (Tensor, Tensor)
+chunk_gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta, Tensor? initial_state=None,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False,
     int? chunk_size=None) -> (Tensor, Tensor)
-gated_delta_rule_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta,
+gated_delta_rule_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta,
     Tensor? initial_state=None, Tensor? cu_seqlens=None, str layout="bshd", float? scale=None,
     bool normalize_qk=False, int? chunk_size=None, Tensor? grad_state=None) -> (Tensor, Tensor, Tensor, Tensor,
     Tensor, Tensor)
-gated_delta_rule_update(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) state,
+gated_delta_rule_update(Tensor q, Tensor k, Tensor v, Tensor? g, Tensor beta, Tensor(a!) state,
     Tensor? cu_seqlens=None, str layout="bshd", float? scale=None, bool normalize_qk=False) -> Tensor
 causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, Tensor? initial_state=None, Tensor? cu_seqlens=None,
     str? activation=None) -> (Tensor, Tensor)

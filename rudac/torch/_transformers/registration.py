@@ -10,7 +10,7 @@ import torch
 from rudac import ArgumentError
 from rudac.ops._linear.format import CODE_BITS
 from rudac.torch._arguments import require
-from rudac.torch._transformers import layers, qwen, switching
+from rudac.torch._transformers import layers, linear_attention, switching
 from rudac.torch._transformers.batching import register_batching
 from rudac.torch._transformers.convention import NAME, Convention, Implementation
 from rudac.torch._transformers.fusion.tracing.tracer import traceable_attention
@@ -132,9 +132,9 @@ def accelerate(model: torch.nn.Module, weights: str | None = None) -> dict[str, 
     require(weights in (None, *CODE_BITS), f"'weights' must be None, 'q8_0' or 'q4_0', not {weights!r}")
     register_transformers()
     planned = switching.plan(model)
-    recurrent = qwen.plan(model)
+    recurrent = linear_attention.plan(model)
     switching.apply(model, planned, copy_configs=True)
-    changes = {"attention": planned.attention, **qwen.apply(recurrent)}
+    changes = {"attention": planned.attention, **linear_attention.apply(recurrent)}
     mixers = switching.attending(model) | set(map(model.get_submodule, changes["delta_rule"]))
     changes |= layers.switch(model, mixers)
     if weights is not None:
