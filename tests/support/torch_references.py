@@ -79,9 +79,14 @@ def assert_matches(function, reference, inputs):
             assert (ours - exact).abs().max() <= allowed
 
 
+def interpret_bound_calls(monkeypatch):
+    """Such as those of fused layers."""
+    monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device="interpret"))
+
+
 def interpret(monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", partialmethod(Kernel.__call__, device="interpret"))
-    monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device="interpret"))
+    interpret_bound_calls(monkeypatch)
     for op in filter(lambda op: hasattr(op, "_call"), vars(rd.ops).values()):
         monkeypatch.setattr(op, "_call", partial(op._call, device="interpret"))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from functools import partial
 
 import pytest
@@ -15,9 +16,10 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from rudac.torch import accelerate, register_transformers  # noqa: E402
 from rudac.torch._transformers import attention  # noqa: E402
-from tests.support import small_models  # noqa: E402
+from tests.support import small_models, torch_references  # noqa: E402
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+always_fused = torch_references.always_fused
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_fused")]
 MODEL_TYPES = sorted(transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES)
 
 
@@ -128,7 +130,10 @@ def keeps_packed_sequences_apart(model, call):
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_architecture(model_type, record_property):
+def test_architecture(model_type, record_property, monkeypatch):
+    # Compiling each architecture's fused layers would take hours.
+    if not os.environ.get("RUDAC_TEST_COMPILED"):
+        torch_references.interpret_bound_calls(monkeypatch)
     register_transformers()
     eager, calls = small_model(model_type)
     kind, config = type(eager), eager.config
@@ -143,6 +148,8 @@ def test_architecture(model_type, record_property):
         record_property("reported", len(reported))
         with watching(ours, reported):
             assert_alike(ours, theirs, calls)
+    # The hooks that watch attention have kept the layers round it from being fused.
+    assert_alike(ours, default, calls)
 
     if any(switched.values()):
         # A part that cannot be switched from its default attention is switched from "eager".

@@ -17,8 +17,8 @@ transformers = pytest.importorskip("transformers")
 from rudac.torch import accelerate, register_transformers  # noqa: E402
 from tests.support import small_models, torch_references  # noqa: E402
 
-interpreted = torch_references.interpreted
-pytestmark = pytest.mark.usefixtures("interpreted")
+interpreted, always_fused = torch_references.interpreted, torch_references.always_fused
+pytestmark = pytest.mark.usefixtures("interpreted", "always_fused")
 slow = pytest.mark.slow
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "initializer_range": 0.3}
@@ -66,7 +66,12 @@ def small(name, implementation=None):
 
 def switched(model):
     ours = copy.deepcopy(model)
-    return ours, accelerate(ours)
+    return ours, mixers(accelerate(ours))
+
+
+def mixers(changes):
+    """Those of attention and of linear attention."""
+    return {kind: names for kind, names in changes.items() if kind not in ("linear", "norm", "mlp", "block")}
 
 
 def assert_close(ours, theirs):
@@ -151,7 +156,7 @@ def test_only_that_model_changes():
     other = build("qwen3_5_text")
     model, before = type(other)(other.config).eval(), other(IDS).logits
     names, layer = list(model.state_dict()), "model.layers.0.linear_attn"
-    assert accelerate(torch.nn.ModuleDict({"inner": model})) == {
+    assert mixers(accelerate(torch.nn.ModuleDict({"inner": model}))) == {
         "attention": ["inner.model.layers.1.self_attn"],
         "delta_rule": [f"inner.{layer}"],
         "convolution": [f"inner.{layer}.conv1d"],
@@ -274,7 +279,7 @@ def test_an_eager_model_still_gives_its_attention_weights():
     ours, theirs = pair("llama")
     assert_close(*(model(IDS, output_attentions=True).attentions[0] for model in (ours, theirs)))
     theirs.config.output_attentions = True
-    assert accelerate(theirs) == {} and len(theirs(IDS).attentions) == 1
+    assert mixers(accelerate(theirs)) == {} and len(theirs(IDS).attentions) == 1
 
 
 def test_attention_of_a_models_own_is_not_reported_and_cannot_be_named():
@@ -282,7 +287,7 @@ def test_attention_of_a_models_own_is_not_reported_and_cannot_be_named():
     for name in "sam_vision_model", "deberta-v2", "bloom":
         model = small(name)
         before = model.config._attn_implementation
-        assert accelerate(model) == {} and model.config._attn_implementation == before
+        assert mixers(accelerate(model)) == {} and model.config._attn_implementation == before
         with pytest.raises(rd.ArgumentError, match=name):
             small(name, "rudac")
 
@@ -311,7 +316,7 @@ def test_an_eager_function_that_computes_something_else_is_left_alone(monkeypatc
         return plain(module, query.clamp(-5, 5), key, value, attention_mask, scaling, dropout)
 
     monkeypatch.setattr(source, "eager_attention_forward", eager_attention_forward)
-    assert accelerate(build("llama")) == {}
+    assert mixers(accelerate(build("llama"))) == {}
 
 
 @torch.no_grad()
@@ -359,7 +364,7 @@ def test_wrappers_stay():
     for model in before, after, theirs:
         halve(model.model.layers[0].linear_attn)
     # The wrapper holds the function that it found, so the layer in it cannot be switched.
-    assert accelerate(before).keys() == {"attention", "gated_norm"}
+    assert mixers(accelerate(before)).keys() == {"attention", "gated_norm"}
     assert ops_used(before, IDS) == {"attention", "gated_rms_norm"}
     for model in before, after:
         assert_close(model(IDS).logits, theirs(IDS).logits)
@@ -369,7 +374,7 @@ def test_wrappers_stay():
 def test_a_model_in_a_wrapper_that_holds_its_config():
     wrapper = torch.nn.Sequential(build("llama"))
     wrapper.config = wrapper[0].config
-    assert accelerate(wrapper) == {"attention": ["0.model.layers.0.self_attn"]}
+    assert mixers(accelerate(wrapper)) == {"attention": ["0.model.layers.0.self_attn"]}
     assert wrapper.config is wrapper[0].config
     assert_close(wrapper(IDS).logits, build("llama")(IDS).logits)
 

@@ -86,7 +86,7 @@ def _kind(module: Module, mixers: Collection[Module]) -> str | None:
         return None
     is_layer = isinstance(module, GradientCheckpointingLayer) and any(inner in mixers for inner in module.modules())
     if module in mixers or is_layer:
-        return "block"
+        return "block" if watching.can_trace(module) else None
     linears = list(filter(_is_linear, module.children()))
     if len(linears) > 1 and any(_can_trace(module, weights.matrix_shape(linear)[1]) for linear in linears[:2]):
         return "mlp"
@@ -94,7 +94,7 @@ def _kind(module: Module, mixers: Collection[Module]) -> str | None:
 
 
 def switch(model: Module, mixers: Collection[Module]) -> dict[str, list[str]]:
-    """Switch the modules, and return their names by kind. `mixers` are those that run rudac's attention or delta rule."""
+    """Switch the modules, and return their names by kind. `mixers` run rudac's attention or delta rule."""
     changes: dict[str, list[str]] = {"linear": [], "norm": [], "mlp": [], "block": []}
     found = [
         (name, module, kind)

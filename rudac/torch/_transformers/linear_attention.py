@@ -156,7 +156,6 @@ def _switched_class(kind: type[Module]) -> type[Module] | None:
 
 @cache
 def _subclass(kind: type, forward: object) -> type[Module] | None:
-    """It has its base's name, by which device maps and sharding policies know a layer."""
     if not isinstance(forward, FunctionType):
         return None
     ours: object = None
@@ -166,7 +165,6 @@ def _subclass(kind: type, forward: object) -> type[Module] | None:
         ours = _norm_forward
     if ours is None:  # Another library has patched the class.
         return None
-
     return subclasses.subclass(kind, _switched_class, {"forward": ours})
 
 

@@ -1,4 +1,4 @@
-"""A module is switched by giving it a subclass of its class. Its attributes, and so its `state_dict`, stay as they are."""
+"""A module is switched by giving it a subclass of its class. Its attributes and its `state_dict` stay as they are."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -14,7 +14,7 @@ def switches_of(kind: type[Module]) -> tuple[Switch, ...]:
 
 
 def subclass(kind: type[Module], switch: Switch, members: Mapping[str, object]) -> type[Module]:
-    """What `switch` gives for `kind`. It has its base's name, by which device maps and sharding policies know a layer."""
+    """What `switch` gives for `kind`. It has the same name, by which device maps and sharding policies know a layer."""
     original = kind.__mro__[len(switches_of(kind))]
     switches = *switches_of(kind), switch
 

@@ -13,8 +13,8 @@ from rudac.torch._transformers.fusion.graph import (
     expression,
     values_in,
 )
-from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.segments import Segment
+from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.weights import Matrix
 
 #: What a plan returns for a call that could not be traced.

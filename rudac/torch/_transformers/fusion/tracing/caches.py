@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from rudac.torch._transformers.fusion.graph import Value, expression, values_in
-from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.sizes import Extent, give_up_unless
+from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.tracing.stand_ins import CONSTANTS, Opaque, Traced, tensor_value, unwrapped
 
 #: Methods that change nothing. No step changes the answers of the first kind.

@@ -13,10 +13,10 @@ import torch
 from torch.nn import functional
 
 from rudac.torch._transformers.fusion import operations
-from rudac.torch._transformers.fusion.tracing import views
 from rudac.torch._transformers.fusion.graph import Operation, TensorValue
-from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, give_up_unless, product
+from rudac.torch._transformers.fusion.tracing import views
+from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 
 Rule: TypeAlias = Callable[..., object]
 Operand: TypeAlias = TensorValue | float

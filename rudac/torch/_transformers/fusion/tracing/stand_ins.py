@@ -7,8 +7,8 @@ from typing import NoReturn
 import torch
 
 from rudac.torch._transformers.fusion.graph import TensorValue, Value
-from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.sizes import Extent, Untraceable, give_up_unless, product, quotient
+from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 
 #: The code may branch on an argument of these types, so each value has its own trace.
 CONSTANTS = type(None), bool, float, str, torch.dtype

@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from rudac.torch._arguments import Arguments
 from rudac.torch._custom_ops.registry import invoke
 from rudac.torch._transformers.attention import attention_forward
-from rudac.torch._transformers.fusion.tracing import caches
 from rudac.torch._transformers.fusion.graph import TensorValue, Value
+from rudac.torch._transformers.fusion.sizes import Extent, Shape, Untraceable, give_up_unless
+from rudac.torch._transformers.fusion.tracing import caches
 from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.tracing.rules import RULES
-from rudac.torch._transformers.fusion.sizes import Extent, Shape, Untraceable, give_up_unless
 from rudac.torch._transformers.fusion.tracing.stand_ins import (
     CONSTANTS,
     Opaque,
@@ -52,7 +52,7 @@ def _convolved(x: TensorValue, weight: TensorValue, **_: object) -> list[tuple[t
 
 
 def _recurred(k: TensorValue, v: TensorValue, layout: str, **options: object) -> list[tuple[torch.dtype, Shape]]:
-    give_up_unless(layout == "bshd")
+    give_up_unless(layout == "bshd" and not options.get("token_states"))
     batch, _tokens, heads, features = v.shape
     return [(v.dtype, v.shape), (_wide(v), (batch, heads, k.shape[3], features))]
 
@@ -62,9 +62,9 @@ _OP_RESULTS: dict[str, Callable[..., list[tuple[torch.dtype, Shape]]]] = {
     "causal_conv1d": _convolved,
     "causal_conv1d_update": lambda x, **_: [(x.dtype, x.shape)],
     "gated_rms_norm": lambda x, **_: [(x.dtype, x.shape)],
+    "sigmoid_gated_rms_norm": lambda x, **_: [(x.dtype, x.shape)],
     "chunk_gated_delta_rule": _recurred,
     "gated_delta_rule": _recurred,
-    "gated_delta_rule_update": lambda v, **_: [(v.dtype, v.shape)],
 }
 
 
@@ -98,17 +98,18 @@ class _Tracer(TorchFunctionMode):
         arguments = [unwrapped(x, recorder, looks=True) for x in args]
         keywords = {name: unwrapped(x, recorder, looks=True) for name, x in (kwargs or {}).items()}
         if isinstance(func, torch._ops.OpOverload):
-            namespace, _, name = func.name().partition("::")
-            give_up_unless(namespace == "rudac" and name in _OP_RESULTS and not arguments)
-            return wrapped(self._call_op(name, keywords), recorder)
+            names = [parameter.name for parameter in func._schema.arguments]
+            return wrapped(self._call_op(func, dict(zip(names, arguments, strict=False)) | keywords), recorder)
         give_up_unless(func in RULES)
         return wrapped(RULES[func](recorder, *arguments, **keywords), recorder)
 
-    def _call_op(self, name: str, keywords: Arguments) -> Value | tuple[Value, ...]:
+    def _call_op(self, op: "torch._ops.OpOverload", keywords: Arguments) -> Value | tuple[Value, ...]:
+        namespace, _, name = op.name().partition("::")
+        give_up_unless(namespace in ("rudac", "rudac_internal") and name in _OP_RESULTS)
         give_up_unless(keywords.get("cu_seqlens") is None)
         values = tuple(self._recorder.new_tensor(*result) for result in _OP_RESULTS[name](**keywords))
         results = values[0] if len(values) == 1 else values
-        self._recorder.step(partial(invoke, name), None, (), keywords, results)
+        self._recorder.step(partial(invoke, name) if namespace == "rudac" else op, None, (), keywords, results)
         return results
 
     def attend(self, module: Module, *tensors: torch.Tensor, **keywords: object) -> tuple[Traced, Opaque]:

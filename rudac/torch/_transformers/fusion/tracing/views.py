@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from rudac.torch._transformers.fusion import operations
 from rudac.torch._transformers.fusion.graph import TensorValue
-from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, Untraceable, give_up_unless, product, quotient
+from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 
 _INFERRED = Extent(-1)
 
