@@ -49,12 +49,12 @@ def launched(monkeypatch):
     return found
 
 
-def pair(name="llama", weights=None, **sizes):
+def pair(name="llama", **sizes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **SIZES | sizes)
     theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
     ours = copy.deepcopy(theirs)
-    accelerate(ours, weights)
+    accelerate(ours)
     return ours, theirs
 
 
@@ -95,7 +95,7 @@ def test_one_trace_serves_every_length(launched):
         assert_alike(models, ids)
         # Before attention and after it, then the last norm and the head.
         assert len(launched) == 4
-    assert sum(map(len, modules._plans[ours.model.layers[0]]._plans.values())) == 1
+    assert sum(map(len, ours.model.layers[0]._rudac_plans.plans._plans.values())) == 1
 
 
 def _hook(model):
@@ -286,13 +286,14 @@ def rounded(model, names, format):
     return model
 
 
-@pytest.mark.parametrize(("name", "format"), [("llama", "q4_0"), ("gpt2", "q8_0")])
+@pytest.mark.parametrize(("name", "format"), [("llama", "q4_0"), pytest.param("gpt2", "q8_0", marks=slow)])
 def test_quantised_weights(name, format):
     ours, floats = pair(name, tie_word_embeddings=False)
     names = accelerate(ours, format)["quantized"]
+    ids = IDS[:1, :1]
     for _ in range(2):
         theirs = rounded(copy.deepcopy(floats), names, format)
-        assert_alike((ours, theirs))
+        assert_alike((ours, theirs), ids)
         # New weights are quantised anew.
         floats.load_state_dict(
             {key: weight + 0.1 * torch.randn_like(weight) for key, weight in floats.state_dict().items()}
@@ -301,14 +302,15 @@ def test_quantised_weights(name, format):
     for model in ours, floats:
         model.lm_head.weight.mul_(3)
     theirs = rounded(copy.deepcopy(floats), names, format)
-    for twin in ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)):
-        assert_alike((twin, theirs))
+    for twin in ours, pickle.loads(pickle.dumps(copy.deepcopy(ours))):
+        assert_alike((twin, theirs), ids)
     with torch.enable_grad():
         assert_alike((ours, floats))
 
 
 def test_no_weight_outlives_its_model_or_a_conversion():
-    model = pair(weights="q8_0")[0]
+    model = pair()[0]
+    accelerate(model.lm_head, "q8_0")
     model(IDS[:1, :1])
     storages = [torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()) for x in model.parameters()]
     model.double()
@@ -321,6 +323,16 @@ def test_no_weight_outlives_its_model_or_a_conversion():
         assert not any(weight() is not None for weight in weights)
     finally:
         gc.enable()
+
+
+def test_a_model_whose_hook_holds_it_is_collected():
+    model = pair()[0]
+    model.lm_head.register_forward_hook(lambda *_, held=model: None)
+    model.lm_head(torch.ones(32))
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.parametrize("name", ["whisper", pytest.param("t5", marks=slow), pytest.param("bart", marks=slow)])

@@ -1,7 +1,7 @@
 """The `forward` of a switched module, which finds or makes the plan for a call."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.autograd import forward_ad
@@ -14,6 +14,8 @@ from rudac.torch._transformers.fusion.tracing.recorder import MISS, Recorder
 
 #: Past so many kinds of calls, a module's further ones are not traced.
 _MAX_PLANS = 32
+#: The attribute in which a module has its `_Holder`.
+_HOLDER = "_rudac_plans"
 
 
 class _Plans:
@@ -28,8 +30,13 @@ class _Plans:
         self._can_trace = runs_here and watching.can_trace(module)
         matrices = filter(None, map(weights.matrix_of, module.modules())) if self._can_trace else ()
         self._matrices = {id(matrix.floats): matrix for matrix in matrices}
-        self.watch = watching.watch(module, [matrix.floats for matrix in self._matrices.values()])
+        self._attributes = _attributes(module)
+        self._watch = watching.watch(module, [matrix.floats for matrix in self._matrices.values()])
         self._plans: dict[Hashable, list[Callable[..., object]]] = {}
+
+    def are_current(self, module: Module) -> bool:
+        now, before = _attributes(module), self._attributes
+        return len(now) == len(before) and all(map(operator.is_, now, before)) and self._watch.is_unchanged()
 
     def run(self, module: Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
         if not self._can_trace or self._is_diverted():
@@ -54,7 +61,17 @@ class _Plans:
         return torch.is_autocast_enabled(kind) or (kind == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-_plans: WeakKeyDictionary[Module, _Plans] = WeakKeyDictionary()
+class _Holder:
+    """A copy or a pickle of it is empty."""
+
+    plans: _Plans | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Holder, ()
+
+
+def _attributes(module: Module) -> list[object]:
+    return [value for value in vars(module).values() if type(value) is not _Holder]
 
 
 def _is_observed() -> bool:
@@ -79,12 +96,14 @@ def call(
     """The result of `forward`, or `UNFUSED` if that has to run itself."""
     if _is_observed():
         return plans.UNFUSED
-    own = _plans.get(module)
-    if own is None or not own.watch.is_unchanged():
-        own = _plans[module] = _Plans(module, forward)
+    holder = vars(module).get(_HOLDER) or vars(module).setdefault(_HOLDER, _Holder())
+    own = holder.plans
+    if own is None or not own.are_current(module):
+        own = holder.plans = _Plans(module, forward)
     return own.run(module, args, kwargs)
 
 
 def forget(module: Module) -> None:
     """Let go of the memory of weights that are about to be replaced."""
-    _plans.pop(module, None)
+    if _HOLDER in vars(module):
+        vars(module)[_HOLDER].plans = None

@@ -71,15 +71,15 @@ def _watch_globals(functions: Iterable[FunctionType], watch: Watch) -> None:
 
 
 def watch(module: Module, quantized: list[torch.Tensor]) -> Watch:
-    """It does not keep `module` itself alive."""
+    """All but the module's own attributes. It is kept among those, and holding them would make a cycle."""
     found = Watch()
     children = list(module.modules())[1:]
     configs = {id(config): config for inner in (module, *children) for config in configs_of(inner).values()}
     tables = [vars(config) for config in configs.values()]
     for inner in module, *children:
-        tables += [vars(inner), *filter(None, (inner._modules, inner._parameters, inner._buffers))]
+        tables += filter(None, (inner._modules, inner._parameters, inner._buffers))
     for inner in children:
-        tables += [inner._forward_hooks, inner._forward_pre_hooks]
+        tables += [vars(inner), inner._forward_hooks, inner._forward_pre_hooks]
     for table in tables:
         found.add_container(table.values())
     tensors = [*module.parameters(), *module.buffers()]
