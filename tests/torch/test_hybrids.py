@@ -1,6 +1,7 @@
 """Kimi Linear and OLMo hybrid with our linear attention, against the same models without."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -119,3 +120,31 @@ def test_bf16_is_as_near_to_f32_as_the_model_s_own(name):
     exact = copy.deepcopy(theirs).float()(IDS[:1]).logits
     assert (ours(IDS[:1]).logits - exact).abs().mean() <= 2 * (theirs(IDS[:1]).logits - exact).abs().mean()
     assert ours.generate(IDS[:1], max_new_tokens=2).shape == (1, 16)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("folder", "layer", "config"),
+    [
+        ("bailing_hybrid", "BailingHybridDeltaAttention", "BailingHybridConfig"),
+        ("glm5_next", "Glm5NextTextLinearAttention", "Glm5NextTextConfig"),
+        ("qwen4_exp", "Qwen4ExpTextGatedDeltaNet", "Qwen4ExpTextConfig"),
+    ],
+)
+def test_a_layer_of_a_model_that_the_sweep_cannot_run(folder, layer, config):
+    code = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
+    config = getattr(code, config)()
+    vars(config).update(OLMO, hidden_size=16, linear_num_heads=2, linear_head_dim=8)
+    torch.manual_seed(0)
+    theirs, x = getattr(code, layer)(config, 0), torch.randn(2, 14, 16)
+    for weight in theirs.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    ours = copy.deepcopy(theirs)
+    assert accelerate(ours).keys() >= {"delta_rule", "convolution", "gated_norm"}
+
+    def trained(module):
+        out = module(x)
+        return out, *torch.autograd.grad(out.square().sum(), list(module.parameters()))
+
+    for found, wanted in zip(trained(ours), trained(theirs), strict=True):
+        assert_close(found, wanted)

@@ -29,8 +29,10 @@ class Solutions:
             decay = self.decays[slot, head_index].load(0, config.key_size)
         inverse, scores = [matrices[field].load((0, 0), (size, size)) for field in rd.unroll(2)]
         beta = factors[0].load(0, size)
-        scaled = [Scaled(rows[field], factors[field + 1].load(0, size)) for field in rd.unroll(3)]
-        return Solution(inverse, scores, beta, *scaled, decay)
+        reading_queries, reading_keys, writing_keys = [
+            Scaled(rows[field], factors[field + 1].load(0, size)) for field in rd.unroll(3)
+        ]
+        return Solution(inverse, scores, beta, reading_queries, reading_keys, writing_keys, decay)
 
 
 @rd.launch(flush_denormals=True)

@@ -88,14 +88,14 @@ def _convolve(
 
 
 def _delta_rule(
-    rule: Callable[..., tuple[Tensor, Tensor | None]],
+    rule: Callable[..., tuple[Tensor | None, ...]],
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
     initial_state: Tensor | None = None,
     **kwargs: object,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     """`kwargs` also holds the keywords of the whole model's call, which are for other layers."""
     if initial_state is not None and torch.is_grad_enabled():
         # The cache is about to overwrite it, and the backward pass needs it.

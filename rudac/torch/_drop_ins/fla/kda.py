@@ -5,8 +5,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from rudac import ArgumentError
 from rudac.torch import ops
-from rudac.torch._arguments import Arguments, integer, refuse, require, require_tensors
+from rudac.torch._arguments import Arguments, refuse, require, require_tensors
 from rudac.torch._drop_ins.fla.arguments import (
     check_keywords,
     check_offsets_copy,
@@ -34,7 +35,11 @@ def _chunk_states(tokens: dict[str, Tensor], chunk_size: int, options: Arguments
         for start in chunks:
             if start > chunks.start:
                 previous = {name: x[:, start - chunk_size : start] for name, x in tokens.items()}
-                continuing = options | {"initial_state": state, "output_final_state": True, "cu_seqlens": None}
+                continuing: Arguments = options | {
+                    "initial_state": state,
+                    "output_final_state": True,
+                    "cu_seqlens": None,
+                }
                 _, state = run(ops.chunk_gated_delta_rule, **previous, **continuing)
             slot = next(slots)
             if state is not None:
@@ -74,9 +79,10 @@ def chunk_kda(
     refuse(cp_context=cp_context)
     require_tensors(4, g=g)
     a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    chunk_size = integer(kwargs.pop("chunk_size", 64), "chunk_size")
-    require(chunk_size > 0, "'chunk_size' must be positive")
-    options = {
+    chunk_size = kwargs.pop("chunk_size", 64)
+    if not isinstance(chunk_size, int) or chunk_size < 1:
+        raise ArgumentError(f"'chunk_size' must be a positive integer, not {chunk_size!r}")
+    options: Arguments = {
         "scale": scale,
         "normalize_qk": use_qk_l2norm_in_kernel,
         "cu_seqlens": cu_seqlens,
