@@ -14,8 +14,13 @@ from rudac.torch._transformers.fusion.tracing.recorder import PLAIN_TENSORS, Rec
 from rudac.torch._transformers.switching import runs_here
 
 
-@cache
 def fusing_class(kind: type[Module]) -> type[Module]:
+    base: type = kind
+    return _subclass(base)
+
+
+@cache
+def _subclass(kind: type[Module]) -> type[Module]:
     def forward(module: Module, *args: object, **kwargs: object) -> object:
         result = modules.call(module, kind.forward, args, kwargs)
         return kind.forward(module, *args, **kwargs) if result is plans.UNFUSED else result

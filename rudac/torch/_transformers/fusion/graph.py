@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from rudac.ops._common.types import AnyTensor
 from rudac.torch._transformers.fusion.sizes import Extent, Shape
 
 
@@ -14,7 +15,7 @@ class Operation(NamedTuple):
 
     in_torch: Callable[..., torch.Tensor]
     #: An `@rd.func`.
-    in_rudac: object
+    in_rudac: Callable[..., AnyTensor]
     #: A view is made again wherever it is needed, so it is never copied, and writes through it reach its base.
     is_view: bool = False
     #: What `in_rudac` takes before the arguments. A closure would be checked in every call.

@@ -25,8 +25,8 @@ class _Plans:
         self._forward = forward
         self._tensors = [*module.parameters(), *module.buffers()]
         devices = {tensor.device for tensor in self._tensors}
-        self._device = devices.pop() if len(devices) == 1 else None
-        runs_here = self._device is not None and self._device.type in ("cpu", "cuda")
+        self._device = devices.pop() if devices else torch.device("meta")
+        runs_here = not devices and self._device.type in ("cpu", "cuda")
         self._can_trace = runs_here and watching.can_trace(module)
         matrices = filter(None, map(weights.matrix_of, module.modules())) if self._can_trace else ()
         self._matrices = {id(matrix.floats): matrix for matrix in matrices}

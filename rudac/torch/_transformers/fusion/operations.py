@@ -11,7 +11,7 @@ from torch.nn import functional
 import rudac as rd
 from rudac import Comptime, Float, Tensor, ops
 from rudac.ops._common.numerics import compute_type, times_sigmoid
-from rudac.ops._common.types import FloatType
+from rudac.ops._common.types import AnyTensor, FloatType
 from rudac.torch._transformers.fusion.graph import Operation
 
 Floats: TypeAlias = Tensor[Float]
@@ -22,7 +22,7 @@ SOFTPLUS_THRESHOLD = 20
 
 
 @rd.func
-def _cast(x: Tensor, dtype: FloatType) -> Floats:
+def _cast(x: AnyTensor, dtype: FloatType) -> Floats:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
@@ -36,7 +36,7 @@ def _map(formula: Callable[..., Floats], dtype: FloatType, *operands: object) ->
     return _cast(formula(*[rd.cast(x, compute_type(dtype)) for x in operands]), dtype)
 
 
-def _elementwise(in_torch: Callable[..., torch.Tensor], formula: Callable[..., Floats]) -> Operation:
+def _elementwise(in_torch: Callable[..., torch.Tensor], formula: Callable[..., Operand]) -> Operation:
     """It takes the type of the result, and then the operands."""
 
     def with_type(_: torch.dtype, *operands: object) -> torch.Tensor:
@@ -46,22 +46,22 @@ def _elementwise(in_torch: Callable[..., torch.Tensor], formula: Callable[..., F
 
 
 @rd.func
-def _add(a: Operand, b: Operand) -> Floats:
+def _add(a: Operand, b: Operand) -> Operand:
     return a + b
 
 
 @rd.func
-def _subtract(a: Operand, b: Operand) -> Floats:
+def _subtract(a: Operand, b: Operand) -> Operand:
     return a - b
 
 
 @rd.func
-def _multiply(a: Operand, b: Operand) -> Floats:
+def _multiply(a: Operand, b: Operand) -> Operand:
     return a * b
 
 
 @rd.func
-def _divide(a: Operand, b: Operand) -> Floats:
+def _divide(a: Operand, b: Operand) -> Operand:
     return a / b
 
 
@@ -183,22 +183,27 @@ CONCATENATE = Operation(torch.cat, _concatenate)
 
 
 @rd.func
-def _same(x: Tensor) -> Tensor:
+def _same(x: AnyTensor) -> AnyTensor:
     return x
 
 
 @rd.func
-def _reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _reshape(x: AnyTensor, shape: tuple[int, ...]) -> AnyTensor:
     return x.reshape(shape)
 
 
 @rd.func
-def _permute(x: Tensor, axes: Comptime[tuple[int, ...]]) -> Tensor:
+def _expand(x: AnyTensor, shape: tuple[int, ...]) -> AnyTensor:
+    return rd.broadcast_to(x, shape)
+
+
+@rd.func
+def _permute(x: AnyTensor, axes: Comptime[tuple[int, ...]]) -> AnyTensor:
     return x.transpose(axes)
 
 
 @rd.func
-def _slice(x: Tensor, axis: Comptime[int], start: int, stop: int, step: Comptime[int]) -> Tensor:
+def _slice(x: AnyTensor, axis: Comptime[int], start: int, stop: int, step: Comptime[int]) -> AnyTensor:
     return x.swapaxes(0, axis)[start:stop:step].swapaxes(0, axis)
 
 
@@ -208,5 +213,6 @@ def _slice_in_torch(x: torch.Tensor, axis: int, start: int, stop: int, step: int
 
 CONTIGUOUS = Operation(torch.Tensor.contiguous, _same, is_view=True)
 RESHAPE = Operation(torch.reshape, _reshape, is_view=True)
+EXPAND = Operation(torch.broadcast_to, _expand, is_view=True)
 PERMUTE = Operation(torch.permute, _permute, is_view=True)
 SLICE = Operation(_slice_in_torch, _slice, is_view=True)

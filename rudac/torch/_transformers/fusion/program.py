@@ -1,9 +1,11 @@
 """The one program that runs every segment. It is specialised on the segment's code."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import rudac as rd
 from rudac import Comptime, Float, Tensor, ops
+from rudac.ops._common.types import AnyTensor
 from rudac.torch._transformers.fusion.sizes import Extent, Shape
 
 
@@ -15,7 +17,7 @@ class Slot(NamedTuple):
 
 class Instruction(NamedTuple):
     #: An `@rd.func`.
-    function: object
+    function: Callable[..., AnyTensor]
     #: Slots, extents, constants and tuples of those.
     arguments: tuple[object, ...]
 
@@ -51,15 +53,16 @@ def _resolved(argument: Comptime[object], slots: tuple[object, ...], sizes: tupl
 @rd.program
 def fused(
     sizes: tuple[int, ...],
-    inputs: tuple[Tensor, ...],
+    inputs: tuple[AnyTensor, ...],
     weights: tuple[Tensor[Float] | ops.Quantized, ...],
     code: Comptime[Code],
 ) -> tuple[Tensor[Float], ...]:
-    slots = *inputs, *weights
-    for tensor, shape in zip(slots, (*code.input_shapes, *code.weight_shapes), strict=True):
+    given = *inputs, *weights
+    for tensor, shape in zip(given, (*code.input_shapes, *code.weight_shapes), strict=True):
         for size, extent in zip(tensor.shape, shape, strict=True):
             known = size if extent.symbols else rd.static(size)
             rd.require(known == _size(extent, sizes), "a tensor in a fused layer does not have the shape of its trace")
-    for instruction in code.instructions:
-        slots = *slots, instruction.function(*_resolved(instruction.arguments, slots, sizes))
-    return tuple([slots[slot.number] for slot in code.outputs])
+    results: tuple[AnyTensor, ...] = ()
+    for function, arguments in code.instructions:
+        results = *results, function(*[_resolved(argument, (*given, *results), sizes) for argument in arguments])
+    return tuple([results[slot.number - len(given)] for slot in code.outputs])

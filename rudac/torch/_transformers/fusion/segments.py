@@ -80,8 +80,8 @@ class Segment:
             operands = list(values_in(value.arguments))
             if matrix := _quantized_operand(value, self._matrices):
                 # It is another weight than the floats, which something else might read.
-                copy = self._quantized[value] = Weight(-1, value.dtype, operands[1].shape, matrix.floats)
-                operands[1] = copy
+                shape = tuple(map(Extent, matrix.quantized.shape))
+                operands[1] = self._quantized[value] = Weight(-1, value.dtype, shape, matrix.floats)
             for operand in operands:
                 self._collect(operand)
             self._results.append(value)
@@ -91,7 +91,8 @@ class Segment:
 
     @cached_property
     def _code(self) -> Code:
-        slots = {value: Slot(at) for at, value in enumerate([*self.inputs, *self._weights, *self._results])}
+        values: list[Value] = [*self.inputs, *self._weights, *self._results]
+        slots = {value: Slot(at) for at, value in enumerate(values)}
 
         def encoded(argument: object) -> object:
             if isinstance(argument, Value):

@@ -42,7 +42,8 @@ ONE = Extent(1)
 
 
 def product(extents: Iterable[Extent]) -> Extent:
-    factor, symbols = 1, []
+    factor = 1
+    symbols: list[int] = []
     for extent in extents:
         factor *= extent.factor
         symbols += extent.symbols

@@ -55,8 +55,11 @@ _rule("is_floating_point")(lambda _, x: x.dtype.is_floating_point)
 
 _rule("view", "reshape")(views.reshape)
 _rule("__getitem__")(views.subscript)
-for _name in "contiguous flatten unflatten squeeze unsqueeze transpose permute split chunk tensor_split unbind".split():
-    _rule(_name)(getattr(views, _name))
+for _view in (
+    *(views.contiguous, views.flatten, views.unflatten, views.squeeze, views.unsqueeze, views.expand),
+    *(views.transpose, views.permute, views.split, views.chunk, views.tensor_split, views.unbind),
+):
+    _rule(_view.__name__)(_view)
 
 
 def _example(x: Operand) -> torch.Tensor | float:

@@ -26,7 +26,7 @@ class Opaque:
 
     # Python would answer these for any object. `isinstance` asks for `__class__`.
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __getattr__ = _give_up
-    __class__ = property(_give_up)  # type: ignore[assignment]
+    __class__ = property(_give_up)
 
     def __setattr__(self, name: str, value: object) -> None:
         give_up_unless(name == "_value" and name not in vars(self))
@@ -60,11 +60,11 @@ class Size:
         self.extent = extent
         self.recorder = recorder
 
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __hash__ = __str__ = _give_up
-    __class__ = property(lambda _: int)  # type: ignore[assignment]
+    __class__ = property(lambda _: int)
 
     def __bool__(self) -> bool:
         return self != 0

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -27,9 +27,9 @@ from rudac.torch._transformers.fusion.tracing.stand_ins import (
 )
 
 
-def flatten(values: tuple[object, ...], leaves: list[object]) -> tuple[Hashable, ...]:
+def flatten(values: tuple[object, ...], leaves: list[object]) -> tuple[object, ...]:
     """What tells kinds of calls apart before any guard. All that is no constant is appended to `leaves`."""
-    key: list[Hashable] = []
+    key: list[object] = []
     for value in values:
         kind = type(value)
         key.append(kind)

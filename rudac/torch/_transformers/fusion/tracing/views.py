@@ -1,4 +1,4 @@
-"""The rules for torch's views. Each comes down to a reshape, a permutation or a slice."""
+"""The rules for torch's views. Each comes down to a reshape, a broadcast, a permutation or a slice."""
 
 import itertools
 from collections.abc import Sequence
@@ -72,6 +72,14 @@ def squeeze(recorder: Recorder, x: TensorValue, dim: int) -> TensorValue:
 def unsqueeze(recorder: Recorder, x: TensorValue, dim: int) -> TensorValue:
     axis = axis_of((*x.shape, ONE), dim)
     return _reshaped(recorder, x, (*x.shape[:axis], ONE, *x.shape[axis:]))
+
+
+def expand(recorder: Recorder, x: TensorValue, *sizes: object) -> TensorValue:
+    shape = []
+    for own, size in zip(x.shape, map(_extent, _listed(sizes)), strict=True):
+        give_up_unless(size == _INFERRED or size.factor > 0)
+        shape.append(own if size == _INFERRED else size if own == ONE else recorder.same(own, size))
+    return recorder.apply(operations.EXPAND, x.dtype, tuple(shape), x, tuple(shape))
 
 
 def permute(recorder: Recorder, x: TensorValue, *dims: object) -> TensorValue:
