@@ -13,7 +13,8 @@ def build(folder: Path) -> dict[str, str]:
     """The variables that put the shim in the place of the lavapipe that `VK_ICD_FILENAMES` names."""
     original = Path(os.environ["VK_ICD_FILENAMES"])
     manifest = json.loads(original.read_text())
-    lavapipe = manifest["ICD"]["library_path"]
+    # Where the manifest is already a shim's, this one takes its place.
+    lavapipe = os.environ.get("SHIM_LAVAPIPE", manifest["ICD"]["library_path"])
     library, source = folder / "shim.so", Path(__file__).with_name("shim.c")
     subprocess.run(["cc", "-Wall", "-Werror", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     manifest["ICD"]["library_path"] = str(library)

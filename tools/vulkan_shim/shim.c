@@ -1,10 +1,12 @@
 // A Vulkan driver that passes everything on to lavapipe, but describes another card, and keeps to what it has said.
 // Vulkan's loader and layers sit above it, so they check code against that card. The variables SHIM_* set it up.
+// With none of them it is lavapipe, except that a thread sleeps while it waits.
 
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <vulkan/vulkan.h>
 
 #define MIB (1ull << 20)
@@ -19,6 +21,7 @@ REAL(vkGetPhysicalDeviceMemoryProperties2);
 REAL(vkGetBufferMemoryRequirements);
 REAL(vkGetBufferMemoryRequirements2);
 REAL(vkAllocateMemory);
+REAL(vkWaitSemaphores);
 
 // A number, or -1 to leave lavapipe's.
 static long setting(const char *name) {
@@ -124,6 +127,21 @@ static VkResult shim_vkAllocateMemory(VkDevice device, const VkMemoryAllocateInf
   return real_vkAllocateMemory(device, &in_lavapipe, callbacks, out);
 }
 
+// Waiting
+
+// lavapipe spins while it waits for any of several semaphores, which two of IREE's threads do until the device closes.
+static VkResult shim_vkWaitSemaphores(VkDevice device, const VkSemaphoreWaitInfo *info, uint64_t timeout) {
+  if (!(info->flags & VK_SEMAPHORE_WAIT_ANY_BIT) || timeout != UINT64_MAX)
+    return real_vkWaitSemaphores(device, info, timeout);
+  struct timespec pause = {.tv_nsec = 20000};
+  VkResult result;
+  while ((result = real_vkWaitSemaphores(device, info, 0)) == VK_TIMEOUT) {
+    nanosleep(&pause, NULL);
+    if (pause.tv_nsec < 4000000) pause.tv_nsec += pause.tv_nsec / 8;
+  }
+  return result;
+}
+
 // The interface to Vulkan's loader
 
 static PFN_vkVoidFunction shim_vkGetDeviceProcAddr(VkDevice device, const char *name);
@@ -138,6 +156,7 @@ static PFN_vkVoidFunction intercepted(const char *name, PFN_vkVoidFunction real)
   INTERCEPT(vkGetPhysicalDeviceProperties2)
   INTERCEPT(vkGetPhysicalDeviceFeatures)
   INTERCEPT(vkGetPhysicalDeviceFeatures2)
+  INTERCEPT(vkWaitSemaphores)
   if (setting("SHIM_WINDOW_MIB") > 0) {
     INTERCEPT(vkGetPhysicalDeviceMemoryProperties)
     INTERCEPT(vkGetPhysicalDeviceMemoryProperties2)
