@@ -13,6 +13,7 @@ from rudac.ir.text.printer import to_text
 from rudac.jit import building
 from rudac.lower import pipeline
 from rudac.runtime.artifacts import cache
+from rudac.runtime.artifacts.files import cache_directory
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.cpu import runnable_targets
 from rudac.runtime.drivers.interpreter import interpreting
@@ -20,9 +21,13 @@ from rudac.runtime.launcher import Launcher
 from tests.support import validators
 from tests.support.devices import GPUS, present, unavailable, vulkan_at_rest
 
+pytest_plugins = ["tests.overheads"]
+
 
 def pytest_addoption(parser):
-    parser.addoption("--list-skipped", metavar="FILE", help="write the skipped tests there, for `pytest @FILE` to run")
+    parser.addoption("--list-skipped", metavar="FILE", help="write the skipped tests and files there")
+    parser.addoption("--long-and", metavar="FILE", help="run only the long tests, and the tests and files listed there")
+    parser.addoption("--compile-cache", metavar="DIR", help="share compiled code with other runs, in this folder")
 
 
 def pytest_configure(config):
@@ -33,16 +38,35 @@ def pytest_configure(config):
     config.add_cleanup(session.close)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("--long-and"):
+        listed = set(Path(path).read_text().splitlines())
+        if missing := {name for name in listed if "::" in name} - {item.nodeid for item in items}:
+            raise pytest.UsageError(f"there are no such tests: {sorted(missing)}")
+        items[:] = [
+            item
+            for item in items
+            if item.get_closest_marker("long") or any(node.nodeid in listed for node in item.listchain())
+        ]
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if path := config.getoption("--list-skipped"):
         Path(path).write_text("".join(f"{report.nodeid}\n" for report in terminalreporter.stats.get("skipped", ())))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, pytestconfig):
     """Tests neither read nor fill the user's cache. xdist's workers share one, which is beside their own folders."""
     own = tmp_path_factory.getbasetemp()
-    os.environ["RUDAC_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+    beside = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    folder = Path(pytestconfig.getoption("--compile-cache") or beside).resolve()
+    os.environ["RUDAC_CACHE_DIR"] = str(folder)
+
+    # It stays far below its bound, and each write would look at its thousands of files.
+    trim = cache._trim
+    cache._trim = lambda max_bytes: None if cache_directory() == folder else trim(max_bytes)
 
 
 @pytest.fixture

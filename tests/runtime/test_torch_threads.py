@@ -38,7 +38,8 @@ def test_torchs_threads_sleep_during_a_call_and_work_after_it(two_threads):
             assert (x + x).sum() == 2 << 20
             torch_threads.while_parked(wait)
     """
-    spent = subprocess.check_output([sys.executable, "-c", script], timeout=120).split()
+    spinning = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    spent = subprocess.check_output([sys.executable, "-c", script], env=spinning, timeout=120).split()
     assert sorted(map(float, spent))[4] < 0.001
     with pytest.raises(ZeroDivisionError):
         torch_threads.while_parked(lambda: 1 // 0)
