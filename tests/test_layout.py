@@ -13,8 +13,16 @@ def sources(*folders):
     return [path for folder in folders for path in sorted((ROOT / folder).rglob("*.py"))]
 
 
+def statements(tree):
+    """Like `ast.walk`, but it skips expressions, which are most of the nodes."""
+    for node in ast.iter_child_nodes(tree):
+        if not isinstance(node, ast.expr):
+            yield node
+            yield from statements(node)
+
+
 def imported_names(tree):
-    for node in ast.walk(tree):
+    for node in statements(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -29,7 +37,7 @@ def test_no_folder_has_more_than_16_python_files():
 def test_a_function_imports_only_heavy_dependencies():
     found = []
     for path in sources("rudac"):
-        functions = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)]
+        functions = [node for node in statements(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef)]
         found += [(path, name) for node in functions for name in imported_names(node) if not name.startswith(HEAVY)]
     assert found == []
 

@@ -144,9 +144,9 @@ def test_a_file_gives_the_stages_of_its_source(rudac, stage, mark):
 
 
 def test_an_op_by_its_name(rudac):
-    rudac("compile attention 1x?x1x1xf32 1x{keys}x1x1xf32 1x{keys}x1x1xf32 causal=True align=top_left -o op.vmfb")
-    printed = rudac("run op.vmfb 1x2x1x1xf32=0 1x3x1x1xf32=0 '1x3x1x1xf32=1 2 3'")
-    assert printed == "result[0]: 1x2x1x1xf32=[[[1]][[1.5]]]\n"
+    """The manual's page on the command line does this with attention."""
+    rudac("compile rms_norm ?x{width}xf32 {width}xf32 eps=3 -o op.vmfb")
+    assert rudac("run op.vmfb '1x2xf32=1 -1' '2xf32=2 6'") == "result[0]: 1x2xf32=[1 -3]\n"
 
 
 def test_devices(rudac):

@@ -16,6 +16,7 @@ from rudac.runtime.artifacts import description
 from rudac.runtime.drivers.cpu import host_target, runnable_targets
 from rudac.targets.cpus import CPUS
 from tests.support.attention import LOW, inputs, plain
+from tests.support.passes import stages_of
 from tests.support.stock_iree import run_module
 
 
@@ -50,9 +51,9 @@ def compiled_axpy(a=f32, shift=int, target="cpu"):
 
 
 @cache
-def compiled_attention(target):
+def compiled_attention(target, build=rd.compile):
     q, kv = Spec(("b", "queries", 4, 64), f32), Spec(("b", "keys", 2, 64), f32)
-    return rd.compile(attention, q, kv, kv, **LOW, target=target)
+    return build(attention, q, kv, kv, **LOW, target=target)
 
 
 @pytest.fixture
@@ -119,7 +120,7 @@ def test_a_spoilt_file_is_refused(problem, spoil, saved):
 def test_a_file_for_another_machine_is_refused(saved, monkeypatch):
     foreign = next(name for name in CPUS if name not in runnable_targets())
     with pytest.raises(rd.ArtifactError, match=f"is for {foreign}"):
-        rd.load(saved(compiled_attention(f"cpu:{foreign}")))
+        rd.load(saved(compiled_axpy(target=f"cpu:{foreign}")))
     path = saved(compiled_axpy())
     monkeypatch.setattr(description, "iree_version", lambda: "4.0")
     with pytest.raises(rd.ArtifactError, match="needs IREE 3"):
@@ -144,7 +145,7 @@ FMA = {"x86-64-v3": r"vfmadd\w+ps.*ymm", "x86-64-v4": r"vfmadd\w+ps.*zmm", "aarc
 
 def product_loops(name):
     """The innermost loops that are mostly multiply-adds on the widest registers."""
-    assembly = re.sub(r"\n\t\.loc.*", "", compiled_attention(f"cpu:{name}").assembly)
+    assembly = re.sub(r"\n\t\.loc.*", "", compiled_attention(f"cpu:{name}", stages_of).assembly)
     blocks = re.findall(r"^(\.LBB\w+):((?:\n\t.*)+)", assembly, re.MULTILINE)
     loops = [loop[0] for label, body in blocks if (loop := re.match(rf"(?s).*\s{label}\b", body))]
     return [loop for loop in loops if len(re.findall(FMA[name], loop)) >= max(24, loop.count("\n") / 3)]

@@ -15,6 +15,7 @@ import rudac as rd
 from rudac import Array, Mut, Tensor, f32
 from rudac.runtime.drivers import registry
 from tests.support.devices import registered
+from tests.support.passes import stages_of
 from tools.bundle.drivers import Retargeted
 
 
@@ -71,7 +72,7 @@ def maths(a: f32, x: Mut[Array[f32]]):
 
 
 def test_f32_code_has_no_64_bit_type_in_it():
-    assembly = rd.compile(maths, f32, rd.Spec(("n",), f32), units=32, target="vulkan:plane32").assembly
+    assembly = stages_of(maths, f32, rd.Spec(("n",), f32), units=32, target="vulkan:plane32").assembly
     assert "RoundingModeRTE" in assembly and "Int64" not in assembly and "Float64" not in assembly
 
 

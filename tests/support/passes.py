@@ -1,11 +1,15 @@
-"""Testing a pass from text to text."""
+"""Testing a pass from text to text, and reading the code that a function comes to."""
 
 import re
 from textwrap import dedent
+from unittest import mock
 
+import rudac as rd
 from rudac.ir.text.parser import parse
 from rudac.ir.text.printer import to_text
 from rudac.ir.verify import verify
+from rudac.jit import building
+from rudac.runtime.artifacts import description
 
 
 def kernel(body):
@@ -29,3 +33,9 @@ def check(step, text, make=kernel):
     step(before)
     verify(before)
     assert to_text(before) == to_text(after)
+
+
+def stages_of(function, *args, **kwargs):
+    """`rd.compile` for a test that reads only text. IREE runs once, for `assembly`, and the artifact cannot be run."""
+    with mock.patch.object(building, "_compiler", lambda *_: b""), mock.patch.object(description, "seal"):
+        return rd.compile(function, *args, **kwargs)

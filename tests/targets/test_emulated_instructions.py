@@ -12,6 +12,7 @@ from rudac.check import kernels, language
 from rudac.check.comparison import as_list
 from rudac.runtime.drivers.cpu import runnable_targets
 from tests.support.devices import present
+from tests.support.passes import stages_of
 
 
 @pytest.fixture
@@ -88,5 +89,5 @@ def test_a_multiply_add_rounds_once_without_the_instruction(dtype, oldest_x86):
 
 def test_riscv_code_has_its_own_multiply_adds_and_calls_no_conversion():
     spec = rd.Spec("n", rd.f16)
-    assembly = rd.compile(fused, spec, spec, spec, units=8, target="cpu:riscv64").assembly
+    assembly = stages_of(fused, spec, spec, spec, units=8, target="cpu:riscv64").assembly
     assert "fmadd.s" in assembly and "call\t__extendhfsf2" not in assembly

@@ -13,6 +13,7 @@ from rudac.runtime.artifacts import description
 from rudac.runtime.drivers.cpu import runnable_targets
 from tests.support import ROOT
 from tests.support.devices import present, uneven
+from tests.support.passes import stages_of
 from tests.support.stock_iree import run_module
 
 SPECS = rd.Spec(("n", 64), f32), rd.Spec((64, 32), f32)
@@ -63,7 +64,7 @@ def assert_right(loaded):
 
 def test_the_host_code_of_two_targets_stays_apart():
     """IREE's jumps corrupt values of mixed widths, and merging the two would make such jumps."""
-    mlir = rd.compile(layer, *SPECS, target=["cpu", "vulkan:plane8"]).mlir
+    mlir = stages_of(layer, *SPECS, target=["cpu", "vulkan:plane8"]).mlir
     host = (
         iree.compile_module(mlir, *iree.flags_for(["cpu", "vulkan"]), "--compile-to=vm")
         .decode()
@@ -99,7 +100,7 @@ def test_a_list_has_one_target_for_each_driver(targets):
 @pytest.mark.parametrize(("name", "code"), [("hip:gfx942", "s_barrier"), ("metal", "threadgroup_barrier")])
 def test_hip_and_metal_compile_anywhere(name, code, tmp_path):
     matrix = rd.Spec(("rows", "columns"), rd.i32)
-    assert code in rd.compile(atomics, rd.Spec("n", rd.i32), matrix, matrix, units=256, target=name).assembly
+    assert code in stages_of(atomics, rd.Spec("n", rd.i32), matrix, matrix, units=256, target=name).assembly
     rd.compile(layer, *SPECS, target=name).save(path := tmp_path / "layer.vmfb")
     if name.partition(":")[0] not in [device.driver for device in rd.devices()]:
         with pytest.raises(rd.ArtifactError, match=r"(?s)cannot run here.*hint: install"):

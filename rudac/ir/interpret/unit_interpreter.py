@@ -94,7 +94,8 @@ class UnitLaunch:
 
     def get(self, value: Value) -> Datum:
         if value.type.is_scalar:
-            return np.broadcast_to(self.state.get(value), self.units.shape)
+            datum = self.state.get(value)
+            return datum if np.ndim(datum) else np.full(self.units.shape, datum)
         if value.type.is_view and value not in self.own_views:
             # The host holds its views as arrays, so this one is made again from its operands.
             assert value.op is not None

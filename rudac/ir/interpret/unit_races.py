@@ -10,6 +10,8 @@ from rudac.ir.interpret.cube_races import CONFLICTS
 
 #: The cube, the range of units and the time of the latest accesses to an element. The time is 0 if there was none.
 _RECORD = np.dtype([("cube", "i4"), ("lowest", "i2"), ("highest", "i2"), ("time", "i8")])
+#: The `lowest` of a record whose range of units is still empty.
+_NO_UNIT = np.iinfo("i2").max
 
 
 class UnitRace(NamedTuple):
@@ -62,7 +64,8 @@ class UnitRaceDetector:
     def _record(self, records: Array, places: Array, units: Array) -> None:
         stale = self._is_before(records[places], units)
         # One unit that is not ordered after the old accesses keeps them on record.
-        records[np.setdiff1d(places[stale], places[~stale])] = (self._cube, np.iinfo("i2").max, 0, self._now)
+        renewed = places if stale.all() else np.setdiff1d(places[stale], places[~stale])
+        records[renewed] = (self._cube, _NO_UNIT, 0, self._now)
         ours = records["cube"][places] == self._cube
         np.minimum.at(records["lowest"], places[ours], units[ours])
         np.maximum.at(records["highest"], places[ours], units[ours])

@@ -8,6 +8,7 @@ import rudac as rd
 from rudac import Array, Comptime, Mut, Tensor, f32, i32
 from tests.dsl.builtins.comparing import PLACES, QUICK_PLACES, assert_gives
 from tests.support.devices import present
+from tests.support.passes import stages_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -37,7 +38,7 @@ def test_vectors_and_matrices(unit_device):
 @pytest.mark.long
 def test_cuda_moves_an_aligned_line_at_once():
     rows, flat = rd.Spec(("n", 3), f32), rd.Spec(("m",), f32)
-    assembly = rd.compile(turn, rows, rd.Spec((3, 3), f32), rows, flat, units=64, target="cuda:sm_80").assembly
+    assembly = stages_of(turn, rows, rd.Spec((3, 3), f32), rows, flat, units=64, target="cuda:sm_80").assembly
     assert "ld.global.v4" in assembly and "st.global.v4" in assembly
 
 

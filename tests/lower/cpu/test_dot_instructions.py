@@ -12,6 +12,7 @@ import rudac as rd
 from rudac import Comptime, Mut, Tensor
 from rudac.runtime.drivers.cpu import host_target
 from rudac.targets.cpus import CPUS
+from tests.support.passes import stages_of
 
 i8, u8, i16 = np.int8, np.uint8, np.int16
 
@@ -29,10 +30,10 @@ def multiply(a: Tensor, b: Tensor, out: Mut[Tensor], sizes: Comptime[tuple], is_
     out.store((0, 0), total)
 
 
-def compiled(left, right, sizes, is_inner, target, flush_denormals=True):
+def compiled(left, right, sizes, is_inner, target, flush_denormals=True, build=rd.compile):
     dtypes = left, right, np.float32 if left is bfloat16 else np.int32
     specs = [rd.Spec((f"rows{at}", f"columns{at}"), dtype) for at, dtype in enumerate(dtypes)]
-    return rd.compile(rd.launch(flush_denormals=flush_denormals)(multiply), *specs, sizes, is_inner, target=target)
+    return build(rd.launch(flush_denormals=flush_denormals)(multiply), *specs, sizes, is_inner, target=target)
 
 
 @pytest.mark.long
@@ -52,13 +53,15 @@ def compiled(left, right, sizes, is_inner, target, flush_denormals=True):
     ],
 )
 def test_a_target_uses_its_instruction(name, left, right, instruction, is_inner):
-    assembly = compiled(left, right, (2, 32, 128) if is_inner else (12, 64, 64), is_inner, f"cpu:{name}").assembly
+    sizes = (2, 32, 128) if is_inner else (12, 64, 64)
+    assembly = compiled(left, right, sizes, is_inner, f"cpu:{name}", build=stages_of).assembly
     assert len(re.findall(instruction, assembly)) >= 4
     assert not re.search(r"vpmulld|vfmadd...ps|\smla\s|vpdpbusds|vpdpwssds|vpmaddubsw|bfdot", assembly)
 
 
 def test_a_kernel_that_keeps_denormals_has_no_bf16_instruction():
-    assembly = compiled(bfloat16, bfloat16, (2, 32, 128), True, "cpu:x86-64-v4-bf16", flush_denormals=False).assembly
+    target = "cpu:x86-64-v4-bf16"
+    assembly = compiled(bfloat16, bfloat16, (2, 32, 128), True, target, flush_denormals=False, build=stages_of).assembly
     assert re.search("vfmadd...ps", assembly)
     assert "vdpbf16ps" not in assembly
 

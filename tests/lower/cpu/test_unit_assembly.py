@@ -4,13 +4,14 @@ import re
 
 import rudac as rd
 from rudac import Array, Mut, f32
+from tests.support.passes import stages_of
 
 ROW, OTHER = rd.Spec("n", f32), rd.Spec("m", f32)
 
 
 def loops(kernel, *arguments, units):
     """The instructions of each loop that is one block, and so has no branch but its own."""
-    text = rd.compile(kernel, *arguments, units=units, target="cpu:x86-64-v3").assembly
+    text = stages_of(kernel, *arguments, units=units, target="cpu:x86-64-v3").assembly
     text = re.sub(r"\n(\t\.|\.Ltmp).*", "", text)
     found = re.findall(r"(?m)^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", text)
     return [body for _, body in found]

@@ -8,6 +8,7 @@ import rudac as rd
 from rudac import Mut, Tensor
 from tests.lower.gpu.inspection import assemble_ptx
 from tests.support.devices import present
+from tests.support.passes import stages_of
 
 
 @rd.launch
@@ -44,6 +45,6 @@ def test_values(dtype, name):
 )
 def test_ptxas_accepts_the_instruction(dtype, architecture, instruction, tmp_path):
     specs = rd.Spec(["m", "k"], dtype), rd.Spec(["k", "n"], dtype), rd.Spec([3, "m", "n"], rd.i32)
-    ptx = rd.compile(byte_products, *specs, target=f"cuda:{architecture}").assembly
+    ptx = stages_of(byte_products, *specs, target=f"cuda:{architecture}").assembly
     assert instruction in ptx
     assemble_ptx(ptx, architecture, tmp_path)

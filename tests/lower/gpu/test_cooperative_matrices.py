@@ -16,6 +16,7 @@ from rudac.targets.capabilities import MatrixShape
 from rudac.targets.named import NAMED
 from tests.lower.gpu.inspection import lowered
 from tests.support.devices import present, unavailable
+from tests.support.passes import stages_of
 
 CARDS = {
     "vulkan:square": (32, [MatrixShape("f16", 16, 8, 8), MatrixShape("f16", 16, 16, 16)]),
@@ -104,7 +105,7 @@ def with_another_kernel(a: Tensor, b: Tensor, out: Mut[Tensor]):
 def test_the_modules_are_valid_and_barriers_order_every_access(name, dtype, tmp_path):
     if not shutil.which("spirv-val"):
         unavailable("tools", "spirv-val is not on the PATH")
-    mlir = rd.compile(with_another_kernel, *specs(dtype), target=name).mlir
+    mlir = stages_of(with_another_kernel, *specs(dtype), target=name).mlir
     dumps = [f"--iree-hal-dump-executable-{kind}-to={tmp_path}" for kind in ("binaries", "intermediates")]
     iree.compile_module(mlir, *iree.flags_for(["vulkan"]), *dumps)
     binaries = list(tmp_path.glob("*.spv"))

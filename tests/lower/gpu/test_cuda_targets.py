@@ -11,6 +11,7 @@ from rudac import Array, Comptime, Mut, Tensor, bf16, f16, f32, f64
 from rudac.targets.named import NAMED
 from tests.lower.gpu.inspection import assemble_ptx, lowered
 from tests.support.devices import present
+from tests.support.passes import stages_of
 
 
 @rd.launch
@@ -31,7 +32,7 @@ def every_function(x: Array, out: Mut[Array]):
 @pytest.mark.parametrize("dtype", [f32, *(pytest.param(dtype, marks=pytest.mark.long) for dtype in (f16, bf16, f64))])
 def test_the_only_approximate_instruction_is_that_of_exp2(dtype):
     spec = rd.Spec("n", dtype)
-    ptx = rd.compile(every_function, spec, spec, units=32, target="cuda:sm_80").assembly
+    ptx = stages_of(every_function, spec, spec, units=32, target="cuda:sm_80").assembly
     instructions = set(re.findall(r"(?m)^\s+([a-z][\w.]+)", ptx))
     assert {name for name in instructions if re.search("approx|full|ftz", name)} <= {"ex2.approx.f32"}
     # Without a rounding mode, `ptxas` may join a multiplication and an addition.
@@ -41,7 +42,7 @@ def test_the_only_approximate_instruction_is_that_of_exp2(dtype):
 
 def test_hip_has_no_approximate_instruction_on_f16():
     specs = rd.Spec("n", f16), rd.Spec([6, "n"], f16)
-    assembly = rd.compile(exact, *specs, units=64, target="hip:gfx942").assembly
+    assembly = stages_of(exact, *specs, units=64, target="hip:gfx942").assembly
     assert "v_div_fixup_f32" in assembly
     assert not re.search(r"v_(rcp|rsq|sqrt)_f16", assembly)
 
@@ -72,7 +73,7 @@ def every_mma(a: Tensor, b: Tensor, out: Mut[Tensor], size: Comptime[int]):
 )
 def test_later_cards_assemble_a_named_targets_code(target, version, cards, tmp_path):
     specs = [rd.Spec(["m", "n"], dtype) for dtype in (rd.u8, rd.i8, f32)]
-    ptx = rd.compile(every_mma, *specs, 16, target=f"cuda:{target}").assembly
+    ptx = stages_of(every_mma, *specs, 16, target=f"cuda:{target}").assembly
     assert f".version {version}\n.target {target}\n" in ptx
     assert all(name in ptx for name in ("cvt.rna.tf32.f32", ".f32.tf32.tf32.f32", ".s32.u8.s8.s32", ".bf16.bf16.f32"))
     for card in cards:
@@ -99,6 +100,6 @@ def multiply_then_add(x: Mut[Array]):
 
 @pytest.mark.parametrize("dtype", [f32, *(pytest.param(dtype, marks=pytest.mark.long) for dtype in (f16, f64))])
 def test_hip_rounds_a_product_before_it_adds(dtype):
-    assembly = rd.compile(multiply_then_add, rd.Spec("n", dtype), units=64, target="hip:gfx942").assembly
+    assembly = stages_of(multiply_then_add, rd.Spec("n", dtype), units=64, target="hip:gfx942").assembly
     assert re.search(r"v_mul_f\d+", assembly)
     assert not re.search(r"v_(fma|mac|mad)\w*_f\d+", assembly)

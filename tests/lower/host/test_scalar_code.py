@@ -19,8 +19,8 @@ INTEGERS, FLOATS = [np.int32, np.uint32, np.int64, np.uint64], [np.float32, np.f
 
 
 @rd.launch
-def put(out: Mut[Array], value: T):
-    out[0] = rd.cast(value, out.dtype)
+def put(out: Mut[Array], at: int, value: T):
+    out[at] = rd.cast(value, out.dtype)
 
 
 @rd.program
@@ -30,7 +30,7 @@ def on_host(like: Array[T], x: T, y: T, out: Mut[Array], trips: int, function: C
     for _ in range(trips):
         values = function(x, y)
     for at, value in enumerate(values):
-        put(out[at:], value, cubes=1)
+        put(out, at, value, cubes=1)
 
 
 def compare(function, count, x, y, out_dtype=float, rtol=0):
@@ -131,10 +131,10 @@ def test_loops_and_branches_shuffle_values_of_every_width(seed, either_host):
             if trip % 3:
                 values = permuted(values, order[0])
             elif trip:
-                put(out, trip, cubes=1)
+                put(out, 0, trip, cubes=1)
                 values = permuted(values, order[1])
         for at, value in enumerate(values):
-            put(out[at:], value, cubes=1)
+            put(out, at, value, cubes=1)
 
     wanted = np.arange(16) - 100
     for trips in range(8):

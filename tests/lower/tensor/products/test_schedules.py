@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import rudac as rd
 from rudac import Tensor, f32
 from tests.support.devices import present
+from tests.support.passes import stages_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -123,4 +124,4 @@ def test_every_schedule_as_lowered_for_cuda():
 @pytest.mark.parametrize("dtype", [pytest.param(rd.f16, marks=pytest.mark.slow), rd.bf16])
 def test_half_precision_uses_tensor_cores(dtype):
     specs = rd.Spec((300, 500), dtype), rd.Spec((500, 700), dtype)
-    assert "mma.sync.aligned.m16n8k16" in rd.compile(product, *specs, target="cuda:sm_80").assembly
+    assert "mma.sync.aligned.m16n8k16" in stages_of(product, *specs, target="cuda:sm_80").assembly
