@@ -12,12 +12,20 @@ from rudac.errors import CompileError
 from rudac.lower import spirv_upgrade
 from rudac.lower.metal_source import with_safe_math
 
+#: IREE adds these to the code for a CPU, and the linker drops them again, since rudac has maths of its own.
+_UNUSED_LIBRARY_FUNCTIONS = (
+    *("exp", "expf", "specialcase", "log", "powf", "fmodf", "frexpf", "ldexpf", "scalbnf", "round", "roundf"),
+    *("__gnu_h2f_ieee", "__gnu_f2h_ieee"),
+)
+
 _FLAGS = (
     # It is still verified once, as it is parsed.
     "--verify=false",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-metal-compile-to-metallib=false",
     "--iree-vm-emit-polyglot-zip=false",
+    # Optimising them would take a tenth of a small kernel's time.
+    *(f"--force-attribute={name}:{flag}" for name in _UNUSED_LIBRARY_FUNCTIONS for flag in ("noinline", "optnone")),
 )
 
 #: The module has no tensors, so the phases before this one would only take time.

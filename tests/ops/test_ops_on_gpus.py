@@ -41,7 +41,7 @@ def test_attention_with_options_and_when_decoding(name):
 @pytest.mark.parametrize(
     "name",
     [
-        "cpu",
+        pytest.param("cpu", marks=pytest.mark.long),
         *GPUS,
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("vulkan", "cuda:sm_90") if name not in GPUS),
     ],

@@ -11,8 +11,8 @@ from tests.support.devices import unavailable
 @pytest.mark.parametrize(
     ("case", "architecture"),
     [
-        ("attention, size 128, causal", "sm_90"),
-        ("attention, size 64", "sm_80"),
+        pytest.param("attention, size 128, causal", "sm_90", marks=pytest.mark.long),
+        pytest.param("attention, size 64", "sm_80", marks=pytest.mark.long),
         ("matmul, tiles of 128 by 128 by 32", "sm_80"),
     ],
 )
