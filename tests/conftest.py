@@ -44,11 +44,12 @@ def pytest_collection_modifyitems(config, items):
         listed = set(Path(path).read_text().splitlines())
         if missing := {name for name in listed if "::" in name} - {item.nodeid for item in items}:
             raise pytest.UsageError(f"there are no such tests: {sorted(missing)}")
-        items[:] = [
-            item
-            for item in items
-            if item.get_closest_marker("long") or any(node.nodeid in listed for node in item.listchain())
-        ]
+
+        def is_wanted(item):
+            return item.get_closest_marker("long") or any(node.nodeid in listed for node in item.listchain())
+
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_terminal_summary(terminalreporter, config):

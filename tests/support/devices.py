@@ -84,7 +84,9 @@ class _RestingVulkan(VulkanDriver):
 def vulkan_at_rest():
     """Inside it, an open Vulkan device takes no time between calls. Only root may give a thread its priority back."""
     can_rest = sys.platform == "linux" and os.geteuid() == 0
-    return registered(_RestingVulkan()) if can_rest else contextlib.nullcontext()
+    # Under `tools/vulkan_shim` they sleep, and a low priority would only starve them on a busy machine.
+    spins = "SHIM_LIBRARY" not in os.environ
+    return registered(_RestingVulkan()) if spins and can_rest else contextlib.nullcontext()
 
 
 @rd.launch

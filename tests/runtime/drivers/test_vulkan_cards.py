@@ -1,6 +1,5 @@
 """Cards that differ from lavapipe, as `tools/vulkan_shim` reports them. Each test has a process of its own."""
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -14,12 +13,11 @@ import pytest
 import rudac as rd
 from rudac import Array, Mut, Tensor, f16, f32, i64
 from rudac.runtime.artifacts import probe
-from tests.support.devices import present, unavailable, vulkan_at_rest
+from tests.support.devices import present, unavailable
 from tests.support.isolation import isolated
 from tools import vulkan_shim
 
 pytestmark = pytest.mark.usefixtures("shim")
-_UNTIL_EXIT = contextlib.ExitStack()
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +35,6 @@ def shim(tmp_path_factory):
 
 
 def pretend(**settings):
-    _UNTIL_EXIT.enter_context(vulkan_at_rest())
     os.environ.update({f"SHIM_{name.upper()}": str(value) for name, value in settings.items()})
 
 
