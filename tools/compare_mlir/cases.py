@@ -40,6 +40,8 @@ _OP_CALLS = {
     ),
     "delta recurrent": "gated_delta_rule, q, q, q, gate, gate, normalize_qk=True, cu_seqlens=cuts",
     "delta recurrent decays": "gated_delta_rule, q, q, q, gate, q, gk=q, gv=q, initial_state=state",
+    "delta chunked channels": "chunk_gated_delta_rule, q, q, q, q, gate, normalize_qk=True",
+    "delta backward channels": "gated_delta_rule_backward, q, q, q, q, q, gate",
     "delta update": "gated_delta_rule_update, q, q, q, gate, gate, state",
     "delta backward": "gated_delta_rule_backward, q, q, q, q, gate, gate",
     "delta backward bf16": (

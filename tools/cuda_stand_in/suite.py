@@ -37,6 +37,7 @@ _LEFT_OUT = (
     "tests/lower/gpu/test_narrow_operands.py",
     "tests/ops/attention",
     "tests/ops/test_convolution.py",
+    "tests/ops/test_delta_family.py",
     "tests/ops/test_gated_delta.py",
     "tests/ops/test_gates.py",
     "tests/runtime/test_torch_*",
