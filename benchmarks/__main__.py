@@ -19,6 +19,7 @@ from benchmarks.attention import (
     attention_masks,
     attention_memory,
     decode,
+    paged_decode,
     real_layer,
 )
 from benchmarks.compile_time import compile_time
@@ -46,6 +47,7 @@ GROUPS = {
         attention_bf16,
         attention_backward,
         decode,
+        paged_decode,
         attention_masks,
         attention_memory,
         real_layer,

@@ -1,6 +1,6 @@
 """The attention ops beside the fastest of torch, ONNX Runtime, OpenVINO and ggml. Only torch has a backward pass.
 
-`forward_row`, `decode_row` and `backward_row` each time one case.
+`forward_row`, `decode_row` and `backward_row` each time one case, and `paged_rows` one shape.
 """
 
 import subprocess
@@ -23,6 +23,8 @@ from benchmarks.timing import Row, case_name, contest
 
 MODEL, LAYER, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 15, 2000
 HEADS, TARGET, BACKWARD_TARGET, SPARSE_TARGET = 8, 1, 1.1, 6
+#: Pages may take 10% longer than dense caches. The capacity is a multiple of each size of page.
+PAGED_TARGET, PAGED_CAPACITY = 0.91, 1792
 #: A short forward pass is repeated until a turn has this much work, or else waking the threads is most of the time.
 _TURN_FLOPS = 500_000_000
 
@@ -148,6 +150,58 @@ def decode(seconds: float) -> Iterator[Row]:
     shapes += [(32, 8, 128, 4096), (8, 8, 64, 3000), (8, 8, 64, 4096)]
     for shape, dtype in product(shapes, (torch.float32, torch.bfloat16)):
         yield decode_row(*shape, seconds, dtype)
+
+
+def _torch_paged_decoding(q: Tensor, pools: Tensor, table: Tensor, lengths: Tensor) -> dict[str, Callable[[], Tensor]]:
+    """torch has no paged kernel for a CPU, so it gathers the pages first: for all sequences at once, or for each."""
+    key_heads, page_size = pools.shape[3], pools.shape[2]
+    # The heads that share their keys pass as that head's queries, which is faster than `enable_gqa`.
+    queries = q.reshape(len(q), key_heads, -1, q.shape[3])
+    used = [(row[: -(-length // page_size)], length) for row, length in zip(table, lengths.tolist(), strict=True)]
+    mask = (torch.arange(table.shape[1] * page_size) < lengths[:, None])[:, None, None]
+
+    def each_sequence() -> Tensor:
+        outs = []
+        for own, (pages, length) in zip(queries, used, strict=True):
+            k, v = (pool.index_select(0, pages).flatten(0, 1)[None, :length].transpose(1, 2) for pool in pools)
+            outs.append(scaled_dot_product_attention(own[None], k, v))
+        return torch.cat(outs).reshape(q.shape)
+
+    def whole_batch() -> Tensor:
+        k, v = (pool[table].flatten(1, 2).transpose(1, 2) for pool in pools)
+        return scaled_dot_product_attention(queries, k, v, mask).reshape(q.shape)
+
+    return {"torch, each sequence": each_sequence, "torch, whole batch": whole_batch}
+
+
+def paged_rows(heads: int, key_heads: int, dtype: torch.dtype, seconds: float) -> Iterator[Row]:
+    """One query for each of 32 sequences of mixed lengths, on shuffled pages and on dense caches of the same keys."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(32, PAGED_CAPACITY, (32,), generator=generator, dtype=torch.int32)
+    q = torch.randn(len(lengths), 1, heads, 128, generator=generator, dtype=dtype)
+    caches = torch.empty(2, len(lengths), PAGED_CAPACITY, key_heads, 128, dtype=dtype).uniform_(-1, 1)
+    pools = torch.empty_like(caches)
+    dense = partial(rd.ops.attention, q, *caches, k_lengths=lengths)
+    for page_size in 1, 7, 16, 256:
+        pages = pools.view(2, -1, page_size, key_heads, 128)
+        table = torch.randperm(pages.shape[1], generator=generator).reshape(len(lengths), -1)
+        pages[:, table.ravel()] = caches.view(pages.shape)
+        ours = partial(rd.ops.attention, q, *pages, k_lengths=lengths, block_table=table.int())
+        torch.testing.assert_close(ours(), dense())
+        name = case_name(f"paged, {heads} on {key_heads}, pages of {page_size}", bf16=dtype == torch.bfloat16)
+        outcome = contest(ours, {"dense caches": dense}, seconds)
+        row = outcome.row(name, PAGED_TARGET if page_size >= 16 else None)
+        yield with_memory_share(row, int(lengths.sum()) * caches[:, 0, 0].nbytes / outcome.our_time)
+        if page_size == 16:
+            peers = _torch_paged_decoding(q, pages, table, lengths)
+            for peer in peers.values():
+                torch.testing.assert_close(peer(), ours(), atol=1e-2 if dtype == torch.bfloat16 else 1e-5, rtol=0)
+            yield contest(ours, peers, seconds).row(f"{name}, beside torch", TARGET)
+
+
+def paged_decode(seconds: float) -> Iterator[Row]:
+    for (heads, key_heads), dtype in product(((8, 8), (32, 8), (16, 2)), (torch.float32, torch.bfloat16)):
+        yield from paged_rows(heads, key_heads, dtype, seconds)
 
 
 def attention_masks(seconds: float) -> Iterator[Row]:

@@ -6,10 +6,12 @@ bad makes the call fault.
 
 import rudac.language as rd
 from rudac.language import Comptime, Float, Integer, Mut, Tensor, Tile, i32, i64
-from rudac.ops._attention.tokens import MAX_TOKENS, TokenRange
+from rudac.ops._attention.tokens import MAX_TOKENS, Places
 
 #: The columns of `Extents.bounds`.
 KEY_BEGIN, KEY_END, QUERY_BEGIN, QUERY_END = range(4)
+#: An index into a page fits an i32.
+_MAX_PAGE_SIZE = 1 << 30
 #: The entries of a table that are checked at a time.
 _CHECKED_PAGES = 256
 #: The bits of the fraction that `_divide` multiplies by.
@@ -41,20 +43,17 @@ class Pages:
             is_valid &= ((pages >= 0) & (pages < self.count)).all()
         return is_valid
 
-    def read(self, x: Tensor[Float], keys: TokenRange, end: int, width: Comptime[int]) -> Tile[Float]:
-        """From x[page, head, token in page, feature]. The keys from `end` on read as zeros."""
-        first_page, first_token = divmod(keys.first, self.size)
-        # The block crosses from page to page at the same keys if both of these are cut to its length.
-        size = min(self.size, keys.count)
-        in_first_page = min(self.size - first_token, keys.count)
-        key = rd.arange(keys.count, dtype=i32)
-        crossings = _divide(key + i32(size - in_first_page), size)
-        pages = self.table[keys.batch, first_page:].gather(crossings)
-        tokens = rd.where(
-            crossings == 0, first_token + key.astype(i64), key - i32(in_first_page - size) - crossings * i32(size)
-        )
-        exists = key < i32(min(max(end - keys.first, 0), keys.count))
-        return x[:, keys.head].gather((pages, rd.where(exists, tokens, -1)))
+    def locate(self, sequence: int, first: int, count: Comptime[int], end: int) -> Places:
+        """Where `count` tokens lie, from `first` on. Those from `end` on lie nowhere, and so read as zeros."""
+        first_page, first_token = divmod(first, self.size)
+        # So few tokens cross into the next page at the same places if a page is cut to their number.
+        size = min(self.size, count)
+        skipped = size - min(self.size - first_token, count)
+        index = rd.arange(count, dtype=i32)
+        crossings = _divide(index + i32(skipped), size)
+        pages = self.table[sequence, first_page:].gather(crossings)
+        tokens = i32(first_token) + index - crossings * i32(self.size)
+        return Places(pages, rd.where(index < i32(min(max(end - first, 0), count)), tokens, -1))
 
 
 @rd.func
@@ -62,6 +61,7 @@ def pages_of(table: Tensor[Integer], sequences: int, cache: Tensor[Float]) -> tu
     """The pages of cache[page, head, token in page, feature], and how many tokens a row of the table has room for."""
     rd.require(table.ndim == 2 and len(table) == sequences, "'block_table' must have the shape [sequences, pages]")
     size = max(cache.shape[2], 1)
+    rd.require(size <= _MAX_PAGE_SIZE, "a page must hold at most 2**30 tokens")
     rd.require(table.shape[1] <= MAX_TOKENS // size, "a row of 'block_table' must span at most 2**60 tokens")
     return Pages(table, size, len(cache)), table.shape[1] * cache.shape[2]
 

@@ -71,11 +71,16 @@ class Problem:
         rows = queries.read(q, self.config.key_size).astype(self.config.operand)
         return rows * self.scale if self.config.scales_queries else rows
 
+    def find_keys(self, batch: int, head: int, first: int, count: Comptime[int], end: int | None = None) -> TokenRange:
+        """A range of keys, with its places if there are pages."""
+        if self.pages is None:
+            return TokenRange(batch, head, first, count, end)
+        places = self.pages.locate(batch, first, count, self.keys.shard.count if end is None else end)
+        return TokenRange(batch, head, first, count, end, places)
+
     def read_keys(self, keys: TokenRange, x: Tensor[Float], width: Comptime[int]) -> Tile[Float]:
         """The rows of `k` or of `v`. Those past the sequence's end read as zeros."""
-        if self.pages is not None:
-            return self.pages.read(x, keys, self.keys.shard.count if keys.end is None else keys.end, width)
-        return keys.read(self.up_to_last_key(x), width)
+        return keys.read(self.up_to_last_key(x) if self.pages is None else x, width)
 
     def up_to_last_key(self, x: View) -> View:
         """The part of x[batch, head, key, feature] that ends with the sequence."""

@@ -33,6 +33,8 @@ class Tilings:
     by_queries: Tiling
     #: For decoding with so few queries on each head of keys that they would leave most of a vector's lanes empty.
     thin_decode: Tiling | None = None
+    #: For decoding sequences of unequal lengths, with queries that would fill at most half of a block of `decode`.
+    half_decode: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings
         else:
             forward = Tiling(96, 96, edge_keys=96)
         backward = Tiling(64, 64)
-    return Tilings(forward, Tiling(16, 48), by_keys=backward, by_queries=backward, thin_decode=Tiling(4, 64))
+    return Tilings(forward, Tiling(16, 48), backward, backward, thin_decode=Tiling(4, 64), half_decode=Tiling(8, 64))
 
 
 @rd.func

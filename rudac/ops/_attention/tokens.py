@@ -1,6 +1,6 @@
 """The queries and the keys of a call, and the ranges of them that make up a block."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import rudac.language as rd
 from rudac.language import Comptime, Float, Integer, Mut, Tensor, Tile, i32, i64, u32
@@ -14,6 +14,13 @@ LOWEST = -(1 << 63)
 HIGHEST = (1 << 63) - 1
 
 
+class Places(NamedTuple):
+    """For each token of a range: its page of a cache, and its index in that page."""
+
+    pages: Tile[Integer]
+    tokens: Tile[i32]
+
+
 @rd.struct
 class TokenRange:
     """`count` consecutive tokens of one head, of which the last ones may lie past the end."""
@@ -24,6 +31,8 @@ class TokenRange:
     count: Comptime[int]
     #: If there is one, the tokens from here on are not wanted. They read as zeros, and are not written.
     end: int | None = None
+    #: If they are keys that lie in pages.
+    places: Places | None = None
 
     def indices(self) -> Tile[int]:
         return self.first + rd.arange(self.count)
@@ -40,7 +49,9 @@ class TokenRange:
         return x[self.batch].load(self.first, self.count).astype(i64)
 
     def read(self, x: Tensor[Float], width: Comptime[int]) -> Tile[Float]:
-        """From x[batch, head, token, feature]."""
+        """From x[batch, head, token, feature], or x[page, head, token in page, feature]."""
+        if self.places is not None:
+            return x[:, self.head].gather((self.places.pages, self.places.tokens))
         return x[self.batch, self.head, : self.end].load((self.first, 0), (self.count, width))
 
     def write(self, x: Mut[Tensor[Float]], rows: Tile[Float]) -> None:

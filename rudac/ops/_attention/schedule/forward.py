@@ -35,7 +35,7 @@ class FullKeyBlocks:
         return range(self.begin, self.begin + self.length, self.width)
 
     def at(self, first: int) -> Block:
-        keys = TokenRange(self.queries.batch, self.key_head, first, self.width)
+        keys = self.problem.find_keys(self.queries.batch, self.key_head, first, self.width)
         return Block(self.problem, self.queries, keys, is_full=True)
 
 
@@ -56,7 +56,7 @@ class EdgeKeyBlocks:
         first += rd.where(first < full.begin, 0, full.length)
         # A CPU skips what lies past the end, so its blocks at an edge can be as wide as the others.
         end = None if rd.ON_GPU else self.visible.end
-        keys = TokenRange(full.queries.batch, full.key_head, first, self.width, end)
+        keys = full.problem.find_keys(full.queries.batch, full.key_head, first, self.width, end)
         has_visible = self.visible.may_meet(full.problem.keys, keys)
         return Block(full.problem, full.queries, keys, has_visible=has_visible)
 

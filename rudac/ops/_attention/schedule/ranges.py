@@ -166,6 +166,6 @@ class AllKeyBlocks:
         return range(self.visible.begin, self.visible.end, self.width)
 
     def at(self, first: int) -> Block:
-        keys = TokenRange(self.queries.batch, self.queries.head // self.problem.group, first, self.width)
+        keys = self.problem.find_keys(self.queries.batch, self.queries.head // self.problem.group, first, self.width)
         block = Block(self.problem, self.queries, keys)
         return block.classified(self.visible.may_meet(self.problem.keys, keys), self.visible.meets_all(keys))

@@ -106,11 +106,11 @@ def attend_packed(
     """`attend` for one block of packed queries. Under a causal mask the last take longest, so they start first."""
     count = problem.config.tilings.forward.queries
     number = blocks.total() - 1 - rd.CUBE_POS_X
+    sequence = blocks.sequence_of(number)
+    begin, end = extents.queries(sequence)
+    first = begin + (number - blocks.firsts[sequence]) * count
     if number >= 0:
-        sequence = blocks.sequence_of(number)
         problem.select_sequence(sequence)
-        begin, end = extents.queries(sequence)
-        first = begin + (number - blocks.firsts[sequence]) * count
         softmax = attend_to_all(problem, q, k, v, TokenRange(sequence, rd.CUBE_POS_Y, first, count, end))
         write_results(softmax, TokenRange(0, rd.CUBE_POS_Y, first, count, end), out, lse)
 
@@ -132,12 +132,10 @@ def attend_split(
     It leaves a sequence to another launch unless its number of rows lies within `row_counts`, ends included.
     """
     number, key_head, first_row = rd.CUBE_POS_Z, rd.CUBE_POS_Y, rd.CUBE_POS_X * tiling.queries
-    if number >= splits.total():
-        return
     sequence = splits.sequence_of(number)
     begin, end = extents.queries(sequence)
     rows = problem.group * (end - begin)
-    if first_row < rows and row_counts[0] <= rows <= row_counts[1]:
+    if number < splits.total() and first_row < rows and row_counts[0] <= rows <= row_counts[1]:
         problem.select_sequence(sequence)
         start = begin if extents.is_packed else None
         queries = PackedQueries(sequence, key_head * problem.group, end - begin, first_row, tiling.queries, start)
@@ -181,7 +179,7 @@ def forward_uneven(
     config = problem.config
     sequences, heads, length, _ = q.shape
     key_heads = k.shape[1]
-    decode, thin = config.tilings.decode, config.tilings.thin_decode
+    decode = config.tilings.decode
     if not extents.is_packed and length > decode.queries:
         attend(problem, q, k, v, out, lse, cubes=forward_cubes(problem, q))
         return
@@ -198,13 +196,17 @@ def forward_uneven(
         most_blocks = length // config.tilings.forward.queries + min(sequences, length // (most_queries + 1))
         attend_packed(problem, extents, Numbering(first_blocks), q, k, v, out, lse, cubes=(most_blocks, heads))
 
-    splits, most_splits = Numbering(first_splits), sequences + wanted_splits
+    splits_of_longest = min(max(rd.cdiv(problem.keys.shard.total, config.min_split_keys), 1), wanted_splits)
+    splits, most_splits = Numbering(first_splits), min(sequences + wanted_splits, sequences * splits_of_longest)
     shape = most_splits, key_heads, most_rows, config.value_size + STATE_COLUMNS
     states = rd.empty(shape, config.accumulator, clear=False)
-    thin_rows = 0 if thin is None else thin.queries
-    if thin is not None and fewest_rows <= thin_rows:
-        attend_split(problem, extents, splits, q, k, v, states, thin, (1, thin_rows), cubes=(1, key_heads, most_splits))
-    if most_rows > thin_rows:
-        cubes = rd.cdiv(most_rows, decode.queries), key_heads, most_splits
-        attend_split(problem, extents, splits, q, k, v, states, decode, (thin_rows + 1, most_rows), cubes=cubes)
+    # Each sequence gets the smallest tiling that holds its rows, or else several blocks of the largest.
+    served_rows = 0
+    for tiling in config.tilings.thin_decode, config.tilings.half_decode, decode:
+        if tiling is not None:
+            limit = most_rows if tiling == decode else min(tiling.queries, most_rows)
+            if served_rows < limit and fewest_rows <= limit:
+                cubes = rd.cdiv(limit, tiling.queries), key_heads, most_splits
+                attend_split(problem, extents, splits, q, k, v, states, tiling, (served_rows + 1, limit), cubes=cubes)
+            served_rows = limit
     finish_splits(extents, splits, states, problem.sinks, out, lse, config.value_size, cubes=(heads, sequences))
