@@ -21,6 +21,19 @@ def attention(call: Call) -> None:
     assert_as_exact([out, *gradients], expectations(references.causal_attention, [q, k, v], [grad]), BF16.numpy)
 
 
+def paged_attention(call: Call) -> None:
+    """The last token is appended to pages of 10 that lie in reverse order, and then decoded."""
+    q, k, v = normal(*[_SHAPE] * 3)
+    table, lengths = np.arange(_TOKENS // 10)[None, ::-1].copy(), np.array([_TOKENS - 1])
+    k_pages, v_pages = [x.reshape(-1, 10, _HEADS, _FEATURES)[::-1].copy() for x in (k, v)]
+    k_pages[0, -1] = v_pages[0, -1] = np.nan
+    new_q, new_k, new_v = [x[:, -1:].copy() for x in (q, k, v)]
+    call(ops.append_to_cache, k_pages, v_pages, new_k, new_v, lengths, block_table=table)
+    (out,) = call(ops.attention, new_q, k_pages, v_pages, k_lengths=lengths + 1, block_table=table)
+    (wanted,), _ = references.causal_attention(*[x.astype(np.float64) for x in (q, k, v)])
+    assert_close("paged attention", out, wanted[:, -1:], absolute=1e-5)
+
+
 def streamed_attention(call: Call) -> None:
     grad, q, k, v = normal(*[_SHAPE] * 4)
     options = {"k_start": 0, "k_total": _TOKENS, "causal": True}
@@ -90,4 +103,4 @@ def quantized_linear(call: Call) -> None:
     assert_close("linear", call(ops.linear, x, packed)[0], x.astype(np.float64) @ weights.T, absolute=1e-4)
 
 
-CASES = attention, streamed_attention, delta_rule, convolution, gates, norms, rope, quantized_linear
+CASES = attention, paged_attention, streamed_attention, delta_rule, convolution, gates, norms, rope, quantized_linear

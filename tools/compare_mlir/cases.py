@@ -24,6 +24,8 @@ _OP_CALLS = {
     "attention masks": "attention, q, k, k, mask=spec('n m', bool), bias=spec('h n m'), dropout=0.25, seed=3",
     "attention documents": "attention, q, q, q, causal=True, q_documents=ids, k_documents=ids, score_mod=bent",
     "attention positions": "attention, q, q, q, causal=True, q_positions=ids, k_positions=ids",
+    "attention pages": "attention, q, k, k, block_table=ids, k_lengths=spec('b', rd.i32), sinks=spec('h')",
+    "attention append": "append_to_cache, k, k, k, k, spec('b', rd.i32), block_table=ids",
     "attention backward": "attention_backward, q, q, k, k, q, lse, causal=True, align='top_left'",
     "attention backward bf16": "attention_backward, *[bf16(q)] * 5, lse, q_documents=ids, k_documents=ids",
     "attention backward options": (

@@ -104,7 +104,7 @@ def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings
         else:
             forward = Tiling(96, 96, edge_keys=96)
         backward = Tiling(64, 64)
-    return Tilings(forward, Tiling(16, 48), backward, backward, thin_decode=Tiling(4, 64), half_decode=Tiling(8, 64))
+    return Tilings(forward, Tiling(16, 48), backward, backward, thin_decode=Tiling(4, 64), half_decode=Tiling(8, 32))
 
 
 @rd.func

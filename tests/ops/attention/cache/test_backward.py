@@ -28,7 +28,8 @@ def check_gradients(device, with_scores, shift=0.0, **options):
     requests = {"bias_grad": with_scores, "alibi_grad": with_scores, "sinks_grad": True}
     gradients = ops.attention_backward(grad, q, k, v, *saved, **options, **requests, device=device)
     for found, exact in zip((*saved, *gradients), wanted, strict=True):
-        assert_allclose(found, exact, atol=3e-5 * abs(exact).max(), equal_nan=False)
+        # A gradient that is summed over the queries may cancel to far less than its terms, which are near 1.
+        assert_allclose(found, exact, atol=3e-5 * abs(exact).max(initial=1), equal_nan=False)
 
 
 def test_padding_alone_hides_nan():

@@ -43,9 +43,11 @@ def test_each_kernel(queries, page_size):
     check_forward("interpret", queries, LENGTHS, STARTS, page_size, **SCORES)
 
 
-@pytest.mark.parametrize("page_size", [1, 16, 64, 65, 256, 2000])
-def test_page_sizes(page_size):
-    check_forward("interpret", 1, [300, 0, 130, 5], STARTS, page_size, **SCORES)
+def test_one_trace_serves_every_page_size(traces):
+    for page_size in 1, 16, 64, 65, 256, 2000:
+        check_forward("interpret", 1, [300, 0, 130, 5], STARTS, page_size, **SCORES)
+    check_forward("interpret", 5, [9], [0], 3, **SCORES)
+    assert len(traces) <= 1
 
 
 def test_more_sequences_than_are_planned_at_a_time():
@@ -113,7 +115,7 @@ def test_a_long_sequence_among_short_ones_is_split():
 def test_one_variant_serves_all_sizes(op_device):
     for page_size in 1, 7, 16, 256:
         check_forward(op_device, [1, 0, 70, 5], LENGTHS, STARTS, page_size, **SCORES)
-    check_forward(op_device, [2, 1], [33, 1500], [0, 1], 48, **SCORES)
+    check_forward(op_device, [3, 1], [33, 1500], [0, 1], 48, **SCORES)
 
 
 @pytest.mark.slow
