@@ -23,14 +23,14 @@ from benchmarks.attention import (
     real_layer,
 )
 from benchmarks.compile_time import compile_time
-from benchmarks.delta import delta, delta_decode, delta_training, gates
+from benchmarks.delta import delta, delta_decode, delta_training, gates, kda
 from benchmarks.generation.groups import generation, generation_hybrid
 from benchmarks.generation.linear import linear
 from benchmarks.gpu import gpu
 from benchmarks.kernels.recipes import recipes
 from benchmarks.kernels.sorting import sorting
 from benchmarks.matmul import batched_products, matmul, square_products, thin_products
-from benchmarks.models import alternating, qwen_decode, qwen_prefill, qwen_training, smol_decode, smol_prefill
+from benchmarks.models import alternating, encoders, qwen, qwen_training, smol
 from benchmarks.overheads import overheads
 from benchmarks.programs import fusion, programs, short_axes
 from benchmarks.publish import publish
@@ -54,12 +54,12 @@ GROUPS = {
         delta,
         delta_training,
         delta_decode,
+        kda,
         gates,
-        qwen_prefill,
-        qwen_decode,
+        smol,
+        qwen,
+        encoders,
         qwen_training,
-        smol_prefill,
-        smol_decode,
         alternating,
         generation,
         generation_hybrid,

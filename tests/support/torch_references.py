@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import rudac as rd
+from rudac.jit.bound import Bound
 from rudac.jit.kernel import Kernel
 
 #: All tests share these sizes, and so the compiled code.
@@ -45,7 +46,7 @@ def delta_rule(q, k, v, g, beta, state):
     q, k = ((x * (x.square().sum(3, True) + 1e-6).rsqrt()).repeat_interleave(HEADS // KEY_HEADS, 2) for x in (q, k))
     rows = []
     for t in range(q.shape[1]):
-        state = state * g[:, t, :, None, None].exp()
+        state = state * (g if g.ndim == 4 else g[..., None])[:, t, ..., None].exp()
         error = v[:, t] - torch.einsum("bhkv,bhk->bhv", state, k[:, t])
         state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
         rows.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t]) * SIZE**-0.5)
@@ -78,8 +79,14 @@ def assert_matches(function, reference, inputs):
             assert (ours - exact).abs().max() <= allowed
 
 
+def interpret_bound_calls(monkeypatch):
+    """Such as those of fused layers."""
+    monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device="interpret"))
+
+
 def interpret(monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", partialmethod(Kernel.__call__, device="interpret"))
+    interpret_bound_calls(monkeypatch)
     for op in filter(lambda op: hasattr(op, "_call"), vars(rd.ops).values()):
         monkeypatch.setattr(op, "_call", partial(op._call, device="interpret"))
 
@@ -89,3 +96,11 @@ def interpreted(request, monkeypatch):
     """Compiling every variant would take minutes, so ops run on the interpreter, unless `RUDAC_TEST_COMPILED=1`."""
     if not (request.node.get_closest_marker("slow") or os.environ.get("RUDAC_TEST_COMPILED")):
         interpret(monkeypatch)
+
+
+@pytest.fixture
+def always_fused():
+    """A switched layer then runs in rudac, however fast torch is."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from functools import partial
 
 import pytest
@@ -13,10 +14,12 @@ transformers = pytest.importorskip("transformers")
 
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
-from rudac.torch import accelerate, ops, register_transformers  # noqa: E402
-from tests.support import small_models  # noqa: E402
+from rudac.torch import accelerate, register_transformers  # noqa: E402
+from rudac.torch._transformers import attention  # noqa: E402
+from tests.support import small_models, torch_references  # noqa: E402
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+always_fused = torch_references.always_fused
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_fused")]
 MODEL_TYPES = sorted(transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES)
 
 
@@ -87,17 +90,17 @@ def small_model(model_type):
 @contextlib.contextmanager
 def watching(model, reported):
     """Each reported module that runs must call rudac's attention, and no other may."""
-    running, wrong, attention = [], set(), ops.attention
+    running, wrong, attend = [], set(), attention.attend
 
     def counted(*args, **options):
         if running:
             running[-1] += 1
         else:
             wrong.add("a module that was not reported")
-        return attention(*args, **options)
+        return attend(*args, **options)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).setattr(ops, "attention", counted)
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr(attention, "attend", counted)
         for name in reported:
             module = model.get_submodule(name)
             stack.enter_context(module.register_forward_pre_hook(lambda *_: running.append(0)))
@@ -127,7 +130,10 @@ def keeps_packed_sequences_apart(model, call):
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_architecture(model_type, record_property):
+def test_architecture(model_type, record_property, monkeypatch):
+    # Compiling each architecture's fused layers would take hours.
+    if not os.environ.get("RUDAC_TEST_COMPILED"):
+        torch_references.interpret_bound_calls(monkeypatch)
     register_transformers()
     eager, calls = small_model(model_type)
     kind, config = type(eager), eager.config
@@ -142,6 +148,8 @@ def test_architecture(model_type, record_property):
         record_property("reported", len(reported))
         with watching(ours, reported):
             assert_alike(ours, theirs, calls)
+    # The hooks that watch attention have kept the layers round it from being fused.
+    assert_alike(ours, default, calls)
 
     if any(switched.values()):
         # A part that cannot be switched from its default attention is switched from "eager".
