@@ -80,13 +80,13 @@ def rotate_token(
 
 @rd.func
 def _rotated(
-    x: Tensor[Float],
+    x: Tensor[F],
     cos: Tensor[Float],
     sin: Tensor[Float],
     starts: Tensor[i64],
     step: int,
     interleaved: Comptime[bool],
-) -> Tensor[Float]:
+) -> Tensor[F]:
     """Token i of x[batch, token, head, feature] is at position `starts[batch] + step * i`."""
     rd.require(2 * cos.shape[1] <= x.shape[3], "'rotary_cos' must have at most one column for every two features")
     out = rd.empty(x.shape, x.dtype, clear=False)

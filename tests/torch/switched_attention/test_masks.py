@@ -14,7 +14,7 @@ from rudac.torch._transformers.attention import attention_forward  # noqa: E402
 from rudac.torch._transformers.convention import Convention, Implementation  # noqa: E402
 from rudac.torch._transformers.masks import LazyMask, attention_mask  # noqa: E402
 from tests.support import torch_references as plain  # noqa: E402
-from tests.torch.language_models import pair  # noqa: E402
+from tests.torch.switched_attention.language_models import pair  # noqa: E402
 
 interpreted = plain.interpreted
 pytestmark = pytest.mark.usefixtures("interpreted")

@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 from rudac.torch import register_transformers  # noqa: E402
 from rudac.torch._transformers.batching import PagedStates  # noqa: E402
 from tests.support import torch_references  # noqa: E402
-from tests.torch.language_models import build, pair  # noqa: E402
+from tests.torch.switched_attention.language_models import build, pair  # noqa: E402
 
 interpreted = torch_references.interpreted
 pytestmark = pytest.mark.usefixtures("interpreted")
