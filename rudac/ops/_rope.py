@@ -40,6 +40,33 @@ def _are_finite(frequencies: Sequence[float]) -> bool:
     return all(math.isfinite(frequency) for frequency in frequencies)
 
 
+@rd.func
+def turn_pair(
+    source: Tensor[Float],
+    target: Mut[Tensor[Float]],
+    pair: int,
+    pairs: int,
+    cos: Float,
+    sin: Float,
+    interleaved: Comptime[bool],
+) -> None:
+    """In each head of one token's source[head, feature]."""
+    compute = compute_type(source.dtype)
+    first, second = (2 * pair, 2 * pair + 1) if interleaved else (pair, pairs + pair)
+    for head in range(len(source)):
+        a, b = rd.cast(source[head, first], compute), rd.cast(source[head, second], compute)
+        target[head, first] = a * cos - b * sin
+        target[head, second] = b * cos + a * sin
+
+
+@rd.func
+def copy_unturned(source: Tensor[Float], target: Mut[Tensor[Float]], pairs: int) -> None:
+    """The units of a cube share the features after the pairs."""
+    for head in range(len(source)):
+        for feature in range(2 * pairs + rd.UNIT_POS, source.shape[1], rd.CUBE_DIM):
+            target[head, feature] = source[head, feature]
+
+
 @rd.launch
 def rotate(
     x: Tensor[Float],
@@ -56,15 +83,8 @@ def rotate(
     position = start + (token if positions is None else i64(positions[batch, token]))
     for pair in range(rd.UNIT_POS, pairs, rd.CUBE_DIM):
         angle = rd.cast(position * steps[pair], compute) * (math.tau / _WHOLE_TURN)
-        cos, sin = rd.cos(angle), rd.sin(angle)
-        first, second = (2 * pair, 2 * pair + 1) if interleaved else (pair, pairs + pair)
-        for head in range(len(source)):
-            a, b = rd.cast(source[head, first], compute), rd.cast(source[head, second], compute)
-            target[head, first] = a * cos - b * sin
-            target[head, second] = b * cos + a * sin
-    for head in range(len(source)):
-        for feature in range(2 * pairs + rd.UNIT_POS, source.shape[1], rd.CUBE_DIM):
-            target[head, feature] = source[head, feature]
+        turn_pair(source, target, pair, pairs, rd.cos(angle), rd.sin(angle), interleaved)
+    copy_unturned(source, target, pairs)
 
 
 @rd.func

@@ -11,6 +11,7 @@ import rudac as rd
 from rudac import Comptime, Float, Integer, Mut, Tensor, f64, i64
 from rudac.ops._attention.cache import Pages, pages_of
 from rudac.ops._common.numerics import compute_type
+from rudac.ops._rope import copy_unturned, turn_pair
 from rudac.torch._arguments import wide_type
 from rudac.torch._custom_ops.registry import define
 
@@ -68,14 +69,8 @@ def rotate_token(
     position = starts[batch] + step * token
     for pair in range(rd.UNIT_POS, pairs, rd.CUBE_DIM):
         c, s = rd.cast(cos[position, pair], compute), rd.cast(sin[position, pair], compute)
-        first, second = (2 * pair, 2 * pair + 1) if interleaved else (pair, pairs + pair)
-        for head in range(len(source)):
-            a, b = rd.cast(source[head, first], compute), rd.cast(source[head, second], compute)
-            target[head, first] = a * c - b * s
-            target[head, second] = b * c + a * s
-    for head in range(len(source)):
-        for feature in range(2 * pairs + rd.UNIT_POS, source.shape[1], rd.CUBE_DIM):
-            target[head, feature] = source[head, feature]
+        turn_pair(source, target, pair, pairs, c, s, interleaved)
+    copy_unturned(source, target, pairs)
 
 
 @rd.func
