@@ -180,7 +180,8 @@ def paged_rows(heads: int, key_heads: int, dtype: torch.dtype, seconds: float) -
     lengths = torch.randint(32, PAGED_CAPACITY, (32,), generator=generator, dtype=torch.int32)
     q = torch.randn(len(lengths), 1, heads, 128, generator=generator, dtype=dtype)
     caches = torch.empty(2, len(lengths), PAGED_CAPACITY, key_heads, 128, dtype=dtype).uniform_(-1, 1)
-    pools = torch.empty_like(caches)
+    # Memory that is first written in a random order would lie scattered, unlike a server's pool or the dense caches.
+    pools = torch.zeros_like(caches)
     dense = partial(rd.ops.attention, q, *caches, k_lengths=lengths)
     for page_size in 1, 7, 16, 256:
         pages = pools.view(2, -1, page_size, key_heads, 128)

@@ -119,7 +119,7 @@ def describe(
     rd.require(0 <= rate <= 1, "'dropout' must be between 0 and 1")
 
     has_edges = left is not None or right is not None or has_documents
-    config = configure(rd.static(q.shape[3]), rd.static(v.shape[3]), q.dtype, has_edges)
+    config = configure(rd.static(q.shape[3]), rd.static(v.shape[3]), q.dtype, has_edges, pages is not None)
     scale = rd.cast(config.key_size**-0.5 if options.scale is None else options.scale, config.accumulator)
     rd.require(rd.isfinite(scale), "'scale' must be finite")
     softcap = None

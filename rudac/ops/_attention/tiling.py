@@ -89,7 +89,7 @@ def _gpu_tilings(row_bytes: Comptime[int], has_matrix_units: Comptime[bool]) -> 
 
 
 @rd.func
-def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings:
+def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool], is_paged: Comptime[bool]) -> Tilings:
     """Multiples of 48 fill every CPU's register blocks, and 64 wastes less at a diagonal. All fit a 512 KiB cache."""
     if row_bytes > 4096:
         side = 16 if row_bytes > 16384 else 48
@@ -104,12 +104,18 @@ def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool]) -> Tilings
         else:
             forward = Tiling(96, 96, edge_keys=96)
         backward = Tiling(64, 64)
-    return Tilings(forward, Tiling(16, 48), backward, backward, thin_decode=Tiling(4, 64), half_decode=Tiling(8, 32))
+    # Pages are prefetched a whole block ahead, so the cache holds twice as many blocks.
+    thin = Tiling(4, 32 if is_paged else 64)
+    return Tilings(forward, Tiling(16, 48), backward, backward, thin_decode=thin, half_decode=Tiling(8, 32))
 
 
 @rd.func
 def configure(
-    key_size: Comptime[int], value_size: Comptime[int], dtype: FloatType, has_edges: Comptime[bool]
+    key_size: Comptime[int],
+    value_size: Comptime[int],
+    dtype: FloatType,
+    has_edges: Comptime[bool],
+    is_paged: Comptime[bool],
 ) -> Config:
     """`has_edges` says that a diagonal or documents cut through the blocks."""
     accumulator = compute_type(dtype)
@@ -119,7 +125,7 @@ def configure(
     if rd.ON_GPU:
         tilings = _gpu_tilings(row_bytes, has_matrix_units=operand != accumulator)
     else:
-        tilings = _cpu_tilings(row_bytes, has_edges)
+        tilings = _cpu_tilings(row_bytes, has_edges, is_paged)
     return Config(
         key_size,
         value_size,

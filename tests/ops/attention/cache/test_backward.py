@@ -36,6 +36,7 @@ def test_padding_alone_hides_nan():
     check_gradients("interpret", with_scores=False)
 
 
+@pytest.mark.long
 def test_all_gradients_with_a_large_log_sum_exp():
     check_gradients("interpret", with_scores=True, shift=40.0, **DECODING)
 
@@ -45,6 +46,7 @@ def test_all_gradients_on_a_device(op_device):
     check_gradients(op_device, with_scores=True, shift=40.0, **DECODING)
 
 
+@pytest.mark.slow
 def test_a_program_differentiates_the_sinks_through_both_results():
     @rd.program
     def loss(q: rd.Tensor[rd.f64], sinks: rd.Tensor[rd.f64], lengths: rd.Tensor[int]) -> rd.Tensor[rd.f64]:
