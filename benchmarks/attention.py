@@ -191,7 +191,7 @@ def paged_rows(heads: int, key_heads: int, dtype: torch.dtype, seconds: float) -
         torch.testing.assert_close(ours(), dense())
         name = case_name(f"paged, {heads} on {key_heads}, pages of {page_size}", bf16=dtype == torch.bfloat16)
         outcome = contest(ours, {"dense caches": dense}, seconds)
-        row = outcome.row(name, PAGED_TARGET if page_size >= 16 else None)
+        row = outcome.row(name, PAGED_TARGET)
         yield with_memory_share(row, int(lengths.sum()) * caches[:, 0, 0].nbytes / outcome.our_time)
         if page_size == 16:
             peers = _torch_paged_decoding(q, pages, table, lengths)

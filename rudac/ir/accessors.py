@@ -285,7 +285,7 @@ class Access:
     atomic view, *indices, *operands    gather view, rows, fill
     read_line view, *indices            scatter view, rows, *offsets, value, mask
     write_line view, *indices, *values  prefetch view, *indices
-    prefetch_element view, *indices
+    prefetch_element view, *indices     prefetch_rows view, rows
     """
 
     op: Op
@@ -304,7 +304,7 @@ class Access:
 
     @property
     def _index_count(self) -> int:
-        return 1 if self.op.name == "gather" else len(self.view_value.shape)
+        return 1 if self.op.name in ("gather", "prefetch_rows") else len(self.view_value.shape)
 
     @property
     def indices(self) -> list[Value]:

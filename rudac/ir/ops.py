@@ -493,7 +493,7 @@ _TILES = [
         Level.TILE,
         rules.gather,
         "view, rows, fill: view[rows], with `fill` for the rows that are out of range.",
-        [SITE],
+        [SITE, _flag("zero_copy", "On the CPU, each row is read where it lies.")],
         Effect.READ,
         Trait.TILE_ACCESS,
         fault=_INVALID_VIEW,
@@ -594,6 +594,17 @@ _SCHEDULING = [
         rules.prefetch,
         "view, *indices: the next product brings the tile that starts there into the cache as it runs.",
         [Attribute("shape", tuple, "The tile's shape.")],
+        Effect.HINT,
+    ),
+    OpDef(
+        "prefetch_rows",
+        Level.TILE,
+        rules.prefetch_rows,
+        "view, rows: like `prefetch`, for the tile that a gather of these rows of a matrix gives.",
+        [
+            Attribute("shape", tuple, "The tile's shape."),
+            _flag("translate", "Only bring the rows' addresses into the TLB, and do that at once."),
+        ],
         Effect.HINT,
     ),
     OpDef(

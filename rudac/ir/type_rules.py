@@ -246,6 +246,12 @@ def prefetch(op: Op) -> bool:
     return _accesses(op, [], []) and len(op.attrs["shape"]) == len(Access(op).indices)
 
 
+def prefetch_rows(op: Op) -> bool:
+    view, _ = op.args
+    count, _ = op.attrs["shape"]
+    return _are(op.args, view_type(view.dtype, 2), Type(I64, (count,))) and not op.results
+
+
 def prefetch_element(op: Op) -> bool:
     return _accesses(op, [], [])
 

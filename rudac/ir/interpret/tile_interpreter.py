@@ -54,6 +54,7 @@ PURE: dict[str, Callable[..., Array | None]] = {
     "materialise": lambda op, tile: tile,
     "relayout": lambda op, tile: tile,
     "prefetch": lambda op, *operands: None,
+    "prefetch_rows": lambda op, *operands: None,
     "trim": lambda op, *sizes: None,
 }
 

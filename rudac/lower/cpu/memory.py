@@ -6,6 +6,7 @@ from rudac.ir.dtypes import BOOL, I64, U8, U16, DType, accumulator
 from rudac.lower import budget
 from rudac.lower.mlir.arithmetic import decode, encode
 from rudac.lower.mlir.code import Code, Register
+from rudac.lower.mlir.pointers import as_pointer
 from rudac.lower.mlir.syntax import POINTER, commas, type_name
 
 #: An integer that is known now, or one that is computed as the kernel runs.
@@ -217,3 +218,16 @@ class StridedPointer:
         types = commas([operand.type for operand in operands])
         alignment = _storage_type(self.dtype).itemsize
         return f'"llvm.{name}"({commas(operands)}) <{{alignment = {alignment}}}> : ({types}) -> {result_type}'
+
+
+@dataclass(frozen=True)
+class RowPointers(StridedPointer):
+    """A matrix whose rows may lie anywhere. `pointer` leads to the address of each, and `strides` are (0, 1)."""
+
+    def _address(self, point: Point) -> Register:
+        row, column = point.indices
+        start = as_pointer(StridedPointer(self.pointer, I64, (1,)).read(point.with_indices(row)))
+        if not start.lanes:
+            return StridedPointer(start, self.dtype, (1,))._address(point.with_indices(column))
+        offsets = point.register(start.code, column).broadcast(point.width) * self.dtype.itemsize
+        return as_pointer(start.convert("llvm.ptrtoint", I64) + offsets)

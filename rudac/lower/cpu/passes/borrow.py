@@ -2,6 +2,9 @@
 
 A product reads its operands many times, and a tensor's rows often fall in one set of the cache. So the operand that
 gives vectors is packed into a panel, and the one that gives scalars is copied unless it is read along its rows.
+
+A gather borrows its rows in the same way, unless a product would walk down their columns. The hardware would follow
+that stride, and fetch what lies beyond each run of neighbouring rows.
 """
 
 from collections.abc import Hashable
@@ -17,6 +20,8 @@ from rudac.targets.cpus import Cpu
 
 #: A panel pays for itself if more blocks of a product than this read it.
 _MAX_BLOCKS_WITHOUT_PANEL = 3
+#: A gather of fewer or shorter rows has no room in its scratch memory for their addresses, and is cheap to copy.
+_MIN_ROWS, _MIN_ROW_BYTES = 4, 32
 
 
 def borrow_loads(program: Program, cpu: Cpu) -> None:
@@ -37,6 +42,15 @@ def is_borrowed(tile: Value) -> bool:
     return any(source.op and source.op.attrs.get("zero_copy") for source in sources_of(tile))
 
 
+def gathers_rows(op: Op) -> bool:
+    """Whether the op gathers rows of a matrix, each of which is a run of memory that is worth reading in place."""
+    if op.name != "gather" or len(op.result.shape) != 2 or len(Access(op).view.sizes) != 2:
+        return False
+    count, length = op.result.shape
+    is_large = count >= _MIN_ROWS and length * op.result.dtype.itemsize >= _MIN_ROW_BYTES
+    return is_large and Access(op).view.unit_axis == op.result.type.lanes == 1
+
+
 def _tiles_to_copy(body: Block, products: list[Op]) -> set[Value]:
     tiles = {arg for op in body.walk() if needs_operands_in_memory(op) for arg in op.args}
     for dot in products:
@@ -44,6 +58,7 @@ def _tiles_to_copy(body: Block, products: list[Op]) -> set[Value]:
         scalar_operand = dot.args[1 - lane_axis]
         if scalar_operand.type.lanes != lane_axis:
             tiles.update(sources_of(scalar_operand))
+        tiles.update(source for source in sources_of(dot.args[lane_axis]) if source.defined_by("gather"))
     return tiles
 
 
@@ -51,6 +66,8 @@ def _mark_loads(launch: Launch, must_copy: set[Value]) -> None:
     written = written_buffers(launch)
     for block in launch.body.blocks():
         for op in block.ops:
+            if gathers_rows(op) and op.result not in must_copy and Access(op).buffer not in written:
+                op.attrs["zero_copy"] = True
             if op.name != "load" or op.result in must_copy:
                 continue
             view = Access(op).view

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rudac.ir.accessors import Dot, Launch, Loop, carried
 from rudac.ir.core import Block, Op, Type, Value
 from rudac.ir.transforms.disjoint_sets import DisjointSets
-from rudac.lower.cpu.passes.nests import inputs_of, is_fused
+from rudac.lower.cpu.passes.nests import inputs_of, is_fused, product_in
 from rudac.lower.rounding import round_up
 from rudac.targets.cpus import CACHE_LINE, Cpu
 
@@ -40,6 +40,24 @@ def storage_layout(tile: Type, width: int) -> StorageLayout:
     return StorageLayout(tuple(strides), round_up(pitch * rows * itemsize, CACHE_LINE))
 
 
+def _holds_addresses(tile: Value) -> bool:
+    """Whether the tile is a gather that borrows its rows. Its memory then has their addresses, not their elements."""
+    gather = tile.defined_by("gather")
+    return gather is not None and bool(gather.attrs.get("zero_copy"))
+
+
+def _prefetched_rows(block: Block) -> dict[Op, set[Value]]:
+    """For each product, the tiles of indices that it reads as it prefetches."""
+    found: dict[Op, set[Value]] = {}
+    waiting: set[Value] = set()
+    for op in block.ops:
+        if op.name == "prefetch_rows" and not op.attrs.get("translate"):
+            waiting.update(inputs_of(op))
+        elif waiting and op.name == "materialise" and product_in(op):
+            found[op], waiting = waiting, set()
+    return found
+
+
 class _Interference:
     """Which tiles may not share memory, from a backward walk that tracks the tiles that are live."""
 
@@ -65,9 +83,10 @@ class _Interference:
 
     def _visit_block(self, block: Block, live: set[Value]) -> set[Value]:
         """From the tiles that are live after a block, those that are live before it."""
+        prefetched = _prefetched_rows(block)
         for op in reversed(block.ops):
             if not is_fused(op):
-                live = self._visit(op, live)
+                live = self._visit(op, live | prefetched.get(op, set()))
         params = {param for param in block.params if param.type.is_tile}
         for param in params:
             self._separate(param, live | params)
@@ -87,7 +106,7 @@ class _Interference:
         elif op.results and op.result.type.is_tile:
             updated = op.args[0] if op.name == "insert" else None
             for tile, is_pointwise in inputs.items():
-                if is_pointwise or tile is updated:
+                if (is_pointwise and not _holds_addresses(tile)) or tile is updated:
                     self.in_place.append((tile, op.result))
                 else:
                     self._separate(op.result, {tile})

@@ -10,7 +10,7 @@ from rudac.lower.cpu.passes.nests import is_fused, product_in
 from rudac.lower.cpu.passes.scratch import plan_scratch, storage_layout
 from rudac.lower.cpu.tile import axes, tensors
 from rudac.lower.cpu.tile.emitter import TileEmitter, unroll_factor
-from rudac.lower.cpu.tile.prefetch import UpcomingTile
+from rudac.lower.cpu.tile.prefetch import UpcomingTile, translate_rows
 from rudac.lower.cpu.tile.products import emit_product
 from rudac.lower.cpu.worker import Worker
 from rudac.lower.dispatch import Interface
@@ -67,6 +67,13 @@ class _TileKernel(TileEmitter):
     def emit_prefetch(self, op: Op) -> None:
         """The next product does it, a little at a time between its multiplications."""
         self._upcoming.append(tensors.upcoming_tile(self, op))
+
+    def emit_prefetch_rows(self, op: Op) -> None:
+        tile = tensors.upcoming_rows(self, op)
+        if op.attrs.get("translate"):
+            translate_rows(tile)
+        else:
+            self._upcoming.append(tile)
 
     def emit_materialise(self, op: Op) -> None:
         if dot := product_in(op):

@@ -3,11 +3,15 @@
 Each tile is tested once for whether it is clear of the tensor's edges. Only those that are not take the masked path.
 """
 
+from functools import partial
+
 from rudac.ir.accessors import Access
 from rudac.ir.core import Op
-from rudac.ir.dtypes import BOOL, accumulator
+from rudac.ir.dtypes import BOOL, I64, accumulator
+from rudac.lower.cpu import loops
 from rudac.lower.cpu.atomics import Atomics
-from rudac.lower.cpu.memory import Index, Point, Ramp, StridedPointer, advance, start_of
+from rudac.lower.cpu.memory import Index, Number, Point, Ramp, RowPointers, StridedPointer, advance, start_of
+from rudac.lower.cpu.passes.borrow import gathers_rows
 from rudac.lower.cpu.tile.emitter import UNROLL, Memo, TileEmitter, unroll_factor
 from rudac.lower.cpu.tile.prefetch import UpcomingTile
 from rudac.lower.mlir.code import Register, likely, select
@@ -108,6 +112,12 @@ def upcoming_tile(emitter: TileEmitter, prefetch: Op) -> UpcomingTile:
     return UpcomingTile(access.tile_in_place(), prefetch.attrs["shape"], access.room())
 
 
+def upcoming_rows(emitter: TileEmitter, prefetch: Op) -> UpcomingTile:
+    shape, (rows,) = prefetch.attrs["shape"], Access(prefetch).indices
+    room = [emitter.code.integer(size) for size in shape]
+    return UpcomingTile(_TensorAccess(emitter, prefetch).tensor, shape, room, emitter.storage[rows])
+
+
 def read(emitter: TileEmitter, op: Op) -> None:
     access = _TensorAccess(emitter, op)
 
@@ -196,7 +206,48 @@ def store(emitter: TileEmitter, op: Op) -> None:
         emitter.code.if_else(access.contains_tile(one_row) & emitter.scalar(mask), unmasked, masked)
 
 
+def _borrow_rows(emitter: TileEmitter, op: Op) -> None:
+    """The tile's scratch memory gets the address of each row. Its last row holds the fill, for those out of range."""
+    access = _TensorAccess(emitter, op)
+    (_, rows, fill), (count, length) = op.args, op.result.shape
+    scratch = emitter.storage[op.result]
+    filled = scratch.starting_at(count - 1, 0)
+    for point in loops.points(emitter.code, (1, length), (1, length), 1, emitter.width):
+        filled.write(point, emitter.scalar(fill))
+    start, outside = (memory.pointer.convert("llvm.ptrtoint", I64) for memory in (access.tensor, filled))
+    row_bytes = access.tensor.strides[0] * scratch.dtype.itemsize
+    addresses = StridedPointer(scratch.pointer, I64, (1,))
+    for point in emitter.points(rows):
+        row = emitter.vector_at(rows, point)
+        is_inside = access.valid & row.in_range(access.sizes[0])
+        addresses.write(point, select(is_inside, start + row * row_bytes, outside))
+    emitter.storage[op.result] = RowPointers(scratch.pointer, scratch.dtype, (0, 1))
+
+
+def _copy_rows(emitter: TileEmitter, op: Op) -> None:
+    """Each row is tested once, and not for each vector."""
+    access = _TensorAccess(emitter, op)
+    (_, rows, fill), (count, length) = op.args, op.result.shape
+
+    def write_row(at: Number, source: StridedPointer | None) -> None:
+        destination = emitter.storage[op.result].starting_at(at, 0)
+        for point in loops.points(emitter.code, (1, length), (1, length), 1, emitter.width, UNROLL):
+            destination.write(point, emitter.scalar(fill) if source is None else source.read(point))
+
+    for at, _ in loops.strip_mine(emitter.code, count, 1):
+        row = emitter.value_at(rows, Point.scalar(at))
+        is_inside = likely(access.valid & row.in_range(access.sizes[0]))
+        source = access.tensor.starting_at(row, 0)
+        emitter.code.if_else(is_inside, partial(write_row, at, source), partial(write_row, at, None))
+
+
 def gather(emitter: TileEmitter, op: Op) -> None:
+    if op.attrs.get("zero_copy"):
+        _borrow_rows(emitter, op)
+        return
+    if gathers_rows(op):
+        _copy_rows(emitter, op)
+        return
     access = _TensorAccess(emitter, op)
     _, rows, fill = op.args
     rank = len(rows.shape)
