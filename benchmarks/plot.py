@@ -16,9 +16,9 @@ OURS, PEER, SLOWER, INK, GRID = "#0b66b3", "#777777", "#c8500a", "#222222", "#dd
 LINES = {
     "Attention": ("attention", "attention_bf16", "real_layer"),
     "Attention, backward": ("attention_backward",),
-    "Attention, decoding": ("decode",),
+    "Attention, decoding": ("decode", "paged_decode"),
     "Attention, with masks": ("attention_masks",),
-    "The delta rule and the gates": ("delta", "delta_training", "delta_decode", "gates"),
+    "The delta rule and the gates": ("delta", "delta_training", "delta_decode", "kda", "gates"),
     "Generation, beside llama.cpp": ("generation", "generation_hybrid"),
     "Linear layers": ("linear",),
     "Models in transformers": ("smol", "qwen", "encoders", "qwen_training", "alternating"),
