@@ -208,6 +208,7 @@ FORMULAS = {
     "axes": lambda x, w: (x * w).unflatten(2, (2, -1)).permute(3, 0, 2, 1).unbind(0)[2].mT.reshape(-1, 2) + 1,
     "sizes": lambda x, w: (x.view(x.shape[0] * x.size(1), 3, -1) * 2).view(-1, x.shape[1], 6)[None].squeeze(0),
     "expand": lambda x, w: torch.cat([x, x.mean(1, True).expand(-1, x.shape[1], 6)], -1),
+    "repeat": lambda x, w: x[..., :3].repeat_interleave(2, dim=-1) * w,
     "branch": lambda x, w: x * (2 if x.shape[1] > 3 else 5),
 }
 

@@ -224,6 +224,16 @@ def _concatenate(recorder: Recorder, parts: Sequence[TensorValue], dim: int = 0)
     return recorder.apply(operations.CONCATENATE, first.dtype, tuple(shape), filled, axis)
 
 
+@_rule("repeat_interleave")
+def _repeat_interleave(recorder: Recorder, x: TensorValue, repeats: int, dim: int) -> TensorValue:
+    give_up_unless(type(repeats) is int and repeats > 1)
+    axis = views.axis_of(x.shape, dim)
+    sizes = *x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]
+    return views.flatten(
+        recorder, views.expand(recorder, views.unsqueeze(recorder, x, axis + 1), sizes), axis, axis + 1
+    )
+
+
 @_rule("stack")
 def _stack(recorder: Recorder, parts: Sequence[TensorValue], dim: int = 0) -> TensorValue:
     return _concatenate(recorder, [views.unsqueeze(recorder, part, dim) for part in parts], dim)
