@@ -7,7 +7,7 @@ import torch
 
 from rudac.runtime.calls.source import Source
 from rudac.torch._transformers.fusion.graph import Operation, Result, Step, TensorValue, Trace, Value, Weight, values_in
-from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, give_up_unless
+from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, give_up_unless, quotient
 
 #: What a plan returns for a call that its guards refuse.
 MISS = object()
@@ -89,6 +89,14 @@ class Recorder:
             aliases = self.trace.aliases
             aliases.update({symbol: earlier for symbol, name in aliases.items() if name == later} | {later: earlier})
         return self.canonical(left if right.symbols else right)
+
+    def divide(self, whole: Extent, part: Extent) -> Extent:
+        """Two arguments have their own symbols for one batch, so one that `whole` lacks is taken for its first equal."""
+        own = self.canonical(whole).symbols
+        for symbol in self.canonical(part).symbols:
+            if symbol not in own and (equals := [x for x in own if self._sizes[x] == self._sizes[symbol]]):
+                self.same(Extent(1, (symbol,)), Extent(1, (equals[0],)))
+        return quotient(self.canonical(whole), self.canonical(part))
 
     def broadcast(self, *shapes: Shape) -> Shape:
         sizes = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rudac.torch._transformers.fusion import operations
 from rudac.torch._transformers.fusion.graph import TensorValue
-from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, Untraceable, give_up_unless, product, quotient
+from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, Untraceable, give_up_unless, product
 from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 
 _INFERRED = Extent(-1)
@@ -39,7 +39,7 @@ def _completed(recorder: Recorder, sizes: Sequence[object], count: Extent) -> Sh
     shape = [recorder.canonical(_extent(size)) for size in sizes]
     if _INFERRED in shape:
         known = product(size for size in shape if size != _INFERRED)
-        shape[shape.index(_INFERRED)] = quotient(recorder.canonical(count), known)
+        shape[shape.index(_INFERRED)] = recorder.divide(count, known)
     give_up_unless(all(size.factor >= 0 for size in shape))
     recorder.same(product(shape), count)
     return tuple(shape)
