@@ -91,7 +91,7 @@ class Recorder:
         return self.canonical(left if right.symbols else right)
 
     def divide(self, whole: Extent, part: Extent) -> Extent:
-        """Two arguments have their own symbols for one batch, so one that `whole` lacks is taken for its first equal."""
+        """Each argument has its own symbol for the batch, so one that `whole` lacks is taken for its first equal."""
         own = self.canonical(whole).symbols
         for symbol in self.canonical(part).symbols:
             if symbol not in own and (equals := [x for x in own if self._sizes[x] == self._sizes[symbol]]):
