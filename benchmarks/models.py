@@ -94,7 +94,11 @@ def _decode(name: str, models: Models, tokens: int, seconds: float, batch: int =
 
 
 def _language_model(
-    name: str, load: Callable[[torch.dtype], torch.nn.Module], prompts: dict[str, list[int]], seconds: float
+    name: str,
+    load: Callable[[torch.dtype], torch.nn.Module],
+    prompts: dict[str, list[int]],
+    formats: list[str],
+    seconds: float,
 ) -> Iterator[Row]:
     """`prompts` has the lengths for each type. Without bf16 instructions, torch would take minutes over long ones."""
     has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -105,7 +109,7 @@ def _language_model(
         for tokens in 64, 2048:
             yield _decode(case, models, tokens, seconds)
         yield _decode(case, models, 64, seconds, batch=8)
-    for weights in "q8_0", "q4_0":
+    for weights in formats:
         yield _decode(f"{name} in {weights} beside bf16", _after_and_before(models[1], weights), 64, seconds)
 
 
@@ -113,7 +117,8 @@ def smol(seconds: float) -> Iterator[Row]:
     def load(dtype: torch.dtype) -> torch.nn.Module:
         return _transformers().AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa")
 
-    yield from _language_model("SmolLM2-135M", load, {"f32": [16, 128, 512, 2048], "bf16": [64, 256]}, seconds)
+    prompts = {"f32": [16, 128, 512, 2048], "bf16": [64, 256]}
+    yield from _language_model("SmolLM2-135M", load, prompts, ["q8_0", "q4_0"], seconds)
 
 
 def _random_qwen(sizes: dict[str, object], dtype: torch.dtype) -> torch.nn.Module:
@@ -123,8 +128,9 @@ def _random_qwen(sizes: dict[str, object], dtype: torch.dtype) -> torch.nn.Modul
 
 
 def qwen(seconds: float) -> Iterator[Row]:
+    """Random layers amplify the rounding to four bits until the logits cannot be checked, so there is no such row."""
     prompts = {"f32": [16, 128, 512], "bf16": [64]}
-    yield from _language_model("Qwen3.5-0.8B", partial(_random_qwen, QWEN_0_8B), prompts, seconds)
+    yield from _language_model("Qwen3.5-0.8B", partial(_random_qwen, QWEN_0_8B), prompts, ["q8_0"], seconds)
 
 
 def qwen_training(seconds: float) -> Iterator[Row]:
