@@ -311,16 +311,18 @@ def test_quantised_weights(name, format):
 
 
 def test_no_weight_outlives_its_model_or_a_conversion():
+    """The collector is off throughout, so that a cycle which tracing leaves behind shows in every run."""
     model = pair()[0]
-    accelerate(model.lm_head, "q8_0")
-    model(IDS[:1, :1])
-    storages = [torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()) for x in model.parameters()]
-    model.double()
-    assert all(storage.expired() for storage in storages)
-    model(IDS[:1, :1])
-    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.collect()
     gc.disable()
     try:
+        accelerate(model.lm_head, "q8_0")
+        model(IDS[:1, :1])
+        storages = [torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()) for x in model.parameters()]
+        model.double()
+        assert all(storage.expired() for storage in storages)
+        model(IDS[:1, :1])
+        weights = [weakref.ref(weight) for weight in model.parameters()]
         del model
         assert not any(weight() is not None for weight in weights)
     finally:

@@ -44,6 +44,17 @@ def _quantized_operand(result: Result, matrices: Mapping[int, Matrix]) -> Matrix
     return matrix if (is_transpose if matrix.is_transposed else operand is weight) else None
 
 
+def _encoded(slots: Mapping[Value, Slot], places: Mapping[int, int], argument: object) -> object:
+    """An operation's argument as the program takes it."""
+    if isinstance(argument, Value):
+        return slots[argument]
+    if isinstance(argument, Extent):
+        return argument.renamed(places)
+    if isinstance(argument, tuple):
+        return tuple(_encoded(slots, places, part) for part in argument)
+    return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+
+
 class Segment:
     """A function from the values of its `symbols` and its `inputs` to its `outputs`."""
 
@@ -94,15 +105,7 @@ class Segment:
         values: list[Value] = [*self.inputs, *self._weights, *self._results]
         slots = {value: Slot(at) for at, value in enumerate(values)}
 
-        def encoded(argument: object) -> object:
-            if isinstance(argument, Value):
-                return slots[argument]
-            if isinstance(argument, Extent):
-                return argument.renamed(self._places)
-            if isinstance(argument, tuple):
-                return tuple(map(encoded, argument))
-            return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
-
+        encoded = partial(_encoded, slots, self._places)
         instructions = []
         for result in self._results:
             arguments = list(result.arguments)
