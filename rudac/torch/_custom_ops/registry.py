@@ -18,7 +18,7 @@ Results: TypeAlias = Tensor | tuple[Tensor, ...]
 Gradients = dict[str, Tensor]
 
 _KERNELS: dict[str, Callable[..., Results]] = {}
-_PLAIN_TENSORS = Tensor, torch.nn.Parameter
+PLAIN_TENSORS = Tensor, torch.nn.Parameter
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,18 @@ def _register_autograd(
 
 
 def _is_special(x: Tensor, records_gradients: bool) -> bool:
-    return type(x) not in _PLAIN_TENSORS or x.is_meta or (records_gradients and x.requires_grad)
+    return type(x) not in PLAIN_TENSORS or x.is_meta or (records_gradients and x.requires_grad)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a function transform or `torch.jit.trace` takes each of torch's calls."""
+    state = torch._C
+    return (
+        state._len_torch_dispatch_stack() > 0
+        or state._is_torch_function_mode_enabled()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+    )
 
 
 def is_watched(values: Iterable[object]) -> bool:
@@ -116,14 +127,7 @@ def is_watched(values: Iterable[object]) -> bool:
     for x in values:
         if x is not None and isinstance(x, Tensor) and _is_special(x, records_gradients):
             return True
-    state = torch._C
-    return (
-        state._len_torch_dispatch_stack() > 0
-        or state._is_torch_function_mode_enabled()
-        or state._are_functorch_transforms_active()
-        or state._autograd._profiler_enabled()
-        or state._is_tracing()
-    )
+    return is_intercepted() or torch._C._autograd._profiler_enabled()
 
 
 def invoke(name: str, /, **arguments: object) -> Any:

@@ -7,10 +7,11 @@ from functools import cache
 import torch
 from torch.nn import Module
 
+from rudac.torch._custom_ops.registry import PLAIN_TENSORS
 from rudac.torch._transformers import subclasses
 from rudac.torch._transformers.fusion import modules, plans, watching, weights
 from rudac.torch._transformers.fusion.tracing import tracer
-from rudac.torch._transformers.fusion.tracing.recorder import PLAIN_TENSORS, Recorder
+from rudac.torch._transformers.fusion.tracing.recorder import Recorder
 from rudac.torch._transformers.switching import runs_here
 
 

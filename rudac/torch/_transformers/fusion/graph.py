@@ -72,7 +72,6 @@ class Step:
 class Trace:
     #: Lines of Python that name the arguments' parts and sizes, and return `MISS` if the trace is not for them.
     guards: list[str] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     returned: object = None
     #: Each symbol that the guards hold equal to an earlier one.

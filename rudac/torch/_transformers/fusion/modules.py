@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from rudac.torch._custom_ops.registry import is_intercepted
 from rudac.torch._transformers.fusion import plans, watching, weights
 from rudac.torch._transformers.fusion.tracing import tracer
 from rudac.torch._transformers.fusion.tracing.recorder import MISS, Recorder
@@ -76,15 +77,11 @@ def _attributes(module: Module) -> list[object]:
 
 def _is_observed() -> bool:
     """Whether something in torch has to see each of the model's own calls. A trace in progress is one such."""
-    state = torch._C
     return bool(
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
         or forward_ad._current_level >= 0
-        or state._is_torch_function_mode_enabled()
-        or state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
+        or is_intercepted()
         or _global_forward_hooks
         or _global_forward_pre_hooks
     )

@@ -10,7 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rudac import ops
 from rudac.ops._linear.format import BLOCK, PANEL
 from rudac.runtime.interop.torch_threads import following_torch
-from rudac.torch._transformers.fusion.tracing.recorder import FLOATS, PLAIN_TENSORS
+from rudac.torch._custom_ops.registry import PLAIN_TENSORS
+from rudac.torch._transformers.fusion.tracing.recorder import FLOATS
 
 #: The attribute in which a layer has its format. It goes along when the layer is copied or pickled.
 FORMAT = "_rudac_format"

@@ -47,7 +47,7 @@ class _Part:
     effects: Effects
 
     def read(self, access: str, name: object, find: Callable[[], object], first_static: int = -1) -> object:
-        """`access` is the Python that follows the part's name, and `find` does the same now."""
+        """`access` is the Python expression that a guard reads it by, and `find` does the same now."""
         recorder, constant = self.recorder, self.recorder.source.constant
         if name not in _SETTINGS:
             give_up_unless(not any(self.path[: len(path)] == path for path in self.effects.changed))

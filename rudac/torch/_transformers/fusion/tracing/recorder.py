@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from rudac.runtime.calls.source import Source
+from rudac.torch._custom_ops.registry import PLAIN_TENSORS
 from rudac.torch._transformers.fusion.graph import Operation, Result, Step, TensorValue, Trace, Value, Weight, values_in
 from rudac.torch._transformers.fusion.sizes import ONE, Extent, Shape, give_up_unless, quotient
 
 #: What a plan returns for a call that its guards refuse.
 MISS = object()
-PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _OTHER_TYPES = torch.bool, torch.int32, torch.int64
 
@@ -110,9 +110,7 @@ class Recorder:
 
     def apply(self, operation: Operation, dtype: torch.dtype, shape: Shape, *arguments: object) -> Result:
         give_up_unless(operation.is_view or dtype in FLOATS)
-        result = Result(next(self._numbers), dtype, shape, operation, arguments, self._stage)
-        self.trace.results.append(result)
-        return result
+        return Result(next(self._numbers), dtype, shape, operation, arguments, self._stage)
 
     def step(
         self,

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from rudac.torch._arguments import Arguments
+from rudac.torch._arguments import Arguments, wide_type
 from rudac.torch._custom_ops.registry import invoke
 from rudac.torch._transformers.attention import attention_forward
 from rudac.torch._transformers.fusion.graph import TensorValue, Value
@@ -42,10 +42,6 @@ def flatten(values: tuple[object, ...], leaves: list[object]) -> tuple[object, .
     return tuple(key)
 
 
-def _wide(x: TensorValue) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 def _convolved(x: TensorValue, weight: TensorValue, **_: object) -> list[tuple[torch.dtype, Shape]]:
     batch, _tokens, channels = x.shape
     return [(x.dtype, x.shape), (x.dtype, (batch, Extent(weight.shape[1].static - 1), channels))]
@@ -54,7 +50,7 @@ def _convolved(x: TensorValue, weight: TensorValue, **_: object) -> list[tuple[t
 def _recurred(k: TensorValue, v: TensorValue, layout: str, **options: object) -> list[tuple[torch.dtype, Shape]]:
     give_up_unless(layout == "bshd" and not options.get("token_states"))
     batch, _tokens, heads, features = v.shape
-    return [(v.dtype, v.shape), (_wide(v), (batch, heads, k.shape[3], features))]
+    return [(v.dtype, v.shape), (wide_type(v), (batch, heads, k.shape[3], features))]
 
 
 #: The types and shapes of the results of rudac's own ops, which are steps.
