@@ -79,6 +79,11 @@ def assert_matches(function, reference, inputs):
             assert (ours - exact).abs().max() <= allowed
 
 
+def assert_close_to_largest(ours, theirs, tolerance=1e-4):
+    """For a model's results. Rounding errors pass through several layers, and scale with the largest element."""
+    assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
+
+
 def interpret_bound_calls(monkeypatch):
     """Such as those of fused layers."""
     monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device="interpret"))

@@ -60,7 +60,7 @@ def pair(name="llama", **sizes):
 
 def assert_close(ours, theirs):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+    torch_references.assert_close_to_largest(ours, theirs)
 
 
 def assert_alike(models, ids=IDS[:1, :2]):

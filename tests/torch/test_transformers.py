@@ -18,6 +18,7 @@ from rudac.torch import accelerate, register_transformers  # noqa: E402
 from tests.support import small_models, torch_references  # noqa: E402
 
 interpreted, always_fused = torch_references.interpreted, torch_references.always_fused
+assert_close = torch_references.assert_close_to_largest
 pytestmark = pytest.mark.usefixtures("interpreted", "always_fused")
 slow = pytest.mark.slow
 
@@ -72,11 +73,6 @@ def switched(model):
 def mixers(changes):
     """Those of attention and of linear attention."""
     return {kind: names for kind, names in changes.items() if kind not in ("linear", "norm", "mlp", "block")}
-
-
-def assert_close(ours, theirs):
-    """Rounding errors pass through several layers, and scale with the largest element."""
-    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
 
 
 def trained(model, **inputs):

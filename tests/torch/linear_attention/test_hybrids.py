@@ -13,6 +13,7 @@ from rudac.torch import accelerate  # noqa: E402
 from tests.support import torch_references  # noqa: E402
 
 interpreted = torch_references.interpreted
+assert_close = torch_references.assert_close_to_largest
 pytestmark = pytest.mark.usefixtures("interpreted")
 slow = pytest.mark.slow
 
@@ -41,10 +42,6 @@ def pair(name, **options):
     accelerate(ours)
     ours.set_attn_implementation("sdpa")
     return ours, build(name, **options)
-
-
-def assert_close(ours, theirs, tolerance=1e-4):
-    assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
 
 
 @pytest.mark.parametrize(("name", "attribute"), [("kimi_linear", "self_attn"), ("olmo_hybrid", "linear_attn")])
