@@ -226,7 +226,8 @@ def watchdog(seconds=20):
         yield
         return
     handler = signal.signal(signal.SIGPROF, bark)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    # It repeats, since Python drops an exception that is raised in one of the garbage collector's callbacks.
+    signal.setitimer(signal.ITIMER_PROF, seconds, 1)
     try:
         yield
     finally:

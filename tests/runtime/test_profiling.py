@@ -1,6 +1,7 @@
 """`rd.profile`, and rudac's calls in torch's own profiler."""
 
 import contextvars
+import gc
 import linecache
 import signal
 import threading
@@ -165,17 +166,24 @@ def test_a_signals_exception_is_not_lost_in_a_profiled_call():
     class Alarm(Exception):
         pass
 
+    rung = threading.Event()
+
     def ring(*_):
+        rung.set()
         raise Alarm
 
     step(x := zeros(), 2, 3)
     handler = signal.signal(signal.SIGVTALRM, ring)
+    # Python drops an exception that is raised in one of the collector's callbacks, and hypothesis installs one.
+    gc.disable()
     try:
         with pytest.raises(Alarm), rd.profile():
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
-            while True:
+            while not rung.is_set():
                 step(x, 5000, 3)
     finally:
+        gc.enable()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, handler)
 
 
