@@ -13,7 +13,6 @@ from rudac.ir.text.printer import to_text
 from rudac.jit import building
 from rudac.lower import pipeline
 from rudac.runtime.artifacts import cache
-from rudac.runtime.artifacts.files import cache_directory
 from rudac.runtime.devices import Device
 from rudac.runtime.drivers.cpu import runnable_targets
 from rudac.runtime.drivers.interpreter import interpreting
@@ -64,10 +63,6 @@ def private_cache(tmp_path_factory, pytestconfig):
     beside = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
     folder = Path(pytestconfig.getoption("--compile-cache") or beside).resolve()
     os.environ["RUDAC_CACHE_DIR"] = str(folder)
-
-    # It stays far below its bound, and each write would look at its thousands of files.
-    trim = cache._trim
-    cache._trim = lambda max_bytes: None if cache_directory() == folder else trim(max_bytes)
 
 
 @pytest.fixture

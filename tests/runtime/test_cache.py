@@ -108,3 +108,14 @@ def test_the_entries_used_last_stay_within_the_bound(tmp_path, monkeypatch):
     monkeypatch.setenv("RUDAC_CACHE_MIB", "lots")
     with pytest.raises(rd.DeviceError, match="RUDAC_CACHE_MIB"):
         cache.write(names[1], b"")
+
+
+def test_small_writes_keep_the_bound_and_seldom_look_at_every_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUDAC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("RUDAC_CACHE_MIB", "2")
+    trims, trim = [], cache._trim
+    monkeypatch.setattr(cache, "_trim", lambda bound: trims.append(trim(bound)))
+    for number in range(800):
+        cache.write(f"{cache.key_of(number)}.json", b"{}")
+    # 512 blocks fit, and one write in five trims.
+    assert 512 <= len(list(tmp_path.iterdir())) < 650 and len(trims) < 300

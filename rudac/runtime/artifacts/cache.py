@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from random import SystemRandom
 from typing import NamedTuple, Self
 
 from rudac.errors import ArtifactError, DeviceError, Location
@@ -29,6 +30,8 @@ _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 _ABANDONED = 3600
 #: The least that a file takes on a disk.
 _BLOCK_BYTES = 4096
+#: The cache is trimmed about once for each such share of its bound that is written.
+_TRIMMED_SHARE = 0.01
 
 
 class _Locations:
@@ -116,7 +119,10 @@ def _write_all(files: Mapping[str, bytes]) -> None:
         cache_directory().mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
             write_atomically(cache_directory() / name, data)
-        _trim(max_bytes)
+        # Trimming looks at every entry, so it is rare. Leaving that to chance needs no count that processes share.
+        written = sum(max(len(data), _BLOCK_BYTES) for data in files.values())
+        if SystemRandom().random() * _TRIMMED_SHARE * max_bytes < written:
+            _trim(max_bytes)
 
 
 def write(name: str, data: bytes) -> None:
