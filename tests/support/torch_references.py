@@ -84,23 +84,24 @@ def assert_close_to_largest(ours, theirs, tolerance=1e-4):
     assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
 
 
-def interpret_bound_calls(monkeypatch):
+def run_bound_calls_on(monkeypatch, device):
     """Such as those of fused layers."""
-    monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device="interpret"))
+    monkeypatch.setattr(Bound, "__call__", partialmethod(Bound.__call__, device=device))
 
 
-def interpret(monkeypatch):
-    monkeypatch.setattr(Kernel, "__call__", partialmethod(Kernel.__call__, device="interpret"))
-    interpret_bound_calls(monkeypatch)
+def run_ops_on(monkeypatch, device):
+    monkeypatch.setattr(Kernel, "__call__", partialmethod(Kernel.__call__, device=device))
+    run_bound_calls_on(monkeypatch, device)
     for op in filter(lambda op: hasattr(op, "_call"), vars(rd.ops).values()):
-        monkeypatch.setattr(op, "_call", partial(op._call, device="interpret"))
+        monkeypatch.setattr(op, "_call", partial(op._call, device=device))
 
 
 @pytest.fixture
 def interpreted(request, monkeypatch):
-    """Compiling every variant would take minutes, so ops run on the interpreter, unless `RUDAC_TEST_COMPILED=1`."""
-    if not (request.node.get_closest_marker("slow") or os.environ.get("RUDAC_TEST_COMPILED")):
-        interpret(monkeypatch)
+    """Compiling every variant would take minutes, so ops run on the interpreter, unless `RUDAC_TEST_DEVICE` is set."""
+    device = os.environ.get("RUDAC_TEST_DEVICE", "cpu" if request.node.get_closest_marker("slow") else "interpret")
+    if device != "cpu":
+        run_ops_on(monkeypatch, device)
 
 
 @pytest.fixture

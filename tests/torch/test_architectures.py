@@ -132,8 +132,7 @@ def keeps_packed_sequences_apart(model, call):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_architecture(model_type, record_property, monkeypatch):
     # Compiling each architecture's fused layers would take hours.
-    if not os.environ.get("RUDAC_TEST_COMPILED"):
-        torch_references.interpret_bound_calls(monkeypatch)
+    torch_references.run_bound_calls_on(monkeypatch, os.environ.get("RUDAC_TEST_DEVICE", "interpret"))
     register_transformers()
     eager, calls = small_model(model_type)
     kind, config = type(eager), eager.config

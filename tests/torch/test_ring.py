@@ -113,7 +113,7 @@ def host(folder, device, *scenarios):
     """Forking spares each rank the seconds that importing takes."""
     torch.set_num_threads(1)
     if device == "interpret":
-        plain.interpret(pytest.MonkeyPatch())
+        plain.run_ops_on(pytest.MonkeyPatch(), "interpret")
     context = torch.multiprocessing.get_context("fork")
     ranks = [context.Process(target=run_rank, args=(rank, folder, scenarios), daemon=True) for rank in range(RANKS)]
     for rank in ranks:

@@ -66,7 +66,7 @@ def test_attention_reads_the_pages(monkeypatch):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_attention(name, implementation, settings, monkeypatch):
-    torch_references.interpret(monkeypatch)
+    torch_references.run_ops_on(monkeypatch, "interpret")
     assert_generates_alike(*pair(name, implementation, **settings))
 
 

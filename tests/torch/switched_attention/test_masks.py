@@ -120,7 +120,7 @@ def test_attention_follows_the_description(convention, case):
 @slow
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_attention_follows_every_description(pattern, monkeypatch):
-    plain.interpret(monkeypatch)
+    plain.run_ops_on(monkeypatch, "interpret")
     for convention, padding, sizes in itertools.product(CONFIGS, PADDINGS, SIZES):
         assert_attends_alike(convention, (pattern, padding, sizes))
 
@@ -128,7 +128,7 @@ def test_attention_follows_every_description(pattern, monkeypatch):
 @slow
 def test_queries_that_see_no_key_have_the_gradients_of_eager(monkeypatch):
     """With left padding, the last of them predicts the first token."""
-    plain.interpret(monkeypatch)
+    plain.run_ops_on(monkeypatch, "interpret")
     assert_attends_alike("eager", ("causal", "left", "prefill"), with_gradients=True)
 
 
