@@ -483,7 +483,7 @@ _TILES = [
         Level.TILE,
         rules.store,
         "view, *indices, tile, mask: writes the elements that are inside the view and that the mask picks.",
-        [SITE],
+        [SITE, _flag("zero_copy", "On the CPU, a tile that is stored whole is computed in its place.")],
         Effect.WRITE,
         Trait.TILE_ACCESS,
         fault=_INVALID_VIEW,
@@ -603,6 +603,7 @@ _SCHEDULING = [
         "view, rows: like `prefetch`, for the tile that a gather of these rows of a matrix gives.",
         [
             Attribute("shape", tuple, "The tile's shape."),
+            _flag("at_once", "Do not wait for a product."),
             _flag("translate", "Only bring the rows' addresses into the TLB, and do that at once."),
         ],
         Effect.HINT,

@@ -10,9 +10,9 @@ from rudac.ir.core import Program
 from rudac.ir.functions import inline_for_fusion, simplify_calls
 from rudac.ir.verify import verify
 from rudac.lower.cpu.passes.borrow import borrow_loads
-from rudac.lower.cpu.passes.delay import delay_loads
 from rudac.lower.cpu.passes.fuse import fuse
 from rudac.lower.cpu.passes.layout import choose_layouts
+from rudac.lower.cpu.passes.motion import delay_loads, hoist_rows
 from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.speculate import speculate
 from rudac.lower.cpu.passes.trim import trim_edges
@@ -77,6 +77,7 @@ def steps(machine: Machine) -> list[Step]:
         pipeline += [
             Step("speculate on bounds", speculate),
             Step("remove decided comparisons", remove_dead_code),
+            Step("hoist the rows of gathers", hoist_rows),
             Step("delay loads", delay_loads),
             Step("widen products", partial(widen_products, cpu=machine.cpu)),
             Step("remove unused casts", remove_dead_code),

@@ -1,10 +1,10 @@
-"""The builtins of unit kernels: arrays, prefetching, barriers and atomics. Tile kernels have the last too."""
+"""The builtins of unit kernels: arrays, barriers, prefetching and atomics. Tile kernels have the last two too."""
 
 import math
 
 from rudac.dsl.builtins.variables import plane_dim
 from rudac.dsl.declare.annotations import Array, Dynamic, as_declared
-from rudac.dsl.state.trace import builder, kernel_builder, require_unit_kernel
+from rudac.dsl.state.trace import builder, current, kernel_builder, require_unit_kernel
 from rudac.dsl.values import accesses, tensors
 from rudac.dsl.values.comptime import as_dtype, comptime_int
 from rudac.dsl.values.kinds import TensorView, as_tuple, describe, is_tile, rank_error
@@ -39,10 +39,16 @@ def shared(shape: object, dtype: object = F32) -> Array[Dynamic]:
 
 
 def prefetch(array: object, index: object) -> None:
-    """Ask a CPU to bring an element's cache line nearer. It changes no result, and the index may be out of range."""
-    require_unit_kernel("rd.prefetch")
+    """Ask a CPU to bring an element into its cache, or in a tile kernel the rows that `array.gather(index)` reads.
+
+    It changes no result, and the index may be out of range.
+    """
+    kernel_builder("rd.prefetch")
     if not isinstance(array, TensorView):
         raise CompileError(f"rd.prefetch needs a tensor, not {describe(array)}")
+    if current().units is None:
+        accesses.prefetch_rows(array, index)
+        return
     indices = tensors.element_indices(array, index)
     if indices is None:
         raise rank_error(array, "this index, which must pick out one element,")

@@ -1,6 +1,8 @@
 """A kernel's reads and writes of a tensor: one element at a time, or a tile."""
 
-from rudac.dsl.state.trace import builder, kernel_builder
+import math
+
+from rudac.dsl.state.trace import builder, current, kernel_builder
 from rudac.dsl.values.conversion import as_index, coerce, convert
 from rudac.dsl.values.kinds import TRUE, TensorView, as_tuple, describe, is_number, is_tile, rank_error
 from rudac.dsl.values.operators import apply
@@ -116,6 +118,19 @@ def _gather(view: View, indices: list[Value], fill: Value) -> Value:
             grid.append(reshape(iota(length), (length,) + (1,) * (len(row_shape) - axis - 1)))
         builder().emit("yield", [_gather(view, grid, fill)])
     return builder().emit("if", [is_full], [type], [by_rows, by_elements]).result
+
+
+def prefetch_rows(tensor: TensorView, rows: object) -> None:
+    indices = _rows(tensor, rows, "rd.prefetch")
+    if tensor.rank > len(indices) + 1:
+        raise rank_error(tensor, "this index, which must pick out rows or elements,")
+    view, merged = merge_indices(builder(), tensor.view, indices)
+    if len(view.sizes) == 1:
+        view = view._replace(sizes=[*view.sizes, constant(1)], strides=[*view.strides, constant(1)])
+    count, length = math.prod(merged.shape), unclamped_length(view.sizes[1]) or static_size(view.sizes[1])
+    if length and not current().machine.is_gpu:
+        operands = [emit_view(builder(), view), reshape(merged, (count,))]
+        builder().emit("prefetch_rows", operands, shape=(count, length))
 
 
 def require_atomics(tensor: TensorView) -> None:

@@ -1,4 +1,4 @@
-"""Gathered rows that are read in place, copied a row at a time, or found a trip ahead."""
+"""Gathered rows that are read in place, copied a row at a time, found a trip ahead, or asked for."""
 
 import numpy as np
 import pytest
@@ -56,3 +56,31 @@ def test_each_trip_gets_its_own_rows():
 def test_the_rows_are_prefetched():
     specs = rd.Spec(["n", WIDTH], f32), rd.Spec(["t", ROWS], i32), rd.Spec([2, WIDTH], f32)
     assert "llvm.intr.prefetch" in rd.compile(project, *specs, int, target="cpu:x86-64-v3").mlir
+
+
+@rd.launch
+def weigh_heads(x: Tensor[f32], rows: Tensor[i32], w: Tensor[f32], out: Mut[Tensor[f32]], far: int) -> None:
+    """The rows are the same on each trip, and the product is shallow enough to read them in place."""
+    own = rows.load(0, 8)
+    rd.prefetch(x[far, 0], own)
+    for head in range(x.shape[1]):
+        rd.prefetch(x, (own * far, head))
+        rd.prefetch(x[:, head, ::2], rd.arange(6).reshape(2, 3))
+        if head != 1:
+            rd.prefetch(x[:, head], own)
+            out[head].store((0, 0), w.load((0, 0), (3, 8)) @ x[:, head].gather(own * 2 - 1, fill=FILL))
+
+
+def test_prefetching_rows_changes_nothing_wherever_it_points(device):
+    x, w, rows = integers(20, 3, WIDTH), integers(3, 8), integers(8, low=-1, high=13, dtype=np.int32)
+    weigh_heads(x, rows, w, out := np.zeros((3, 3, WIDTH), np.float32), 1 << 30, cubes=1, device=device)
+    assert_array_equal(out, [(head != 1) * w @ gathered(x[:, head], rows * 2 - 1) for head in range(3)])
+
+
+def test_prefetching_takes_rows_or_elements():
+    @rd.launch
+    def matrices(x: Tensor[f32]) -> None:
+        rd.prefetch(x, rd.arange(4))
+
+    with pytest.raises(rd.CompileError, match="rows or elements"):
+        matrices(integers(2, 2, 2), cubes=1)

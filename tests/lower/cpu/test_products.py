@@ -143,3 +143,24 @@ def test_bytes_are_multiplied_in_pairs(target, tmp_path):
     x[0], w[0] = -128, -128
     rd.load(tmp_path / "bytes.vmfb")(x, w, out := np.empty((3, 16), np.int32), cubes=1)
     assert_array_equal(out, x.astype(np.int32) @ w.T.astype(np.int32))
+
+
+@rd.launch
+def update_in_place(x: Mut[Tensor[rd.f16]], w: Tensor[f32], top: int, left: int, is_wanted: bool) -> None:
+    """Each store follows a shallow product. Only the first may be written while its operands are still being read."""
+    at, shape, weights = (top, left), (8, 19), w.load((0, 0), (8, 8))
+    x[0].store(at, x[0].load(at, shape) + weights @ w.load((0, 0), shape), mask=is_wanted)
+    x[1].store(at, 1 + weights @ x[1].load(at, shape).astype(f32))
+    x[2].store(at, x[2].load((top - 1, left), shape) + weights @ w.load((0, 0), shape))
+
+
+@pytest.mark.parametrize(("top", "left"), [(1, 2), (5, 2), (1, 9), (0, 0)])
+@pytest.mark.parametrize("is_wanted", [True, False])
+def test_a_shallow_product_is_stored_in_place_only_where_that_is_safe(top, left, is_wanted):
+    random = np.random.default_rng(0)
+    x, w = random.integers(-3, 4, (3, 10, 24)).astype(np.float16), random.integers(-3, 4, (8, 19)).astype(np.float32)
+    padded = np.pad(x.astype(float), [(0, 0), (1, 8), (0, 19)])
+    tile, above = padded[:, top + 1 : top + 9, left : left + 19], padded[2, top : top + 8, left : left + 19]
+    tile[:] = tile[0] + is_wanted * w[:, :8] @ w, 1 + w[:, :8] @ tile[1], above + w[:, :8] @ w
+    update_in_place(x, w, top, left, is_wanted, cubes=1)
+    assert_array_equal(x, padded[:, 1:11, :24])

@@ -3,18 +3,30 @@
 A product reads its operands many times, and a tensor's rows often fall in one set of the cache. So the operand that
 gives vectors is packed into a panel, and the one that gives scalars is copied unless it is read along its rows.
 
-A gather borrows its rows in the same way, unless a product would walk down their columns. The hardware would follow
+A gather borrows its rows in the same way, unless a product would walk far down their columns. The hardware would follow
 that stride, and fetch what lies beyond each run of neighbouring rows.
+
+A store is `zero_copy` if it follows a shallow product, which then writes straight to the tensor.
 """
 
+from collections import Counter
 from collections.abc import Hashable
+from itertools import pairwise
 
 from rudac.ir.accessors import Access, Launch, launches
 from rudac.ir.core import Block, Op, Program, Value
 from rudac.ir.effects import written_buffers
 from rudac.ir.ops import ELEMENTWISE, WRITES
 from rudac.lower.cpu.passes.conversions import is_conversion
-from rudac.lower.cpu.passes.nests import inputs_of, is_fused, needs_operands_in_memory, sources_of, tiles_in
+from rudac.lower.cpu.passes.nests import (
+    inputs_of,
+    is_fused,
+    is_shallow,
+    is_shallow_product,
+    needs_operands_in_memory,
+    sources_of,
+    tiles_in,
+)
 from rudac.lower.cpu.passes.widen import steps_per_word
 from rudac.targets.cpus import Cpu
 
@@ -35,6 +47,7 @@ def borrow_loads(program: Program, cpu: Cpu) -> None:
             takes_work = is_conversion(vector_operand) or steps_per_word(dot) > 1
             if is_scattered or (takes_work and rows > cpu.rows):
                 dot.attrs["pack_panel"] = True
+        _mark_stores(launch.body)
 
 
 def is_borrowed(tile: Value) -> bool:
@@ -56,9 +69,11 @@ def _tiles_to_copy(body: Block, products: list[Op]) -> set[Value]:
     for dot in products:
         lane_axis = dot.result.type.lanes or 0
         scalar_operand = dot.args[1 - lane_axis]
-        if scalar_operand.type.lanes != lane_axis:
+        # A shallow product's few scalars cost less to copy than to address in place.
+        if is_shallow(dot) or scalar_operand.type.lanes != lane_axis:
             tiles.update(sources_of(scalar_operand))
-        tiles.update(source for source in sources_of(dot.args[lane_axis]) if source.defined_by("gather"))
+        if not is_shallow(dot):
+            tiles.update(source for source in sources_of(dot.args[lane_axis]) if source.defined_by("gather"))
     return tiles
 
 
@@ -74,6 +89,27 @@ def _mark_loads(launch: Launch, must_copy: set[Value]) -> None:
             is_stable = view.buffer not in written or _is_used_before_it_changes(op, block)
             if is_stable and view.unit_axis == op.result.type.lanes:
                 op.attrs["zero_copy"] = True
+
+
+def _mark_stores(body: Block) -> None:
+    uses = Counter(arg for op in body.walk() for arg in op.args)
+    for block in body.blocks():
+        for nest, op in pairwise(block.ops):
+            if op.name == "store" and is_shallow_product(nest) and uses[nest.result] == 1:
+                if _can_write_in_place(nest, Access(op)):
+                    op.attrs["zero_copy"] = True
+
+
+def _can_write_in_place(nest: Op, store: Access) -> bool:
+    """Whether the nest could put its result where the store does, without changing what it has yet to read."""
+    _, mask = store.operands
+    if store.tile is not nest.result or mask.type.is_tile or store.view.unit_axis != store.tile.type.lanes:
+        return False
+    for tile, is_pointwise in inputs_of(nest).items():
+        if tile.op and tile.op.attrs.get("zero_copy") and Access(tile.op).buffer is store.buffer:
+            if not is_pointwise or _location(Access(tile.op)) != _location(store):
+                return False
+    return True
 
 
 def _is_used_before_it_changes(load: Op, block: Block) -> bool:

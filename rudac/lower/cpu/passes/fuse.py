@@ -13,8 +13,10 @@ from rudac.lower.cpu.passes.nests import (
     inputs_of,
     interpose,
     is_fused,
+    is_shallow_product,
     needs_operands_in_memory,
     product_in,
+    sources_of,
     tiles_in,
 )
 
@@ -30,6 +32,7 @@ def fuse(program: Program) -> None:
     for launch in launches(program):
         _materialise_carried(launch.body)
         _SharedTiles().materialise(launch.body, loop=None)
+        _split_shallow_stores(launch.body)
         _fuse_epilogues(launch.body)
 
 
@@ -103,6 +106,15 @@ class _SharedTiles:
             is_shared = earlier.nest is not consumer.nest or earlier.through is not consumer.through
             nest = None if cannot_fuse or is_shared else consumer.nest
             self._consumers[arg] = _Consumer(nest, consumer.through, max(earlier.depth, consumer.depth + 1))
+
+
+def _split_shallow_stores(body: Block) -> None:
+    """What is stored from a shallow product gets a nest of its own, which the product joins and `borrow` redirects."""
+    for op, rewriter in rewrite(body):
+        if op.name == "store" and is_fused((tile := Access(op).tile).op):
+            sources = (source.op for source in sources_of(tile) if source.op and source.op.name == "materialise")
+            if any(map(is_shallow_product, sources)):
+                op.args[op.args.index(tile)] = rewriter.value("materialise", [tile], tile.type)
 
 
 def _fuse_epilogues(body: Block) -> None:

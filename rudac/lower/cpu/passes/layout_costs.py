@@ -11,6 +11,8 @@ from rudac.lower.rounding import ceil_div
 #: The instructions for each vector of a transpose, and for each sum across the lanes of a vector.
 _TRANSPOSE_COST = 4
 _HORIZONTAL_COST = 6
+#: So many columns are enough for inner products, even where a vector has more lanes.
+_MIN_INNER_COLUMNS = 8
 
 
 def candidate_axes(shape: tuple[int, ...]) -> list[int]:
@@ -102,8 +104,10 @@ class CostModel:
     def inner_product(self, dot: Op, position: int, lanes: int, result_lanes: int) -> float:
         """The cost of adding up across lanes, where the operand that gives vectors has them along the depth."""
         has_lanes_along_depth = position == result_lanes and lanes != result_lanes
-        fills_vectors = min(dot.args[position].shape) >= self.width and dot.result.dtype.itemsize == 4
-        return math.prod(dot.result.shape) if has_lanes_along_depth and fills_vectors else math.inf
+        depth, columns = Dot(dot).left.shape[1], dot.result.shape[position]
+        fills_vectors = depth >= self.width and columns >= min(self.width, _MIN_INNER_COLUMNS)
+        is_possible = has_lanes_along_depth and fills_vectors and dot.result.dtype.itemsize == 4
+        return math.prod(dot.result.shape) if is_possible else math.inf
 
     def dot_operand(self, dot: Op, position: int, share: float, lanes: int, result_lanes: int) -> float:
         """The cheaper of a transpose and inner products. A transpose outside a loop costs each trip only a `share`."""

@@ -3,11 +3,14 @@
 A nest is named by its root, the op whose result it stores.
 """
 
+from rudac.ir.accessors import Dot
 from rudac.ir.core import Op, Value
 from rudac.ir.ops import ELEMENTWISE, REINDEXING
 from rudac.ir.rewriter import Rewriter
 
 _FUSIBLE = frozenset({*ELEMENTWISE, *REINDEXING, "iota", "dot"})
+#: A product of at most this depth is *shallow*: moving its operands and its result costs about as much as multiplying.
+_SHALLOW_DEPTH = 8
 
 
 def is_fused(op: Op | None) -> bool:
@@ -16,7 +19,7 @@ def is_fused(op: Op | None) -> bool:
 
 
 def needs_operands_in_memory(op: Op) -> bool:
-    return op.name in ("for", "yield", "insert")
+    return op.name in ("for", "yield", "insert", "prefetch_rows")
 
 
 def _trace(tiles: list[Value], is_pointwise: bool) -> dict[Value, bool]:
@@ -54,6 +57,15 @@ def count_elementwise(nest: Op) -> int:
 def product_in(nest: Op) -> Op | None:
     """The `dot` that a nest computes, if there is one."""
     return next((tile.op for tile in tiles_in(nest) if tile.defined_by("dot")), None)
+
+
+def is_shallow(dot: Op) -> bool:
+    return Dot(dot).left.shape[1] <= _SHALLOW_DEPTH
+
+
+def is_shallow_product(nest: Op) -> bool:
+    dot = product_in(nest) if nest.name == "materialise" else None
+    return dot is not None and is_shallow(dot)
 
 
 def interpose(rewriter: Rewriter, name: str) -> Op:

@@ -1,6 +1,7 @@
 """In a loop, has the product that runs before each load bring that tile into the cache while it multiplies.
 
 The hardware cannot guess where a gather goes next, so its rows are found and prefetched a whole trip ahead.
+A loop with `rd.prefetch` in it gets only what it asks for.
 """
 
 from collections.abc import Iterator
@@ -20,16 +21,49 @@ _INDEXING = frozenset({*ELEMENTWISE, *REINDEXING, "view", "cube_pos", "iota", "m
 
 
 def prefetch_loads(program: Program) -> None:
-    for loop in [Loop(op) for op in program.body.walk() if op.name == "for"]:
-        _prefetch_in(loop)
     has_dead_code = False
     for launch in launches(program):
+        blocks = list(launch.body.blocks())
+        loops = [(Loop(op), block) for block in blocks for op in block.ops if op.name == "for" and not _has_request(op)]
+        for block in blocks:
+            _place_requests(block)
+        for loop, _ in loops:
+            _prefetch_in(loop)
         written = written_buffers(launch)
-        for block in list(launch.body.blocks()):
-            for loop in [Loop(op) for op in block.ops if op.name == "for"]:
-                has_dead_code |= _prefetch_gathers(loop, block, written)
+        for loop, parent in loops:
+            has_dead_code |= _prefetch_gathers(loop, parent, written)
     if has_dead_code:
         remove_dead_code(program)
+
+
+def _has_request(loop: Op) -> bool:
+    return any(op.name == "prefetch_rows" for op in loop.walk())
+
+
+def _is_product(op: Op) -> bool:
+    return op.name == "materialise" and product_in(op) is not None
+
+
+def _place_requests(block: Block) -> None:
+    """Each `rd.prefetch` moves to its block's next product, if there is one. Rows that have gaps are not fetched."""
+    waiting: list[Op] = []
+    last_product = next(filter(_is_product, reversed(block.ops)), None)
+    rewriter = Rewriter(block)
+    for op in rewriter:
+        if op.name == "prefetch_rows":
+            if Access(op).view.unit_axis != 1:
+                rewriter.erase()
+            elif last_product is None:
+                op.attrs["at_once"] = True
+            else:
+                waiting.append(op)
+                rewriter.erase()
+        elif waiting and _is_product(op):
+            for request in waiting:
+                rewriter.insert(request)
+            waiting.clear()
+        if op is last_product:
+            last_product = None
 
 
 def _once_a_trip(block: Block) -> Iterator[tuple[Op, Block]]:
@@ -43,7 +77,7 @@ def _once_a_trip(block: Block) -> Iterator[tuple[Op, Block]]:
 
 def _prefetch_in(loop: Loop) -> None:
     blocks = dict(_once_a_trip(loop.body))
-    products = [op for op in blocks if op.name == "materialise" and product_in(op)]
+    products = list(filter(_is_product, blocks))
     if not products:
         return
     # Before a trip's first product comes the last product of the trip before.
@@ -97,7 +131,7 @@ def _indexing_of(gather: Access, loop: Loop, written: set[Value]) -> set[Op]:
 def _prefetch_gathers(loop: Loop, parent: Block, written: set[Value]) -> bool:
     """Each trip finds the next one's rows, and the loop carries them there. Returns whether any gather was changed."""
     blocks = dict(_once_a_trip(loop.body))
-    products = [op for op in blocks if op.name == "materialise" and product_in(op)]
+    products = list(filter(_is_product, blocks))
     indexing = {op: _indexing_of(Access(op), loop, written) for op in blocks if products and gathers_rows(op)}
     gathers = [op for op in indexing if indexing[op]]
     if not gathers:

@@ -51,7 +51,7 @@ def _prefetched_rows(block: Block) -> dict[Op, set[Value]]:
     found: dict[Op, set[Value]] = {}
     waiting: set[Value] = set()
     for op in block.ops:
-        if op.name == "prefetch_rows" and not op.attrs.get("translate"):
+        if op.name == "prefetch_rows" and not op.attrs.get("translate") and not op.attrs.get("at_once"):
             waiting.update(inputs_of(op))
         elif waiting and op.name == "materialise" and product_in(op):
             found[op], waiting = waiting, set()

@@ -1,6 +1,6 @@
 """A tile kernel on the CPU: one loop nest for each tile that is materialised."""
 
-from rudac.ir.accessors import Launch
+from rudac.ir.accessors import Access, Launch
 from rudac.ir.core import Op, Value
 from rudac.ir.dtypes import U8
 from rudac.lower.cpu.atomics import Atomics
@@ -10,7 +10,7 @@ from rudac.lower.cpu.passes.nests import is_fused, product_in
 from rudac.lower.cpu.passes.scratch import plan_scratch, storage_layout
 from rudac.lower.cpu.tile import axes, tensors
 from rudac.lower.cpu.tile.emitter import TileEmitter, unroll_factor
-from rudac.lower.cpu.tile.prefetch import UpcomingTile, translate_rows
+from rudac.lower.cpu.tile.prefetch import Prefetcher, UpcomingTile, translate_rows
 from rudac.lower.cpu.tile.products import emit_product
 from rudac.lower.cpu.worker import Worker
 from rudac.lower.dispatch import Interface
@@ -26,6 +26,8 @@ class _TileKernel(TileEmitter):
         self.scalars.update(self._worker.arguments)
         #: What the next product is to prefetch.
         self._upcoming: list[UpcomingTile] = []
+        stores = (op for op in launch.body.walk() if op.name == "store" and op.attrs.get("zero_copy"))
+        self._zero_copy_stores = {Access(op).tile: op for op in stores}
 
         plan = plan_scratch(launch, cpu)
         self._atomics = Atomics(self.code, launch)
@@ -72,11 +74,15 @@ class _TileKernel(TileEmitter):
         tile = tensors.upcoming_rows(self, op)
         if op.attrs.get("translate"):
             translate_rows(tile)
+        elif op.attrs.get("at_once"):
+            Prefetcher(tile, rounds=1).emit_round(0)
         else:
             self._upcoming.append(tile)
 
     def emit_materialise(self, op: Op) -> None:
         if dot := product_in(op):
+            if store := self._zero_copy_stores.get(op.result):
+                tensors.lend_to_nest(self, store)
             # Scratch memory opens with room for a panel.
             emit_product(self, op, dot, self._scratch, self._upcoming)
             self._upcoming = []

@@ -61,7 +61,7 @@ class Prefetcher:
         self._segments = self._rows_inside(tile.room) * self._segments_per_row
         self._segments_per_round = (self._segments + (rounds - 1)) // rounds
         self._has_streams = None
-        if tile.rows is not None and tile.shape[0] % _STREAMS == 0:
+        if tile.rows is not None and tile.shape[0] % _STREAMS == 0 and tile.shape[0] > _RUN_LENGTH:
             first, second = (tile.rows.read(Point.scalar(at)) for at in range(2))
             self._has_streams = ((second - first) * tile.memory.strides[0]).equals(self._row_length)
 

@@ -15,6 +15,7 @@ from rudac.lower.cpu.loops import Strip, strip_mine, strip_mine_evenly
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.passes.borrow import is_borrowed
 from rudac.lower.cpu.passes.conversions import is_conversion
+from rudac.lower.cpu.passes.nests import is_shallow
 from rudac.lower.cpu.passes.widen import steps_per_word
 from rudac.lower.cpu.tile.dots import add_dot_products, add_product, words_across, words_along
 from rudac.lower.cpu.tile.emitter import TileEmitter
@@ -124,6 +125,8 @@ class _OuterProducts(_Product):
         self.vectors = ceil_div(self.columns, self.width)
         #: The steps in a trip along the depth. With more than one word of them, LLVM spills registers.
         self.trip = emitter.cpu.unroll if self.steps_per_word == 1 else self.steps_per_word
+        if self.steps_per_word == 1 and is_shallow(dot) and isinstance(self.depth_limit, int):
+            self.trip = self.depth
         self.registers_per_vector = max(1, self.result.dtype.itemsize // 4)
 
     def _max_block_vectors(self) -> int:

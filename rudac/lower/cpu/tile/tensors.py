@@ -186,6 +186,17 @@ def _select_pointer(condition: Register, yes: StridedPointer, no: StridedPointer
     return StridedPointer(select(condition, yes.pointer, no.pointer), yes.dtype, strides)
 
 
+def _is_whole(emitter: TileEmitter, store: Op) -> Register:
+    tile, mask = Access(store).operands
+    return _TensorAccess(emitter, store).contains_tile(tile.shape) & emitter.scalar(mask)
+
+
+def lend_to_nest(emitter: TileEmitter, store: Op) -> None:
+    """Make the tile's storage the place that it is stored to, if all of it is."""
+    tile, in_place = Access(store).tile, _TensorAccess(emitter, store).tile_in_place()
+    emitter.storage[tile] = _select_pointer(_is_whole(emitter, store), in_place, emitter.storage[tile])
+
+
 def store(emitter: TileEmitter, op: Op) -> None:
     access = _TensorAccess(emitter, op)
     tile, mask = Access(op).operands
@@ -199,7 +210,10 @@ def store(emitter: TileEmitter, op: Op) -> None:
 
     # The loops stop at the tensor's end, so only a row that is cut short needs masks.
     emitter.trimmed = [*access.room()]
-    if mask.type.is_tile:
+    if op.attrs.get("zero_copy"):
+        with emitter.code.when(~_is_whole(emitter, op)):
+            masked()
+    elif mask.type.is_tile:
         masked()
     else:
         one_row = tuple(size if axis == tile.type.lanes else 1 for axis, size in enumerate(tile.shape))

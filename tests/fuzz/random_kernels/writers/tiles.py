@@ -127,6 +127,23 @@ class TileWriter(TileValues):
         self.line(f"{name} = ({name} % 16).astype({dtype})")
         self.tiles[name] = (rows, columns), dtype
 
+    def multiply_rows(self):
+        """A loop of products with gathered rows, which a CPU may read in place, prefetch, and store in place."""
+        index, picked, rows = self.fresh("k"), self.fresh("picked"), self.fresh("rows")
+        height, depth = self.pick(1, 3, 4, 8), self.pick(3, 4, 8, 8, 13, 16)
+        view, offsets = self.place("out", (height, EXTENT))
+        with self.inside(f"for {index} in range({self.pick('n', '2', 'count')}):", index):
+            source = self.pick(f"x[{index}]", f"x[:, {index}]", "y[1]", "x")
+            chosen = self.pick(f"rd.arange({depth})", f"{self.tile((depth,), self.any_type(), 0)}.astype(int)")
+            self.line(f"{picked} = {chosen} * {self.pick(1, 3)} + {self.pick('-2', 'n', index)}")
+            key = f"({picked}, {picked} // 2)" if source == "x" else picked
+            if self.one_in(2):
+                self.line(f"rd.prefetch({source}, {key})")
+            self.line(f"{rows} = {source}.gather({key}, {self.between(0, 1)}).astype(f32)")
+            product = f"{self.tile((height, depth), self.any_type(), 0)}.astype(f32) @ {rows}"
+            earlier = f"{view}.load({self.pick(offsets, offsets, '(1, 0)')}, ({height}, {rows}.shape[1])).astype(f32)"
+            self.line(f"{view}.store({offsets}, (({earlier} + {product}).astype(i32) & 15).astype(out.dtype))")
+
     def loop(self):
         index = self.fresh("k")
         if is_while := self.one_in(3):
@@ -171,7 +188,7 @@ class TileWriter(TileValues):
 
     def statements(self):
         forms = [self.count, self.define, self.update, self.update, self.swap, self.insert, self.store, self.accumulate]
-        forms += [self.scatter, self.update_atomically, self.update_atomically]
+        forms += [self.scatter, self.update_atomically, self.update_atomically, self.multiply_rows]
         forms += [self.leave] * (1 + 2 * self.in_loop)
         return forms + [self.loop, self.loop, self.loop, self.branch, self.call] * (self.room > 0)
 

@@ -4,10 +4,10 @@ from functools import partial
 
 from rudac.ir.accessors import launches
 from rudac.lower.cpu.passes.borrow import borrow_loads
-from rudac.lower.cpu.passes.delay import delay_loads
 from rudac.lower.cpu.passes.fuse import fuse
 from rudac.lower.cpu.passes.layout import choose_layouts
 from rudac.lower.cpu.passes.minimise import Cost, minimise
+from rudac.lower.cpu.passes.motion import delay_loads
 from rudac.lower.cpu.passes.prefetch import prefetch_loads
 from rudac.lower.cpu.passes.scratch import plan_scratch
 from rudac.lower.cpu.passes.trim import trim_edges
