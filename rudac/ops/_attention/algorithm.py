@@ -37,22 +37,27 @@ class OnlineSoftmax:
         for first in blocks.first_keys():
             block = blocks.at(first)
             if block.has_visible:
-                scores = compute_scores(block, q, block.read_keys(k)).values
-                if not block.is_full:
-                    scores = block.masked(scores, -math.inf)
-                maximum = rd.maximum(self.maximum, scores.max(axis=1))
-                shift = shift_for(maximum)
-                weights = exp(scores - shift[:, None])
-                if not block.is_full:
-                    weights = block.within_keys(weights, 0.0)
-                decay = exp(self.maximum - shift)
-                self.maximum = maximum
-                self.total = self.total * decay + weights.sum(axis=1)
-                multipliers = dropout_multipliers(block)
-                if multipliers is not None:
-                    weights *= multipliers
+                weights, decay = self.weigh(block, block.products(q, block.read_keys(k)))
                 values = block.read_values(v)
                 self.output = block.add_product(self.output * decay[:, None], weights, values)
+
+    def weigh(self, block: Block, products: Tile[Float]) -> tuple[Tile[Float], Tile[Float]]:
+        """From a block's Q K^T, update m and l. Returns P and exp(m - m'), with which the caller updates O."""
+        scores = compute_scores(block, products).values
+        if not block.is_full:
+            scores = block.masked(scores, -math.inf)
+        maximum = rd.maximum(self.maximum, scores.max(axis=1))
+        shift = shift_for(maximum)
+        weights = exp(scores - shift[:, None])
+        if not block.is_full:
+            weights = block.within_keys(weights, 0.0)
+        decay = exp(self.maximum - shift)
+        self.maximum = maximum
+        self.total = self.total * decay + weights.sum(axis=1)
+        multipliers = dropout_multipliers(block)
+        if multipliers is not None:
+            weights *= multipliers
+        return weights, decay
 
     def result(self) -> Tile[Float]:
         """O / l"""
@@ -75,7 +80,7 @@ class BlockGradients:
 @rd.func
 def block_gradients(block: Block, rows: QueryRows, k: Tile[Float], v: Tile[Float]) -> BlockGradients:
     """P = exp(S - L)      dP = dO V^T      dS = P * (dP - D)"""
-    scores = compute_scores(block, rows.q, k, with_slopes=True)
+    scores = compute_scores(block, block.products(rows.q, k), with_slopes=True)
     weights = exp(rows.minus_lse(block, scores.values))
     d_weights = block.products(rows.grad, v)
     kept = weights

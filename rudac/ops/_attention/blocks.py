@@ -131,16 +131,25 @@ class Block:
         self, total: Tile[Float], weights: Tile[Float], rows: Tile[Float], transpose: Comptime[bool] = False
     ) -> Tile[Float]:
         """total + weights @ rows, or total + weights.T @ rows. `weights` is a tile of this block, zero where hidden."""
-        accumulator = self.problem.config.accumulator
         if transpose:
             weights = weights.T
-        if not self.problem.hides_tokens() or self.is_full or rd.isfinite(rows.astype(accumulator).sum()):
+        if self.can_multiply(rows):
             total += weights.astype(rows.dtype) @ rows
         else:
-            # A weight of zero does not hide a NaN, so each row is added only where it is visible.
-            visible = self.visible().T if transpose else self.visible()
-            for row in range(len(rows) if self.keys.end is None else self.keys.wanted()):
-                total += rd.where(visible[:, row, None], weights[:, row, None] * rows[row].astype(accumulator), 0.0)
+            total = self.add_visible(total, weights, rows, self.visible().T if transpose else self.visible())
+        return total
+
+    def can_multiply(self, rows: Tile[Float]) -> bool:
+        """Whether a product with these rows is right. A weight of zero does not hide a NaN."""
+        accumulator = self.problem.config.accumulator
+        return not self.problem.hides_tokens() or self.is_full or rd.isfinite(rows.astype(accumulator).sum())
+
+    def add_visible(
+        self, total: Tile[Float], weights: Tile[Float], rows: Tile[Float], visible: Tile[bool]
+    ) -> Tile[Float]:
+        """total + weights @ rows, where each row is added only where it is visible."""
+        for row in range(len(rows) if self.keys.end is None else self.keys.wanted()):
+            total += rd.where(visible[:, row, None], weights[:, row, None] * rows[row].astype(total.dtype), 0.0)
         return total
 
 

@@ -84,7 +84,7 @@ def attention(
     if problem.extents is None:
         forward(problem, queries, k, v, out_view, lse)
     else:
-        forward_uneven(problem, problem.extents, queries, k, v, out_view, lse)
+        forward_uneven(problem, problem.extents, queries, k, v, out_view, lse, is_interleaved=layout == "bshd")
     return out if lse is None else (out, lse)
 
 

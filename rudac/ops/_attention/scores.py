@@ -43,13 +43,13 @@ class Scores(NamedTuple):
 
 
 @rd.func
-def compute_scores(block: Block, q: Tile[Float], k: Tile[Float], with_slopes: Comptime[bool] = False) -> Scores:
+def compute_scores(block: Block, products: Tile[Float], with_slopes: Comptime[bool] = False) -> Scores:
     """S = score_mod(softcap * tanh(scale Q K^T / softcap) + bias - alibi_slope * distance)
 
-    Only `with_slopes` is `score_mod` differentiated.
+    `products` is Q K^T. Only `with_slopes` is `score_mod` differentiated.
     """
     problem = block.problem
-    scores = problem.scaled(block.products(q, k))
+    scores = problem.scaled(products)
     softcap_slope = score_mod_slope = None
     if problem.softcap is not None:
         squashed = rd.tanh(scores * (1 / problem.softcap))

@@ -14,11 +14,14 @@ class Tiling:
 
     With `edge_keys`, blocks that are partly hidden get that width and a loop of their own. Without, one loop takes both
     kinds, which is half the code.
+
+    With `strip_keys`, a cube has several heads of keys, and its products take that many keys of each head in turn.
     """
 
     queries: int
     keys: int
     edge_keys: int | None = None
+    strip_keys: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Tilings:
     thin_decode: Tiling | None = None
     #: For decoding sequences of unequal lengths, with queries that would fill at most half of a block of `decode`.
     half_decode: Tiling | None = None
+    #: These take the place of the last two, for a cache in which a token's heads lie side by side.
+    interleaved: tuple[Tiling, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Config:
     target_cubes: int
     #: When decoding splits the keys across cubes, each takes at least this many.
     min_split_keys: int
+    #: The most heads of keys in a cube of an `interleaved` tiling.
+    cube_heads: int
     #: The tokens that the search for documents and positions reads at a time.
     search_width: int
 
@@ -106,7 +113,8 @@ def _cpu_tilings(row_bytes: Comptime[int], has_edges: Comptime[bool], is_paged: 
         backward = Tiling(64, 64)
     # Pages are prefetched a whole block ahead, so the cache holds twice as many blocks.
     thin = Tiling(4, 32 if is_paged else 64)
-    return Tilings(forward, Tiling(16, 48), backward, backward, thin_decode=thin, half_decode=Tiling(8, 32))
+    interleaved = Tiling(4, 64, strip_keys=8), Tiling(8, 64, strip_keys=8)
+    return Tilings(forward, Tiling(16, 48), backward, backward, thin, Tiling(8, 32), interleaved)
 
 
 @rd.func
@@ -137,5 +145,6 @@ def configure(
         query_step=None if rd.ON_GPU else 16,
         target_cubes=512 if rd.ON_GPU else 32,
         min_split_keys=256 if rd.ON_GPU else 512,
+        cube_heads=8,
         search_width=1024 if rd.ON_GPU else 512,
     )

@@ -54,6 +54,13 @@ class TokenRange:
             return x[:, self.head].gather((self.places.pages, self.places.tokens))
         return x[self.batch, self.head, : self.end].load((self.first, 0), (self.count, width))
 
+    def prefetch(self, x: Tensor[Float]) -> None:
+        """Ask for what `read` will read."""
+        if self.places is not None:
+            rd.prefetch(x[:, self.head], (self.places.pages, self.places.tokens))
+        else:
+            rd.prefetch(x[self.batch, self.head], self.indices())
+
     def write(self, x: Mut[Tensor[Float]], rows: Tile[Float]) -> None:
         x[self.batch, self.head, : self.end].store((self.first, 0), rows)
 

@@ -89,7 +89,7 @@ def restore_sums(problem: Problem, q: Tensor[Float], k: Tensor[Float], sums: Mut
             keys = TokenRange(batch, head // problem.group, first, tiling.keys)
             block = Block(problem, queries, keys)
             if block.classified(visible.may_meet(problem.keys, keys), is_full=False).has_visible:
-                scores = compute_scores(block, rows, block.read_keys(k)).values
+                scores = compute_scores(block, block.products(rows, block.read_keys(k))).values
                 total += rd.where(block.visible(), exp(log_weights(scores, lse[:, None])), 0.0).sum(axis=1)
         sums[LSE_REST, batch, head].store(queries.first, rd.where(is_large & (total > 0), rd.log(total), 0.0))
 

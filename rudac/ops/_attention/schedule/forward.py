@@ -87,7 +87,7 @@ def _attend_to_range(
 
 
 @rd.func
-def _empty_softmax(count: Comptime[int], config: Comptime[Config]) -> OnlineSoftmax:
+def empty_softmax(count: Comptime[int], config: Comptime[Config]) -> OnlineSoftmax:
     return OnlineSoftmax(
         output=rd.zeros((count, config.value_size), config.accumulator),
         maximum=rd.full(count, -math.inf, config.accumulator),
@@ -136,7 +136,7 @@ def attend_to_all(
 ) -> OnlineSoftmax:
     """The softmax over all the keys and the sink."""
     config = problem.config
-    softmax = _empty_softmax(queries.count, config)
+    softmax = empty_softmax(queries.count, config)
     if problem.sinks is not None:
         softmax.maximum = rd.full(queries.count, problem.sinks[queries.head], config.accumulator)
         softmax.total += 1
@@ -183,6 +183,20 @@ def attend_more(
 
 
 @rd.func
+def visible_split(
+    problem: Problem, queries: PackedQueries, split: int, splits: int, tiling: Comptime[Tiling]
+) -> VisibleRange:
+    """One of so many equal parts of the visible keys. The full range is not cut to it."""
+    # One block would hold all the queries of a head, and every head sees the same keys.
+    first_query = 0 if queries.start is None else queries.start
+    visible = visible_keys(problem, TokenRange(queries.batch, 0, first_query, tiling.queries))
+    split_length = rd.cdiv(max(visible.end - visible.begin, 0), splits * tiling.keys) * tiling.keys
+    visible.begin += split * split_length
+    visible.end = min(visible.end, visible.begin + split_length)
+    return visible
+
+
+@rd.func
 def attend_to_split(
     problem: Problem,
     q: Tensor[Float],
@@ -194,13 +208,8 @@ def attend_to_split(
     tiling: Comptime[Tiling],
 ) -> OnlineSoftmax:
     """The softmax over one of so many equal parts of the visible keys."""
-    # One block would hold all the queries of a head, and every head sees the same keys.
-    first_query = 0 if queries.start is None else queries.start
-    visible = visible_keys(problem, TokenRange(queries.batch, 0, first_query, tiling.queries))
-    split_length = rd.cdiv(max(visible.end - visible.begin, 0), splits * tiling.keys) * tiling.keys
-    visible.begin += split * split_length
-    visible.end = min(visible.end, visible.begin + split_length)
-    softmax = _empty_softmax(tiling.queries, problem.config)
+    visible = visible_split(problem, queries, split, splits, tiling)
+    softmax = empty_softmax(tiling.queries, problem.config)
     # The full range has not been cut to this split, so the full blocks cannot have a loop of their own.
     _attend_to_range(softmax, problem, q, k, v, queries, visible, Tiling(tiling.queries, tiling.keys))
     return softmax

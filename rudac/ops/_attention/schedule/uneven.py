@@ -18,8 +18,10 @@ from rudac.ops._attention.schedule.forward import (
     combine_splits,
     forward_cubes,
     store_softmax,
+    visible_split,
     write_results,
 )
+from rudac.ops._attention.schedule.interleaved import InterleavedSoftmax, Workspace, new_workspace
 from rudac.ops._attention.tiling import Config, Tiling
 from rudac.ops._attention.tokens import PackedQueries, TokenRange
 
@@ -67,6 +69,7 @@ def plan(
     extents: Extents,
     most_queries: int,
     wanted_splits: int,
+    min_split_keys: int,
     config: Comptime[Config],
     splits: Mut[Tensor[i64]],
     blocks: Mut[Tensor[i64]] | None,
@@ -76,7 +79,7 @@ def plan(
     for first in range(0, len(extents.bounds), _PLANNED_SEQUENCES):
         queries, keys = _count_tokens(extents, first)
         decoded_keys += rd.where((queries > 0) & (queries <= most_queries), keys, 0).sum()
-    split_keys = max(rd.cdiv(decoded_keys, wanted_splits), config.min_split_keys)
+    split_keys = max(rd.cdiv(decoded_keys, wanted_splits), min_split_keys)
     earlier_splits = earlier_blocks = 0
     splits[0] = 0
     if blocks is not None:
@@ -145,6 +148,36 @@ def attend_split(
 
 
 @rd.launch(flush_denormals=True)
+def attend_interleaved(
+    problem: Problem,
+    extents: Extents,
+    splits: Numbering,
+    q: Tensor[Float],
+    k: Tensor[Float],
+    v: Tensor[Float],
+    states: Mut[Tensor[Float]],
+    tiling: Comptime[Tiling],
+    row_counts: tuple[int, int],
+    workspace: Workspace,
+) -> None:
+    """`attend_split` for several heads of keys, whose rows fit one block each."""
+    number, share = rd.CUBE_POS_Y, rd.cdiv(k.shape[1], rd.CUBE_COUNT_X)
+    heads = rd.CUBE_POS_X * share, min((rd.CUBE_POS_X + 1) * share, k.shape[1])
+    sequence = splits.sequence_of(number)
+    begin, end = extents.queries(sequence)
+    rows = problem.group * (end - begin)
+    if number < splits.total() and row_counts[0] <= rows <= row_counts[1]:
+        problem.select_sequence(sequence)
+        queries = PackedQueries(sequence, 0, end - begin, 0, tiling.queries, begin if extents.is_packed else None)
+        first_split, end_split = splits.span(sequence)
+        visible = visible_split(problem, queries, number - first_split, end_split - first_split, tiling)
+        softmaxes = InterleavedSoftmax(problem, queries, heads, workspace.of_split(number), tiling)
+        softmaxes.attend(q, k, v, visible)
+        for head in range(*heads):
+            store_softmax(softmaxes.load(head), states[number, head, :rows], 0)
+
+
+@rd.launch(flush_denormals=True)
 def finish_splits(
     extents: Extents,
     splits: Numbering,
@@ -174,8 +207,12 @@ def forward_uneven(
     v: Tensor[Float],
     out: Mut[Tensor[Float]],
     lse: Mut[Tensor[Float]] | None,
+    is_interleaved: Comptime[bool],
 ) -> None:
-    """Launch the forward pass. If the queries are packed, `q` repeats their row for each sequence."""
+    """Launch the forward pass. If the queries are packed, `q` repeats their row for each sequence.
+
+    `is_interleaved` says that a token's heads are expected to lie side by side in `k` and `v`.
+    """
     config = problem.config
     sequences, heads, length, _ = q.shape
     key_heads = k.shape[1]
@@ -187,26 +224,38 @@ def forward_uneven(
     most_queries = min(length, _MAX_PACKED_QUERIES, decode.queries) if extents.is_packed else length
     most_rows = problem.group * most_queries
     fewest_rows = problem.group if extents.is_packed else most_rows
+    interleaved = config.tilings.interleaved if is_interleaved and problem.mask is None else ()
     wanted_splits = max(config.target_cubes // max(rd.cdiv(fewest_rows, decode.queries) * key_heads, 1), 1)
+    min_split_keys = config.min_split_keys
+    if interleaved and fewest_rows <= interleaved[-1].queries:
+        # A cube then has several heads, so the keys are cut finer.
+        cube_heads = min(max(key_heads, 1), config.cube_heads)
+        wanted_splits, min_split_keys = 2 * cube_heads * wanted_splits, rd.cdiv(min_split_keys, cube_heads)
     first_splits = rd.empty(sequences + 1, i64, clear=False)
     first_blocks = rd.empty(sequences + 1, i64, clear=False) if extents.is_packed else None
-    plan(extents, most_queries, wanted_splits, config, first_splits, first_blocks, cubes=1)
+    plan(extents, most_queries, wanted_splits, min_split_keys, config, first_splits, first_blocks, cubes=1)
 
     if first_blocks is not None:
         most_blocks = length // config.tilings.forward.queries + min(sequences, length // (most_queries + 1))
         attend_packed(problem, extents, Numbering(first_blocks), q, k, v, out, lse, cubes=(most_blocks, heads))
 
-    splits_of_longest = min(max(rd.cdiv(problem.keys.shard.total, config.min_split_keys), 1), wanted_splits)
+    splits_of_longest = min(max(rd.cdiv(problem.keys.shard.total, min_split_keys), 1), wanted_splits)
     splits, most_splits = Numbering(first_splits), min(sequences + wanted_splits, sequences * splits_of_longest)
     shape = most_splits, key_heads, most_rows, config.value_size + STATE_COLUMNS
     states = rd.empty(shape, config.accumulator, clear=False)
     # Each sequence gets the smallest tiling that holds its rows, or else several blocks of the largest.
     served_rows = 0
-    for tiling in config.tilings.thin_decode, config.tilings.half_decode, decode:
+    for tiling in *(interleaved or (config.tilings.thin_decode, config.tilings.half_decode)), decode:
         if tiling is not None:
             limit = most_rows if tiling == decode else min(tiling.queries, most_rows)
             if served_rows < limit and fewest_rows <= limit:
-                cubes = rd.cdiv(limit, tiling.queries), key_heads, most_splits
-                attend_split(problem, extents, splits, q, k, v, states, tiling, (served_rows + 1, limit), cubes=cubes)
+                arguments = problem, extents, splits, q, k, v, states, tiling, (served_rows + 1, limit)
+                if tiling.strip_keys is None:
+                    attend_split(*arguments, cubes=(rd.cdiv(limit, tiling.queries), key_heads, most_splits))
+                else:
+                    workspace = new_workspace(most_splits, key_heads, config, tiling)
+                    attend_interleaved(
+                        *arguments, workspace, cubes=(rd.cdiv(key_heads, config.cube_heads), most_splits)
+                    )
             served_rows = limit
     finish_splits(extents, splits, states, problem.sinks, out, lse, config.value_size, cubes=(heads, sequences))

@@ -113,7 +113,7 @@ def test_a_long_sequence_among_short_ones_is_split():
     options = {"block_table": np.zeros((33, 32), np.int32), "k_lengths": np.int32([0] * 32 + [2048])}
     states = []
     with watching("store", lambda op, *_: states.append(op.args[-2].shape == (4, SIZE))):
-        ops.attention(q, k, k, **options, device="interpret")
+        ops.attention(*(x.swapaxes(1, 2) for x in (q, k, k)), **options, layout="bhsd", device="interpret")
     assert sum(states) == 32 + 4
 
 
@@ -122,6 +122,26 @@ def test_one_variant_serves_all_sizes(op_device):
     for page_size in 1, 7, 16, 256:
         check_forward(op_device, [1, 0, 70, 5], LENGTHS, STARTS, page_size, **SCORES)
     check_forward(op_device, [3, 1], [33, 1500], [0, 1], 48, **SCORES)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("heads", [(11, 11), (18, 9), (8, 1), (34, 17)], ids=str)
+def test_heads_that_share_a_cube(heads):
+    """It has the variant of the test above. The counts of queries give each tiling some of the sequences."""
+    scores = {"sinks": np.resize(SINKS, heads[0]), "alibi_slopes": np.resize(SLOPES, heads[0]), **DECODING}
+    check_forward("cpu", [1, 2, 4, 3, 8, 1], [700, 2, 64, 65, 137, 8], [3, 0, 0, 1, 70, 0], 7, heads, **scores)
+
+
+def test_a_nan_reaches_only_the_queries_that_see_it():
+    lengths, starts = [70, 12], [0, 0]
+    k, v = dense_caches(lengths)
+    (q,) = normal((2, 2, 4, SIZE))
+    wanted = expected(q, k, v, lengths, **SCORES)[0]
+    v[0, 69, 1] = wanted[0, 1, 2:] = math.nan
+    k, v, table = paged(k, v, lengths, starts, 7)
+    options = {"k_lengths": np.int32(lengths), "k_starts": np.int32(starts), "block_table": table}
+    out, _ = ops.attention(q, k, v, **options, **SCORES, return_lse=True, device="interpret")
+    assert_allclose(out, wanted, atol=1e-5)
 
 
 @pytest.mark.slow
