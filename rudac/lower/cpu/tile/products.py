@@ -14,7 +14,6 @@ from rudac.lower.cpu.code import opaque
 from rudac.lower.cpu.loops import Strip, strip_mine, strip_mine_evenly
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, StridedPointer
 from rudac.lower.cpu.passes.borrow import is_borrowed
-from rudac.lower.cpu.passes.conversions import is_conversion
 from rudac.lower.cpu.passes.nests import is_shallow
 from rudac.lower.cpu.passes.widen import steps_per_word
 from rudac.lower.cpu.tile.dots import add_dot_products, add_product, words_across, words_along
@@ -32,8 +31,9 @@ _SHORT_BLOCK_ROWS = 4
 _INNER_BLOCK_COLUMNS = 4
 #: The lanes in 128 bits.
 _GROUP = 4
-#: The steps in a trip of inner products that convert an operand. Quantised weights share a scale among so many.
-_CONVERTING_TRIP = 32
+#: The steps in a trip of inner products. Quantised weights share a scale among so many, and the speed of a shorter
+#: loop depends on where its code lies.
+_INNER_TRIP = 32
 #: The fewest steps along the depth between two rounds of prefetching.
 _MIN_PREFETCH_INTERVAL = 16
 
@@ -285,8 +285,7 @@ class _InnerProducts(_Product):
     def _depth_loop(self, sums: list[Register]) -> Iterator[tuple[Ramp, int]]:
         """Each vector along the depth, with its count of elements."""
         width = self.width * self.steps_per_word
-        trip = max(width, _CONVERTING_TRIP) if is_conversion(self.column_operand) else width
-        for start, length in self.depth_strips(self.depth, trip, sums):
+        for start, length in self.depth_strips(self.depth, max(width, _INNER_TRIP), sums):
             for offset in range(0, length, width):
                 count = min(width, length - offset)
                 # A stored row is padded to whole vectors of elements, but not to whole vectors of words.

@@ -10,6 +10,7 @@ from rudac.ir.core import Op
 from rudac.ir.dtypes import BOOL, I64, accumulator
 from rudac.lower.cpu import loops
 from rudac.lower.cpu.atomics import Atomics
+from rudac.lower.cpu.code import every_lane
 from rudac.lower.cpu.memory import Index, Number, Point, Ramp, RowPointers, StridedPointer, advance, start_of
 from rudac.lower.cpu.passes.borrow import gathers_rows
 from rudac.lower.cpu.tile.emitter import UNROLL, Memo, TileEmitter, unroll_factor
@@ -226,8 +227,6 @@ def _borrow_rows(emitter: TileEmitter, op: Op) -> None:
     (_, rows, fill), (count, length) = op.args, op.result.shape
     scratch = emitter.storage[op.result]
     filled = scratch.starting_at(count - 1, 0)
-    for point in loops.points(emitter.code, (1, length), (1, length), 1, emitter.width):
-        filled.write(point, emitter.scalar(fill))
     start, outside = (memory.pointer.convert("llvm.ptrtoint", I64) for memory in (access.tensor, filled))
     row_bytes = access.tensor.strides[0] * scratch.dtype.itemsize
     addresses = StridedPointer(scratch.pointer, I64, (1,))
@@ -235,6 +234,9 @@ def _borrow_rows(emitter: TileEmitter, op: Op) -> None:
         row = emitter.vector_at(rows, point)
         is_inside = access.valid & row.in_range(access.sizes[0])
         addresses.write(point, select(is_inside, start + row * row_bytes, outside))
+        with emitter.code.when(~likely(every_lane(is_inside))):
+            for part in loops.points(emitter.code, (1, length), (1, length), 1, emitter.width):
+                filled.write(part, emitter.scalar(fill))
     emitter.storage[op.result] = RowPointers(scratch.pointer, scratch.dtype, (0, 1))
 
 
