@@ -53,10 +53,16 @@ class Strips:
         places = None if self.places is None else Places(self.places.pages[number], self.places.tokens[number])
         return TokenRange(self.batch, head, self.first + number * self.width, self.width, None, places)
 
-    def touch_pages(self, x: Tensor[Float], head: int) -> None:
-        """Prefetch the start of each key, across the strips, so that the TLB misses of all the pages overlap."""
-        if self.places is not None:
-            rd.prefetch(x[:, head, :, 0], (self.places.pages[1:].T, self.places.tokens[1:].T))
+    def touch_pages(self, k: Tensor[Float], v: Tensor[Float], head: int, page_size: int) -> None:
+        """Prefetch a line from about every page, all at once, so that their misses of the TLB overlap."""
+        assert self.places is not None
+        pages, tokens = self.places.pages[1:], self.places.tokens[1:]
+        if 2 * page_size >= self.width:
+            for x in k, v:
+                rd.prefetch(x[:, head, :, 0], (pages[:, 0], tokens[:, 0]))
+        else:
+            for x in k, v:
+                rd.prefetch(x[:, head, :, 0], (pages, tokens))
 
 
 @rd.func
@@ -89,8 +95,8 @@ class InterleavedSoftmax:
             keys = TokenRange(self.queries.batch, 0, first, tiling.keys)
             if visible.may_meet(problem.keys, keys):
                 strips, is_full = _find_strips(problem, keys, visible.end, tiling.strip_keys), visible.meets_all(keys)
-                for x in k, v:
-                    strips.touch_pages(x, self.heads[0])
+                if problem.pages is not None:
+                    strips.touch_pages(k, v, self.heads[0], problem.pages.size)
                 self._multiply_keys(k, strips)
                 self._weigh(keys, is_full)
                 self._add_values(v, strips, is_full)
