@@ -27,7 +27,8 @@ attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor
     SymInt? window_left=None, SymInt? window_right=None, float? softcap=None, float dropout=0., Tensor? seed=None,
     SymInt offset=0, int? score_mod=None, bool bias_grad=False, Tensor? alibi_slopes=None, bool alibi_grad=False,
     Tensor? score_mod_digest=None, Tensor? sinks=None, Tensor? k_lengths=None, Tensor? k_starts=None,
-    Tensor? block_table=None, Tensor? cu_seqlens=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
+    Tensor? block_table=None, Tensor? cu_seqlens=None,
+    bool sinks_grad=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 append_to_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor k_lengths,
     Tensor? block_table=None, Tensor? cu_seqlens=None, str layout="bshd") -> ()
 _score_mod_digest(Tensor q, int score_mod) -> Tensor

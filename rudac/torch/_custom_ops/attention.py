@@ -19,11 +19,11 @@ _CARRIED_AS = {
     "score_mod": [Parameter("score_mod", "int?", None), Parameter("score_mod_digest", "Tensor?", None)],
     # The number of results is fixed, so `lse` is always among them.
     "return_lse": [],
-    # Nor is there a result for the gradient of `sinks`, which `_sink_gradient` finds.
-    "sinks_grad": [],
 }
+#: The arguments whose gradients cost extra, each with the option that asks for its gradient.
+_ON_REQUEST = {"bias": "bias_grad", "alibi_slopes": "alibi_grad", "sinks": "sinks_grad"}
 #: The results of `attention_backward` are the gradients of these.
-_DIFFERENTIABLE = "q", "k", "v", "bias", "alibi_slopes"
+_DIFFERENTIABLE = "q", "k", "v", *_ON_REQUEST
 #: The parameters with which both schemas end.
 _LAST = "score_mod_digest", "sinks", "k_lengths", "k_starts", "block_table", "cu_seqlens"
 
@@ -68,49 +68,23 @@ def _forward_fake(q: Tensor, v: Tensor, layout: str, **_: object) -> tuple[Tenso
 def _backward(**arguments: Tensor) -> tuple[Tensor, ...]:
     """The number of results is fixed, so a gradient that is not asked for is empty."""
     dq, dk, dv, *asked_for = rd.ops.attention_backward(**_program_arguments(**arguments))
-    dbias = asked_for.pop(0) if arguments["bias_grad"] else dq.new_empty(0)
-    dslopes = asked_for.pop(0) if arguments["alibi_grad"] else dq.new_empty(0)
-    return dq, dk, dv, dbias, dslopes
+    return dq, dk, dv, *(asked_for.pop(0) if arguments[option] else dq.new_empty(0) for option in _ON_REQUEST.values())
 
 
-def _backward_fake(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    alibi_slopes: Tensor | None,
-    bias_grad: bool,
-    alibi_grad: bool,
-    **_: object,
-) -> tuple[Tensor, ...]:
-    nothing = q.new_empty(0)
-    return each_empty_like(q, k, v, bias if bias_grad else nothing, alibi_slopes if alibi_grad else nothing)
+def _backward_fake(q: Tensor, k: Tensor, v: Tensor, **arguments: Tensor) -> tuple[Tensor, ...]:
+    others = (arguments[name] if arguments[option] else q.new_empty(0) for name, option in _ON_REQUEST.items())
+    return each_empty_like(q, k, v, *others)
 
 
 def _gradients(backward: Backward, grad: Tensor | None, grad_lse: Tensor | None) -> Gradients:
-    # These two gradients cost a pass each.
-    requests = {"bias_grad": "bias" in backward.needed, "alibi_grad": "alibi_slopes" in backward.needed}
-    arguments = backward.arguments | requests
+    arguments = backward.arguments | {option: name in backward.needed for name, option in _ON_REQUEST.items()}
     found = {}
     if grad is not None:
         found = dict(zip(_DIFFERENTIABLE, torch.ops.rudac.attention_backward(grad, **arguments), strict=True))
     if grad_lse is not None:
         for name, term in _gradients_through_lse(grad_lse, arguments).items():
             found[name] = found[name] + term if name in found else term
-    if "sinks" in backward.needed:
-        found["sinks"] = _sink_gradient(grad, grad_lse, arguments)
     return found
-
-
-def _sink_gradient(grad: Tensor | None, grad_lse: Tensor | None, arguments: Arguments) -> Tensor:
-    """A sink's value is 0, so its gradient is its weight times `grad_lse` - grad . out, summed over the queries."""
-    sinks, out, lse = arguments["sinks"], arguments["out"], arguments["lse"]
-    pull = torch.zeros_like(lse) if grad_lse is None else grad_lse
-    if grad is not None:
-        delta = (grad.to(lse.dtype) * out.to(lse.dtype)).sum(dim=3)
-        pull = pull - (delta if arguments["layout"] == "bhsd" else delta.transpose(1, 2))
-    weights = torch.where(lse == -torch.inf, 0, torch.exp(sinks.to(lse.dtype)[:, None] - lse))
-    return (weights * pull).sum(dim=(0, 2)).to(sinks.dtype)
 
 
 def _gradients_through_lse(grad_lse: Tensor, arguments: Arguments) -> Gradients:
@@ -147,7 +121,7 @@ define(
     run=_backward,
     fake=_backward_fake,
     carried_as=_CARRIED_AS,
-    last=("bias_grad", "alibi_slopes", "alibi_grad", *_LAST),
+    last=("bias_grad", "alibi_slopes", "alibi_grad", *_LAST, "sinks_grad"),
 )
 define(rd.ops.append_to_cache, results=0, fake=lambda **_: None)
 define(_score_mod_digest, results=1, fake=lambda q, score_mod: q.new_empty((), dtype=torch.int64))

@@ -26,6 +26,11 @@ def test_gradients_with_lengths_and_sinks():
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(torch.autograd.grad(found, leaves, grads), torch.autograd.grad(wanted, leaves, grads))
 
+    # With no key, a sink takes all the weight, unless it is minus infinity.
+    sinks = torch.tensor([-torch.inf, 0.5], requires_grad=True)
+    found = ops.attention(*leaves[:3], sinks=sinks, k_lengths=0 * lengths, return_lse=True)
+    torch.testing.assert_close(torch.autograd.grad(found, sinks, grads)[0], grads[1].sum((0, 2)) * torch.tensor([0, 1]))
+
 
 def test_a_compiled_graph_appends_in_place():
     def append(k_cache, v_cache, new, lengths):
