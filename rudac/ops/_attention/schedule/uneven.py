@@ -253,9 +253,7 @@ def forward_uneven(
                 if tiling.strip_keys is None:
                     attend_split(*arguments, cubes=(rd.cdiv(limit, tiling.queries), key_heads, most_splits))
                 else:
-                    workspace = new_workspace(most_splits, key_heads, config, tiling)
-                    attend_interleaved(
-                        *arguments, workspace, cubes=(rd.cdiv(key_heads, config.cube_heads), most_splits)
-                    )
+                    cubes = rd.cdiv(key_heads, config.cube_heads), most_splits
+                    attend_interleaved(*arguments, new_workspace(most_splits, key_heads, config, tiling), cubes=cubes)
             served_rows = limit
     finish_splits(extents, splits, states, problem.sinks, out, lse, config.value_size, cubes=(heads, sequences))
