@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,8 @@ import pytest
 
 import rudac as rd
 from rudac import Array, Mut, Tensor, f32
-from rudac.runtime.drivers import registry
-from tests.support.devices import registered
+from rudac.runtime.drivers import registry, vm
+from tests.support.devices import registered, uneven
 from tests.support.passes import stages_of
 from tools.bundle.drivers import Retargeted
 
@@ -135,3 +136,18 @@ def test_torch_in_gives_torch_out(vulkan):
     assert torch.equal(doubled(x, device=vulkan), 2 * x)
     rd.launch(axpy)(2.0, x.bfloat16(), y[::2], elements=6, device=vulkan)
     assert y.tolist() == [1, 1, 3, 1, 5, 1, 7, 1, 9, 1, 11, 1]
+
+
+def test_a_download_waits_for_another_threads_call(vulkan, monkeypatch):
+    """Both record into the queue's one command pool, which Vulkan lets only one thread use."""
+    x, run, downloads = rd.to_device(np.ones(4, np.float32), vulkan), vm.Context.run, []
+
+    def run_beside_a_download(context, arguments):
+        downloads.append(pool.submit(x.numpy))
+        assert not wait(downloads, timeout=0.3).done
+        run(context, arguments)
+
+    monkeypatch.setattr(vm.Context, "run", run_beside_a_download)
+    with ThreadPoolExecutor(1) as pool:
+        uneven(out := np.zeros(1, np.float32), 1, 1, device=vulkan)
+    assert out[0] == 1 and [download.result().tolist() for download in downloads] == [[1] * 4]

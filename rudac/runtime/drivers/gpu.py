@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from threading import RLock
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -68,8 +69,11 @@ class GpuDriver(Driver):
 
     @contextmanager
     def entered(self, device: DeviceInfo) -> Iterator[None]:
-        """Every use of a device goes inside this."""
-        with sections.running.entered():
+        """Every use of a device goes inside this, one thread at a time.
+
+        IREE records a Vulkan copy in the queue's command pool without holding the queue's mutex.
+        """
+        with sections.running.entered(), process.current.open_once((RLock, device.name), RLock):
             yield
 
     @property
