@@ -112,8 +112,7 @@ def _split_shallow_stores(body: Block) -> None:
     """What is stored from a shallow product gets a nest of its own, which the product joins and `borrow` redirects."""
     for op, rewriter in rewrite(body):
         if op.name == "store" and is_fused((tile := Access(op).tile).op):
-            sources = (source.op for source in sources_of(tile) if source.op and source.op.name == "materialise")
-            if any(map(is_shallow_product, sources)):
+            if any(is_shallow_product(source.op) for source in sources_of(tile)):
                 op.args[op.args.index(tile)] = rewriter.value("materialise", [tile], tile.type)
 
 

@@ -59,12 +59,17 @@ def product_in(nest: Op) -> Op | None:
     return next((tile.op for tile in tiles_in(nest) if tile.defined_by("dot")), None)
 
 
+def materialised_product(op: Op | None) -> Op | None:
+    """Like `product_in`, for any op. Only a `materialise` multiplies."""
+    return product_in(op) if op and op.name == "materialise" else None
+
+
 def is_shallow(dot: Op) -> bool:
     return Dot(dot).left.shape[1] <= _SHALLOW_DEPTH
 
 
-def is_shallow_product(nest: Op) -> bool:
-    dot = product_in(nest) if nest.name == "materialise" else None
+def is_shallow_product(op: Op | None) -> bool:
+    dot = materialised_product(op)
     return dot is not None and is_shallow(dot)
 
 

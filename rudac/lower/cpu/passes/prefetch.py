@@ -13,7 +13,7 @@ from rudac.ir.ops import ELEMENTWISE, REINDEXING
 from rudac.ir.rewriter import Rewriter
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.cpu.passes.borrow import gathers_rows
-from rudac.lower.cpu.passes.nests import is_fused, product_in
+from rudac.lower.cpu.passes.nests import is_fused, materialised_product, product_in
 from rudac.lower.passes.dead_code import remove_dead_code
 
 #: The ops that may find a gather's rows ahead of time, as long as they read no tensor that the kernel writes.
@@ -40,14 +40,10 @@ def _has_request(loop: Op) -> bool:
     return any(op.name == "prefetch_rows" for op in loop.walk())
 
 
-def _is_product(op: Op) -> bool:
-    return op.name == "materialise" and product_in(op) is not None
-
-
 def _place_requests(block: Block) -> None:
     """Each `rd.prefetch` moves to its block's next product, if there is one. Rows that have gaps are not fetched."""
     waiting: list[Op] = []
-    last_product = next(filter(_is_product, reversed(block.ops)), None)
+    last_product = next(filter(materialised_product, reversed(block.ops)), None)
     rewriter = Rewriter(block)
     for op in rewriter:
         if op.name == "prefetch_rows":
@@ -58,7 +54,7 @@ def _place_requests(block: Block) -> None:
             else:
                 waiting.append(op)
                 rewriter.erase()
-        elif waiting and _is_product(op):
+        elif waiting and materialised_product(op):
             for request in waiting:
                 rewriter.insert(request)
             waiting.clear()
@@ -77,7 +73,7 @@ def _once_a_trip(block: Block) -> Iterator[tuple[Op, Block]]:
 
 def _prefetch_in(loop: Loop) -> None:
     blocks = dict(_once_a_trip(loop.body))
-    products = list(filter(_is_product, blocks))
+    products = list(filter(materialised_product, blocks))
     if not products:
         return
     # Before a trip's first product comes the last product of the trip before.
@@ -131,7 +127,7 @@ def _indexing_of(gather: Access, loop: Loop, written: set[Value]) -> set[Op]:
 def _prefetch_gathers(loop: Loop, parent: Block, written: set[Value]) -> bool:
     """Each trip finds the next one's rows, and the loop carries them there. Returns whether any gather was changed."""
     blocks = dict(_once_a_trip(loop.body))
-    products = list(filter(_is_product, blocks))
+    products = list(filter(materialised_product, blocks))
     indexing = {op: _indexing_of(Access(op), loop, written) for op in blocks if products and gathers_rows(op)}
     gathers = [op for op in indexing if indexing[op]]
     if not gathers:

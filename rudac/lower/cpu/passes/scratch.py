@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rudac.ir.accessors import Dot, Launch, Loop, carried
 from rudac.ir.core import Block, Op, Type, Value
 from rudac.ir.transforms.disjoint_sets import DisjointSets
-from rudac.lower.cpu.passes.nests import inputs_of, is_fused, product_in
+from rudac.lower.cpu.passes.nests import inputs_of, is_fused, materialised_product
 from rudac.lower.rounding import round_up
 from rudac.targets.cpus import CACHE_LINE, Cpu
 
@@ -53,7 +53,7 @@ def _prefetched_rows(block: Block) -> dict[Op, set[Value]]:
     for op in block.ops:
         if op.name == "prefetch_rows" and not op.attrs.get("translate") and not op.attrs.get("at_once"):
             waiting.update(inputs_of(op))
-        elif waiting and op.name == "materialise" and product_in(op):
+        elif waiting and materialised_product(op):
             found[op], waiting = waiting, set()
     return found
 

@@ -17,7 +17,7 @@ from rudac.ir.rewriter import Rewriter
 from rudac.ir.transforms.disjoint_sets import DisjointSets
 from rudac.ir.transforms.slicing import backward_slice
 from rudac.lower.cpu.passes.limits import Limit, Scope
-from rudac.lower.cpu.passes.nests import product_in
+from rudac.lower.cpu.passes.nests import materialised_product
 from rudac.lower.cpu.passes.tails import Axis, Stop, Tails
 from rudac.targets.cpus import Cpu
 
@@ -145,7 +145,7 @@ def _trim(body: Block, cpu: Cpu) -> None:
         sizes = [
             scope.largest(limits, rewriter) or stored_size(axis) for axis, limits in zip(axes, wanted, strict=True)
         ]
-        dot = product_in(op) if op.name == "materialise" else None
+        dot = materialised_product(op)
         depth = [scope.emit(stops[dot].limit, rewriter)] if dot and dot in stops else []
         if depth or any(size.const != axis.length for size, axis in zip(sizes, axes, strict=True)):
             rewriter.emit("trim", [*sizes, *depth])
