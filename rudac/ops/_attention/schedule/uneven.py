@@ -118,6 +118,33 @@ def attend_packed(
         write_results(softmax, TokenRange(0, rd.CUBE_POS_Y, first, count, end), out, lse)
 
 
+@rd.struct
+class Split:
+    """One of the splits of a sequence, whose queries lie from `begin` to before `end`."""
+
+    sequence: int
+    begin: int
+    end: int
+    #: The queries of all the heads that share their keys.
+    rows: int
+    #: Whether the split exists, and its rows lie within the launch's `row_counts`.
+    is_served: bool
+
+    def queries(self, extents: Extents, head: int, first_row: int, count: Comptime[int]) -> PackedQueries:
+        start = self.begin if extents.is_packed else None
+        return PackedQueries(self.sequence, head, self.end - self.begin, first_row, count, start)
+
+
+@rd.func
+def _find_split(
+    problem: Problem, extents: Extents, splits: Numbering, number: int, row_counts: tuple[int, int]
+) -> Split:
+    sequence = splits.sequence_of(number)
+    begin, end = extents.queries(sequence)
+    rows = problem.group * (end - begin)
+    return Split(sequence, begin, end, rows, number < splits.total() and row_counts[0] <= rows <= row_counts[1])
+
+
 @rd.launch(flush_denormals=True)
 def attend_split(
     problem: Problem,
@@ -135,16 +162,13 @@ def attend_split(
     It leaves a sequence to another launch unless its number of rows lies within `row_counts`, ends included.
     """
     number, key_head, first_row = rd.CUBE_POS_Z, rd.CUBE_POS_Y, rd.CUBE_POS_X * tiling.queries
-    sequence = splits.sequence_of(number)
-    begin, end = extents.queries(sequence)
-    rows = problem.group * (end - begin)
-    if number < splits.total() and first_row < rows and row_counts[0] <= rows <= row_counts[1]:
-        problem.select_sequence(sequence)
-        start = begin if extents.is_packed else None
-        queries = PackedQueries(sequence, key_head * problem.group, end - begin, first_row, tiling.queries, start)
-        first_split, end_split = splits.span(sequence)
+    split = _find_split(problem, extents, splits, number, row_counts)
+    if split.is_served and first_row < split.rows:
+        problem.select_sequence(split.sequence)
+        queries = split.queries(extents, key_head * problem.group, first_row, tiling.queries)
+        first_split, end_split = splits.span(split.sequence)
         softmax = attend_to_split(problem, q, k, v, queries, number - first_split, end_split - first_split, tiling)
-        store_softmax(softmax, states[number, key_head, :rows], first_row)
+        store_softmax(softmax, states[number, key_head, : split.rows], first_row)
 
 
 @rd.launch(flush_denormals=True)
@@ -163,18 +187,16 @@ def attend_interleaved(
     """`attend_split` for several heads of keys, whose rows fit one block each."""
     number, share = rd.CUBE_POS_Y, rd.cdiv(k.shape[1], rd.CUBE_COUNT_X)
     heads = rd.CUBE_POS_X * share, min((rd.CUBE_POS_X + 1) * share, k.shape[1])
-    sequence = splits.sequence_of(number)
-    begin, end = extents.queries(sequence)
-    rows = problem.group * (end - begin)
-    if number < splits.total() and row_counts[0] <= rows <= row_counts[1]:
-        problem.select_sequence(sequence)
-        queries = PackedQueries(sequence, 0, end - begin, 0, tiling.queries, begin if extents.is_packed else None)
-        first_split, end_split = splits.span(sequence)
+    split = _find_split(problem, extents, splits, number, row_counts)
+    if split.is_served:
+        problem.select_sequence(split.sequence)
+        queries = split.queries(extents, 0, 0, tiling.queries)
+        first_split, end_split = splits.span(split.sequence)
         visible = visible_split(problem, queries, number - first_split, end_split - first_split, tiling)
         softmaxes = InterleavedSoftmax(problem, queries, heads, workspace.of_split(number), tiling)
         softmaxes.attend(q, k, v, visible)
         for head in range(*heads):
-            store_softmax(softmaxes.load(head), states[number, head, :rows], 0)
+            store_softmax(softmaxes.load(head), states[number, head, : split.rows], 0)
 
 
 @rd.launch(flush_denormals=True)
